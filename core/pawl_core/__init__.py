@@ -1,0 +1,1 @@
+"""Records, config, the store and the version registry."""

@@ -1,0 +1,195 @@
+"""`pawl.toml`, checked in full at start-up."""
+
+import json
+import re
+import sys
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from pawl_core._errors import PawlError, describe_invalid
+from pawl_core._schedule import check_schedule
+
+DEFAULT_FILE = Path("pawl.toml")
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def _http_url(url: str) -> str:
+    if not re.match(r"https?://[^/\s]+", url):
+        raise ValueError("should be a URL that starts with http:// or https://")
+    return url
+
+
+def _engine_root(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _agent_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
+        raise ValueError("an agent's name is up to 64 letters, digits, dots, dashes and underscores")
+    return name
+
+
+HttpUrl = Annotated[str, AfterValidator(_http_url)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class GatewayConfig(_Section):
+    host: str = "127.0.0.1"
+    port: Port = 8400
+
+
+class EngineConfig(_Section):
+    model: str = Field("ibm-granite/granite-4.0-350m", min_length=1)
+    urls: list[Annotated[HttpUrl, AfterValidator(_engine_root)]] = Field([], max_length=1)
+    port: Port = 8401
+    device: Device = "auto"
+    context_tokens: int = Field(16384, ge=16)
+    max_lora_rank: int = Field(16, ge=1)
+
+    _relative_to: Path = Path()
+
+    @property
+    def source(self) -> str:
+        """What to load. `model` stays as written, because it names the model in the log and on an engine."""
+        folder = self._relative_to / Path(self.model).expanduser()
+        return str(folder) if folder.is_dir() else self.model
+
+    @property
+    def url(self) -> str:
+        return self.urls[0] if self.urls else f"http://127.0.0.1:{self.port}"
+
+
+class McpConfig(_Section):
+    config: str = "mcp.json"
+    call_timeout: float = Field(60, gt=0)
+
+
+class LearnerConfig(_Section):
+    schedule: Annotated[str, AfterValidator(check_schedule)] = "15m"
+    promote: Literal["gated", "always", "manual"] = "gated"
+    device: Device = "auto"
+    rank: int = Field(16, ge=1)
+    max_kl: float = Field(0.1, gt=0)
+    max_new: int = Field(128, ge=1)
+    replay: int = Field(32, ge=0)
+    batch_size: int = Field(8, ge=1)
+    rating_noise: float = Field(0.1, gt=0, lt=0.5)
+    max_sample_tokens: int = Field(4096, ge=1)
+
+
+class AgentConfig(_Section):
+    system: str = ""
+    mcp_servers: list[str] = []
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, gt=0, le=1)
+    max_tokens: int | None = Field(None, ge=1)
+    max_steps: int = Field(8, ge=1)
+
+
+class McpServer(BaseModel):
+    """One entry of `mcp.json`. Other hosts' keys are let through."""
+
+    command: str | None = None
+    args: list[str] = []
+    env: dict[str, str] = Field({}, repr=False)
+    cwd: str = "."
+    url: HttpUrl | None = None
+    headers: dict[str, str] = Field({}, repr=False)
+
+    @model_validator(mode="after")
+    def _has_one_transport(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError('needs either "command" or "url"')
+        return self
+
+
+class _McpFile(BaseModel):
+    servers: dict[str, McpServer] = Field(alias="mcpServers")
+
+
+STARTER_AGENT = AgentConfig(system="Route every ticket with the route_ticket tool.", mcp_servers=["helpdesk"])
+_BUNDLED_SERVERS = {"helpdesk": McpServer(command=sys.executable, args=["-m", "pawl_mcp_servers.helpdesk"])}
+
+
+class Config(_Section):
+    data_dir: str = "data"
+    gateway: GatewayConfig = Field(default_factory=GatewayConfig)
+    engine: EngineConfig = Field(default_factory=EngineConfig)
+    mcp: McpConfig = Field(default_factory=McpConfig)
+    learner: LearnerConfig = Field(default_factory=LearnerConfig)
+    agents: dict[Annotated[str, AfterValidator(_agent_name)], AgentConfig] = Field(
+        {"support": STARTER_AGENT}, min_length=1
+    )
+
+    @model_validator(mode="after")
+    def _engine_can_serve_the_rank(self) -> Self:
+        if self.learner.rank > self.engine.max_lora_rank:
+            raise ValueError(
+                f"learner.rank is {self.learner.rank}, but engine.max_lora_rank is {self.engine.max_lora_rank}; "
+                "lower the first, or raise the second (and vLLM's --max-lora-rank)"
+            )
+        return self
+
+    @property
+    def url(self) -> str:
+        """Where a program on this machine reaches the gateway."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.gateway.host, self.gateway.host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.gateway.port}"
+
+    def adapter_path(self, adapter: str) -> Path:
+        return Path(self.data_dir, "adapters", adapter)
+
+
+def load_config(path: Path | None) -> Config:
+    """With no path: `pawl.toml` in the working folder if there is one, or else the defaults."""
+    settings = _read(path or DEFAULT_FILE, tomllib.loads) if path or DEFAULT_FILE.exists() else {}
+    path = path or DEFAULT_FILE
+    config = _validate(Config, settings, path)
+    folder = path.absolute().parent
+    config.data_dir = str(folder / Path(config.data_dir).expanduser())
+    config.mcp.config = str(folder / Path(config.mcp.config).expanduser())
+    config.engine._relative_to = folder
+    return config
+
+
+def load_mcp_servers(config: Config) -> dict[str, McpServer]:
+    """The servers that some agent uses: those in `mcp.json`, or else the bundled ones."""
+    path = Path(config.mcp.config)
+    servers = dict(_BUNDLED_SERVERS)
+    if path.exists():
+        for name, server in _validate(_McpFile, _read(path, json.loads), path).servers.items():
+            servers[name] = server.model_copy(update={"cwd": str(path.parent / server.cwd)})
+    for agent, settings in config.agents.items():
+        for name in settings.mcp_servers:
+            if name not in servers:
+                missing = "" if path.exists() else ", which does not exist"
+                raise PawlError(f"agents.{agent}.mcp_servers: no server named {name!r} in {path}{missing}")
+    return {name: servers[name] for agent in config.agents.values() for name in agent.mcp_servers}
+
+
+def _read(path: Path, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise PawlError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise PawlError(f"{path}: not UTF-8 text; save it as UTF-8") from error
+    except ValueError as error:
+        raise PawlError(f"{path}: {error}") from error
+
+
+def _validate(model: type[Model], settings: Any, path: Path) -> Model:
+    try:
+        return model.model_validate(settings)
+    except ValidationError as error:
+        raise PawlError(f"{path}: {describe_invalid(error.errors())[1]}") from None

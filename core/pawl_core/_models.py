@@ -1,0 +1,67 @@
+"""Loads the base model, the same way for the engine and the learner. Needs the extra `learn`."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging as transformers_logging
+
+from pawl_core._errors import PawlError, first_line
+
+
+def load_model(name: str, device: str) -> tuple[Any, Any]:
+    """The model, in float32 so that engine and learner agree on logprobs, and its tokenizer."""
+    transformers_logging.disable_progress_bar()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except (OSError, ValueError) as error:
+        raise PawlError(f"engine.model: cannot load {name!r}: {first_line(error)}") from error
+    if not tokenizer.chat_template:
+        raise PawlError(f"engine.model: {name!r} has no chat template; choose an instruction-tuned model")
+    target = _pick_device(device)
+    if target.type == "cpu":
+        # Denormal floats, common in softmax tails, slow a CPU several times over.
+        torch.set_flush_denormal(True)
+    return model.to(target).eval().requires_grad_(False), tokenizer
+
+
+def _pick_device(name: str) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return accelerator or torch.device("cpu")
+    device = torch.device(name)
+    if device.type != "cpu" and (accelerator is None or accelerator.type != device.type):
+        raise PawlError(f'the device {name!r} is not available here; use "auto" or "cpu"')
+    return device
+
+
+def has_plain_attention(model: Any) -> bool:
+    """Whether each token sees exactly its prefix, through attention alone. Only then can prefixes be shared."""
+    config = model.config.get_text_config()
+    if layer_types := getattr(config, "layer_types", None):
+        unusual = set(layer_types) != {"full_attention"}
+    else:
+        unusual = bool(getattr(config, "sliding_window", None)) or any(map(_is_recurrent, model.modules()))
+    return not unusual and model.is_backend_compatible() and not getattr(config, "attn_logit_softcapping", None)
+
+
+def adaptable_layers(model: Any) -> dict[str, torch.nn.Linear]:
+    """Linear layers, bar the output head and those of recurrent mixers, whose kernels read the weights directly."""
+    head = model.get_output_embeddings()
+    return {
+        f"{parent_name}.{name}".lstrip("."): layer
+        for parent_name, parent in model.named_modules()
+        for name, layer in parent.named_children()
+        if type(layer) is torch.nn.Linear and layer is not head and not _is_recurrent(parent)
+    }
+
+
+def _is_recurrent(module: torch.nn.Module) -> bool:
+    return hasattr(module, "conv1d")
+
+
+def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
+    configured = model.generation_config.eos_token_id
+    ids = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
+    return frozenset(token for token in ids if token is not None)

@@ -1,0 +1,173 @@
+"""The records that the gateway and the learner share. `docs/architecture.md` defines the words."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from statistics import fmean
+from typing import Any, Literal, TypeAlias
+
+Json: TypeAlias = dict[str, Any]
+
+BASE = "base"
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    call_id: str
+    name: str
+    content: str
+    failed: bool
+    seconds: float
+
+
+@dataclass
+class Step:
+    """One engine call, and the server tools that it led to."""
+
+    base_model: str
+    version: str
+    revision: str
+    sampling: Json
+    messages: list[Json]
+    tools: list[Json]
+    origin: Literal["sampled", "teacher", "imported"] = "sampled"
+    constrained: bool = False
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+    prompt_token_ids: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    # The engine's own counts, against which the ids above are checked.
+    usage: Json = field(default_factory=dict)
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[Json] = field(default_factory=list)
+    tool_results: list[ToolResult] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def tokens_are_complete(self) -> bool:
+        return 0 < len(self.prompt_token_ids) == self.usage.get("prompt_tokens") and len(self.token_ids) == len(
+            self.logprobs
+        ) == self.usage.get("completion_tokens")
+
+
+def transcript(content: str, tool_calls: list[Json], results: list[ToolResult]) -> list[Json]:
+    """The messages that a step adds to the next prompt."""
+    reply: Json = {"role": "assistant", "content": content}
+    if tool_calls:
+        reply["tool_calls"] = tool_calls
+    return [reply, *({"role": "tool", "tool_call_id": r.call_id, "content": r.content} for r in results)]
+
+
+@dataclass
+class Interaction:
+    """One API request and its reply."""
+
+    id: str
+    created: float
+    agent: str
+    version: str
+    revision: str
+    key: str
+    user: str | None
+    conversation: str
+    parent: str | None = None
+    # The client's messages since the parent's reply; all of them where there is no parent.
+    messages: list[Json] = field(default_factory=list)
+    metadata: Json = field(default_factory=dict)
+    reply: Json = field(default_factory=dict)
+    finish_reason: str | None = None
+    status: Literal["completed", "aborted", "failed"] = "aborted"
+    error: str | None = None
+    seconds: float = 0.0
+    # A hash of the history that a client will send to continue from this reply.
+    fingerprint: str | None = None
+    idempotency_key: str | None = None
+    steps: list[Step] = field(default_factory=list)
+
+    @property
+    def ran_tools(self) -> bool:
+        return any(step.tool_results for step in self.steps)
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """One rater's opinion of one target. The rater is a key and a user."""
+
+    interaction: str
+    key: str
+    user: str | None
+    created: float
+    source: Literal["user", "implicit", "judge", "import"] = "user"
+    target: Literal["conversation", "interaction", "step", "call"] = "interaction"
+    # The step's number or the call's id, for those targets.
+    part: str = ""
+    rating: Literal["up", "down"] | None = None
+    score: float | None = None
+    comment: str | None = None
+    correction: str | Json | None = None
+
+    @property
+    def approval(self) -> float | None:
+        if self.score is not None:
+            return self.score
+        return None if self.rating is None else float(self.rating == "up")
+
+
+class VersionState(StrEnum):
+    CANDIDATE = "candidate"  # trained, and waiting for the operator
+    STAGED = "staged"  # goes live once an engine has reproduced its probe
+    LIVE = "live"
+    RETIRED = "retired"
+    ROLLED_BACK = "rolled_back"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A fixed prompt, and the highest logprobs of its first reply token with and without the adapter."""
+
+    messages: list[Json]
+    prompt_token_ids: list[int]
+    logprobs: list[float]
+    base_logprobs: list[float]
+
+    @property
+    def effect(self) -> float:
+        return distance(self.logprobs, self.base_logprobs)
+
+
+def distance(logprobs: list[float], others: list[float]) -> float:
+    return fmean(abs(a - b) for a, b in zip(logprobs, others, strict=True))
+
+
+@dataclass(frozen=True)
+class Version:
+    agent: str
+    name: str
+    parent: str
+    state: VersionState
+    # The adapter's folder and its name on an engine. Random in part, so no engine can have cached another under it.
+    adapter: str
+    base_model: str
+    revision: str
+    recipe: str
+    evidence: Json
+    probe: Probe
+    run: str
+    created: float
+    # Why it is not live.
+    reason: str | None = None
+    # The version that it took over from, which a rollback returns to.
+    replaced: str | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    agent: str
+    status: Literal["queued", "running", "done", "skipped", "failed"]
+    trigger: Literal["request", "schedule"]
+    created: float
+    finished: float | None = None
+    version: str | None = None
+    reason: str | None = None
+    metrics: Json = field(default_factory=dict)

@@ -1,0 +1,89 @@
+"""The schema. A released migration is never edited: add another after it."""
+
+import secrets
+
+from sqlite_utils import Database, Migrations
+
+from pawl_core._errors import PawlError
+
+_migrations = Migrations("pawl")
+
+
+def migrate(db: Database) -> None:
+    known = {migration.name for migration in _migrations.pending(Database(memory=True))}
+    if unknown := [migration.name for migration in _migrations.applied(db) if migration.name not in known]:
+        raise PawlError(f"data_dir: a newer Pawl wrote this store (migration {unknown[0]}); upgrade to open it")
+    _migrations.apply(db)
+
+
+@_migrations()
+def m001_first_tables(db: Database) -> None:
+    statements = """
+        create table settings (name text primary key, value blob not null);
+
+        create table links (hash blob primary key, previous blob, data blob not null);
+
+        create table interactions (
+            id text primary key, created real not null, agent text not null, version text not null,
+            revision text not null, key text not null, user text, conversation text not null, parent text,
+            messages blob, metadata text not null, reply text not null, finish_reason text, status text not null,
+            error text, seconds real not null, fingerprint text, idempotency_key text
+        );
+        create index interactions_by_agent on interactions (agent, id);
+        create index interactions_by_fingerprint on interactions (fingerprint);
+        create unique index interactions_by_idempotency_key on interactions (idempotency_key)
+            where idempotency_key is not null;
+
+        create table steps (
+            interaction text not null, number integer not null, base_model text not null, version text not null,
+            revision text not null, origin text not null, sampling text not null, constrained integer not null,
+            messages blob, tools blob, prompt_token_ids blob, token_ids blob not null, logprobs blob not null,
+            logprobs_mode text not null, usage text not null, content text not null, reasoning text not null,
+            tool_calls text not null, tool_results text not null, finish_reason text,
+            primary key (interaction, number)
+        );
+
+        create table feedback (
+            serial integer primary key autoincrement, interaction text not null, target text not null,
+            part text not null, key text not null, user text, source text not null, created real not null,
+            rating text, score real, comment text, correction text not null, run text
+        );
+        create unique index feedback_by_rater on feedback (interaction, target, part, key, ifnull(user, ''), source);
+        create index feedback_by_run on feedback (run);
+
+        create table outcomes (
+            interaction text primary key, agent text not null, revision text not null, run text not null,
+            reason text, replayable integer not null
+        );
+        create index outcomes_to_replay on outcomes (agent, revision, interaction) where replayable;
+
+        create table agents (name text primary key, revision text, live text not null, head text not null,
+            versions_made integer not null);
+
+        create table revisions (hash text primary key, definition text not null);
+
+        create table versions (
+            agent text not null, name text not null, parent text not null, state text not null,
+            adapter text not null unique, base_model text not null, revision text not null, recipe text not null,
+            evidence text not null, probe text not null, run text not null, created real not null, reason text,
+            replaced text, primary key (agent, name)
+        );
+
+        create index versions_by_state on versions (state);
+
+        create table trained_on (
+            agent text not null, version text not null, interaction text not null,
+            primary key (agent, version, interaction)
+        ) without rowid;
+        create index trained_on_by_interaction on trained_on (interaction);
+
+        create table runs (
+            id text primary key, agent text not null, status text not null, trigger text not null,
+            created real not null, finished real, version text, reason text, metrics text not null
+        );
+        create index runs_by_agent on runs (agent, created);
+        create index runs_by_status on runs (status, created)
+    """
+    for statement in statements.split(";"):
+        db.execute(statement)
+    db.execute("insert into settings values ('id_secret', ?)", [secrets.token_bytes(32)])
