@@ -1,0 +1,82 @@
+"""Renders a request with the model's own chat template."""
+
+from contextlib import suppress
+from typing import Any
+
+import orjson
+from jinja2 import TemplateError
+
+from pawl_core import _hermes as hermes
+from pawl_core._chat import named_tool
+from pawl_core._errors import ApiError, first_line
+from pawl_core._records import Json
+from pawl_engine._protocol import EngineRequest
+
+
+class Prompter:
+    def __init__(self, tokenizer: Any, model_name: str, context_tokens: int) -> None:
+        self._tokenizer = tokenizer
+        self._model_name = model_name
+        self._context_tokens = context_tokens
+        self._longest_token = max(map(len, tokenizer.get_vocab()))
+        template = tokenizer.get_chat_template(tools=[{}])
+        self._has_tools = hermes.OPEN in template and "tools" in template and "<function=" not in template
+
+    def prompt(self, request: EngineRequest) -> list[int]:
+        messages = [_for_template(message.plain()) for message in request.messages]
+        tools = request.plain_tools()
+        if not self._has_tools and (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)):
+            raise ApiError(
+                400,
+                f"The chat template of {self._model_name} has no Hermes-style tool calls ({hermes.OPEN} tags around "
+                "JSON), so it cannot use tools. Set engine.model to a model whose template has them.",
+                param="tools",
+            )
+        # Text that cannot possibly fit is refused before the slow work of tokenising it.
+        at_least = sum(len(message["content"]) for message in messages) // self._longest_token
+        self._check_length(at_least, "at least ")
+        try:
+            tokens: list[int] = self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools or None,
+                add_generation_prompt=True,
+                return_dict=False,
+                sanitize_control_tokens=True,
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise ApiError(400, f"The model's chat template refused these messages: {first_line(error)}") from error
+        self._check_length(len(tokens))
+        return tokens
+
+    def forced_start(self, request: EngineRequest) -> list[int]:
+        """The tokens that a reply must begin with, for it to make the call that `tool_choice` asks for."""
+        name = named_tool(request.tool_choice)
+        if not name and request.tool_choice != "required":
+            return []
+        names = [tool.function.name for tool in request.tools if name in (None, tool.function.name)]
+        if not names:
+            raise ApiError(400, "tool_choice asks for a tool that is not in tools.", param="tool_choice")
+        start = f'{hermes.OPEN}\n{{"name":'
+        if len(names) == 1:
+            start += f' {orjson.dumps(names[0]).decode()}, "arguments":'
+        return list(self._tokenizer.encode(start, add_special_tokens=False))
+
+    def _check_length(self, length: int, qualifier: str = "") -> None:
+        if length >= self._context_tokens:
+            raise ApiError(
+                400,
+                f"This model's maximum context length is {self._context_tokens} tokens, but the prompt has "
+                f"{qualifier}{length}. Shorten the messages.",
+                code="context_length_exceeded",
+                param="messages",
+            )
+
+
+def _for_template(message: Json) -> Json:
+    if not isinstance(message["content"], str):
+        raise ApiError(400, "The embedded engine takes text only.", param="messages")
+    for call in message.get("tool_calls", ()):
+        # Templates expect arguments as an object.
+        with suppress(orjson.JSONDecodeError):
+            call["function"]["arguments"] = orjson.loads(call["function"]["arguments"] or "{}")
+    return message

@@ -1,0 +1,66 @@
+"""One request, as the engine's loop sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+from pawl_core._errors import ApiError
+from pawl_engine._lora import Adapter
+from pawl_engine._prefix_cache import Entry
+from pawl_engine._protocol import EngineRequest
+from pawl_engine._text import Detokenizer
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Output:
+    token: Token
+    text: str
+    finish_reason: str | None
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: EngineRequest
+    adapter: Adapter | None
+    tokens: list[int]
+    prompt_length: int
+    max_length: int
+    forced_start: list[int]
+    detokenizer: Detokenizer
+    random: Random
+    emit: Callable[[Output | ApiError], None]
+    cancelled: bool = False
+    # One for each token whose keys and values are computed, or will be by the end of this step.
+    entries: list[Entry] = field(default_factory=list)
+    cached_tokens: int = 0
+    # The model's own cache, where prefixes cannot be shared.
+    state: Any = None
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - len(self.entries)
+
+    @property
+    def adapter_id(self) -> int:
+        return self.adapter.id if self.adapter else 0
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The tokens of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def samples(self) -> bool:
+        return self.end == len(self.sequence.tokens)

@@ -1,0 +1,38 @@
+from random import Random
+
+import pytest
+
+from pawl_engine._text import CallParser, Detokenizer
+from tests.support import tiny
+
+CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'
+PARSED = ("f", '{"a":"é"}')
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        ("a < b <tool> \n", "a < b <tool> \n", []),
+        (CALL, "", [PARSED]),
+        (f"One moment.\n{CALL}\n{CALL}\n", "One moment.", [PARSED, PARSED]),
+        (f"{CALL} Done.", " Done.", [PARSED]),
+        ('<tool_call>{"name": "f"}', "", [("f", "{}")]),
+        ('<tool_call>{"name": "f", "argu', '<tool_call>{"name": "f", "argu', []),
+        (f"<tool_call>[1]</tool_call>{CALL}", "<tool_call>[1]</tool_call>", [PARSED]),
+    ],
+)
+def test_calls_are_found_however_the_text_is_cut(text, content, calls):
+    rng = Random(0)
+    for _ in range(50):
+        cuts = [0, *sorted(rng.sample(range(len(text)), rng.randrange(len(text)))), len(text)]
+        parser = CallParser()
+        parts = [parser.add(text[cuts[i] : end], last=end == len(text)) for i, end in enumerate(cuts[1:])]
+        assert "".join(shown for shown, _ in parts) == content
+        assert [tuple(call["function"].values()) for _, found in parts for call in found] == calls
+
+
+def test_characters_of_several_tokens_come_out_whole_and_a_near_stop_is_released(tiny_model):
+    tokenizer = tiny.load(tiny_model)[1]
+    detokenizer = Detokenizer(tokenizer, ["🙂 no"])
+    pieces = [detokenizer.add(token) for token in tokenizer.encode("é🙂 yes 🙂 n")]
+    assert ("".join(pieces), detokenizer.flush(), detokenizer.stopped) == ("é🙂 yes ", "🙂 n", False)

@@ -1,0 +1,38 @@
+"""Runs real servers on loopback, in threads."""
+
+import threading
+import time
+from contextlib import contextmanager
+
+import uvicorn
+
+from pawl_core._http import listen
+
+
+def eventually(check, seconds=30):
+    """Returns the first true result of `check`."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+@contextmanager
+def running(app, port=0):
+    """Yields the server's URL."""
+    listener = listen("127.0.0.1", port, "the test")
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+    thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+    thread.start()
+    eventually(lambda: server.started)
+    try:
+        yield url
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def port_of(url):
+    return int(url.rpartition(":")[2])

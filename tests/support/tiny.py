@@ -1,0 +1,91 @@
+"""Tiny random models with a Hermes-style template, built on the spot."""
+
+import torch
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+END = "<|end|>"
+
+TEMPLATE = """
+{%- if tools %}<|turn|>tools
+{% for tool in tools %}{{ tool.function.name }} {% endfor %}<|end|>{% endif %}
+{%- for message in messages %}<|turn|>{{ message.role }}
+{{ message.content }}
+{%- for call in message.tool_calls or [] %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% endfor %}<|end|>
+{%- endfor %}
+{%- if add_generation_prompt %}<|turn|>assistant
+{% endif %}"""
+
+TEMPLATE_WITHOUT_TOOLS = "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}<|end|>{% endfor %}<|turn|>"
+
+_CORPUS = [
+    '\n{"name": "route_ticket", "arguments": {"desk": "cards", "urgent": true, "note": "false"}}\n',
+    "system user assistant tool tools Route every ticket. My card is lost. Sent to the desk. Hello there!",
+    '"payments" "fraud" "accounts" "lookup" "cards"',
+]
+
+KINDS = {
+    "llama": {},
+    "mistral": {"sliding_window": 8},
+    "granitemoehybrid": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 64,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+    },
+}
+
+
+def build_model(folder, kind="llama", template=TEMPLATE):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=600, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(_CORPUS, trainer)
+    backend.add_special_tokens([END, "<|turn|>"])
+    backend.add_tokens(["<tool_call>", "</tool_call>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, chat_template=template)
+    tokenizer.save_pretrained(folder)
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        kind,
+        vocab_size=len(tokenizer),
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=8192,
+        initializer_range=0.2,
+        eos_token_id=tokenizer.eos_token_id,
+        **KINDS[kind],
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder).eval(), AutoTokenizer.from_pretrained(folder)
+
+
+def random_adapter(model_folder, adapter_folder, seed=0, rank=4):
+    """Saves an adapter as PEFT does, and returns the model with it applied."""
+    torch.manual_seed(seed)
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = get_peft_model(load(model_folder)[0], config)
+    model.save_pretrained(adapter_folder)
+    return model.eval()
+
+
+@torch.no_grad()
+def logprobs_of(model, prompt, tokens):
+    """By one plain forward pass, as a reference."""
+    logits = model(input_ids=torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    return logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
