@@ -1,0 +1,1 @@
+"""The agent loop, its MCP tools and its engine."""

@@ -1,0 +1,39 @@
+"""An agent as it stands now: its config, with the tools that its servers list."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import blake2b
+
+import orjson
+
+from pawl_agent._hub import ServerTool
+from pawl_core._config import AgentConfig
+from pawl_core._records import Json
+
+
+@dataclass(frozen=True)
+class Agent:
+    name: str
+    config: AgentConfig
+    tools: dict[str, ServerTool]
+
+    @property
+    def sampling_defaults(self) -> Json:
+        return self.config.model_dump(include={"temperature", "top_p", "max_tokens"}, exclude_none=True)
+
+    @property
+    def definition(self) -> Json:
+        tools = [self.tools[name].definition for name in sorted(self.tools)]
+        return {"system": self.config.system, "tools": tools, "sampling": self.sampling_defaults}
+
+    @cached_property
+    def revision(self) -> str:
+        return blake2b(orjson.dumps(self.definition, option=orjson.OPT_SORT_KEYS), digest_size=6).hexdigest()
+
+    def with_system_prompt(self, messages: list[Json]) -> list[Json]:
+        """The agent's prompt and then the client's, as one message, since some templates allow no second."""
+        prompts = [self.config.system] if self.config.system else []
+        rest = list(messages)
+        while rest and rest[0]["role"] == "system" and isinstance(rest[0]["content"], str):
+            prompts.append(rest.pop(0)["content"])
+        return [{"role": "system", "content": "\n\n".join(prompts)}, *rest] if prompts else rest

@@ -1,0 +1,46 @@
+"""Puts the gateway together."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI, Response
+
+from pawl_agent._runtime import Runtime
+from pawl_core._config import Config, McpServer
+from pawl_core._errors import ApiError
+from pawl_core._http import json_response, new_app
+from pawl_core._store import Store
+from pawl_gateway._admin import admin_routes
+from pawl_gateway._chat import chat_routes
+from pawl_gateway._feedback import feedback_routes
+from pawl_gateway._guard import Guard, Keys
+from pawl_gateway._service import Service
+
+
+def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, keys: Keys) -> FastAPI:
+    runtime = Runtime(config, servers, store.registry)
+    service = Service(runtime, store)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with runtime.running():
+            yield
+            await service.drain()
+
+    app = new_app(lifespan=lifespan)
+    app.add_middleware(Guard, keys=keys)
+    for router in (chat_routes(service, config), feedback_routes(service), admin_routes(service, config)):
+        app.include_router(router)
+
+    @app.get("/health")
+    async def health() -> Response:
+        try:
+            await runtime.engine.check_health()
+        except ApiError:
+            # This route needs no key, so it gives no addresses.
+            raise ApiError(503, "The engine is not answering.", code="engine_unavailable") from None
+        if not runtime.hub.ready.is_set():
+            raise ApiError(503, "The MCP servers are still starting.", code="starting")
+        return json_response({"status": "ok"})
+
+    return app

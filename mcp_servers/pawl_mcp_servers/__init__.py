@@ -1,0 +1,1 @@
+"""Bundled MCP servers, usable from any MCP host."""
