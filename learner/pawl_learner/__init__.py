@@ -1,0 +1,1 @@
+"""Turns rated interactions into LoRA versions."""

@@ -1,0 +1,64 @@
+"""A version's folder: a PEFT adapter that any engine can load, and the optimiser's state."""
+
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import torch
+from peft import get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from pawl_core._errors import PawlError, first_line
+from pawl_learner._policy import Policy
+from pawl_learner._trainer import Trainer
+
+_WEIGHTS = "adapter_model.safetensors"
+_OPTIMIZER = "optimizer.pt"
+
+
+def save(policy: Policy, trainer: Trainer, folder: Path) -> None:
+    """The folder appears whole or not at all."""
+    unfinished = folder.with_name(".unfinished")
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir(parents=True)
+    policy.model.peft_config["default"].save_pretrained(str(unfinished))
+    save_file(_adapter_weights(policy), unfinished / _WEIGHTS)
+    torch.save(trainer.state(), unfinished / _OPTIMIZER)
+    for path in (*unfinished.iterdir(), unfinished):
+        _flush(path)
+    unfinished.rename(folder)
+    _flush(folder.parent)
+
+
+def load(policy: Policy, trainer: Trainer, folder: Path) -> None:
+    try:
+        weights = load_file(folder / _WEIGHTS)
+        state = torch.load(folder / _OPTIMIZER, map_location="cpu", weights_only=True)
+    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise PawlError(f"cannot resume from {folder.name}: {first_line(error)}") from error
+    if _shapes(weights) != _shapes(_adapter_weights(policy)):
+        raise PawlError(
+            f"cannot resume from {folder.name}: it does not fit learner.rank; set that back, or roll back to base"
+        )
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise PawlError(f"cannot resume from {folder.name}: its weights are not finite")
+    set_peft_model_state_dict(policy.model, weights)
+    trainer.restore(state)
+
+
+def _adapter_weights(policy: Policy) -> dict[str, torch.Tensor]:
+    return dict(get_peft_model_state_dict(policy.model, save_embedding_layers=False))
+
+
+def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights.items()}
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

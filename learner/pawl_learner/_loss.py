@@ -1,0 +1,69 @@
+"""The loss for one rated turn. `docs/learning.md` gives the reasons for its shape."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pawl_learner._samples import Sample
+
+# However sure the model is, a thumb can contradict it. Otherwise a confident mistake would look like a stray click.
+MAX_CONFIDENCE = 0.95
+# With no listed choice to blame, a thumbs-down says little about calling or answering: the wording may be at fault.
+WORDING_FAULT_RATE = 0.5
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Logprobs under the model in training, over all steps of a turn, in the order sampled."""
+
+    form: Tensor
+    chosen: Tensor
+    # At each choice: the valid alternatives together.
+    not_chosen: Tensor
+    wording: Tensor
+    # At each token of wording: the plausible alternatives together, or -inf.
+    other_wording: Tensor
+
+
+def thumb_loss(scores: Scores, sample: Sample, noise: float) -> Tensor:
+    """`noise` is the share of thumbs taken to be wrong. A score between 0 and 1 is a mix of both thumbs."""
+    loss = -scores.form.sum()
+    right_if_disliked = 1.0
+    if len(scores.chosen):
+        log_p = scores.chosen.sum()
+        log_q = _log_valid_deviation(scores)
+        prior = min(max(torch.sigmoid(log_p - log_q).item(), 1 - MAX_CONFIDENCE), MAX_CONFIDENCE)
+        right_if_liked = _posterior(prior, 1 - noise, noise)
+        right_if_disliked = _posterior(prior, noise if sample.has_choices else WORDING_FAULT_RATE, 1 - noise)
+        right = sample.approval * right_if_liked + (1 - sample.approval) * right_if_disliked
+        loss = loss - right * log_p - (1 - right) * log_q
+
+    # Wording is to blame only so far as the choices were right.
+    blame = (1 - sample.approval) * right_if_disliked
+    return sample.weight * (loss + sample.approval * _imitate(scores.wording) + blame * _avoid(scores))
+
+
+def _log_valid_deviation(scores: Scores) -> Tensor:
+    """The chance of following the turn up to some choice, and taking a valid alternative there."""
+    reached = scores.chosen.cumsum(0) - scores.chosen
+    return (reached + scores.not_chosen).logsumexp(0)
+
+
+def _posterior(prior: float, thumb_if_right: float, thumb_if_wrong: float) -> float:
+    return prior * thumb_if_right / (prior * thumb_if_right + (1 - prior) * thumb_if_wrong)
+
+
+def _imitate(logprobs: Tensor) -> Tensor:
+    """Likelihood, scaled so that a long reply weighs no more than one wholly surprising token."""
+    surprise = (1 - logprobs.detach().exp()).sum()
+    return -logprobs.sum() / surprise.clamp(min=1)
+
+
+def _avoid(scores: Scores) -> Tensor:
+    """Moves weight to plausible alternatives, most at the tokens where the model wavered between them."""
+    forks = scores.other_wording.isfinite()
+    sampled, others = scores.wording[forks], scores.other_wording[forks]
+    # The geometric mean of the two chances: a half at an even fork, and falling slowly enough for greedy traffic.
+    wavering = ((sampled + others) / 2).detach().exp()
+    return -(wavering * others).sum() / wavering.sum().clamp(min=0.5)

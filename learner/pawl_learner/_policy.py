@@ -1,0 +1,67 @@
+"""The base model with one trainable LoRA adapter."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import Tensor
+
+from pawl_core._models import adaptable_layers, has_plain_attention, stop_token_ids
+from pawl_learner._packing import TREE_ATTENTION, Branches, build_tree
+from pawl_learner._reading import Vocabulary
+from pawl_learner._samples import Reply
+
+# Tokens in one forward pass. Activations are recomputed for a pass that is larger still.
+PACK_TOKENS = 1024
+
+
+class Policy:
+    def __init__(self, base: Any, tokenizer: Any, rank: int) -> None:
+        self.tokenizer = tokenizer
+        self.vocabulary = Vocabulary(
+            tokenizer, stop_token_ids(base, tokenizer), base.config.get_text_config().vocab_size
+        )
+        self.device: torch.device = base.device
+        self._packs = has_plain_attention(base)
+        if self._packs:
+            base.set_attn_implementation(TREE_ATTENTION)
+        if base.supports_gradient_checkpointing:
+            base.activation_checkpointing_enable({"use_reentrant": False})
+            base.disable_input_require_grads()
+        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=list(adaptable_layers(base)), task_type="CAUSAL_LM")
+        self.model: Any = get_peft_model(base, config)
+        self.weights: dict[str, Tensor] = {name: w for name, w in self.model.named_parameters() if w.requires_grad}
+
+    def logits(self, replies: Sequence[Reply]) -> Tensor:
+        """One row for each sampled token, in order: the logits from which it was drawn."""
+        inputs = [reply.sequence[:-1] for reply in replies]
+        if not self._packs:
+            return torch.cat([self._forward(i, len(r.tokens)) for i, r in zip(inputs, replies, strict=True)])
+        tree = build_tree(inputs)
+        rows = [row for reply, path in zip(replies, tree.paths, strict=True) for row in path[len(reply.prompt) - 1 :]]
+        return self._forward(
+            tree.tokens,
+            torch.tensor(rows, device=self.device),
+            position_ids=torch.tensor([tree.positions], device=self.device),
+            branches=Branches(tree, self.device),
+        )
+
+    def _forward(self, tokens: list[int], keep: int | Tensor, **layout: Any) -> Tensor:
+        # transformers recomputes activations in training mode only.
+        self.model.train(torch.is_grad_enabled() and len(tokens) > PACK_TOKENS)
+        input_ids = torch.tensor([tokens], device=self.device)
+        logits: Tensor = self.model(input_ids=input_ids, logits_to_keep=keep, use_cache=False, **layout).logits
+        return logits.squeeze(0)
+
+    @contextmanager
+    def as_base(self) -> Iterator[None]:
+        with torch.no_grad(), self.model.disable_adapter():
+            yield
+
+    def reset(self) -> None:
+        """Starts a new adapter, which changes nothing until it is trained."""
+        for module in self.model.modules():
+            if hasattr(module, "reset_lora_parameters"):
+                module.reset_lora_parameters("default", init_lora_weights=True)

@@ -1,0 +1,26 @@
+"""Makes the probe with which an engine proves that it serves an adapter."""
+
+import torch
+
+from pawl_core._records import Json, Probe
+from pawl_learner._policy import Policy
+from pawl_learner._samples import Reply
+
+# Fixed, so that a version's record holds no user's words.
+_MESSAGES: list[Json] = [
+    {"role": "system", "content": "You are a careful assistant."},
+    {"role": "user", "content": "What should happen next?"},
+]
+_TOP_LOGPROBS = 10
+
+
+@torch.no_grad()
+def make_probe(policy: Policy) -> Probe:
+    prompt = policy.tokenizer.apply_chat_template(_MESSAGES, add_generation_prompt=True, return_dict=False)
+
+    def top_logprobs() -> list[float]:
+        return policy.logits([Reply(prompt, tokens=[0])])[0].log_softmax(0).topk(_TOP_LOGPROBS).values.tolist()
+
+    with policy.as_base():
+        base = top_logprobs()
+    return Probe(_MESSAGES, prompt, top_logprobs(), base)

@@ -1,0 +1,59 @@
+"""The `thumbs` recipe's rules for sharing a rating out and for replay. All are pure functions."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from random import Random
+
+from pawl_learner._samples import Reply, Sample
+
+NAME = "thumbs"
+
+# The shares of a rating that go to the turn before the rated one, and to the one before that.
+EARLIER_TURN_SHARES = (0.5, 0.25)
+# The share that goes to the closing text of a turn that made listed choices.
+CLOSING_TEXT_SHARE = 0.25
+# A liked reply names the right answer; a disliked one only rules one out.
+LIKED_REPLAY_ODDS = 3
+
+
+def replay_priority(approval: float, times_trained: int, rng: Random) -> float:
+    """Taking the highest priorities draws without replacement, favouring liked and seldom trained ratings."""
+    odds = (1 + (LIKED_REPLAY_ODDS - 1) * approval) / max(times_trained, 1)
+    return odds / rng.expovariate(1)
+
+
+def thin_closing_text(sample: Sample, rng: Random) -> Sample:
+    """Gives closing text its share by keeping it that often, which costs less than weighing it down."""
+    if sample.has_choices and not sample.replies[-1].calls and rng.random() >= CLOSING_TEXT_SHARE:
+        return replace(sample, replies=sample.replies[:-1])
+    return sample
+
+
+def allow_switches(samples: Sequence[Sample]) -> list[Sample]:
+    """Decides where answering is a valid alternative to a disliked call, and calling to a disliked answer.
+
+    Doing nothing must not be an easy way out, so the other way has to be one that users are seen to like.
+    """
+    liked: Counter[tuple[bool, bool]] = Counter()
+    seen: Counter[tuple[bool, bool]] = Counter()
+    for sample in samples:
+        for reply in sample.replies:
+            way = (reply.follows_tool, bool(reply.calls))
+            seen[way] += 1
+            liked[way] += sample.approval > 0.5
+
+    def approval(way: tuple[bool, bool]) -> float:
+        # One imagined dislike, so that a single stray thumb does not settle it.
+        return liked[way] / (seen[way] + 1)
+
+    def decide(reply: Reply, sample: Sample) -> Reply:
+        if reply.opening is None:
+            return reply
+        own, other = (reply.follows_tool, bool(reply.calls)), (reply.follows_tool, not reply.calls)
+        never_tried_a_tool = not reply.calls and not reply.follows_tool
+        nothing_else_to_blame = not any(each.choices or each.wording for each in sample.replies)
+        allowed = never_tried_a_tool or nothing_else_to_blame or approval(other) > min(approval(own), 0.5)
+        return replace(reply, opening=replace(reply.opening, may_switch=allowed))
+
+    return [replace(sample, replies=[decide(reply, sample) for reply in sample.replies]) for sample in samples]

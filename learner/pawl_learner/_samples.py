@@ -1,0 +1,52 @@
+"""What the trainer learns from."""
+
+from dataclasses import dataclass, field
+
+
+class UnlearnableError(Exception):
+    """A rated interaction cannot be learned from. The message is the reason that the operator reads."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    """Where a step that had tools chose between calling one and answering."""
+
+    position: int
+    called: bool
+    # Whether the other way counts as a valid alternative. If not, the opening is reinforced like form.
+    may_switch: bool = False
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One step's sampled tokens, sorted by the part that they play. Positions index `tokens`."""
+
+    prompt: list[int]
+    tokens: list[int]
+    # Tags, punctuation, keys and the end of the turn: right whatever the thumb.
+    form: list[int] = field(default_factory=list)
+    # A pick from a list (a tool, an enum value, a further call), with the tokens that begin the other picks.
+    choices: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    # Prose and free values. Their alternatives come from the base model, and only a disliked reply needs them.
+    wording: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    opening: Opening | None = None
+    calls: int = 0
+    follows_tool: bool = False
+
+    @property
+    def sequence(self) -> list[int]:
+        return self.prompt + self.tokens
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One turn of an agent, from a user's message to the answer, and how well it was liked."""
+
+    interactions: tuple[str, ...]
+    replies: list[Reply]
+    approval: float
+    weight: float = 1.0
+
+    @property
+    def has_choices(self) -> bool:
+        return any(reply.choices for reply in self.replies)

@@ -1,0 +1,83 @@
+"""From logits to the few logprobs that a loss needs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pawl_learner._loss import Scores
+from pawl_learner._reading import Vocabulary
+from pawl_learner._samples import Reply, Sample
+
+_ALTERNATIVES = 8
+
+
+def replies_of(samples: Sequence[Sample]) -> list[Reply]:
+    return [reply for sample in samples for reply in sample.replies]
+
+
+def score(samples: Sequence[Sample], logits: Tensor, vocabulary: Vocabulary) -> list[Scores]:
+    """`logits` has one row for each sampled token of `samples`, in order."""
+    replies = replies_of(samples)
+    # Columns: the call opener, the sampled token, then its alternatives. One gather keeps the backward pass cheap.
+    rows = [
+        [vocabulary.call_opener, token, *reply.choices.get(position, reply.wording.get(position, ()))]
+        for reply in replies
+        for position, token in enumerate(reply.tokens)
+    ]
+    width = max(3, *map(len, rows))
+    columns = torch.tensor([row + [-1] * (width - len(row)) for row in rows], device=logits.device)
+    stops = torch.tensor(sorted(vocabulary.stops), device=logits.device).expand(len(rows), -1)
+    picked = logits.log_softmax(-1).gather(1, torch.cat([stops, columns.clamp(min=0)], dim=1)).cpu().double()
+    stopping, picked = picked.split([stops.shape[1], width], dim=1)
+
+    calling, sampled = picked[:, 0], picked[:, 1]
+    others = _log_total(picked[:, 2:], columns[:, 2:].cpu() >= 0)
+    # To answer is to do anything but call or stop: an empty reply is no answer.
+    answering = (1 - calling.exp() - stopping.exp().sum(1)).clamp(min=1e-7).log()
+    by_reply = iter(torch.stack([sampled, others, calling, answering]).split([len(r.tokens) for r in replies], dim=1))
+    return [_collect([(reply, next(by_reply)) for reply in sample.replies]) for sample in samples]
+
+
+def _log_total(logprobs: Tensor, present: Tensor) -> Tensor:
+    # Masking with -inf before the sum would give NaN gradients in rows with nothing present.
+    return logprobs.masked_fill(~present, -1e9).logsumexp(1).masked_fill(~present.any(1), -torch.inf)
+
+
+def _collect(steps: list[tuple[Reply, Tensor]]) -> Scores:
+    form, chosen, not_chosen, wording, other_wording = [], [], [], [], []
+    for reply, (sampled, others, calling, answering) in steps:
+        if opening := reply.opening:
+            at = [opening.position]
+            taken, other = (sampled[at], answering[at]) if opening.called else (answering[at], calling[at])
+            if opening.may_switch:
+                chosen.append(taken)
+                not_chosen.append(other)
+            else:
+                form.append(taken)
+        form.append(sampled[reply.form])
+        chosen.append(sampled[list(reply.choices)])
+        not_chosen.append(others[list(reply.choices)])
+        wording.append(sampled[list(reply.wording)])
+        other_wording.append(others[list(reply.wording)])
+    return Scores(*map(torch.cat, (form, chosen, not_chosen, wording, other_wording)))
+
+
+def with_alternatives(samples: Sequence[Sample], base_logits: Tensor, vocabulary: Vocabulary) -> list[Sample]:
+    """Gives each token of wording the base model's likeliest other tokens.
+
+    They come from the base model, not from the last version, so that no run of thumbs-down can walk a model
+    step by step into gibberish.
+    """
+    likeliest = iter(base_logits.topk(_ALTERNATIVES).indices.split([len(r.tokens) for r in replies_of(samples)]))
+
+    def fill(reply: Reply) -> Reply:
+        candidates = next(likeliest).tolist()
+        wording = {
+            at: tuple(token for token in candidates[at] if vocabulary.could_replace(token, reply.tokens[at]))
+            for at in reply.wording
+        }
+        return replace(reply, wording=wording)
+
+    return [replace(sample, replies=[fill(reply) for reply in sample.replies]) for sample in samples]

@@ -1,0 +1,87 @@
+"""Turns a rated interaction into samples: one for its own turn, and lighter ones for the turns before it."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from pawl_core._records import Interaction
+from pawl_core._store import Store
+from pawl_learner._packing import packed_size
+from pawl_learner._reading import Vocabulary, read_step
+from pawl_learner._recipe import EARLIER_TURN_SHARES
+from pawl_learner._samples import Reply, Sample, UnlearnableError
+
+# Interactions that one turn may reach back over, where a client runs tool after tool.
+_MAX_TURN_LENGTH = 16
+
+
+class TurnReader:
+    def __init__(self, store: Store, vocabulary: Vocabulary, base_model: str, revision: str, max_tokens: int) -> None:
+        self._store = store
+        self._vocabulary = vocabulary
+        self._base_model = base_model
+        self._revision = revision
+        self._max_tokens = max_tokens
+
+    def samples(self, interaction_id: str) -> list[Sample]:
+        approval = self._approval(interaction_id)
+        if approval is None:
+            raise UnlearnableError("its feedback has no rating or score")
+        turns = self._turns(interaction_id)
+        samples = [self._sample(next(turns), approval, 1.0)]
+        for share, turn in zip(EARLIER_TURN_SHARES, turns, strict=False):
+            try:
+                samples.append(self._sample(turn, approval, share))
+            except UnlearnableError:
+                break
+        return samples
+
+    def _approval(self, interaction_id: str) -> float | None:
+        approvals = [each.approval for each in self._store.feedback.of(interaction_id) if each.approval is not None]
+        return fmean(approvals) if approvals else None
+
+    def _turns(self, interaction_id: str) -> Iterator[list[Interaction]]:
+        """Latest first, back to the first interaction that has a rating of its own.
+
+        An interaction that only brings back the results of the client's tools continues its parent's turn.
+        """
+        turn: list[Interaction] = []
+        current = self._store.interactions.get(interaction_id)
+        while current and len(turn) < _MAX_TURN_LENGTH:
+            turn.insert(0, current)
+            if not (current.messages and current.messages[0]["role"] == "tool"):
+                yield turn
+                turn = []
+            parent = current.parent
+            current = self._store.interactions.get(parent) if parent and self._approval(parent) is None else None
+        if turn:
+            yield turn
+
+    def _sample(self, turn: list[Interaction], approval: float, weight: float) -> Sample:
+        replies = [reply for interaction in turn for reply in self._replies(interaction, approval)]
+        if not replies:
+            raise UnlearnableError("every step of the reply was broken")
+        sample = Sample(tuple(interaction.id for interaction in turn), replies, approval, weight)
+        if (size := packed_size([sample])) > self._max_tokens:
+            raise UnlearnableError(f"it has {size} tokens, and learner.max_sample_tokens is {self._max_tokens}")
+        return sample
+
+    def _replies(self, interaction: Interaction, approval: float) -> Iterator[Reply]:
+        if interaction.status != "completed":
+            raise UnlearnableError(f"the reply was not finished ({interaction.status})")
+        if interaction.revision != self._revision:
+            raise UnlearnableError("the agent's prompt, tools or sampling defaults have changed since")
+        for step in interaction.steps:
+            if step.base_model != self._base_model:
+                raise UnlearnableError(f"it was sampled from another base model, {step.base_model}")
+            if not step.tokens_are_complete():
+                raise UnlearnableError("the engine's token ids or logprobs do not match its own token counts")
+            if not all(isinstance(message["content"], str) for message in step.messages):
+                raise UnlearnableError("its prompt holds more than text")
+            if not self._vocabulary.knows(step.prompt_token_ids + step.token_ids):
+                raise UnlearnableError("its token ids are not in this model's vocabulary")
+            try:
+                yield read_step(step, self._vocabulary)
+            except UnlearnableError:
+                # A broken step explains a thumbs-down. After a thumbs-up, the sound steps are still worth learning.
+                if approval <= 0.5 or len(interaction.steps) == 1:
+                    raise
