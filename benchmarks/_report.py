@@ -1,0 +1,49 @@
+"""Prints a benchmark's figures, and measures memory."""
+
+import json
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Self
+
+import click
+import psutil
+from rich.console import Console
+from rich.table import Table
+
+from pawl_core._records import Json
+
+json_option = click.option("--json", "as_json", is_flag=True, help="End with the figures as one line of JSON.")
+
+
+def report(title: str, figures: Json, as_json: bool) -> None:
+    table = Table(title, "")
+    for name, value in figures.items():
+        table.add_row(name, f"{value:.3f}" if isinstance(value, float) else str(value))
+    Console(markup=False).print(table)
+    if as_json:
+        print(json.dumps(figures))
+
+
+class PeakMemory:
+    """The most that some processes and their children held resident at once, sampled five times a second."""
+
+    def __init__(self, pids: Iterable[int]) -> None:
+        self.gib = 0.0
+        self._roots = [psutil.Process(pid) for pid in pids]
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._sample, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def _sample(self) -> None:
+        while not self._done.wait(0.2):
+            with suppress(psutil.NoSuchProcess):
+                family = [member for root in self._roots for member in (root, *root.children(recursive=True))]
+                self.gib = max(self.gib, sum(member.memory_info().rss for member in family) / 2**30)

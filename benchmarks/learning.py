@@ -1,0 +1,139 @@
+"""How well an agent learns a house rule from one noisy thumb per ticket, through the running processes."""
+
+import json
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from random import Random
+from tempfile import TemporaryDirectory
+
+import click
+
+from benchmarks._banking import AGENT, data_option, load_rule
+from benchmarks._report import PeakMemory, json_option, report
+from pawl_cli._scratch import run_watched, scratch_pawl
+from pawl_clients._api import Gateway
+from pawl_clients._simulator import Simulator, Tally
+from pawl_clients._tickets import Ticket
+from pawl_core._records import Json
+
+THUMBS_PER_RUN = 32
+FLIPPED = 0.1
+# Room for the call, and for a second one or a short answer after it.
+MAX_TOKENS = 64
+
+
+class Journal:
+    """The figures of each finished stage, kept on disk so that a long run can resume."""
+
+    def __init__(self, path: Path, settings: Json) -> None:
+        self._path = path
+        saved = json.loads(path.read_text()) if path.exists() else {"settings": settings, "stages": {}}
+        if saved["settings"] != settings:
+            raise click.ClickException(f"{path.parent} holds a run with other settings: {saved['settings']}")
+        self._saved = saved
+        self.stages: dict[str, Json] = saved["stages"]
+
+    async def stage(self, name: str, work: Callable[[], Awaitable[Json]]) -> Json:
+        if name not in self.stages:
+            started = time.monotonic()
+            self.stages[name] = await work() | {"seconds": round(time.monotonic() - started, 1)}
+            self._path.write_text(json.dumps(self._saved))
+        click.echo(f"{name}: {self.stages[name]}", err=True)
+        return self.stages[name]
+
+    def total(self, figure: str) -> float:
+        return sum(stage.get(figure, 0) for stage in self.stages.values())
+
+
+@dataclass(frozen=True)
+class Course:
+    url: str
+    journal: Journal
+    seed: int
+    temperature: float
+
+    async def run(self, training: list[Ticket], testing: list[Ticket]) -> Json:
+        async with Gateway(self.url) as gateway:
+            for start in range(0, len(training), THUMBS_PER_RUN):
+                tickets = training[start : start + THUMBS_PER_RUN]
+                thumbs = start + len(tickets)
+                await self.journal.stage(f"thumbs to {thumbs}", partial(self._play, gateway, tickets, thumbs))
+                await self.journal.stage(f"run at {thumbs}", partial(self._train, gateway))
+            after = await self.journal.stage("live", partial(self._score, gateway, testing, None))
+            before = await self.journal.stage("base", partial(self._score, gateway, testing, "base"))
+        return {
+            "base_accuracy": before["accuracy"],
+            "base_valid_calls": before["valid_calls"],
+            "accuracy": after["accuracy"],
+            "valid_calls": after["valid_calls"],
+            "failed_requests": self.journal.total("failed_requests"),
+            "seconds": round(self.journal.total("seconds")),
+        }
+
+    def _users(self, gateway: Gateway, stage: int) -> Simulator:
+        return Simulator(gateway, AGENT, Random(f"{self.seed} {stage}"), concurrency=64, max_tokens=MAX_TOKENS)
+
+    async def _play(self, gateway: Gateway, tickets: list[Ticket], stage: int) -> Json:
+        return _figures(await self._users(gateway, stage).play(tickets, self.temperature, FLIPPED))
+
+    async def _score(self, gateway: Gateway, tickets: list[Ticket], version: str | None) -> Json:
+        return _figures(await self._users(gateway, 0).score(tickets, version))
+
+    async def _train(self, gateway: Gateway) -> Json:
+        run = await gateway.train(AGENT)
+        metrics = run["metrics"]
+        shown = {name: metrics.get(name) for name in ("new", "learning_rate", "kept", "after")}
+        return {"outcome": run["version"] or run["reason"], **shown}
+
+
+def _figures(tally: Tally) -> Json:
+    return {"accuracy": tally.accuracy, "valid_calls": tally.valid_calls, "failed_requests": len(tally.errors)}
+
+
+@click.command(help=__doc__)
+@data_option
+@click.option("--rule", "rule_seed", type=int, help="Draw another rule from this seed, in place of desks.json.")
+@click.option("--seed", default=0, show_default=True, help="Picks the tickets, the flips and the sampling.")
+@click.option("--temperature", default=1.0, show_default=True)
+@click.option("--thumbs", type=click.IntRange(1), default=384, show_default=True)
+@click.option(
+    "--validate", type=click.IntRange(1), help="For tuning: score this many spare training rows, not the test."
+)
+@click.option("--folder", type=click.Path(file_okay=False, path_type=Path), help="Keep the run here, or resume it.")
+@json_option
+def main(
+    data: Path,
+    rule_seed: int | None,
+    seed: int,
+    temperature: float,
+    thumbs: int,
+    validate: int | None,
+    folder: Path | None,
+    as_json: bool,
+) -> None:
+    rule = load_rule(data, rule_seed)
+    tickets = rule.tickets("train")
+    Random(seed).shuffle(tickets)
+    testing = tickets[thumbs:][-validate:] if validate else rule.tickets("test")
+    settings = {"rule": rule_seed, "seed": seed, "temperature": temperature, "thumbs": thumbs, "validate": validate}
+    click.echo(f"{rule.tool}: {rule.desks}", err=True)
+
+    with nullcontext(folder) if folder else TemporaryDirectory(prefix="pawl-learning-") as location:
+        home = Path(location)
+        home.mkdir(parents=True, exist_ok=True)
+        journal = Journal(home / "journal.json", settings)
+        with (
+            scratch_pawl(home, rule.install(home)) as pawl,
+            PeakMemory(c.pid for c in pawl.children.values()) as memory,
+        ):
+            course = Course(pawl.config.url, journal, seed, temperature)
+            figures = run_watched(pawl, course.run(tickets[:thumbs], testing))
+    report("learning", settings | {"test_tickets": len(testing), **figures, "peak_gib": memory.gib}, as_json)
+
+
+if __name__ == "__main__":
+    main()

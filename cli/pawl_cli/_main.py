@@ -1,0 +1,34 @@
+"""The `pawl` command. Each subcommand imports what it needs when it runs, so that help is quick."""
+
+from typing import Any
+
+import click
+
+from pawl_cli._processes import engine, learn, serve, up
+from pawl_cli._traffic import demo, simulate
+from pawl_core._errors import PawlError
+
+
+class _Pawl(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except PawlError as error:
+            raise click.ClickException(str(error)) from error
+        except ModuleNotFoundError as error:
+            if error.name not in ("torch", "transformers", "peft", "tokenizers", "safetensors"):
+                raise
+            raise click.ClickException(f"this needs {error.name}; install Pawl with its extra `learn`") from error
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+@click.group(cls=_Pawl, commands=[up, serve, learn, engine, demo, simulate])
+@click.version_option(package_name="pawl-gateway")
+def main() -> None:
+    """Serve an agent behind the OpenAI API, and train it on its users' thumbs.
+
+    \b
+    pawl up      serve, and print a snippet to paste
+    pawl demo    watch an agent learn a house rule
+    """

@@ -1,0 +1,13 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+
+import click
+
+config_option = click.option(
+    "--config",
+    "config_file",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="The config file. [default: pawl.toml, if there is one]",
+)

@@ -1,0 +1,112 @@
+"""The commands that run Pawl's processes."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from pawl_cli._options import config_option
+
+if TYPE_CHECKING:
+    from pawl_core._config import Config
+
+_supervised_option = click.option("--supervised", is_flag=True, hidden=True)
+
+
+@click.command()
+@config_option
+def up(config_file: Path | None) -> None:
+    """Run the gateway, the learner and the engine."""
+    from pawl_cli._supervisor import Supervisor
+    from pawl_cli._welcome import welcome
+
+    with suppress(KeyboardInterrupt), Supervisor(config_file) as supervisor:
+        click.echo(f"Starting with {supervisor.config.engine.model}. A first start downloads it.", err=True)
+        supervisor.wait_until_ready()
+        click.echo(welcome(supervisor.config))
+        supervisor.watch()
+
+
+@click.command()
+@config_option
+@click.option("--engine-port", type=click.IntRange(1, 65535), help="Overrides engine.port.")
+@_supervised_option
+def serve(config_file: Path | None, engine_port: int | None, supervised: bool) -> None:
+    """Run the gateway alone."""
+    from pawl_core import _http as http
+    from pawl_core._config import load_mcp_servers
+    from pawl_core._store import Store
+    from pawl_gateway._app import create_app
+    from pawl_gateway._guard import Keys
+
+    config = _start("gateway", config_file, supervised)
+    config.engine.port = engine_port or config.engine.port
+    servers, keys = load_mcp_servers(config), Keys.from_environment(config.gateway.host)
+    listener = http.listen(config.gateway.host, config.gateway.port, "gateway.port")
+    with closing(Store(config.data_dir)) as store:
+        logging.getLogger(__name__).info("listening on %s", config.url)
+        http.serve(create_app(config, servers, store, keys), listener)
+
+
+@click.command()
+@config_option
+@click.option("--once", is_flag=True, help="Train each agent that has new ratings, and exit.")
+@_supervised_option
+def learn(config_file: Path | None, once: bool, supervised: bool) -> None:
+    """Run the learner alone."""
+    config = _start("learner", config_file, supervised)
+    from pawl_core._store import Store
+    from pawl_learner._daemon import Daemon
+
+    with closing(Store(config.data_dir)) as store:
+        if not once:
+            Daemon(config, store).run_forever()
+        runs = Daemon(config, store).run_once()
+    if not runs:
+        click.echo("There are no new ratings.")
+    if any(run.status == "failed" for run in runs):
+        sys.exit(1)
+
+
+@click.command()
+@config_option
+@click.option("--port", type=click.IntRange(1, 65535), help="Overrides engine.port.")
+@_supervised_option
+def engine(config_file: Path | None, port: int | None, supervised: bool) -> None:
+    """Run the embedded model server alone."""
+    from pawl_core import _http as http
+
+    config = _start("engine", config_file, supervised)
+    port = port or config.engine.port
+    # Checked now and taken later: a port that accepts while the model loads would keep callers hanging.
+    http.listen("127.0.0.1", port, "engine.port").close()
+    from pawl_engine._app import create_app
+    from pawl_engine._engine import Engine
+
+    app = create_app(Engine(config.engine))
+    listener = http.listen("127.0.0.1", port, "engine.port")
+    logging.getLogger(__name__).info("serving %s on http://127.0.0.1:%d", config.engine.model, port)
+    http.serve(app, listener)
+
+
+def _start(process: str, config_file: Path | None, supervised: bool) -> "Config":
+    from pawl_core._config import load_config
+
+    logging.basicConfig(format=f"%(asctime)s {process:<7} %(message)s", datefmt="%H:%M:%S")
+    for package in ("pawl_agent", "pawl_cli", "pawl_engine", "pawl_gateway", "pawl_learner"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    if supervised:
+        threading.Thread(target=_stop_with_supervisor, daemon=True).start()
+    return load_config(config_file)
+
+
+def _stop_with_supervisor() -> None:
+    """Standard input is a pipe from the supervisor, and closes however that dies."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)

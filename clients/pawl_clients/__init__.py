@@ -1,0 +1,1 @@
+"""Programs that use Pawl over HTTP."""

@@ -1,0 +1,110 @@
+"""Users who send labelled tickets to an agent, and rate what it does with them."""
+
+import asyncio
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import openai
+
+from pawl_clients._api import Gateway, cause
+from pawl_clients._tickets import Ticket
+
+
+@dataclass(frozen=True)
+class Outcome:
+    right: bool = False
+    # Exactly one tool call, which its server accepted.
+    valid_call: bool = False
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Tally:
+    outcomes: list[Outcome]
+
+    @property
+    def accuracy(self) -> float:
+        return sum(outcome.right for outcome in self.outcomes) / len(self.outcomes)
+
+    @property
+    def valid_calls(self) -> float:
+        return sum(outcome.valid_call for outcome in self.outcomes) / len(self.outcomes)
+
+    @property
+    def errors(self) -> list[str]:
+        return [outcome.error for outcome in self.outcomes if outcome.error]
+
+
+def judge(steps: list[dict[str, Any]], label: str) -> Outcome:
+    """With tools, right is exactly one call that has the label as an argument. Without, the label is the reply."""
+    if not steps[0]["tools"]:
+        return Outcome(right=_same(steps[-1]["content"], label))
+    calls = [call for step in steps for call in step["tool_calls"]]
+    failed = any(result["failed"] for step in steps for result in step["tool_results"])
+    unparsed = any("<tool_call>" in step["content"] for step in steps)
+    if len(calls) != 1 or failed or unparsed:
+        return Outcome()
+    arguments = json.loads(calls[0]["function"]["arguments"] or "{}")
+    return Outcome(right=any(_same(str(value), label) for value in arguments.values()), valid_call=True)
+
+
+def _same(said: str, label: str) -> bool:
+    return re.findall(r"[^\W_]+", said.casefold()) == re.findall(r"[^\W_]+", label.casefold())
+
+
+@dataclass
+class Simulator:
+    gateway: Gateway
+    agent: str
+    rng: Random
+    concurrency: int = 32
+    max_tokens: int | None = None
+    on_ticket: Callable[[], None] = lambda: None
+
+    async def play(self, tickets: Sequence[Ticket], temperature: float | None, noise: float) -> Tally:
+        """Each ticket gets one thumb, and a share `noise` of the thumbs are flipped."""
+        flips = [self.rng.random() < noise for _ in tickets]
+        return await self._send(tickets, self.agent, temperature, flips)
+
+    async def score(self, tickets: Sequence[Ticket], version: str | None = None) -> Tally:
+        """Greedy and unrated."""
+        model = f"{self.agent}@{version}" if version else self.agent
+        return await self._send(tickets, model, 0, [None] * len(tickets))
+
+    async def _send(
+        self, tickets: Sequence[Ticket], model: str, temperature: float | None, flips: Sequence[bool | None]
+    ) -> Tally:
+        seeds = [self.rng.getrandbits(31) for _ in tickets]
+        pending = iter(enumerate(tickets))
+        outcomes = [Outcome()] * len(tickets)
+
+        async def user() -> None:
+            for at, ticket in pending:
+                try:
+                    outcomes[at] = await self._ask(ticket, model, temperature, seeds[at], flips[at])
+                except openai.APIError as error:
+                    outcomes[at] = Outcome(error=cause(error))
+                self.on_ticket()
+
+        await asyncio.gather(*(user() for _ in range(self.concurrency)))
+        return Tally(outcomes)
+
+    async def _ask(
+        self, ticket: Ticket, model: str, temperature: float | None, seed: int, flip: bool | None
+    ) -> Outcome:
+        reply = await self.gateway.openai.chat.completions.create(
+            model=model,
+            messages=[{"role": "user", "content": ticket.text}],
+            temperature=temperature,
+            max_completion_tokens=self.max_tokens,
+            seed=seed,
+        )
+        # A real user sees where the ticket went. A simulated one reads it from the log.
+        outcome = judge((await self.gateway.admin(f"/interactions/{reply.id}"))["steps"], ticket.label)
+        if flip is not None:
+            await self.gateway.rate(reply.id, up=outcome.right != flip)
+        return outcome
