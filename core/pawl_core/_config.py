@@ -79,7 +79,8 @@ class LearnerConfig(_Section):
     promote: Literal["gated", "always", "manual"] = "gated"
     device: Device = "auto"
     rank: int = Field(16, ge=1)
-    max_kl: float = Field(0.1, gt=0)
+    depth: float = Field(0.5, gt=0, le=1)
+    max_kl: float = Field(0.25, gt=0)
     max_new: int = Field(128, ge=1)
     replay: int = Field(32, ge=0)
     batch_size: int = Field(8, ge=1)

@@ -1,5 +1,7 @@
 """The base model with one trainable LoRA adapter."""
 
+import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +20,7 @@ PACK_TOKENS = 1024
 
 
 class Policy:
-    def __init__(self, base: Any, tokenizer: Any, rank: int) -> None:
+    def __init__(self, base: Any, tokenizer: Any, rank: int, depth: float) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = Vocabulary(
             tokenizer, stop_token_ids(base, tokenizer), base.config.get_text_config().vocab_size
@@ -30,7 +32,7 @@ class Policy:
         if base.supports_gradient_checkpointing:
             base.activation_checkpointing_enable({"use_reentrant": False})
             base.disable_input_require_grads()
-        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=list(adaptable_layers(base)), task_type="CAUSAL_LM")
+        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=_targets(base, depth), task_type="CAUSAL_LM")
         self.model: Any = get_peft_model(base, config)
         self.weights: dict[str, Tensor] = {name: w for name, w in self.model.named_parameters() if w.requires_grad}
 
@@ -65,3 +67,10 @@ class Policy:
         for module in self.model.modules():
             if hasattr(module, "reset_lora_parameters"):
                 module.reset_lora_parameters("default", init_lora_weights=True)
+
+
+def _targets(base: Any, depth: float) -> list[str]:
+    """The layers in the upper `depth` of the model. The backward pass stops below them, which saves time and memory."""
+    blocks = base.config.get_text_config().num_hidden_layers
+    first = blocks - math.ceil(depth * blocks)
+    return [name for name in adaptable_layers(base) if (at := re.search(r"\.(\d+)\.", name)) and int(at[1]) >= first]

@@ -30,7 +30,7 @@ class Learner:
     @cached_property
     def _policy(self) -> Policy:
         model, tokenizer = load_model(self._config.engine.source, self._config.learner.device)
-        return Policy(model, tokenizer, self._config.learner.rank)
+        return Policy(model, tokenizer, self._config.learner.rank, self._config.learner.depth)
 
     def run(self, run: Run) -> None:
         settings, line = self._config.learner, self._store.registry.line(run.agent)

@@ -20,7 +20,7 @@ from pawl_learner._scoring import replies_of, score, with_alternatives
 _TRIAL_RATE = 5e-5
 _TRIAL_KL = 0.002
 # The full learning rate is the one at which that square law would give this KL.
-_STEP_KL = 0.2
+_STEP_KL = 0.25
 _MAX_RATE = 0.05
 # The rate falls as an adapter ages, so that it settles, but never so far that it could not learn a new rule.
 _HALVING_STEPS = 64

@@ -1,0 +1,47 @@
+"""W8: a request that is sent again must not run its tools again."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support.scripted import Fail, call
+from tests.support.wire import user
+
+KEY = {"idempotency-key": "k1"}
+
+
+def test_the_sdk_does_not_retry_a_failure_after_a_tool_ran(pawl, engine, tool_calls):
+    engine.will(call("lookup", order="7"), Fail(500, "out of memory"))
+    with pytest.raises(openai.InternalServerError, match="out of memory"):
+        pawl.openai.with_options(max_retries=2).chat.completions.create(model="support", messages=user("Hi"))
+    assert (tool_calls, len(engine.requests)) == (["7"], 2)
+
+
+def test_the_sdks_retry_after_a_timeout_is_refused_if_a_tool_had_started(pawl, engine, tool_calls):
+    pawl.ask(model="plain")
+    engine.will(call("stall"), call("stall"))
+    with pytest.raises(openai.ConflictError, match="after its tools had run"):
+        pawl.openai.with_options(max_retries=2, timeout=2).chat.completions.create(model="support", messages=user("Hi"))
+    assert tool_calls == ["stall"]
+
+
+def test_an_idempotency_key_gives_the_first_reply_again_even_after_a_restart(start, engine, tool_calls, stream):
+    pawl = start()
+    engine.will(call("lookup", order="7"), "Shipped.")
+    with ThreadPoolExecutor() as pool:
+        replies = list(pool.map(lambda _: pawl.ask(extra_headers=KEY, stream=stream), range(3)))
+    replies.append(start().ask(extra_headers=KEY, stream=stream))
+    assert {(reply.id, reply.choices[0].message.content) for reply in replies} == {(replies[0].id, "Shipped.")}
+    assert tool_calls == ["7"]
+
+
+def test_a_keyed_request_may_be_tried_again_only_if_no_tool_ran(pawl, engine):
+    engine.will(Fail(500, "busy"), call("lookup", order="7"), Fail(500, "busy"))
+    assert [pawl.post_chat(KEY).status_code for _ in range(3)] == [502, 502, 409]
+
+
+def test_f3_different_requests_that_share_an_id_are_both_logged(pawl):
+    ids = {pawl.ask(text, extra_headers=KEY | {"x-request-id": "same"}).id for text in ("One", "Two")}
+    assert {each["id"] for each in pawl.admin("/interactions")["data"]} == ids
+    assert len(ids) == 2

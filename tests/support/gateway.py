@@ -1,0 +1,99 @@
+"""A real gateway in a thread, with the OpenAI SDK pointed at it."""
+
+import json
+import time
+from contextlib import closing, contextmanager
+
+import httpx2
+import openai
+import tomli_w
+
+from pawl_core._config import load_config, load_mcp_servers
+from pawl_core._records import Probe, Version, VersionState
+from pawl_core._store import Store
+from pawl_gateway._app import create_app
+from pawl_gateway._guard import Keys
+from tests.support import scripted
+from tests.support.serving import eventually, running
+from tests.support.wire import user
+
+
+class Client:
+    def __init__(self, url):
+        self.url = url
+        self.http = httpx2.Client(base_url=url, timeout=200)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+    def close(self):
+        self.http.close()
+        self.openai.close()
+
+    def ask(self, messages="Hi", *, model="support", stream=False, **fields):
+        """Streamed or not, the result is a whole completion."""
+        request = {"model": model, "messages": user(messages) if isinstance(messages, str) else messages, **fields}
+        if not stream:
+            return self.openai.chat.completions.create(**request)
+        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        for chunk in self.openai.chat.completions.create(**request, stream=True):
+            state.handle_chunk(chunk)
+        return state.current_completion_snapshot
+
+    def post_chat(self, headers=None, **fields):
+        body = {"model": "support", "messages": user("Hi"), **fields}
+        return self.http.post("/v1/chat/completions", json=body, headers=headers)
+
+    def rate(self, reply_id, rating=None, **fields):
+        return self.openai.post("/feedback", cast_to=object, body={"id": reply_id, "rating": rating, **fields})
+
+    def admin(self, path):
+        return self.http.get(f"/admin{path}").raise_for_status().json()
+
+    def record(self, reply_id):
+        return self.admin(f"/interactions/{reply_id}")
+
+    def only_record(self):
+        (listed,) = eventually(lambda: self.admin("/interactions")["data"])
+        return self.record(listed["id"])
+
+    def answering(self, model="support"):
+        return self.post_chat(model=model).raise_for_status().headers["x-pawl-version"]
+
+    def ended(self, run_id, seconds=30):
+        def check():
+            run = self.admin(f"/runs/{run_id}")
+            return run["status"] not in ("queued", "running") and run
+
+        return eventually(check, seconds)
+
+    def train(self, agent="support", seconds=120):
+        response = self.http.post(f"/admin/agents/{agent}/train")
+        assert response.status_code == 202
+        return self.ended(response.json()["id"], seconds)
+
+
+def write_config(folder, settings, servers=None):
+    (folder / "pawl.toml").write_text(tomli_w.dumps(settings))
+    (folder / "mcp.json").write_text(json.dumps({"mcpServers": servers or {}}))
+    return folder / "pawl.toml"
+
+
+@contextmanager
+def gateway(folder, settings, servers=None):
+    config = load_config(write_config(folder, settings, servers))
+    with closing(Store(config.data_dir)) as store:
+        app = create_app(config, load_mcp_servers(config), store, Keys.from_environment(config.gateway.host))
+        with running(app) as url, closing(Client(url)) as client:
+            client.config, client.store = config, store
+            yield client
+
+
+def publish(store, agent="support", state=VersionState.STAGED):
+    """Does the learner's part, for the scripted engine. Returns the run's id."""
+    store.runs.request(agent, "request")
+    run, head, name = store.runs.take(), store.registry.line(agent).head, store.registry.reserve_name(agent)
+    probe = Probe(scripted.PROBE_MESSAGES, [1], scripted.ADAPTER_LOGPROBS, scripted.BASE_LOGPROBS)
+    version = Version(agent, name, head, state, f"{agent}-{name}", scripted.MODEL, "", "", {}, probe, run.id, time.time())
+    with store.transaction():
+        store.registry.publish(version, [], expected_head=head)
+        store.runs.finish(run.id, "done", version=name)
+    return run.id
