@@ -56,23 +56,19 @@ class Course:
     seed: int
     temperature: float
 
-    async def run(self, training: list[Ticket], testing: list[Ticket]) -> Json:
+    async def run(self, training: list[Ticket], testing: list[Ticket], split: str, with_base: bool) -> Json:
         async with Gateway(self.url) as gateway:
             for start in range(0, len(training), THUMBS_PER_RUN):
                 tickets = training[start : start + THUMBS_PER_RUN]
                 thumbs = start + len(tickets)
                 await self.journal.stage(f"thumbs to {thumbs}", partial(self._play, gateway, tickets, thumbs))
                 await self.journal.stage(f"run at {thumbs}", partial(self._train, gateway))
-            after = await self.journal.stage("live", partial(self._score, gateway, testing, None))
-            before = await self.journal.stage("base", partial(self._score, gateway, testing, "base"))
-        return {
-            "base_accuracy": before["accuracy"],
-            "base_valid_calls": before["valid_calls"],
-            "accuracy": after["accuracy"],
-            "valid_calls": after["valid_calls"],
-            "failed_requests": self.journal.total("failed_requests"),
-            "seconds": round(self.journal.total("seconds")),
-        }
+            after = await self.journal.stage(f"live on {split}", partial(self._score, gateway, testing, None))
+            figures = {"accuracy": after["accuracy"], "valid_calls": after["valid_calls"]}
+            if with_base:
+                before = await self.journal.stage(f"base on {split}", partial(self._score, gateway, testing, "base"))
+                figures |= {"base_accuracy": before["accuracy"], "base_valid_calls": before["valid_calls"]}
+        return figures | {name: round(self.journal.total(name)) for name in ("failed_requests", "seconds")}
 
     def _users(self, gateway: Gateway, stage: int) -> Simulator:
         return Simulator(gateway, AGENT, Random(f"{self.seed} {stage}"), concurrency=64, max_tokens=MAX_TOKENS)
@@ -104,6 +100,7 @@ def _figures(tally: Tally) -> Json:
     "--validate", type=click.IntRange(1), help="For tuning: score this many spare training rows, not the test."
 )
 @click.option("--folder", type=click.Path(file_okay=False, path_type=Path), help="Keep the run here, or resume it.")
+@click.option("--base/--no-base", "with_base", default=True, help="Score the base model too. [default: yes]")
 @json_option
 def main(
     data: Path,
@@ -113,13 +110,15 @@ def main(
     thumbs: int,
     validate: int | None,
     folder: Path | None,
+    with_base: bool,
     as_json: bool,
 ) -> None:
     rule = load_rule(data, rule_seed)
     tickets = rule.tickets("train")
     Random(seed).shuffle(tickets)
     testing = tickets[thumbs:][-validate:] if validate else rule.tickets("test")
-    settings = {"rule": rule_seed, "seed": seed, "temperature": temperature, "thumbs": thumbs, "validate": validate}
+    settings = {"rule": rule_seed, "seed": seed, "temperature": temperature, "thumbs": thumbs}
+    split = f"{len(testing)} {'spare training' if validate else 'test'} tickets"
     click.echo(f"{rule.tool}: {rule.desks}", err=True)
 
     with nullcontext(folder) if folder else TemporaryDirectory(prefix="pawl-learning-") as location:
@@ -131,8 +130,8 @@ def main(
             PeakMemory(c.pid for c in pawl.children.values()) as memory,
         ):
             course = Course(pawl.config.url, journal, seed, temperature)
-            figures = run_watched(pawl, course.run(tickets[:thumbs], testing))
-    report("learning", settings | {"test_tickets": len(testing), **figures, "peak_gib": memory.gib}, as_json)
+            figures = run_watched(pawl, course.run(tickets[:thumbs], testing, split, with_base))
+    report("learning", settings | {"scored_on": split, **figures, "peak_gib": memory.gib}, as_json)
 
 
 if __name__ == "__main__":

@@ -17,18 +17,47 @@ POOLED_ATTENTION = "pawl_pooled"
 _SHARED_START = 32
 
 
+class KeyValuePool:
+    """For each layer, keys and values as [head, slot, feature]."""
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self._layers:
+            key_pool, value_pool = (each.new_empty(len(each), self._slots, each.shape[2]) for each in (keys, values))
+            self._layers[layer] = (key_pool, value_pool)
+        for pool, new in zip(self._layers[layer], (keys, values), strict=True):
+            pool.index_copy_(1, slots, new)
+        return self._layers[layer]
+
+
+class _Slots:
+    """Reads the same slots from each layer's pool, as whole rows, which is the quickest kind of gather."""
+
+    def __init__(self, slots: list[int] | list[list[int]], device: torch.device) -> None:
+        self._slots = torch.tensor(slots, dtype=torch.long, device=device)
+        self._rows: dict[int, Tensor] = {}
+
+    def read(self, pool: Tensor) -> Tensor:
+        heads, size, features = pool.shape
+        if heads not in self._rows:
+            self._rows[heads] = torch.cat([self._slots.flatten() + head * size for head in range(heads)])
+        return pool.view(-1, features).index_select(0, self._rows[heads]).view(heads, *self._slots.shape, features)
+
+
 class _Prefill:
     """Several tokens of one sequence."""
 
     def __init__(self, rows: range, slots: list[int], device: torch.device) -> None:
-        self.rows = torch.tensor(rows, device=device)
-        self._slots = torch.tensor(slots, device=device)
-        self._mask = torch.ones(len(rows), len(slots), dtype=torch.bool, device=device).tril(len(slots) - len(rows))
+        self.rows = slice(rows.start, rows.stop)
+        self._slots = _Slots(slots, device)
+        self._mask = torch.full((len(rows), len(slots)), -torch.inf, device=device).triu(len(slots) - len(rows) + 1)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        own = (queries, keys.index_select(0, self._slots), values.index_select(0, self._slots))
-        q, k, v = (each.transpose(0, 1)[None] for each in own)
-        return scaled_dot_product_attention(q, k, v, self._mask, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        own = (queries[None], self._slots.read(keys)[None], self._slots.read(values)[None])
+        return scaled_dot_product_attention(*own, self._mask, scale=1, enable_gqa=True)[0]
 
 
 class _Decode:
@@ -38,42 +67,23 @@ class _Decode:
         shared = list(commonprefix(list(members.values())))
         tails = [slots[len(shared) :] for slots in members.values()]
         width = max(map(len, tails))
-        # Padding points at a slot in use, since an untouched one may hold NaNs, which no mask would hide.
-        padded = [tail + tail[:1] * (width - len(tail)) if tail else shared[:1] * width for tail in tails]
         self.rows = torch.tensor(list(members), device=device)
-        self._shared = torch.tensor(shared, dtype=torch.long, device=device)
-        self._tails = torch.tensor(padded, dtype=torch.long, device=device)
+        self._shared = _Slots(shared, device)
+        # Padding points at a slot in use, since an untouched one may hold NaNs, which no mask would hide.
+        self._tails = _Slots([tail + (tail or shared)[:1] * (width - len(tail)) for tail in tails], device)
         lengths = torch.tensor([len(tail) for tail in tails], device=device)
-        self._padding = (torch.arange(width, device=device) >= lengths[:, None])[:, None, None]
+        self._padding = (torch.arange(width, device=device) >= lengths[:, None])[:, None]
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        # b: sequence, h: key head, g: query head within it, s: slot, d: feature
-        q = (queries * scale).unflatten(1, (keys.shape[1], -1))
-        shared_keys, shared_values = (pool.index_select(0, self._shared) for pool in (keys, values))
-        tail_keys, tail_values = (
-            pool.index_select(0, self._tails.flatten()).unflatten(0, self._tails.shape) for pool in (keys, values)
-        )
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        # [key head, sequence, query head within it, feature]
+        q = queries.unflatten(0, (len(keys), -1)).transpose(1, 2).contiguous()
         scores = [
-            torch.einsum("bhgd,shd->bhgs", q, shared_keys),
-            torch.einsum("bhgd,bshd->bhgs", q, tail_keys).masked_fill_(self._padding, -torch.inf),
+            (q.flatten(1, 2) @ self._shared.read(keys).mT).unflatten(1, q.shape[1:3]),
+            (q @ self._tails.read(keys).mT).masked_fill_(self._padding, -torch.inf),
         ]
         on_shared, on_tails = torch.cat(scores, -1).softmax(-1).split([each.shape[-1] for each in scores], -1)
-        mixed = torch.einsum("bhgs,shd->bhgd", on_shared, shared_values)
-        return (mixed + torch.einsum("bhgs,bshd->bhgd", on_tails, tail_values)).flatten(1, 2)
-
-
-class KeyValuePool:
-    def __init__(self, slots: int) -> None:
-        self._slots = slots
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        if layer not in self._layers:
-            key_pool, value_pool = (each.new_empty(self._slots, *each.shape[1:]) for each in (keys, values))
-            self._layers[layer] = (key_pool, value_pool)
-        for pool, new in zip(self._layers[layer], (keys, values), strict=True):
-            pool.index_copy_(0, slots, new)
-        return self._layers[layer]
+        mixed = (on_shared.flatten(1, 2) @ self._shared.read(values)).unflatten(1, q.shape[1:3])
+        return (mixed + on_tails @ self._tails.read(values)).transpose(1, 2).flatten(0, 1)
 
 
 class Layout:
@@ -101,13 +111,12 @@ class Layout:
 def _pooled_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **options: Any
 ) -> tuple[Tensor, None]:
-    queries, new_keys, new_values = (each[0].transpose(0, 1) for each in (query, key, value))
     # All writes come before any read, so a sequence can use a prefix that another computes in this very step.
-    keys, values = layout.pool.write(module.layer_idx, layout.written, new_keys, new_values)
-    scale = options.get("scaling") or queries.shape[-1] ** -0.5
-    output = queries.new_empty(*queries.shape[:2], values.shape[-1])
+    keys, values = layout.pool.write(module.layer_idx, layout.written, key[0], value[0])
+    queries = query[0] * (options.get("scaling") or query.shape[-1] ** -0.5)
+    output = queries.new_empty(queries.shape[1], len(queries), values.shape[-1])
     for group in layout.groups:
-        output.index_copy_(0, group.rows, group.attend(queries.index_select(0, group.rows), keys, values, scale))
+        output[group.rows] = group.attend(queries[:, group.rows], keys, values).transpose(0, 1)
     return output[None], None
 
 

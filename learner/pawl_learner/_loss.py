@@ -8,7 +8,7 @@ from torch import Tensor
 from pawl_learner._samples import Sample
 
 # However sure the model is, a thumb can contradict it. Otherwise a confident mistake would look like a stray click.
-MAX_CONFIDENCE = 0.95
+MAX_CONFIDENCE = 0.98
 # With no listed choice to blame, a thumbs-down says little about calling or answering: the wording may be at fault.
 WORDING_FAULT_RATE = 0.5
 
@@ -29,7 +29,7 @@ class Scores:
 def thumb_loss(scores: Scores, sample: Sample, noise: float) -> Tensor:
     """`noise` is the share of thumbs taken to be wrong. A score between 0 and 1 is a mix of both thumbs."""
     loss = -scores.form.sum()
-    right_if_disliked = 1.0
+    right_if_liked = right_if_disliked = 1.0
     if len(scores.chosen):
         log_p = scores.chosen.sum()
         log_q = _log_valid_deviation(scores)
@@ -39,9 +39,9 @@ def thumb_loss(scores: Scores, sample: Sample, noise: float) -> Tensor:
         right = sample.approval * right_if_liked + (1 - sample.approval) * right_if_disliked
         loss = loss - right * log_p - (1 - right) * log_q
 
-    # Wording is to blame only so far as the choices were right.
-    blame = (1 - sample.approval) * right_if_disliked
-    return sample.weight * (loss + sample.approval * _imitate(scores.wording) + blame * _avoid(scores))
+    # A thumb is about the wording only so far as the choices were right.
+    credit, blame = sample.approval * right_if_liked, (1 - sample.approval) * right_if_disliked
+    return sample.weight * (loss + credit * _imitate(scores.wording) + blame * _avoid(scores))
 
 
 def _log_valid_deviation(scores: Scores) -> Tensor:

@@ -44,16 +44,18 @@ def allow_switches(samples: Sequence[Sample]) -> list[Sample]:
             liked[way] += sample.approval > 0.5
 
     def approval(way: tuple[bool, bool]) -> float:
-        # One imagined dislike, so that a single stray thumb does not settle it.
-        return liked[way] / (seen[way] + 1)
+        # A few imagined dislikes, so that stray thumbs do not settle it.
+        return liked[way] / (seen[way] + 3)
 
-    def decide(reply: Reply, sample: Sample) -> Reply:
+    def decide(reply: Reply) -> Reply:
         if reply.opening is None:
             return reply
         own, other = (reply.follows_tool, bool(reply.calls)), (reply.follows_tool, not reply.calls)
         never_tried_a_tool = not reply.calls and not reply.follows_tool
-        nothing_else_to_blame = not any(each.choices or each.wording for each in sample.replies)
-        allowed = never_tried_a_tool or nothing_else_to_blame or approval(other) > min(approval(own), 0.5)
+        nothing_else_to_blame = bool(reply.calls) and not (reply.choices or reply.wording)
+        # Answering after a tool has run is not doing nothing, so it need only be liked better than calling on.
+        bar = min(approval(own), 0.5) if reply.follows_tool and reply.calls else 0.5
+        allowed = never_tried_a_tool or nothing_else_to_blame or approval(other) > bar
         return replace(reply, opening=replace(reply.opening, may_switch=allowed))
 
-    return [replace(sample, replies=[decide(reply, sample) for reply in sample.replies]) for sample in samples]
+    return [replace(sample, replies=[decide(reply) for reply in sample.replies]) for sample in samples]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -11,38 +12,13 @@ from torch import Tensor
 
 from pawl_learner._loss import thumb_loss
 from pawl_learner._monitor import Measurement, Monitor
+from pawl_learner._pace import Pace, calibrate
 from pawl_learner._packing import packs
 from pawl_learner._policy import PACK_TOKENS, Policy
 from pawl_learner._samples import Sample
 from pawl_learner._scoring import replies_of, score, with_alternatives
 
-# A new adapter's first step is resized until its KL is about this small. There, KL grows as the square of a step.
-_TRIAL_RATE = 5e-5
-_TRIAL_KL = 0.002
-# The full learning rate is the one at which that square law would give this KL.
-_STEP_KL = 0.25
-_MAX_RATE = 0.05
-# The rate falls as an adapter ages, so that it settles, but never so far that it could not learn a new rule.
-_HALVING_STEPS = 64
-_MIN_DECAY = 0.25
-_RECOVERY = 1.25
 _RESIZE_ATTEMPTS = 6
-
-
-@dataclass
-class Pace:
-    """What sets the learning rate. It is saved with the optimiser's state."""
-
-    full_rate: float | None = None
-    steps: int = 0
-    # Below 1 after rounds that overshot the bound.
-    caution: float = 1.0
-
-    @property
-    def rate(self) -> float:
-        if self.full_rate is None:
-            return _TRIAL_RATE
-        return self.full_rate * self.caution * max(1 / (1 + self.steps / _HALVING_STEPS), _MIN_DECAY)
 
 
 @dataclass(frozen=True)
@@ -67,7 +43,10 @@ class Trainer:
         # Most of a gradient here only shifts every reply the same way. Muon evens out its directions, so what tells
         # one request from another is learned as fast as that shift. With Adam it takes many times the steps.
         self._optimizer = torch.optim.Muon(self._weights, weight_decay=0, momentum=0.8, adjust_lr_fn="match_rms_adamw")
-        self._pace = Pace()
+
+    @cached_property
+    def _pace(self) -> Pace:
+        return calibrate(self._policy)
 
     def state(self) -> dict[str, Any]:
         return {"optimizer": self._optimizer.state_dict(), "pace": asdict(self._pace)}
@@ -78,22 +57,16 @@ class Trainer:
 
     def train(self, samples: Sequence[Sample], watched: Sequence[Sample]) -> Update:
         """Takes one pass over `samples`, and ends within the KL bound on `watched`."""
+        rate = self._pace.rate
         monitor = Monitor(self._policy, watched)
         parent = [weight.detach().clone() for weight in self._weights]
         samples = self._with_alternatives(samples)
         count = math.ceil(len(samples) / self._batch_size)
-        losses = []
-        for number in range(count):
-            loss = self._step(samples[number::count])
-            if loss is None:
-                continue
-            losses.append(loss)
-            if self._pace.full_rate is None:
-                self._calibrate(monitor, parent)
-
-        rate = self._pace.rate
+        # Steps shrink through the round. A last step at full size would leave every reply leaning one way.
+        results = [self._step(samples[number::count], rate * (1 - number / count)) for number in range(count)]
+        losses = [loss for loss in results if loss is not None]
         kept, after = self._pull_within_bound(monitor, parent)
-        self._pace.caution = min(self._pace.caution * (_RECOVERY if kept == 1 else max(kept, 0.5)), 1)
+        self._pace.record_round(len(losses), kept)
         return Update(
             len(losses), count - len(losses), fmean(losses) if losses else None, rate, kept, monitor.parent, after
         )
@@ -109,16 +82,15 @@ class Trainer:
             total += loss.item()
         return total
 
-    def _step(self, batch: Sequence[Sample]) -> float | None:
+    def _step(self, batch: Sequence[Sample], rate: float) -> float | None:
         """Returns None, and moves nothing, where the loss or its gradient is not finite."""
         self._optimizer.zero_grad()
         loss = self.accumulate(batch)
         norm = torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
         if not (math.isfinite(loss) and norm.isfinite()):
             return None
-        self._optimizer.param_groups[0]["lr"] = self._pace.rate
+        self._optimizer.param_groups[0]["lr"] = rate
         self._optimizer.step()
-        self._pace.steps += 1
         return loss
 
     def _with_alternatives(self, samples: Sequence[Sample]) -> list[Sample]:
@@ -132,24 +104,12 @@ class Trainer:
         ready = iter(filled)
         return [next(ready) if needs_them(sample) else sample for sample in samples]
 
-    def _calibrate(self, monitor: Monitor, parent: list[Tensor]) -> None:
-        """Finds this model's learning rate by resizing the step just taken."""
-        rate = _TRIAL_RATE
-        for _ in range(_RESIZE_ATTEMPTS):
-            kl = monitor.measure().kl
-            factor = min(math.sqrt(_TRIAL_KL / max(kl, 1e-12)), 10) if math.isfinite(kl) else 0.1
-            self._resize(parent, factor)
-            rate *= factor
-            if 0.5 < factor < 2:
-                break
-        self._pace.full_rate = min(rate * math.sqrt(_STEP_KL / _TRIAL_KL), _MAX_RATE)
-        self._resize(parent, self._pace.full_rate / rate)
-
     def _pull_within_bound(self, monitor: Monitor, parent: list[Tensor]) -> tuple[float, Measurement]:
         kept, measured = 1.0, monitor.measure()
         for _ in range(_RESIZE_ATTEMPTS):
             if measured.kl <= self._max_kl or not math.isfinite(measured.kl):
                 break
+            # KL grows about as the square of a change.
             factor = 0.9 * math.sqrt(self._max_kl / measured.kl)
             self._resize(parent, factor)
             kept, measured = kept * factor, monitor.measure()

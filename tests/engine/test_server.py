@@ -94,7 +94,9 @@ def test_a_crowd_on_several_adapters_in_a_small_cache_gets_exact_logprobs(kind, 
 
 def test_a_stream_carries_the_same_tokens_and_text_as_a_plain_reply(served):
     plain = served.ask(seed=1, max_tokens=40)
-    first, *middle, last = events(served.post(seed=1, max_tokens=40, stream=True, stream_options={"include_usage": True}))
+    first, *middle, last = events(
+        served.post(seed=1, max_tokens=40, stream=True, stream_options={"include_usage": True})
+    )
     choices = [chunk["choices"][0] for chunk in middle]
     assert first["prompt_token_ids"] == plain["prompt_token_ids"]
     assert [token for choice in choices for token in choice["token_ids"]] == tokens(plain)

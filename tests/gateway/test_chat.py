@@ -68,7 +68,11 @@ def test_replies_chunks_and_errors_conform_to_openai(pawl, engine, conforms):
         assert finishes[-1]
         assert not any(finishes[:-1])
     conforms(pawl.http.get("/v1/models").json(), "ListModelsResponse")
-    for error in (pawl.post_chat(model="nobody"), pawl.http.get("/nowhere"), pawl.http.get("/admin/interactions?limit=x")):
+    for error in (
+        pawl.post_chat(model="nobody"),
+        pawl.http.get("/nowhere"),
+        pawl.http.get("/admin/interactions?limit=x"),
+    ):
         conforms(error.json(), "ErrorResponse")
 
 
@@ -108,7 +112,9 @@ def test_w2_usage_comes_last_and_only_if_asked_for(pawl, options):
 def test_w3_hanging_up_closes_the_engine_request_and_runs_no_tool(pawl, engine, tool_calls, stream):
     engine.will(Say("One moment", [("lookup", {"order": "7"})], gate=threading.Event()))
     with pytest.raises(httpx2.ReadTimeout):
-        pawl.http.post("/v1/chat/completions", json={"model": "support", "messages": user("Hi"), "stream": stream}, timeout=1)
+        pawl.http.post(
+            "/v1/chat/completions", json={"model": "support", "messages": user("Hi"), "stream": stream}, timeout=1
+        )
     eventually(lambda: engine.hang_ups)
     assert (pawl.only_record()["status"], tool_calls) == ("aborted", [])
 

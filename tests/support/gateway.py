@@ -92,7 +92,9 @@ def publish(store, agent="support", state=VersionState.STAGED):
     store.runs.request(agent, "request")
     run, head, name = store.runs.take(), store.registry.line(agent).head, store.registry.reserve_name(agent)
     probe = Probe(scripted.PROBE_MESSAGES, [1], scripted.ADAPTER_LOGPROBS, scripted.BASE_LOGPROBS)
-    version = Version(agent, name, head, state, f"{agent}-{name}", scripted.MODEL, "", "", {}, probe, run.id, time.time())
+    version = Version(
+        agent, name, head, state, f"{agent}-{name}", scripted.MODEL, "", "", {}, probe, run.id, time.time()
+    )
     with store.transaction():
         store.registry.publish(version, [], expected_head=head)
         store.runs.finish(run.id, "done", version=name)

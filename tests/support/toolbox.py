@@ -37,7 +37,9 @@ def create_toolbox(calls):
     @server.tool()
     def mixed() -> CallToolResult:
         note = EmbeddedResource(resource=TextResourceContents(uri="note://1", text="a note"))
-        return CallToolResult(content=[TextContent(text="a text"), note, ImageContent(data="AA==", mime_type="image/png")])
+        return CallToolResult(
+            content=[TextContent(text="a text"), note, ImageContent(data="AA==", mime_type="image/png")]
+        )
 
     @server.tool()
     def structured() -> CallToolResult:

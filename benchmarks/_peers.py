@@ -1,0 +1,58 @@
+"""The plain ways to generate and to train, which the engine and the learner are measured against."""
+
+from dataclasses import replace
+
+import torch
+from peft import PeftModel
+
+from benchmarks._banking import AGENT
+from pawl_core._config import Config
+from pawl_core._models import load_model
+from pawl_core._store import Store
+from pawl_learner._loss import thumb_loss
+from pawl_learner._policy import Policy
+from pawl_learner._scoring import score
+from pawl_learner._trainer import Trainer
+from pawl_learner._turns import TurnReader
+
+
+class Generator:
+    def __init__(self, config: Config, adapter: str) -> None:
+        base, self._tokenizer = load_model(config.engine.source, config.engine.device)
+        self._model = PeftModel.from_pretrained(base, config.adapter_path(adapter))
+
+    def generate(self, prompts: list[list[int]], tokens: int) -> None:
+        batch = self._tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
+        self._model.generate(
+            **batch.to(self._model.device), do_sample=True, top_k=0, min_new_tokens=tokens, max_new_tokens=tokens
+        )
+
+
+class TrainingSteps:
+    """The forward and backward pass of one loss over the same logged tool calls, in two layouts."""
+
+    def __init__(self, config: Config, interactions: list[str], count: int) -> None:
+        settings, store = config.learner, Store(config.data_dir)
+        self._noise = settings.rating_noise
+        self._policy = Policy(*load_model(config.engine.source, settings.device), settings.rank, settings.depth)
+        self._trainer = Trainer(self._policy, max_kl=settings.max_kl, batch_size=count, rating_noise=self._noise)
+        revision = store.registry.line(AGENT).revision or ""
+        reader = TurnReader(store, self._policy.vocabulary, config.engine.model, revision, settings.max_sample_tokens)
+        turns = (reader.samples(interaction)[0] for interaction in interactions)
+        self._samples = [replace(turn, replies=turn.replies[:1]) for turn in turns if turn.replies[0].calls][:count]
+        self._attention = self._policy.model.config._attn_implementation
+
+    def packed(self) -> None:
+        self._policy.model.set_attn_implementation(self._attention)
+        self._trainer.accumulate(self._samples)
+
+    def unpacked(self) -> None:
+        """Rows with no padding, stock attention, and the output head on sampled positions only."""
+        model = self._policy.model.eval()
+        model.set_attn_implementation("sdpa")
+        for sample in self._samples:
+            (reply,) = sample.replies
+            row = torch.tensor([reply.sequence[:-1]], device=self._policy.device)
+            logits = model(input_ids=row, logits_to_keep=len(reply.tokens), use_cache=False).logits[0]
+            (scores,) = score([sample], logits, self._policy.vocabulary)
+            (thumb_loss(scores, sample, self._noise) / len(self._samples)).backward()

@@ -1,0 +1,48 @@
+from random import Random
+
+import pytest
+
+from pawl_learner._recipe import allow_switches, replay_priority, thin_closing_text
+from pawl_learner._samples import Opening, Reply, Sample
+
+CALL = Reply([0], [1, 2], choices={1: (3,)}, opening=Opening(0, called=True), calls=1)
+BARE_CALL = Reply([0], [1, 2], opening=Opening(0, called=True), calls=1)
+ANSWER = Reply([0], [4], wording={0: ()}, opening=Opening(0, called=False))
+CLOSING = Reply([0], [4], wording={0: ()}, opening=Opening(0, called=False), follows_tool=True)
+
+
+def rated(approval, *replies):
+    return Sample((), list(replies), approval)
+
+
+@pytest.mark.parametrize(
+    ("disliked", "others", "expected"),
+    [
+        ([CALL, CLOSING], [], [False, False]),
+        ([CALL], [rated(0, ANSWER)] * 9 + [rated(1, ANSWER)] + [rated(1, CALL)] * 2, [False]),
+        ([CALL], [rated(1, ANSWER)] * 4 + [rated(1, CALL)] * 9, [True]),
+        ([BARE_CALL, CLOSING], [], [True, False]),
+        ([ANSWER], [], [True]),
+    ],
+    ids=["no evidence", "answers are disliked", "answers are liked", "nothing else to blame", "never tried a tool"],
+)
+def test_when_the_other_way_is_an_alternative(disliked, others, expected):
+    decided = allow_switches([rated(0, *disliked), *others])[0]
+    assert [reply.opening.may_switch for reply in decided.replies] == expected
+
+
+def test_closing_text_is_thinned_only_after_a_listed_choice():
+    rng = Random(0)
+
+    def kept(*replies):
+        return sum(len(thin_closing_text(rated(1, *replies), rng).replies) == 2 for _ in range(2000)) / 2000
+
+    assert kept(CALL, CLOSING) == pytest.approx(0.25, abs=0.03)
+    assert kept(BARE_CALL, CLOSING) == kept(CALL, CALL) == 1
+
+
+@pytest.mark.parametrize(("rival", "share"), [((0, 1), 3 / 4), ((1, 2), 2 / 3), ((1, 1), 1 / 2)])
+def test_replay_favours_liked_and_seldom_trained_ratings(rival, share):
+    rng = Random(0)
+    wins = sum(replay_priority(1, 1, rng) > replay_priority(*rival, rng) for _ in range(4000))
+    assert wins / 4000 == pytest.approx(share, abs=0.03)

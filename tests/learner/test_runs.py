@@ -1,0 +1,245 @@
+"""From logged traffic to a version: a real gateway and store, a scripted engine and a tiny model to train."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+
+from pawl_core._errors import PawlError
+from pawl_learner import _recipe
+from pawl_learner._daemon import Daemon
+from pawl_learner._scoring import replies_of
+from pawl_learner._trainer import Trainer
+from tests.support import tiny
+from tests.support.gateway import gateway
+from tests.support.scripted import Say, ScriptedEngine, call
+from tests.support.serving import running
+from tests.support.toolbox import create_toolbox
+from tests.support.wire import ROUTE, user
+
+
+@pytest.fixture
+def engine(tiny_model):
+    scripted = ScriptedEngine(str(tiny_model), tiny.load(tiny_model)[1])
+    with running(scripted.app) as scripted.url:
+        yield scripted
+
+
+@pytest.fixture
+def start(tmp_path, engine):
+    with running(create_toolbox([]).streamable_http_app()) as url, ExitStack() as stack:
+
+        def start(system="Be brief.", **learner):
+            stack.close()
+            settings = {
+                "engine": {"model": engine.model, "urls": [engine.url]},
+                "learner": {"promote": "manual", **learner},
+                "agents": {"support": {"system": system, "mcp_servers": ["toolbox"]}},
+            }
+            return stack.enter_context(gateway(tmp_path, settings, {"toolbox": {"url": f"{url}/mcp"}}))
+
+        yield start
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The samples of each round."""
+    rounds, train = [], Trainer.train
+
+    def recording(self, samples, watched):
+        rounds.append(samples)
+        return train(self, samples, watched)
+
+    monkeypatch.setattr(Trainer, "train", recording)
+    return rounds
+
+
+def learn(pawl):
+    (run,) = Daemon(pawl.config, pawl.store).run_once()
+    return run
+
+
+def rated(pawl, rating="up", *args, **fields):
+    reply = pawl.ask(*args, **fields)
+    pawl.rate(reply.id, rating)
+    return reply.id
+
+
+def test_a_version_records_its_parent_and_all_that_it_was_trained_on(start):
+    pawl = start(replay=2)
+    first = {rated(pawl, "up", str(number), temperature=0) for number in range(3)}
+    assert learn(pawl).version == "v1"
+    new = rated(pawl, "down")
+    assert pawl.record(new)["learning"]["status"] == "waiting"
+    run = learn(pawl)
+
+    assert (run.status, run.metrics["new"], run.metrics["replayed"]) == ("done", 1, 2)
+    version = pawl.admin("/agents/support/versions/v2")
+    assert (version["parent"], version["recipe"], version["state"]) == ("v1", "thumbs", "candidate")
+    assert version["revision"] == pawl.record(new)["revision"]
+    assert set(version["trained_on"]) - first == {new}
+    assert len(version["trained_on"]) == 3
+    assert pawl.record(new)["learning"] == {"status": "learned", "run": run.id, "reason": None, "versions": ["v2"]}
+
+
+def test_it_runs_only_when_there_is_something_new(start):
+    pawl = start()
+    reply = rated(pawl)
+    learn(pawl)
+    assert Daemon(pawl.config, pawl.store).run_once() == []
+    pawl.http.post("/admin/agents/support/train")
+    run = learn(pawl)
+    assert (run.status, run.reason, run.version) == ("skipped", "there are no new ratings", None)
+    pawl.rate(reply, "down")
+    assert learn(pawl).version == "v2"
+
+
+def test_a_round_is_bounded_and_the_backlog_is_reported(start):
+    pawl = start(max_new=4, replay=2)
+    for number in range(10):
+        rated(pawl, "up", str(number))
+    for new, replayed, backlog in [(4, 0, 6), (4, 2, 2), (2, 2, 0)]:
+        metrics = learn(pawl).metrics
+        assert (metrics["new"], metrics["replayed"], metrics["backlog"]) == (new, replayed, backlog)
+        assert pawl.admin("/agents/support")["backlog"] == backlog
+
+
+def test_r3_only_sampled_tokens_are_trained_not_tool_results(start, engine, trained, monkeypatch):
+    monkeypatch.setattr(_recipe, "CLOSING_TEXT_SHARE", 1)
+    pawl = start()
+    engine.will(call("mixed"), "Done.")
+    steps = pawl.record(rated(pawl))["steps"]
+    learn(pawl)
+    assert [(r.prompt, r.tokens) for r in replies_of(trained[-1])] == [
+        (s["prompt_token_ids"], s["token_ids"]) for s in steps
+    ]
+
+
+def test_a_rating_covers_the_clients_tool_calls_and_fades_over_earlier_turns(start, engine, trained):
+    pawl = start(replay=0)
+    engine.will("One.", "Two.", "Three.", call("route_ticket", desk="cards"), "Sent.")
+    history, ids = [], []
+    for number in range(5):
+        if number < 4:
+            history += user(f"Question {number}")
+        else:
+            history.append({"role": "tool", "tool_call_id": history[-1]["tool_calls"][0]["id"], "content": "ok"})
+        reply = pawl.ask(history, tools=[ROUTE])
+        history.append(reply.choices[0].message.model_dump())
+        ids.append(reply.id)
+
+    def shares():
+        learn(pawl)
+        return {sample.interactions: (sample.approval, sample.weight) for sample in trained[-1]}
+
+    pawl.rate(ids[4], "down")
+    assert shares() == {(ids[3], ids[4]): (0, 1), (ids[2],): (0, 0.5), (ids[1],): (0, 0.25)}
+    # A turn's own rating stands, and several raters are averaged.
+    pawl.rate(ids[2], "up")
+    pawl.rate(ids[4], score=0.5, user="another")
+    assert shares() == {(ids[3], ids[4]): (0.25, 1), (ids[2],): (1, 1), (ids[1],): (1, 0.5), (ids[0],): (1, 0.25)}
+
+
+def test_r2_r7_r8_each_rating_that_is_left_out_says_why(start, engine):
+    pawl = start()
+    engine.will(
+        Say("Hello there!", loses_a_token=True),
+        Say('<tool_call>\n{"name": "look', finish_reason="length"),
+        "",
+    )
+    reasons = {
+        rated(pawl, stream=True): "do not match its own token counts",
+        rated(pawl): "malformed or cut off",
+        rated(pawl, "down"): "empty",
+        rated(pawl, "up", "long " * 50_000): "learner.max_sample_tokens is 4096",
+        (commented := pawl.ask().id): "no rating or score",
+    }
+    pawl.rate(commented, comment="Hm.")
+    run = learn(pawl)
+    assert (run.status, sum(run.metrics["left_out"].values())) == ("skipped", 5)
+    for reply, reason in reasons.items():
+        learning = pawl.record(reply)["learning"]
+        assert learning["status"] == "skipped"
+        assert reason in learning["reason"]
+        assert reason in run.reason
+
+    engine.will(Say("Cut off in the", finish_reason="length"))
+    rated(pawl)
+    rated(pawl, "down", "long " * 700)
+    assert (learn(pawl).metrics["new"], pawl.admin("/agents/support")["backlog"]) == (2, 0)
+
+
+def test_ratings_of_another_revision_are_neither_learned_nor_replayed(start):
+    pawl = start("Old rule.")
+    rated(pawl)
+    learn(pawl)
+    stale = rated(pawl)
+    pawl = start("New rule.")
+    fresh = rated(pawl)
+    learn(pawl)
+    assert pawl.admin("/agents/support/versions/v2")["trained_on"] == [fresh]
+    assert "have changed since" in pawl.record(stale)["learning"]["reason"]
+
+
+def test_a_run_that_fails_or_is_killed_loses_no_rating(start, monkeypatch):
+    pawl = start()
+    rated(pawl)
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "train", lambda *_: 1 / 0)
+        assert learn(pawl).status == "failed"
+    killed = pawl.store.runs.request("support", "request")
+    pawl.store.runs.take()
+    run = learn(pawl)
+    assert (run.id, run.version, run.metrics["new"]) == (killed.id, "v1", 1)
+
+
+def test_a_refused_candidate_makes_no_version(start, engine, monkeypatch):
+    pawl = start()
+    engine.will(call("lookup", order="7"))
+    reply, train = rated(pawl), Trainer.train
+
+    def stops_calling(self, samples, watched):
+        update = train(self, samples, watched)
+        return replace(update, after=replace(update.after, valid_calls=0.0))
+
+    monkeypatch.setattr(Trainer, "train", stops_calling)
+    run = learn(pawl)
+    assert (run.status, pawl.admin("/agents/support/versions")["data"]) == ("skipped", [])
+    assert "valid tool call fell" in pawl.record(reply)["learning"]["reason"]
+
+
+def test_a_version_that_the_engine_refuses_gives_its_ratings_back(start, engine):
+    pawl = start(promote="gated")
+    engine.refuses_loads = True
+    rated(pawl)
+    assert pawl.ended(learn(pawl).id)["status"] == "failed"
+    assert [pawl.admin("/agents/support")[key] for key in ("live", "head", "backlog")] == ["base", "base", 1]
+
+
+def test_a_rollback_during_a_run_is_not_undone_by_it(start, monkeypatch):
+    pawl = start()
+    rated(pawl)
+    learn(pawl)
+    pawl, train = start(promote="always"), Trainer.train
+
+    def rolled_back_meanwhile(self, samples, watched):
+        pawl.http.post("/admin/agents/support/rollback", json={"version": "base"}).raise_for_status()
+        return train(self, samples, watched)
+
+    monkeypatch.setattr(Trainer, "train", rolled_back_meanwhile)
+    rated(pawl)
+    assert "the operator chose another version" in learn(pawl).reason
+    assert [pawl.admin("/agents/support")[key] for key in ("live", "head")] == ["base", "base"]
+
+
+def test_only_one_learner_runs_on_a_store(start, monkeypatch):
+    pawl = start()
+    rated(pawl)
+
+    def second_learner(*_):
+        with pytest.raises(PawlError, match="already runs"):
+            Daemon(pawl.config, pawl.store).run_once()
+        raise PawlError("checked")
+
+    monkeypatch.setattr(Trainer, "train", second_learner)
+    assert learn(pawl).reason == "checked"

@@ -1,0 +1,146 @@
+"""Training mechanics, on a tiny random model."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pawl_core._errors import PawlError
+from pawl_core._models import load_model
+from pawl_core._records import Probe
+from pawl_learner import _checkpoints as checkpoints
+from pawl_learner._checks import refusal
+from pawl_learner._monitor import Measurement, Monitor
+from pawl_learner._policy import Policy
+from pawl_learner._recipe import allow_switches
+from pawl_learner._samples import Sample
+from pawl_learner._trainer import Trainer, Update
+from tests.support.samples import chance, read, routed
+
+DESKS = ["cards", "payments", "fraud", "accounts"]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def trainer_for(policy, max_kl=0.25):
+    return Trainer(policy, max_kl=max_kl, batch_size=4, rating_noise=0.1)
+
+
+def train(policy, samples, rounds):
+    trainer = trainer_for(policy)
+    return [trainer.train(allow_switches(samples), samples) for _ in range(rounds)]
+
+
+def snapshot(policy):
+    return torch.cat([weight.detach().flatten() for weight in policy.weights.values()])
+
+
+def test_thumbs_down_alone_teach_the_one_desk_left_and_keep_calls_valid(policy):
+    train(policy, [routed(policy, desk, 0) for desk in DESKS[:3]] * 8, rounds=30)
+    assert chance(policy, routed(policy, "accounts", 0).replies[0]) > 0.01
+    chances = [chance(policy, routed(policy, desk, 0).replies[0]) for desk in DESKS]
+    assert chances[3] > 2 * max(chances[:3])
+
+
+def test_thumbs_down_on_every_desk_never_make_broken_calls_likelier(policy):
+    updates = train(policy, [routed(policy, desk, 0) for desk in DESKS] * 6, rounds=30)
+    assert updates[-1].after.valid_calls > 0.5
+    assert all(update.after.valid_calls > 0.8 * update.before.valid_calls for update in updates)
+
+
+def test_disliked_prose_gets_rarer_without_the_empty_reply_gaining(policy):
+    disliked = read(policy, "Hello there!", tools=[])
+    empty = replace(disliked, tokens=[policy.tokenizer.eos_token_id])
+    words = replace(disliked, tokens=disliked.tokens[:-1])
+    before = chance(policy, words), chance(policy, empty)
+    train(policy, [Sample(("id",), [disliked], 0)] * 8, rounds=8)
+    assert chance(policy, words) < before[0] / 2
+    assert chance(policy, empty) < max(before[1], 0.01)
+
+
+@pytest.mark.parametrize("max_kl", [0.002, 0.05])
+def test_a_round_ends_within_the_kl_bound(policy, max_kl):
+    samples = [routed(policy, desk, 1) for desk in DESKS] * 8
+    outside = Monitor(policy, samples)
+    update = trainer_for(policy, max_kl).train(samples, samples)
+    assert update.kept < 1
+    assert max_kl / 4 < outside.measure().kl <= max_kl
+
+
+def test_a_touchier_model_gets_a_lower_rate_and_moves_as_far(tiny_model):
+    def first_step(touchiness):
+        policy = Policy(*load_model(str(tiny_model), "cpu"), rank=4, depth=1)
+        for module in policy.model.modules():
+            if hasattr(module, "set_scale"):
+                module.set_scale("default", touchiness)
+        samples = [routed(policy, desk, 1) for desk in DESKS]
+        return trainer_for(policy, max_kl=100).train(samples, samples)
+
+    calm, touchy = first_step(1), first_step(30)
+    assert 15 < calm.learning_rate / touchy.learning_rate < 60
+    assert 0.5 < calm.after.kl / touchy.after.kl < 2
+
+
+def test_r9_a_step_that_is_not_finite_moves_nothing(policy):
+    samples, before = [replace(routed(policy, "cards", 1), weight=float("nan"))], snapshot(policy)
+    update = trainer_for(policy).train(samples, samples)
+    assert (update.steps, update.non_finite_steps) == (0, 1)
+    assert torch.equal(snapshot(policy), before)
+
+
+def test_r10_a_restart_between_rounds_changes_nothing(policy, tiny_model, tmp_path):
+    samples = [routed(policy, desk, desk == "cards") for desk in DESKS] * 2
+    trainer = trainer_for(policy)
+    trainer.train(samples, samples)
+    checkpoints.save(policy, trainer, tmp_path / "v1")
+    saved = snapshot(policy)
+    trainer.train(samples, samples)
+
+    restarted = Policy(*load_model(str(tiny_model), "cpu"), rank=4, depth=1)
+    resumed = trainer_for(restarted)
+    checkpoints.load(restarted, resumed, tmp_path / "v1")
+    assert torch.equal(snapshot(restarted), saved)
+    resumed.train(samples, samples)
+    assert not torch.equal(snapshot(restarted), saved)
+    torch.testing.assert_close(snapshot(restarted), snapshot(policy))
+
+
+def test_l6_a_save_that_is_cut_short_leaves_no_version_and_a_damaged_one_is_not_resumed(policy, tmp_path, monkeypatch):
+    trainer = trainer_for(policy)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            checkpoints.save(policy, trainer, tmp_path / "v1")
+    assert not (tmp_path / "v1").exists()
+
+    next(iter(policy.weights.values())).data.fill_(torch.inf)
+    checkpoints.save(policy, trainer, tmp_path / "v2")
+    assert [path.name for path in tmp_path.iterdir()] == ["v2"]
+    with pytest.raises(PawlError, match="not finite"):
+        checkpoints.load(policy, trainer, tmp_path / "v2")
+    (tmp_path / "v2/adapter_model.safetensors").write_bytes(b"half")
+    with pytest.raises(PawlError, match="cannot resume from v2"):
+        checkpoints.load(policy, trainer, tmp_path / "v2")
+
+
+@pytest.mark.parametrize(
+    ("after", "probed", "reason"),
+    [
+        (Measurement(0.1, 0.85), -2.0, None),
+        (Measurement(0.1, 0.3), -2.0, "the candidate's chance of making a valid tool call fell from 90% to 30%"),
+        (Measurement(float("nan"), 0.9), -2.0, "the candidate's outputs are not finite"),
+        (Measurement(0.1, 0.9), float("nan"), "the candidate's outputs are not finite"),
+        (Measurement(0.5, 0.9), -2.0, "the candidate's KL stayed at 0.5, and learner.max_kl is 0.25"),
+        (
+            Measurement(0.0, 0.9),
+            -1.0,
+            "the candidate is too close to the base model for an engine to prove that it serves it",
+        ),
+    ],
+)
+def test_r9_what_refuses_a_candidate(after, probed, reason):
+    update = Update(1, 0, 1.0, 1e-3, 1.0, Measurement(0.0, 0.9), after)
+    assert refusal(update, Probe([], [], [probed], [-1.0]), max_kl=0.25) == reason
