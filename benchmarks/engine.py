@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -84,7 +85,7 @@ def main(data: Path, seed: int, repeats: int, as_json: bool) -> None:
             for start in range(2 * THUMBS_PER_RUN, len(tickets), BATCH):
                 speed, prompts = run_watched(pawl, serve_batch(pawl, tickets[start : start + BATCH]))
                 served.append(speed)
-                generated.append(BATCH * NEW_TOKENS / timed(lambda: peer.generate(prompts, NEW_TOKENS)))  # noqa: B023
+                generated.append(BATCH * NEW_TOKENS / timed(partial(peer.generate, prompts, NEW_TOKENS)))
             del peer
         steps = TrainingSteps(pawl.config, trained_on, BATCH)
         packed, unpacked = zip(*((timed(steps.packed), timed(steps.unpacked)) for _ in range(repeats)), strict=True)

@@ -18,11 +18,6 @@ class UnservableError(ApiError):
 
 async def prove(engine: EngineClient, version: Version, path: Path) -> None:
     """Loads the adapter if need be, and checks it against its probe."""
-    if version.adapter not in {model["id"] for model in await engine.models()}:
-        try:
-            await engine.load_adapter(version.adapter, str(path))
-        except EngineRefusalError as refusal:
-            raise UnservableError(version, f"loading it gave {refusal.engine_status}: {refusal.cause}") from refusal
     request = {
         "model": version.adapter,
         "messages": version.probe.messages,
@@ -32,8 +27,13 @@ async def prove(engine: EngineClient, version: Version, path: Path) -> None:
         "top_logprobs": len(version.probe.logprobs),
         "return_token_ids": True,
     }
-    async with aclosing(engine.chat(request)) as replies:
-        reply = await anext(replies)
+    try:
+        if version.adapter not in {model["id"] for model in await engine.models()}:
+            await engine.load_adapter(version.adapter, str(path))
+        async with aclosing(engine.chat(request)) as replies:
+            reply = await anext(replies)
+    except EngineRefusalError as refusal:
+        raise UnservableError(version, f"it answered {refusal.engine_status}: {refusal.cause}") from refusal
     if cause := _disagreement(version.probe, reply):
         raise UnservableError(version, cause)
 

@@ -115,7 +115,9 @@ class ChatRequest(Open):
     top_p: float = Field(1.0, gt=0, le=1)
     max_tokens: int | None = Field(None, ge=1, lt=2**31)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
-    stop: Annotated[list[Stop], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = []
+    stop: Annotated[
+        list[Stop], Field(max_length=64), BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
+    ] = []
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)

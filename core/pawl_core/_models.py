@@ -1,5 +1,8 @@
 """Loads the base model, the same way for the engine and the learner. Needs the extra `learn`."""
 
+import ctypes
+import gc
+import platform
 from typing import Any
 
 import torch
@@ -65,3 +68,12 @@ def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     configured = model.generation_config.eos_token_id
     ids = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
     return frozenset(token for token in ids if token is not None)
+
+
+def release_memory() -> None:
+    """Hands freed tensors' memory back, which the allocators would otherwise keep from the other processes."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -82,8 +82,9 @@ class _Decode:
             (q @ self._tails.read(keys).mT).masked_fill_(self._padding, -torch.inf),
         ]
         on_shared, on_tails = torch.cat(scores, -1).softmax(-1).split([each.shape[-1] for each in scores], -1)
-        mixed = (on_shared.flatten(1, 2) @ self._shared.read(values)).unflatten(1, q.shape[1:3])
-        return (mixed + on_tails @ self._tails.read(values)).transpose(1, 2).flatten(0, 1)
+        mixed: Tensor = (on_shared.flatten(1, 2) @ self._shared.read(values)).unflatten(1, q.shape[1:3])
+        mixed += on_tails @ self._tails.read(values)
+        return mixed.transpose(1, 2).flatten(0, 1)
 
 
 class Layout:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pawl_core._config import EngineConfig
 from pawl_core._errors import ApiError, first_line
-from pawl_core._models import load_model, stop_token_ids
+from pawl_core._models import load_model, release_memory, stop_token_ids
 from pawl_engine._lora import Adapter
 from pawl_engine._prompts import Prompter
 from pawl_engine._protocol import EngineRequest
@@ -62,6 +62,7 @@ class Engine:
         step_tokens = _CPU_STEP_TOKENS if model.device.type == "cpu" else _ACCELERATOR_STEP_TOKENS
         self._runner = Runner(model, config.context_tokens, config.max_lora_rank)
         self._scheduler = Scheduler(config.context_tokens, step_tokens, share_prefixes=self._runner.pools_attention)
+        release_memory()
         self.read_adapter = self._runner.lora.read
         self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
         self._thread.start()
@@ -87,7 +88,8 @@ class Engine:
             prompt_length=len(prompt),
             max_length=min(len(prompt) + (request.token_limit or self.context_tokens), self.context_tokens),
             forced_start=self._prompter.forced_start(request),
-            detokenizer=Detokenizer(self.tokenizer, request.stop),
+            # In some tokenizers, the tags of a tool call are special tokens.
+            detokenizer=Detokenizer(self.tokenizer, request.stop, skip_special_tokens=not request.tools),
             random=Random(request.seed),
             emit=emit,
         )

@@ -21,9 +21,9 @@ def _unfinished(text: str, markers: list[str]) -> int:
 class Detokenizer:
     """Yields whole characters, and never any part of a stop string."""
 
-    def __init__(self, tokenizer: Any, stops: list[str]) -> None:
+    def __init__(self, tokenizer: Any, stops: list[str], *, skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer.backend_tokenizer
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self._stream = DecodeStream(skip_special_tokens=skip_special_tokens)
         self._stops = stops
         self._held = ""
         self.stopped = False

@@ -55,7 +55,7 @@ def admin_routes(service: Service, config: Config) -> APIRouter:
     def interaction(interaction_id: str) -> Response:
         if (record := store.interactions.get(interaction_id)) is None:
             raise ApiError(404, "No finished interaction has this id.", code="not_found")
-        feedback = store.feedback.of(interaction_id)
+        feedback = [{k: v for k, v in vars(f).items() if v is not None} for f in store.feedback.of(interaction_id)]
         return json_response(vars(record) | {"feedback": feedback, "learning": store.ratings.outcome(interaction_id)})
 
     @router.get("/agents")

@@ -40,7 +40,7 @@ def load(policy: Policy, trainer: Trainer, folder: Path) -> None:
         raise PawlError(f"cannot resume from {folder.name}: {first_line(error)}") from error
     if _shapes(weights) != _shapes(_adapter_weights(policy)):
         raise PawlError(
-            f"cannot resume from {folder.name}: learner.rank or learner.depth has changed; undo that, or roll back to base"
+            f"cannot resume from {folder.name}: learner.rank or depth has changed; undo that, or roll back to base"
         )
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise PawlError(f"cannot resume from {folder.name}: its weights are not finite")

@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from pawl_core._config import Config
 from pawl_core._errors import PawlError, first_line
+from pawl_core._models import release_memory
 from pawl_core._records import Run
 from pawl_core._schedule import next_run
 from pawl_core._store import Store
@@ -80,6 +81,7 @@ class Daemon:
             if not isinstance(error, PawlError):
                 log.exception("run %s failed", run.id)
             self._store.runs.finish(run.id, "failed", reason=first_line(error))
+        release_memory()
 
 
 def summary(run: Run) -> str:

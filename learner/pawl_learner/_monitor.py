@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ class Measurement:
     # KL(model || parent) in nats, averaged over sampled tokens.
     kl: float
     # The chance of keeping to the form of a logged tool call and picking from its lists; None without any calls.
+    # It is the median, since a model may rightly drop an odd layout that one of the calls had.
     valid_calls: float | None
 
 
@@ -56,4 +57,4 @@ class Monitor:
             for step, scores in zip(pack, score(pack, logprobs, self._policy.vocabulary), strict=True):
                 if step.replies[0].calls:
                     valid.append((scores.form.sum() + scores.chosen.logaddexp(scores.not_chosen).sum()).exp().item())
-        return Measurement(torch.cat(divergences).mean().clamp(min=0).item(), fmean(valid) if valid else None)
+        return Measurement(torch.cat(divergences).mean().clamp(min=0).item(), median(valid) if valid else None)

@@ -1,6 +1,6 @@
 """Lays sequences out as one prefix tree, so that what they share is computed once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from os.path import commonprefix
@@ -45,9 +45,12 @@ def build_tree(sequences: Sequence[list[int]]) -> Tree:
     return tree
 
 
+def tree_size(sequences: Iterable[list[int]]) -> int:
+    return sum(len(after) - len(commonprefix([before, after])) for before, after in pairwise([[], *sorted(sequences)]))
+
+
 def packed_size(samples: Sequence[Sample]) -> int:
-    sequences = sorted(reply.sequence for sample in samples for reply in sample.replies)
-    return sum(len(after) - len(commonprefix([before, after])) for before, after in pairwise([[], *sequences]))
+    return tree_size(reply.sequence for sample in samples for reply in sample.replies)
 
 
 def packs(samples: Sequence[Sample], budget: int) -> Iterator[list[Sample]]:

@@ -16,7 +16,7 @@ from pawl_learner._reading import Vocabulary
 from pawl_learner._samples import Reply
 
 # Tokens in one forward pass. Activations are recomputed for a pass that is larger still.
-PACK_TOKENS = 1024
+PACK_TOKENS = 768
 
 
 class Policy:

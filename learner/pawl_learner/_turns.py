@@ -1,17 +1,20 @@
 """Turns a rated interaction into samples: one for its own turn, and lighter ones for the turns before it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
 
-from pawl_core._records import Interaction
+from pawl_core._records import Interaction, Step
 from pawl_core._store import Store
-from pawl_learner._packing import packed_size
+from pawl_learner._packing import tree_size
 from pawl_learner._reading import Vocabulary, read_step
 from pawl_learner._recipe import EARLIER_TURN_SHARES
-from pawl_learner._samples import Reply, Sample, UnlearnableError
+from pawl_learner._samples import Sample, UnlearnableError
 
 # Interactions that one turn may reach back over, where a client runs tool after tool.
 _MAX_TURN_LENGTH = 16
+# Each trained token costs a row of logits as wide as the vocabulary.
+_MAX_PROSE_TOKENS = 1024
 
 
 class TurnReader:
@@ -57,15 +60,23 @@ class TurnReader:
             yield turn
 
     def _sample(self, turn: list[Interaction], approval: float, weight: float) -> Sample:
-        replies = [reply for interaction in turn for reply in self._replies(interaction, approval)]
-        if not replies:
-            raise UnlearnableError("every step of the reply was broken")
-        sample = Sample(tuple(interaction.id for interaction in turn), replies, approval, weight)
-        if (size := packed_size([sample])) > self._max_tokens:
+        for interaction in turn:
+            self._check(interaction)
+        steps = [_without_long_prose(step) for interaction in turn for step in interaction.steps]
+        if (size := tree_size(step.prompt_token_ids + step.token_ids for step in steps)) > self._max_tokens:
             raise UnlearnableError(f"it has {size} tokens, and learner.max_sample_tokens is {self._max_tokens}")
-        return sample
+        replies, faults = [], []
+        for step in steps:
+            try:
+                replies.append(read_step(step, self._vocabulary))
+            except UnlearnableError as fault:
+                faults.append(fault)
+        # A broken step explains a thumbs-down. After a thumbs-up, the sound steps are still worth learning.
+        if faults and (approval <= 0.5 or not replies):
+            raise faults[0]
+        return Sample(tuple(interaction.id for interaction in turn), replies, approval, weight)
 
-    def _replies(self, interaction: Interaction, approval: float) -> Iterator[Reply]:
+    def _check(self, interaction: Interaction) -> None:
         if interaction.status != "completed":
             raise UnlearnableError(f"the reply was not finished ({interaction.status})")
         if interaction.revision != self._revision:
@@ -79,9 +90,7 @@ class TurnReader:
                 raise UnlearnableError("its prompt holds more than text")
             if not self._vocabulary.knows(step.prompt_token_ids + step.token_ids):
                 raise UnlearnableError("its token ids are not in this model's vocabulary")
-            try:
-                yield read_step(step, self._vocabulary)
-            except UnlearnableError:
-                # A broken step explains a thumbs-down. After a thumbs-up, the sound steps are still worth learning.
-                if approval <= 0.5 or len(interaction.steps) == 1:
-                    raise
+
+
+def _without_long_prose(step: Step) -> Step:
+    return step if step.tool_calls else replace(step, token_ids=step.token_ids[:_MAX_PROSE_TOKENS])

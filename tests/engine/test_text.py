@@ -33,6 +33,6 @@ def test_calls_are_found_however_the_text_is_cut(text, content, calls):
 
 def test_characters_of_several_tokens_come_out_whole_and_a_near_stop_is_released(tiny_model):
     tokenizer = tiny.load(tiny_model)[1]
-    detokenizer = Detokenizer(tokenizer, ["🙂 no"])
+    detokenizer = Detokenizer(tokenizer, ["🙂 no"], skip_special_tokens=True)
     pieces = [detokenizer.add(token) for token in tokenizer.encode("é🙂 yes 🙂 n")]
     assert ("".join(pieces), detokenizer.flush(), detokenizer.stopped) == ("é🙂 yes ", "🙂 n", False)

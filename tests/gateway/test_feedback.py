@@ -7,7 +7,7 @@ import pytest
 
 def opinions(pawl, reply):
     fields = ("user", "rating", "score", "comment", "correction")
-    return [{key: each[key] for key in fields if each[key] is not None} for each in pawl.record(reply.id)["feedback"]]
+    return [{key: each[key] for key in fields if key in each} for each in pawl.record(reply.id)["feedback"]]
 
 
 def test_a_raters_new_post_wholly_replaces_their_last(pawl):

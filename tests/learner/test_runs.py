@@ -169,6 +169,15 @@ def test_r2_r7_r8_each_rating_that_is_left_out_says_why(start, engine):
     assert (learn(pawl).metrics["new"], pawl.admin("/agents/support")["backlog"]) == (2, 0)
 
 
+def test_a_record_that_breaks_the_reader_costs_only_itself(start, engine):
+    pawl = start()
+    engine.will(call("odd"))
+    odd = rated(pawl, tools=[{"type": "function", "function": {"name": "odd", "parameters": {"$schema": []}}}])
+    rated(pawl)
+    assert learn(pawl).metrics["new"] == 1
+    assert "could not be read" in pawl.record(odd)["learning"]["reason"]
+
+
 def test_ratings_of_another_revision_are_neither_learned_nor_replayed(start):
     pawl = start("Old rule.")
     rated(pawl)

@@ -44,7 +44,8 @@ class Chains:
         return unpack("I", b"".join(self._get(tip)))
 
     def _put(self, parts: list[bytes]) -> bytes | None:
-        links, tip = [], None
+        links = []
+        tip: bytes | None = None
         for data in parts:
             previous, tip = tip, blake2b(data, digest_size=16, salt=tip or b"").digest()
             links.append((tip, previous, data))

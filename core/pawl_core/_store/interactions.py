@@ -82,7 +82,7 @@ class InteractionLog:
 
     def _step(self, row: Json) -> Step:
         del row["interaction"], row["number"]
-        unpacked = {
+        unpacked: Json = {
             "constrained": bool(row["constrained"]),
             "messages": self._chains.get_objects(row["messages"]),
             "tools": self._chains.get_objects(row["tools"]),

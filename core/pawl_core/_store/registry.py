@@ -134,7 +134,9 @@ class Registry:
 
     def _find(self, condition: str, *parameters: str) -> list[Version]:
         rows = self._db.rows(f"select * from versions where {condition} order by created", parameters)
-        return [
-            Version(**row | {"state": VersionState(row["state"]), "probe": Probe(**row["probe"])})
-            for row in (decoded(row, "evidence", "probe") for row in rows)
-        ]
+        return [_version(decoded(row, "evidence", "probe")) for row in rows]
+
+
+def _version(row: Json) -> Version:
+    row.update(state=VersionState(row["state"]), probe=Probe(**row["probe"]))
+    return Version(**row)

@@ -12,7 +12,8 @@ from pawl_core._store.database import Database, decoded
 # A run whose version is still waiting for its proof has not had its effect on traffic, so it is not done.
 _SELECT = """
     select id, runs.agent, iif(state = 'staged' and status = 'done', 'running', status) as status, trigger,
-        runs.created, finished, version, runs.reason, metrics
+        runs.created, finished, version, metrics,
+        iif(state = 'staged', 'it goes live once a gateway has proved it on the engine', runs.reason) as reason
     from runs left join versions on (versions.agent, name) = (runs.agent, version)
 """
 

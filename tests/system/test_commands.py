@@ -1,0 +1,131 @@
+"""The `pawl` command and its processes, with a tiny model."""
+
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from peft import PeftModel
+
+from pawl_cli._supervisor import free_port
+from pawl_core._http import listen
+from tests.support import tiny
+from tests.support.gateway import write_config
+from tests.support.processes import all_gone, descendants, pawl, started
+from tests.support.scripted import MODEL, Say, ScriptedEngine, call
+from tests.support.serving import eventually, running
+
+
+@pytest.fixture
+def engine():
+    scripted = ScriptedEngine()
+    with running(scripted.app) as url:
+        scripted.settings = {"engine": {"model": MODEL, "urls": [url]}}
+        yield scripted
+
+
+def test_up_learns_on_its_schedule_swaps_under_traffic_and_stops_on_ctrl_c(tiny_model, tmp_path):
+    settings = {"engine": {"model": str(tiny_model)}, "learner": {"schedule": "1s"}}
+    with started("up", tmp_path, settings) as client:
+        for seed in range(4):
+            client.rate(client.ask(seed=seed, max_tokens=8).id, "up")
+        eventually(lambda: client.record(client.ask(max_tokens=8).id)["version"] != "base", 120)
+
+        # The logged logprobs are those of the version named, as plain PEFT loads it.
+        (step,) = client.record(client.ask(max_tokens=8, temperature=0.6, stream=True).id)["steps"]
+        adapter = tmp_path / "data/adapters" / client.admin(f"/agents/support/versions/{step['version']}")["adapter"]
+        base = tiny.load(tiny_model)[0]
+        unadapted = tiny.logprobs_of(base, step["prompt_token_ids"], step["token_ids"])
+        adapted = tiny.logprobs_of(
+            PeftModel.from_pretrained(base, adapter), step["prompt_token_ids"], step["token_ids"]
+        )
+        assert step["logprobs"] == pytest.approx(adapted, abs=1e-3)  # R6
+        assert step["logprobs"] != pytest.approx(unadapted, abs=1e-2)
+
+        # The snippet that it printed works as pasted.
+        output = (tmp_path / "output").read_text()
+        snippet = output[output.index("from openai") : output.index("The learner's schedule")]
+        subprocess.run([sys.executable, "-c", snippet], check=True, capture_output=True)
+
+        children = descendants(client.process)
+        assert len(children) == 4
+        client.process.send_signal(signal.SIGINT)
+        assert client.process.wait(60) == 0
+        assert all_gone(children)
+    assert "Traceback" not in (tmp_path / "output").read_text()
+
+
+def test_killing_up_leaves_no_process_behind(engine, tmp_path):
+    with started("up", tmp_path, engine.settings) as client:
+        children = descendants(client.process)
+        client.process.kill()
+        eventually(lambda: all_gone(children), 60)
+
+
+def test_what_was_acknowledged_survives_kill_9(engine, tmp_path):
+    with started("serve", tmp_path, engine.settings) as client:
+        reply = client.ask()
+        client.rate(reply.id, "up")
+        client.process.kill()
+    with started("serve", tmp_path, engine.settings) as client:
+        assert client.record(reply.id)["feedback"][0]["rating"] == "up"
+
+
+def test_f4_sigterm_finishes_and_logs_the_replies_under_way(engine, tmp_path):
+    gate = threading.Event()
+    engine.will(*[Say("Slow reply", gate=gate)] * 8)
+    with started("serve", tmp_path, engine.settings) as client, ThreadPoolExecutor(8) as pool:
+        replies = [pool.submit(client.ask, stream=bool(number % 2)) for number in range(8)]
+        eventually(lambda: len(engine.requests) == 8)
+        client.process.terminate()
+        gate.set()
+    with started("serve", tmp_path, engine.settings) as client:
+        assert [client.record(reply.result().id)["status"] for reply in replies] == ["completed"] * 8
+
+
+def test_simulate_rates_each_row_by_its_label(engine, tmp_path):
+    (tmp_path / "t.csv").write_text("text,desk\none,cards\ntwo,fraud\nthree,Cards\n")
+    engine.will(*[call("route_ticket", desk="cards"), "Sent."] * 3)
+    with started("serve", tmp_path, engine.settings) as client:
+        result = pawl("simulate", "t.csv", "--concurrency", 1, cwd=tmp_path)
+        records = [client.record(each["id"]) for each in client.admin("/interactions")["data"]]
+        unknown = pawl("simulate", "t.csv", "--agent", "nobody", cwd=tmp_path)
+    assert "Rated 3 replies: 67% were right." in result.stdout
+    ratings = {record["messages"][0]["content"]: record["feedback"][0]["rating"] for record in records}
+    assert ratings == {"one": "up", "two": "down", "three": "up"}
+    assert unknown.stderr == "Error: There is no agent 'nobody'. Agents: support.\n"
+    assert pawl("simulate", "t.csv", cwd=tmp_path).stderr.startswith("Error: no gateway answers")
+
+
+def test_the_demo_goes_from_base_to_a_trained_version(tiny_model, tmp_path):
+    write_config(tmp_path, {"engine": {"model": str(tiny_model)}})
+    result = pawl("demo", "--rounds", 1, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "before (base)" in result.stdout
+    assert "after (v1)" in result.stdout
+    assert not (tmp_path / "data").exists()
+
+
+@pytest.mark.parametrize("command", ["up", "serve", "engine"])
+def test_a_port_that_is_taken_is_one_line(command, tmp_path):
+    with listen("127.0.0.1", 0, "the test") as taken:
+        port = {"port": taken.getsockname()[1]}
+        write_config(tmp_path, {"gateway": port, "engine": port})
+        result = pawl(command, cwd=tmp_path)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert line.endswith(f"(address already in use); change {'engine' if command == 'engine' else 'gateway'}.port")
+
+
+def test_a_model_that_is_not_found_stops_up_with_its_name(tmp_path):
+    write_config(tmp_path, {"engine": {"model": "./no/such/model"}, "gateway": {"port": free_port()}})
+    result = pawl("up", cwd=tmp_path)
+    assert result.returncode == 1
+    assert "Error: engine.model: cannot load './no/such/model'" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_config_that_is_missing_is_one_line(tmp_path):
+    assert pawl("learn", "--config", "x.toml", cwd=tmp_path).stderr == "Error: x.toml: No such file or directory\n"

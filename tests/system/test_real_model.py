@@ -1,0 +1,37 @@
+"""The default model, around the whole loop."""
+
+import json
+
+import pytest
+from huggingface_hub import try_to_load_from_cache
+
+from pawl_core._config import EngineConfig
+from tests.support.processes import started
+
+MODEL = EngineConfig().model
+TICKETS = ["My card has not arrived.", "Where is my new card?", "My card is late.", "I am waiting for my card."]
+
+
+@pytest.mark.skipif(
+    not isinstance(try_to_load_from_cache(MODEL, "model.safetensors"), str),
+    reason=f"{MODEL} is not downloaded; `./run up` or `.ci/run` does that",
+)
+@pytest.mark.timeout(900)
+def test_thumbs_down_move_greedy_traffic_to_another_desk_without_a_restart(tmp_path):
+    def route(ticket):
+        record = client.record(client.ask(ticket, temperature=0, max_tokens=32).id)
+        (call,) = [call for step in record["steps"] for call in step["tool_calls"]]
+        assert not record["steps"][0]["tool_results"][0]["failed"]
+        return record, json.loads(call["function"]["arguments"])["desk"]
+
+    with started("up", tmp_path, {"learner": {"schedule": "manual", "batch_size": 1}}) as client:
+        disliked = {}
+        for ticket in TICKETS:
+            record, disliked[ticket] = route(ticket)
+            client.rate(record["id"], "down")
+        run = client.train(seconds=600)
+        assert (run["status"], run["version"]) == ("done", "v1")
+        for ticket in TICKETS:
+            record, desk = route(ticket)
+            assert record["version"] == "v1"
+            assert desk != disliked[ticket]
