@@ -7,8 +7,9 @@ from torch import Tensor
 
 from pawl_learner._samples import Sample
 
-# However sure the model is, a thumb can contradict it. Otherwise a confident mistake would look like a stray click.
-MAX_CONFIDENCE = 0.98
+# Bounds on the model's belief that its choices were right. However sure it is, thumbs can contradict it: otherwise
+# the thumbs-down on a confident mistake would all look like stray clicks, and it would never be put right.
+MIN_PRIOR, MAX_PRIOR = 0.02, 0.95
 # With no listed choice to blame, a thumbs-down says little about calling or answering: the wording may be at fault.
 WORDING_FAULT_RATE = 0.5
 
@@ -33,7 +34,7 @@ def thumb_loss(scores: Scores, sample: Sample, noise: float) -> Tensor:
     if len(scores.chosen):
         log_p = scores.chosen.sum()
         log_q = _log_valid_deviation(scores)
-        prior = min(max(torch.sigmoid(log_p - log_q).item(), 1 - MAX_CONFIDENCE), MAX_CONFIDENCE)
+        prior = min(max(torch.sigmoid(log_p - log_q).item(), MIN_PRIOR), MAX_PRIOR)
         right_if_liked = _posterior(prior, 1 - noise, noise)
         right_if_disliked = _posterior(prior, noise if sample.has_choices else WORDING_FAULT_RATE, 1 - noise)
         right = sample.approval * right_if_liked + (1 - sample.approval) * right_if_disliked

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 
+from pawl_core._store.ratings import Replayable
 from pawl_learner._samples import Reply, Sample
 
 NAME = "thumbs"
@@ -13,14 +14,19 @@ NAME = "thumbs"
 EARLIER_TURN_SHARES = (0.5, 0.25)
 # The share that goes to the closing text of a turn that made listed choices.
 CLOSING_TEXT_SHARE = 0.25
-# A liked reply names the right answer; a disliked one only rules one out.
-LIKED_REPLAY_ODDS = 3
 
 
-def replay_priority(approval: float, times_trained: int, rng: Random) -> float:
-    """Taking the highest priorities draws without replacement, favouring liked and seldom trained ratings."""
-    odds = (1 + (LIKED_REPLAY_ODDS - 1) * approval) / max(times_trained, 1)
-    return odds / rng.expovariate(1)
+def replay_order(pool: Sequence[Replayable], rng: Random) -> list[str]:
+    """A random order that favours seldom trained ratings, and gives each thumb an equal share.
+
+    At first the rare ups hold the right answers. Later the rare downs hold the mistakes that are left.
+    """
+    sizes = Counter(each.approval > 0.5 for each in pool)
+
+    def wait(each: Replayable) -> float:
+        return rng.expovariate(1) * sizes[each.approval > 0.5] * max(each.times_trained, 1)
+
+    return [each.interaction for each in sorted(pool, key=wait)]
 
 
 def thin_closing_text(sample: Sample, rng: Random) -> Sample:

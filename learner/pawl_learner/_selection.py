@@ -9,7 +9,7 @@ from random import Random
 from pawl_core._config import LearnerConfig
 from pawl_core._errors import first_line
 from pawl_core._store.ratings import Ratings
-from pawl_learner._recipe import allow_switches, replay_priority, thin_closing_text
+from pawl_learner._recipe import allow_switches, replay_order, thin_closing_text
 from pawl_learner._samples import Sample, UnlearnableError
 from pawl_learner._turns import TurnReader
 
@@ -45,8 +45,7 @@ def select(
         return Selection(seen, reasons, 0, [], [])
 
     pool = ratings.replayable(agent, revision, REPLAY_WINDOW)
-    pool.sort(key=lambda each: replay_priority(each.approval, each.times_trained, rng), reverse=True)
-    draws = _read(reader, (each.interaction for each in pool), reasons={})
+    draws = _read(reader, replay_order(pool, rng), reasons={})
     replayed = list(islice(draws, config.replay))
     samples += [sample for draw in replayed for sample in draw]
     rng.shuffle(samples)

@@ -42,8 +42,8 @@ def test_several_choices_share_the_blame_by_their_doubt():
 
 
 def test_a_thumb_can_contradict_a_sure_model():
-    # The prior is capped at 0.98, so after a down: 0.098 / 0.116.
-    assert loss(0, chosen=[1.0], not_chosen=[1e-9]).item() == pytest.approx(-9 / 58 * log(1e-9))
+    # The prior is capped at 0.95, so after a down: 0.095 / 0.14.
+    assert loss(0, chosen=[1.0], not_chosen=[1e-9]).item() == pytest.approx(-9 / 28 * log(1e-9))
 
 
 def test_wording():

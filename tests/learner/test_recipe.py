@@ -2,7 +2,8 @@ from random import Random
 
 import pytest
 
-from pawl_learner._recipe import allow_switches, replay_priority, thin_closing_text
+from pawl_core._store.ratings import Replayable
+from pawl_learner._recipe import allow_switches, replay_order, thin_closing_text
 from pawl_learner._samples import Opening, Reply, Sample
 
 CALL = Reply([0], [1, 2], choices={1: (3,)}, opening=Opening(0, called=True), calls=1)
@@ -41,8 +42,9 @@ def test_closing_text_is_thinned_only_after_a_listed_choice():
     assert kept(BARE_CALL, CLOSING) == kept(CALL, CALL) == 1
 
 
-@pytest.mark.parametrize(("rival", "share"), [((0, 1), 3 / 4), ((1, 2), 2 / 3), ((1, 1), 1 / 2)])
-def test_replay_favours_liked_and_seldom_trained_ratings(rival, share):
+@pytest.mark.parametrize(("rivals", "share"), [([(0, 1)] * 9, 1 / 2), ([(1, 2)], 2 / 3), ([(1, 1)] * 3, 1 / 4)])
+def test_replay_favours_the_rarer_thumb_and_seldom_trained_ratings(rivals, share):
     rng = Random(0)
-    wins = sum(replay_priority(1, 1, rng) > replay_priority(*rival, rng) for _ in range(4000))
+    pool = [Replayable("liked", 1, 1), *(Replayable("rival", *rival) for rival in rivals)]
+    wins = sum(replay_order(pool, rng)[0] == "liked" for _ in range(4000))
     assert wins / 4000 == pytest.approx(share, abs=0.03)
