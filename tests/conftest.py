@@ -16,8 +16,11 @@ def _no_keys(monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny_models(tmp_path_factory):
+    import torch
+
     from tests.support import tiny
 
+    torch.set_num_threads(1)  # Tiny models gain nothing from more, and would fight the servers for cores.
     return cache(lambda kind: tiny.build_model(tmp_path_factory.mktemp(kind), kind))
 
 

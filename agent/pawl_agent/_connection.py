@@ -47,7 +47,7 @@ class Connection:
                     await self._keep_tools_fresh()
             except Exception as error:  # noqa: BLE001  Whatever a server does, it costs only its own tools.
                 self._drop(self._client)
-                self.error = _cause(error)
+                self.error = self._cause(error)
                 self.tried.set()
                 log.warning("MCP server %s: %s; trying again in %g s", self.name, self.error, backoff)
                 self._wake.clear()
@@ -94,6 +94,7 @@ class Connection:
         async with asyncio.timeout(_CONNECT_SECONDS):
             client = await stack.enter_async_context(Client(transport, message_handler=self._on_message, cache=None))
             self.tools = await _list_tools(client)
+        log.info("MCP server %s: connected; tools: %d", self.name, len(self.tools))
         self._client, self.error = client, None
         self._wake.clear()
         self._connected.set()
@@ -113,6 +114,13 @@ class Connection:
             await asyncio.wait_for(self._wake.wait(), seconds)
         self._wake.clear()
 
+    def _cause(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError):
+            return f"no answer in {_CONNECT_SECONDS} s"
+        if isinstance(error, OSError) and self._server.command:
+            return f"cannot start {self._server.command!r} in {self._server.cwd}: {error.strerror}"
+        return first_line(error)
+
     async def _on_message(self, message: Any) -> None:
         if isinstance(message, ToolListChangedNotification):
             self._wake.set()
@@ -125,7 +133,3 @@ async def _list_tools(client: Client) -> list[Tool]:
         page = await client.list_tools(cursor=page.next_cursor)
         tools += page.tools
     return tools
-
-
-def _cause(error: Exception) -> str:
-    return f"no answer in {_CONNECT_SECONDS} s" if isinstance(error, TimeoutError) else first_line(error)

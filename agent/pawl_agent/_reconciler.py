@@ -39,7 +39,7 @@ class Reconciler:
             return None
         version = await asyncio.to_thread(self._registry.version, agent, name)
         if version is None:
-            raise ApiError(404, f"The agent {agent} has no version {name!r}.", code="model_not_found", param="model")
+            raise ApiError(404, f"The agent {agent} has no version {name!r}.", code="model_not_found")
         if version.base_model != self._config.engine.model:
             raise ApiError(400, f"{agent}@{name} was trained on {version.base_model}, which is not engine.model.")
         return version

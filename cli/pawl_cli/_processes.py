@@ -28,8 +28,10 @@ def up(config_file: Path | None) -> None:
 
     with suppress(KeyboardInterrupt), Supervisor(config_file) as supervisor:
         click.echo(f"Starting with {supervisor.config.engine.model}. A first start downloads it.", err=True)
-        supervisor.wait_until_ready()
+        health = supervisor.wait_until_ready()
         click.echo(welcome(supervisor.config))
+        if down := health["mcp_servers_down"]:
+            click.echo(f"Warning: MCP servers not connected: {down}. Their tools are missing until they are.", err=True)
         supervisor.watch()
 
 

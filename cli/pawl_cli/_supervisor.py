@@ -1,5 +1,6 @@
 """Starts the gateway, the learner and the engine, and stops them together."""
 
+import json
 import os
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from urllib.parse import urlsplit
 from pawl_core._config import load_config, load_mcp_servers
 from pawl_core._errors import PawlError
 from pawl_core._http import DRAIN_SECONDS, listen
+from pawl_core._records import Json
 from pawl_core._store import Store
 from pawl_gateway._guard import Keys
 
@@ -62,14 +64,16 @@ class Supervisor:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self) -> Json:
+        """Returns what `/health` said."""
         complain_at = time.monotonic() + _PATIENCE_SECONDS if self.config.engine.urls else float("inf")
-        while not self._is_healthy():
+        while not (health := self._health()):
             self.check()
             if time.monotonic() > complain_at:
                 print("Still waiting for the engine in engine.urls to answer.", file=sys.stderr)
                 complain_at = float("inf")
             time.sleep(_POLL_SECONDS)
+        return health
 
     def watch(self) -> None:
         """Returns only by raising. The gateway outlives the others, since it can still take ratings."""
@@ -100,12 +104,13 @@ class Supervisor:
             start_new_session=True,
         )
 
-    def _is_healthy(self) -> bool:
+    def _health(self) -> Json | None:
         connection = HTTPConnection(urlsplit(self.config.url).netloc, timeout=10)
         try:
             connection.request("GET", "/health")
-            return connection.getresponse().status == 200
+            response = connection.getresponse()
+            return json.load(response) if response.status == 200 else None
         except (OSError, HTTPException):
-            return False
+            return None
         finally:
             connection.close()

@@ -97,7 +97,7 @@ def demo(config_file: Path | None, rounds: int, noise: float, seed: int) -> None
 
 @contextmanager
 def _one_line_errors() -> Iterator[None]:
-    from pawl_clients._api import ClientError
+    from pawl_clients._errors import ClientError
 
     try:
         yield

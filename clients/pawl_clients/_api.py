@@ -8,13 +8,11 @@ from typing import Any, Self
 
 import openai
 
+from pawl_clients._errors import ClientError
+
 _POLL_SECONDS = 0.25
 # A busy laptop answers a full batch slowly.
 _REPLY_SECONDS = 1800
-
-
-class ClientError(Exception):
-    """A failure whose message names the cause."""
 
 
 class Gateway:

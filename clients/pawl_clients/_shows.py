@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from pawl_clients._api import ClientError
 from pawl_clients._demo_tickets import RULE, demo_tickets
+from pawl_clients._errors import ClientError
 from pawl_clients._simulator import Simulator, Tally
 from pawl_clients._tickets import Ticket
 

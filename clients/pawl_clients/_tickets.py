@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from pawl_clients._api import ClientError
+from pawl_clients._errors import ClientError
 
 TEXT_COLUMNS = ("text", "ticket", "message", "query", "prompt")
 LABEL_COLUMNS = ("label", "desk", "category", "answer", "expected")
@@ -68,8 +68,8 @@ def _find_header(path: Path, lines: list[str], wanted: tuple[tuple[str, ...], ..
                 return number, separator, header
     text, label = (" or ".join(names) for names in wanted)
     raise ClientError(
-        f"{path}: no header names a text column ({text}) and a label column ({label}); "
-        "choose others with --text-column and --label-column"
+        f"{path}: no header names both a text column ({text}) and a label column ({label}). The file begins "
+        f"{''.join(lines[:1]).strip()[:80]!r}; choose columns with --text-column and --label-column"
     )
 
 

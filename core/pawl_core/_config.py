@@ -173,8 +173,8 @@ def load_mcp_servers(config: Config) -> dict[str, McpServer]:
     for agent, settings in config.agents.items():
         for name in settings.mcp_servers:
             if name not in servers:
-                missing = "" if path.exists() else ", which does not exist"
-                raise PawlError(f"agents.{agent}.mcp_servers: no server named {name!r} in {path}{missing}")
+                hint = f"; there are {', '.join(servers)}" if path.exists() else ", which does not exist"
+                raise PawlError(f"agents.{agent}.mcp_servers: no server named {name!r} in {path}{hint}")
     return {name: servers[name] for agent in config.agents.values() for name in agent.mcp_servers}
 
 

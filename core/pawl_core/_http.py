@@ -78,7 +78,7 @@ async def read_body(request: Request, model: type[Model]) -> Model:
         return model.model_validate(parsed)
     except ValidationError as error:
         param, message = describe_invalid(error.errors())
-        raise ApiError(400, message, param=param) from error
+        raise ApiError(400, message, param=param or None) from error
 
 
 async def while_connected(request: Request, work: Awaitable[T]) -> T:

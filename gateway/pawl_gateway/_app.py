@@ -41,6 +41,7 @@ def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, k
             raise ApiError(503, "The engine is not answering.", code="engine_unavailable") from None
         if not runtime.hub.ready.is_set():
             raise ApiError(503, "The MCP servers are still starting.", code="starting")
-        return json_response({"status": "ok"})
+        down = sum(connection.error is not None for connection in runtime.hub.connections.values())
+        return json_response({"status": "ok", "mcp_servers_down": down})
 
     return app

@@ -74,7 +74,7 @@ class Daemon:
         if not self._store.ratings.backlog(run.agent):
             self._store.runs.finish(run.id, "skipped", reason="there are no new ratings")
             return
-        log.info("%s: training", run.agent)
+        log.info("%s: training; on a CPU this takes a minute or more", run.agent)
         try:
             self._learner.run(run)
         except Exception as error:  # It costs this run, not the daemon. Its ratings stay new.

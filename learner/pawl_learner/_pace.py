@@ -18,8 +18,8 @@ _CALIBRATION_TEXT = (
 # Small enough that KL still grows as the square of a change.
 _CALIBRATION_KL = 0.01
 _ATTEMPTS = 8
-# The learning rate, as a multiple of the size of random weights that move the model by that KL.
-_RATE_PER_NUDGE = 0.175
+# Tuned on the default model; the nudge and the adapter's width carry it over to others.
+_RATE_SCALE = 57.4
 
 # The rate falls as an adapter ages, so that it settles, but never so far that it could not learn a new rule.
 _HALVING_STEPS = 64
@@ -62,4 +62,5 @@ def calibrate(policy: Policy) -> Pace:
             break
     for weight in noise:
         weight.zero_()
-    return Pace(_RATE_PER_NUDGE * nudge)
+    # Over n outputs, a random change adds up as the root of n, and a gradient step as n.
+    return Pace(_RATE_SCALE * nudge / math.sqrt(sum(len(weight) for weight in noise)))

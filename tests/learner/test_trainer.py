@@ -1,4 +1,4 @@
-"""Training mechanics, on a tiny random model."""
+"""Training mechanics, on tiny models."""
 
 from dataclasses import replace
 
@@ -15,7 +15,10 @@ from pawl_learner._policy import Policy
 from pawl_learner._recipe import allow_switches
 from pawl_learner._samples import Sample
 from pawl_learner._trainer import Trainer, Update
-from tests.support.samples import chance, read, routed
+from tests.support import tiny
+from tests.support.samples import MESSAGES, chance, read, routed
+from tests.support.scripted import call
+from tests.support.wire import ROUTE
 
 DESKS = ["cards", "payments", "fraud", "accounts"]
 
@@ -23,6 +26,16 @@ DESKS = ["cards", "payments", "fraud", "accounts"]
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def taught(folder, replies, tools):
+    return Policy(*load_model(str(tiny.teach(tiny.build_model(folder), replies, MESSAGES, tools)), "cpu"), 4, depth=1)
+
+
+@pytest.fixture
+def router(tmp_path):
+    """It picks any desk, and one time in five writes a broken call."""
+    return taught(tmp_path, [*(call("route_ticket", desk=desk).raw for desk in DESKS), "<tool_call>\nHello"], [ROUTE])
 
 
 def trainer_for(policy, max_kl=0.25):
@@ -38,36 +51,36 @@ def snapshot(policy):
     return torch.cat([weight.detach().flatten() for weight in policy.weights.values()])
 
 
-def test_thumbs_down_alone_teach_the_one_desk_left_and_keep_calls_valid(policy):
-    train(policy, [routed(policy, desk, 0) for desk in DESKS[:3]] * 8, rounds=30)
-    assert chance(policy, routed(policy, "accounts", 0).replies[0]) > 0.01
-    chances = [chance(policy, routed(policy, desk, 0).replies[0]) for desk in DESKS]
-    assert chances[3] > 2 * max(chances[:3])
+def test_thumbs_down_alone_teach_the_one_desk_left(router):
+    liked = routed(router, "accounts", 0).replies[0]
+    assert chance(router, liked) == pytest.approx(0.2, abs=0.05)
+    train(router, [routed(router, desk, 0) for desk in DESKS[:3]] * 8, rounds=10)
+    assert chance(router, liked) > 0.7
 
 
-def test_thumbs_down_on_every_desk_never_make_broken_calls_likelier(policy):
-    updates = train(policy, [routed(policy, desk, 0) for desk in DESKS] * 6, rounds=30)
-    assert updates[-1].after.valid_calls > 0.5
-    assert all(update.after.valid_calls > 0.8 * update.before.valid_calls for update in updates)
+def test_thumbs_down_on_every_desk_make_broken_calls_rarer_not_likelier(router):
+    updates = train(router, [routed(router, desk, 0) for desk in DESKS] * 6, rounds=10)
+    assert updates[0].before.valid_calls == pytest.approx(0.8, abs=0.05)
+    assert updates[-1].after.valid_calls > 0.9
 
 
-def test_disliked_prose_gets_rarer_without_the_empty_reply_gaining(policy):
-    disliked = read(policy, "Hello there!", tools=[])
-    empty = replace(disliked, tokens=[policy.tokenizer.eos_token_id])
-    words = replace(disliked, tokens=disliked.tokens[:-1])
-    before = chance(policy, words), chance(policy, empty)
-    train(policy, [Sample(("id",), [disliked], 0)] * 8, rounds=8)
-    assert chance(policy, words) < before[0] / 2
-    assert chance(policy, empty) < max(before[1], 0.01)
+def test_disliked_prose_gives_way_to_other_prose_not_to_an_empty_reply(tmp_path):
+    writer = taught(tmp_path, ["Hello there!", "Sent to the desk.", ""], [])
+    disliked, other = (read(writer, text, tools=[]) for text in ("Hello there!", "Sent to the desk."))
+    train(writer, [Sample(("id",), [disliked], 0)] * 16, rounds=10)
+    assert chance(writer, disliked) < 0.1
+    assert chance(writer, replace(disliked, tokens=[writer.tokenizer.eos_token_id])) < 0.1
+    assert chance(writer, other) > 0.7
 
 
-@pytest.mark.parametrize("max_kl", [0.002, 0.05])
-def test_a_round_ends_within_the_kl_bound(policy, max_kl):
+@pytest.mark.parametrize("max_kl", [0.0005, 0.005])
+def test_a_round_ends_within_the_kl_bound_and_the_next_starts_slower(policy, max_kl):
     samples = [routed(policy, desk, 1) for desk in DESKS] * 8
-    outside = Monitor(policy, samples)
-    update = trainer_for(policy, max_kl).train(samples, samples)
+    outside, trainer = Monitor(policy, samples), trainer_for(policy, max_kl)
+    update = trainer.train(samples, samples)
     assert update.kept < 1
     assert max_kl / 4 < outside.measure().kl <= max_kl
+    assert trainer.train(samples, samples).learning_rate < 0.7 * update.learning_rate
 
 
 def test_a_touchier_model_gets_a_lower_rate_and_moves_as_far(tiny_model):

@@ -9,21 +9,22 @@ from pawl_learner._samples import Sample
 from tests.support.scripted import call
 from tests.support.wire import ROUTE, user
 
+MESSAGES = [{"role": "system", "content": "Route every ticket."}, *user("My card is lost.")]
 
-def read(policy, text, tools=(ROUTE,), ask="My card is lost.", tokens=None):
+
+def read(policy, text, tools=(ROUTE,), tokens=None):
     tokenizer, tools = policy.tokenizer, list(tools)
-    messages = [{"role": "system", "content": "Route every ticket."}, *user(ask)]
-    step = Step("tiny", "base", "", {}, messages, tools)
+    step = Step("tiny", "base", "", {}, MESSAGES, tools)
     step.prompt_token_ids = tokenizer.apply_chat_template(
-        messages, tools=tools, add_generation_prompt=True, return_dict=False
+        MESSAGES, tools=tools, add_generation_prompt=True, return_dict=False
     )
     step.token_ids = tokens or [*tokenizer.encode(text), tokenizer.eos_token_id]
     step.tool_calls = [parsed for body in hermes.BLOCK.findall(text) if (parsed := hermes.parse_call(body))]
     return read_step(step, policy.vocabulary)
 
 
-def routed(policy, desk, approval, ask="My card is lost."):
-    return Sample((ask,), [read(policy, call("route_ticket", desk=desk).raw, ask=ask)], approval)
+def routed(policy, desk, approval):
+    return Sample(("id",), [read(policy, call("route_ticket", desk=desk).raw)], approval)
 
 
 @torch.no_grad()

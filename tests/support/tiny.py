@@ -3,6 +3,7 @@
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 END = "<|end|>"
@@ -68,6 +69,23 @@ def build_model(folder, kind="llama", template=TEMPLATE):
         **KINDS[kind],
     )
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def teach(folder, replies, messages, tools):
+    """Trains a whole tiny model to give each of `replies` equally often, as a real base model knows its format."""
+    model, tokenizer = load(folder)
+    prompt = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, return_dict=False)
+    rows = [torch.tensor(prompt + tokenizer.encode(reply + END)) for reply in replies]
+    labels = pad_sequence(rows, batch_first=True, padding_value=-100)
+    inputs = labels.clamp(min=0)
+    labels[:, : len(prompt)] = -100
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    for _ in range(100):
+        optimizer.zero_grad()
+        model(input_ids=inputs, labels=labels).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder)
     return folder
 
 

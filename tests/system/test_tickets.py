@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
-from pawl_clients._api import ClientError
 from pawl_clients._demo_tickets import demo_tickets
+from pawl_clients._errors import ClientError
 from pawl_clients._simulator import Outcome, judge
 from pawl_clients._tickets import Ticket, read_tickets
 
@@ -31,7 +31,7 @@ def test_files_as_people_save_them(tmp_path, text):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        ("a,b\n1,2\n", "no header names a text column"),
+        ("a,b\n1,2\n", "no header names both.*The file begins 'a,b'"),
         ("text,label\n", "no rows"),
         ("text,label\nok,cards\nLost, stolen,cards\n", "line 3: more cells than the header has"),
         ("text,label\nLost\n", "line 2: the label is missing"),
