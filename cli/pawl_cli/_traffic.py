@@ -52,7 +52,7 @@ def simulate(
     import asyncio
 
     from pawl_clients._api import Gateway
-    from pawl_clients._shows import simulation
+    from pawl_clients._scenarios import simulation
     from pawl_clients._simulator import Simulator
     from pawl_clients._tickets import read_tickets
     from pawl_core._config import load_config
@@ -78,7 +78,7 @@ def demo(config_file: Path | None, rounds: int, noise: float, seed: int) -> None
     """
     from pawl_cli._scratch import run_watched, scratch_pawl
     from pawl_clients._api import Gateway
-    from pawl_clients._shows import demonstration
+    from pawl_clients._scenarios import demonstration
     from pawl_clients._simulator import Simulator
     from pawl_core._config import load_config
 

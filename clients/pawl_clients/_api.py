@@ -10,7 +10,7 @@ import openai
 
 from pawl_clients._errors import ClientError
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.5
 # A busy laptop answers a full batch slowly.
 _REPLY_SECONDS = 1800
 

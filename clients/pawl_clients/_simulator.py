@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -53,7 +54,9 @@ def judge(steps: list[dict[str, Any]], label: str) -> Outcome:
 
 
 def _same(said: str, label: str) -> bool:
-    return re.findall(r"[^\W_]+", said.casefold()) == re.findall(r"[^\W_]+", label.casefold())
+    """Whatever the letter case, width and punctuation."""
+    first, second = (re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold()) for text in (said, label))
+    return first == second
 
 
 @dataclass

@@ -55,7 +55,7 @@ def step(*desks, failed=False, content=""):
 
 
 def test_only_exactly_one_call_to_the_right_desk_is_right():
-    assert judge([step("cards"), step()], "Cards") == Outcome(right=True, valid_call=True)
+    assert judge([step("cards"), step()], "\uff23ards.") == Outcome(right=True, valid_call=True)
     assert judge([step("fraud"), step()], "cards") == Outcome(right=False, valid_call=True)
     for steps in (
         [step(content="cards")],
