@@ -30,7 +30,6 @@ class Reconciler:
         self._proven: dict[str, None] = {}
         self._users: Counter[str] = Counter()
         self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._syncing = asyncio.Lock()
         self._routing = asyncio.Lock()
 
     async def find(self, agent: str, name: str) -> Version | None:
@@ -88,22 +87,21 @@ class Reconciler:
         return usable
 
     async def sync(self) -> None:
-        async with self._syncing:
-            versions = await self.route()
-            if not (versions or self._proven):
-                return
-            await self._drop_unwanted({version.adapter for version in versions})
-            for version in versions:
-                try:
-                    async with self.lease(version):
-                        if version.state is VersionState.STAGED:
-                            await asyncio.to_thread(self._registry.confirm, version)
-                            await self.route()
-                            log.info("%s@%s is live", version.agent, version.name)
-                except UnservableError as error:
+        versions = await self.route()
+        if not (versions or self._proven):
+            return
+        await self._drop_unwanted({version.adapter for version in versions})
+        for version in versions:
+            try:
+                async with self.lease(version):
                     if version.state is VersionState.STAGED:
-                        log.warning("%s", error)
-                        await asyncio.to_thread(self._registry.refuse, version, str(error))
+                        await asyncio.to_thread(self._registry.confirm, version)
+                        await self.route()
+                        log.info("%s@%s is live", version.agent, version.name)
+            except UnservableError as error:
+                if version.state is VersionState.STAGED:
+                    log.warning("%s", error)
+                    await asyncio.to_thread(self._registry.refuse, version, str(error))
 
     async def _load(self, version: Version) -> None:
         adapter = version.adapter
