@@ -64,6 +64,7 @@ class Policy:
 
     def reset(self) -> None:
         """Starts a new adapter, which changes nothing until it is trained."""
+        torch.manual_seed(0)
         for module in self.model.modules():
             if hasattr(module, "reset_lora_parameters"):
                 module.reset_lora_parameters("default", init_lora_weights=True)

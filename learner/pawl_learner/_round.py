@@ -39,7 +39,9 @@ class Learner:
         reader = TurnReader(
             self._store, policy.vocabulary, self._config.engine.model, revision, settings.max_sample_tokens
         )
-        selection = select(self._store.ratings, reader, run.agent, revision, settings, Random(run.id))
+        # The same ratings, in the same order, make the same version.
+        rng = Random(f"{run.agent} {line.versions_made}")
+        selection = select(self._store.ratings, reader, run.agent, revision, settings, rng)
         metrics: Json = {
             "new": len(selection.learnable),
             "replayed": selection.replayed,
