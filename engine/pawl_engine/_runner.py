@@ -25,32 +25,31 @@ class Runner:
 
     def run(self, chunks: list[Chunk]) -> list[tuple[Sequence, Tensor]]:
         """The next token's logits, for each sequence that has no more tokens to compute."""
-        if self.pools_attention:
-            return self._run_together(sorted(chunks, key=lambda chunk: chunk.sequence.adapter_id))
-        logits = [self._run_alone(chunk) for chunk in chunks]
+        chunks = sorted(chunks, key=lambda chunk: chunk.sequence.adapter_id)
+        logits = self._run_together(chunks) if self.pools_attention else map(self._run_alone, chunks)
         return [(chunk.sequence, row) for chunk, row in zip(chunks, logits, strict=True) if chunk.samples]
 
-    def _run_together(self, chunks: list[Chunk]) -> list[tuple[Sequence, Tensor]]:
+    def _run_together(self, chunks: list[Chunk]) -> Tensor:
         tokens: list[int] = []
         positions: list[int] = []
-        last_rows: dict[Sequence, int] = {}
+        last_rows: list[int] = []
         self.lora.spans = []
         for adapter, group in groupby(chunks, lambda chunk: chunk.sequence.adapter):
             first = len(tokens)
             for chunk in group:
                 tokens += chunk.sequence.tokens[chunk.start : chunk.end]
                 positions += range(chunk.start, chunk.end)
-                last_rows[chunk.sequence] = len(tokens) - 1
+                last_rows.append(len(tokens) - 1)
             if adapter:
                 self.lora.spans.append((adapter, slice(first, len(tokens))))
-        logits = self._model(
+        logits: Tensor = self._model(
             input_ids=torch.tensor([tokens], device=self._device),
             position_ids=torch.tensor([positions], device=self._device),
-            logits_to_keep=torch.tensor(list(last_rows.values()), device=self._device),
+            logits_to_keep=torch.tensor(last_rows, device=self._device),
             use_cache=False,
             layout=Layout(chunks, self._pool, self._device),
-        ).logits[0]
-        return [(chunk.sequence, row) for chunk, row in zip(chunks, logits, strict=True) if chunk.samples]
+        ).logits
+        return logits[0]
 
     def _run_alone(self, chunk: Chunk) -> Tensor:
         """For recurrent and sliding-window layers, whose state only the model's own cache can hold."""
