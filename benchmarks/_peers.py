@@ -54,5 +54,5 @@ class TrainingSteps:
             (reply,) = sample.replies
             row = torch.tensor([reply.sequence[:-1]], device=self._policy.device)
             logits = model(input_ids=row, logits_to_keep=len(reply.tokens), use_cache=False).logits[0]
-            (scores,) = score([sample], logits, self._policy.vocabulary)
+            (scores,) = score([sample], logits.log_softmax(-1), self._policy.vocabulary)
             (thumb_loss(scores, sample, self._noise) / len(self._samples)).backward()

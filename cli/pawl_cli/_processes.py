@@ -63,9 +63,11 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool) -
 def learn(config_file: Path | None, once: bool, supervised: bool) -> None:
     """Run the learner alone."""
     config = _start("learner", config_file, supervised)
+    from pawl_core._models import reuse_freed_memory
     from pawl_core._store import Store
     from pawl_learner._daemon import Daemon
 
+    reuse_freed_memory()
     with closing(Store(config.data_dir)) as store:
         if not once:
             Daemon(config, store).run_forever()

@@ -29,11 +29,12 @@ class Policy:
         self._packs = has_plain_attention(base)
         if self._packs:
             base.set_attn_implementation(TREE_ATTENTION)
+        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=_targets(base, depth), task_type="CAUSAL_LM")
+        self.model: Any = get_peft_model(base, config)
+        # Only now, or PEFT too would ask for gradients at the embeddings, and every layer would get a backward pass.
         if base.supports_gradient_checkpointing:
             base.activation_checkpointing_enable({"use_reentrant": False})
             base.disable_input_require_grads()
-        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=_targets(base, depth), task_type="CAUSAL_LM")
-        self.model: Any = get_peft_model(base, config)
         self.weights: dict[str, Tensor] = {name: w for name, w in self.model.named_parameters() if w.requires_grad}
 
     def logits(self, replies: Sequence[Reply]) -> Tensor:

@@ -1,4 +1,4 @@
-"""From logits to the few logprobs that a loss needs."""
+"""From logprobs over the whole vocabulary to the few that a loss needs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,8 +17,8 @@ def replies_of(samples: Sequence[Sample]) -> list[Reply]:
     return [reply for sample in samples for reply in sample.replies]
 
 
-def score(samples: Sequence[Sample], logits: Tensor, vocabulary: Vocabulary) -> list[Scores]:
-    """`logits` has one row for each sampled token of `samples`, in order."""
+def score(samples: Sequence[Sample], logprobs: Tensor, vocabulary: Vocabulary) -> list[Scores]:
+    """`logprobs` has one row for each sampled token of `samples`, in order."""
     replies = replies_of(samples)
     # Columns: the call opener, the sampled token, then its alternatives. One gather keeps the backward pass cheap.
     rows = [
@@ -27,9 +27,9 @@ def score(samples: Sequence[Sample], logits: Tensor, vocabulary: Vocabulary) -> 
         for position, token in enumerate(reply.tokens)
     ]
     width = max(3, *map(len, rows))
-    columns = torch.tensor([row + [-1] * (width - len(row)) for row in rows], device=logits.device)
-    stops = torch.tensor(sorted(vocabulary.stops), device=logits.device).expand(len(rows), -1)
-    picked = logits.log_softmax(-1).gather(1, torch.cat([stops, columns.clamp(min=0)], dim=1)).cpu().double()
+    columns = torch.tensor([row + [-1] * (width - len(row)) for row in rows], device=logprobs.device)
+    stops = torch.tensor(sorted(vocabulary.stops), device=logprobs.device).expand(len(rows), -1)
+    picked = logprobs.gather(1, torch.cat([stops, columns.clamp(min=0)], dim=1)).cpu().double()
     stopping, picked = picked.split([stops.shape[1], width], dim=1)
 
     calling, sampled = picked[:, 0], picked[:, 1]

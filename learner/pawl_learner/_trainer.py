@@ -75,7 +75,7 @@ class Trainer:
         """Adds the gradient of the batch's mean loss to the adapter's, and returns that loss."""
         total = 0.0
         for pack in packs(batch, PACK_TOKENS):
-            scores = score(pack, self._policy.logits(replies_of(pack)), self._policy.vocabulary)
+            scores = score(pack, self._policy.logits(replies_of(pack)).log_softmax(-1), self._policy.vocabulary)
             losses = [thumb_loss(each, sample, self._noise) for each, sample in zip(scores, pack, strict=True)]
             loss = torch.stack(losses).sum() / len(batch)
             loss.backward()

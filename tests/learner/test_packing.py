@@ -61,3 +61,12 @@ def test_r5_the_packed_gradient_equals_the_unpacked_one(kind, pack_tokens, tiny_
     unpacked = gradient(torch.cat(rows))
     assert unpacked.abs().max() > 0.01
     torch.testing.assert_close(packed, unpacked, atol=1e-5, rtol=1e-3)
+
+
+def test_the_backward_pass_stops_below_the_adapter(tiny_model):
+    policy = Policy(*load_model(str(tiny_model), "cpu"), rank=4, depth=0.5)
+    needs_gradient = []
+    for layer in policy.model.get_decoder().layers:
+        layer.register_forward_hook(lambda _, __, output: needs_gradient.append(output.requires_grad))
+    policy.logits([Reply([1, 2], [3])])
+    assert needs_gradient == [False, True]
