@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from pawl_agent._agents import Agent
 from pawl_agent._assembly import Delta, StepAssembler
@@ -34,7 +35,7 @@ class Turn:
     def version_name(self) -> str:
         return self.version.name if self.version else BASE
 
-    @property
+    @cached_property
     def client_tool_names(self) -> set[str]:
         return {tool["function"]["name"] for tool in self.client_tools}
 

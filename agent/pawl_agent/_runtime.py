@@ -23,7 +23,7 @@ class Runtime:
     def __init__(self, config: Config, servers: Mapping[str, McpServer], registry: Registry) -> None:
         self._config = config
         self._registry = registry
-        self._revisions: dict[str, str] = {}
+        self._agents: dict[str, Agent] = {}
         self.engine = EngineClient(config.engine.url)
         self.hub = Hub(servers, config.mcp.call_timeout)
         self.reconciler = Reconciler(config, registry, self.engine)
@@ -49,10 +49,11 @@ class Runtime:
         await self.hub.ready.wait()
         config = self._config.agents[name]
         agent = Agent(name, config, self.hub.tools(config.mcp_servers))
-        if self._revisions.get(name) != agent.revision:
+        # Comparing costs far less than hashing every schema again.
+        if agent != self._agents.get(name):
             await asyncio.to_thread(self._registry.set_revision, name, agent.revision, agent.definition)
-            self._revisions[name] = agent.revision
-        return agent
+            self._agents[name] = agent
+        return self._agents[name]
 
     async def _keep_in_sync(self) -> None:
         last_problem = None
