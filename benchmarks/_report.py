@@ -4,6 +4,7 @@ import json
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import count
 from typing import Self
 
 import click
@@ -30,7 +31,7 @@ class PeakMemory:
 
     def __init__(self, pids: Iterable[int]) -> None:
         self.gib = 0.0
-        self._roots = [psutil.Process(pid) for pid in pids]
+        self._roots = self._family = [psutil.Process(pid) for pid in pids]
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._sample, daemon=True)
 
@@ -43,7 +44,10 @@ class PeakMemory:
         self._thread.join()
 
     def _sample(self) -> None:
+        samples = count()
         while not self._done.wait(0.2):
             with suppress(psutil.NoSuchProcess):
-                family = [member for root in self._roots for member in (root, *root.children(recursive=True))]
-                self.gib = max(self.gib, sum(member.memory_info().rss for member in family) / 2**30)
+                # Finding children reads every process on the machine, which would slow what is being measured.
+                if next(samples) % 50 == 0:
+                    self._family = [each for root in self._roots for each in (root, *root.children(recursive=True))]
+                self.gib = max(self.gib, sum(member.memory_info().rss for member in self._family) / 2**30)
