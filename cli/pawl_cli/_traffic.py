@@ -67,7 +67,7 @@ def simulate(
 
 @click.command()
 @config_option
-@click.option("--rounds", type=click.IntRange(1, 15), default=5, show_default=True, help="Runs, of 32 thumbs each.")
+@click.option("--rounds", type=click.IntRange(1, 15), default=4, show_default=True, help="Runs, of 32 thumbs each.")
 @_noise_option
 @_seed_option
 def demo(config_file: Path | None, rounds: int, noise: float, seed: int) -> None:
@@ -91,7 +91,7 @@ def demo(config_file: Path | None, rounds: int, noise: float, seed: int) -> None
         TemporaryDirectory(prefix="pawl-demo-") as folder,
         scratch_pawl(Path(folder), settings) as pawl,
     ):
-        simulator = Simulator(Gateway(pawl.config.url), next(iter(pawl.config.agents)), Random(seed), max_tokens=64)
+        simulator = Simulator(Gateway(pawl.config.url), next(iter(pawl.config.agents)), Random(seed), max_tokens=32)
         run_watched(pawl, demonstration(simulator, rounds, noise))
 
 

@@ -1,14 +1,14 @@
-"""Made-up tickets for `pawl demo`, under a house rule that no model could guess."""
+"""Made-up tickets for `pawl demo`, under a house rule that the agent is never told."""
 
 from itertools import product
 from random import Random
 
 from pawl_clients._tickets import Ticket
 
-RULE = {"cards": "forgotten passwords", "payments": "new addresses", "fraud": "late cards", "accounts": "refunds"}
+RULE = {"accounts": "forgotten passwords", "fraud": "new addresses", "cards": "late cards", "payments": "refunds"}
 
 _WORDINGS = {
-    "cards": [
+    "accounts": [
         "I forgot my password",
         "my passcode no longer works",
         "how do I reset my password",
@@ -18,7 +18,7 @@ _WORDINGS = {
         "I cannot remember my password",
         "the app refuses my passcode",
     ],
-    "payments": [
+    "fraud": [
         "I need to change my address",
         "I have moved house",
         "please update where I live",
@@ -28,7 +28,7 @@ _WORDINGS = {
         "I moved and have a new address",
         "my home address is different now",
     ],
-    "fraud": [
+    "cards": [
         "my new card has not arrived",
         "I am still waiting for my card",
         "the card you posted never came",
@@ -38,7 +38,7 @@ _WORDINGS = {
         "when will my card be delivered",
         "no card has come in the post",
     ],
-    "accounts": [
+    "payments": [
         "I want a refund",
         "can I get my money back for an order",
         "please refund my purchase",
