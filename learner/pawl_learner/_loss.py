@@ -36,7 +36,8 @@ def thumb_loss(scores: Scores, sample: Sample, noise: float) -> Tensor:
         log_q = _log_valid_deviation(scores)
         prior = min(max(torch.sigmoid(log_p - log_q).item(), MIN_PRIOR), MAX_PRIOR)
         right_if_liked = _posterior(prior, 1 - noise, noise)
-        right_if_disliked = _posterior(prior, noise if sample.has_choices else WORDING_FAULT_RATE, 1 - noise)
+        may_be_wording = len(scores.wording) and not sample.has_choices
+        right_if_disliked = _posterior(prior, WORDING_FAULT_RATE if may_be_wording else noise, 1 - noise)
         right = sample.approval * right_if_liked + (1 - sample.approval) * right_if_disliked
         loss = loss - right * log_p - (1 - right) * log_q
 

@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from random import Random
 
+from pawl_core._records import Step
 from pawl_core._store.ratings import Replayable
 from pawl_learner._samples import Reply, Sample
 
@@ -34,6 +36,19 @@ def thin_closing_text(sample: Sample, rng: Random) -> Sample:
     if sample.has_choices and not sample.replies[-1].calls and rng.random() >= CLOSING_TEXT_SHARE:
         return replace(sample, replies=sample.replies[:-1])
     return sample
+
+
+def start_of_loop(steps: Sequence[tuple[Step, Reply]]) -> list[Reply]:
+    """The first decision to make the last step's calls over again, if there is one.
+
+    A model that loops until it is cut off gives only broken turns, so it could never be taught to stop otherwise.
+    """
+    for (before, _), (step, reply) in pairwise(steps):
+        repeats = [call["function"] for call in step.tool_calls] == [call["function"] for call in before.tool_calls]
+        if repeats and (opening := reply.opening) and opening.called:
+            decision = reply.tokens[: opening.position + 1]
+            return [replace(reply, tokens=decision, form=[], choices={}, wording={})]
+    return []
 
 
 def allow_switches(samples: Sequence[Sample]) -> list[Sample]:

@@ -8,7 +8,7 @@ from pawl_core._records import Interaction, Step
 from pawl_core._store import Store
 from pawl_learner._packing import tree_size
 from pawl_learner._reading import Vocabulary, read_step
-from pawl_learner._recipe import EARLIER_TURN_SHARES
+from pawl_learner._recipe import EARLIER_TURN_SHARES, start_of_loop
 from pawl_learner._samples import Sample, UnlearnableError
 
 # Interactions that one turn may reach back over, where a client runs tool after tool.
@@ -65,14 +65,17 @@ class TurnReader:
         steps = [_without_long_prose(step) for interaction in turn for step in interaction.steps]
         if (size := tree_size(step.prompt_token_ids + step.token_ids for step in steps)) > self._max_tokens:
             raise UnlearnableError(f"it has {size} tokens, and learner.max_sample_tokens is {self._max_tokens}")
-        replies, faults = [], []
+        sound, faults = [], []
         for step in steps:
             try:
-                replies.append(read_step(step, self._vocabulary))
+                sound.append((step, read_step(step, self._vocabulary)))
             except UnlearnableError as fault:
                 faults.append(fault)
+        replies = [reply for _, reply in sound]
         # A broken step explains a thumbs-down. After a thumbs-up, the sound steps are still worth learning.
-        if faults and (approval <= 0.5 or not replies):
+        if faults and approval <= 0.5:
+            replies = start_of_loop(sound)
+        if not replies:
             raise faults[0]
         return Sample(tuple(interaction.id for interaction in turn), replies, approval, weight)
 

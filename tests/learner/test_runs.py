@@ -169,6 +169,16 @@ def test_r2_r7_r8_each_rating_that_is_left_out_says_why(start, engine):
     assert (learn(pawl).metrics["new"], pawl.admin("/agents/support")["backlog"]) == (2, 0)
 
 
+def test_a_disliked_loop_that_is_cut_off_is_learned_from(start, engine):
+    pawl, cut_off = start(), Say('<tool_call>\n{"name": "look', finish_reason="length")
+    engine.will(call("lookup", order="7"), call("lookup", order="8"), cut_off)
+    no_loop = rated(pawl, "down")
+    engine.will(call("lookup", order="7"), call("lookup", order="7"), cut_off)
+    loop = rated(pawl, "down")
+    learn(pawl)
+    assert [pawl.record(each)["learning"]["status"] for each in (no_loop, loop)] == ["skipped", "learned"]
+
+
 def test_a_record_that_breaks_the_reader_costs_only_itself(start, engine):
     pawl = start()
     engine.will(call("odd"))

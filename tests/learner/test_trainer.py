@@ -7,12 +7,12 @@ import torch
 
 from pawl_core._errors import PawlError
 from pawl_core._models import load_model
-from pawl_core._records import Probe
+from pawl_core._records import Probe, Step
 from pawl_learner import _checkpoints as checkpoints
 from pawl_learner._checks import refusal
 from pawl_learner._monitor import Measurement, Monitor
 from pawl_learner._policy import Policy
-from pawl_learner._recipe import allow_switches
+from pawl_learner._recipe import allow_switches, start_of_loop
 from pawl_learner._samples import Sample
 from pawl_learner._trainer import Trainer, Update
 from tests.support import tiny
@@ -62,6 +62,16 @@ def test_thumbs_down_on_every_desk_make_broken_calls_rarer_not_likelier(router):
     updates = train(router, [routed(router, desk, 0) for desk in DESKS] * 6, rounds=10)
     assert updates[0].before.valid_calls == pytest.approx(0.8, abs=0.05)
     assert updates[-1].after.valid_calls > 0.9
+
+
+def test_a_disliked_loop_gives_way_to_answering(tmp_path):
+    again = call("route_ticket", desk="cards")
+    looper = taught(tmp_path, [again.raw] * 9 + ["Sent to the desk."], [ROUTE])
+    step = Step("tiny", "base", "", {}, MESSAGES, [ROUTE], tool_calls=[{"function": {"name": "route_ticket"}}])
+    (decision,) = start_of_loop([(step, read(looper, again.raw))] * 3)
+    assert chance(looper, decision) == pytest.approx(0.9, abs=0.05)
+    train(looper, [Sample(("id",), [decision], 0)] * 24, rounds=6)
+    assert chance(looper, read(looper, "Sent to the desk.")) > 0.5
 
 
 def test_disliked_prose_gives_way_to_other_prose_not_to_an_empty_reply(tmp_path):

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 import httpx2
 import openai
 import tomli_w
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from pawl_core._config import load_config, load_mcp_servers
 from pawl_core._records import Probe, Version, VersionState
@@ -33,7 +34,7 @@ class Client:
         request = {"model": model, "messages": user(messages) if isinstance(messages, str) else messages, **fields}
         if not stream:
             return self.openai.chat.completions.create(**request)
-        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        state = ChatCompletionStreamState()
         for chunk in self.openai.chat.completions.create(**request, stream=True):
             state.handle_chunk(chunk)
         return state.current_completion_snapshot
