@@ -12,6 +12,9 @@ from pawl_learner._samples import Sample
 MIN_PRIOR, MAX_PRIOR = 0.02, 0.95
 # With no listed choice to blame, a thumbs-down says little about calling or answering: the wording may be at fault.
 WORDING_FAULT_RATE = 0.5
+# This much of what a thumbs-down takes away goes evenly to the valid alternatives, and the rest by the model's own
+# belief. By belief alone, an option that the model has written off is never tried again, and so never learned.
+EVEN_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Scores:
     chosen: Tensor
     # At each choice: the valid alternatives together.
     not_chosen: Tensor
+    # And the mean of their logprobs, which only rises if the least likely does too.
+    each_not_chosen: Tensor
     wording: Tensor
     # At each token of wording: the plausible alternatives together, or -inf.
     other_wording: Tensor
@@ -33,23 +38,26 @@ def thumb_loss(scores: Scores, sample: Sample, noise: float) -> Tensor:
     right_if_liked = right_if_disliked = 1.0
     if len(scores.chosen):
         log_p = scores.chosen.sum()
-        log_q = _log_valid_deviation(scores)
+        log_q, log_even = _valid_deviation(scores)
         prior = min(max(torch.sigmoid(log_p - log_q).item(), MIN_PRIOR), MAX_PRIOR)
         right_if_liked = _posterior(prior, 1 - noise, noise)
         may_be_wording = len(scores.wording) and not sample.has_choices
         right_if_disliked = _posterior(prior, WORDING_FAULT_RATE if may_be_wording else noise, 1 - noise)
-        right = sample.approval * right_if_liked + (1 - sample.approval) * right_if_disliked
-        loss = loss - right * log_p - (1 - right) * log_q
+        if_liked = right_if_liked * log_p + (1 - right_if_liked) * log_q
+        if_disliked = right_if_disliked * log_p + (1 - right_if_disliked) * log_q.lerp(log_even, EVEN_SHARE)
+        loss = loss - sample.approval * if_liked - (1 - sample.approval) * if_disliked
 
     # A thumb is about the wording only so far as the choices were right.
     credit, blame = sample.approval * right_if_liked, (1 - sample.approval) * right_if_disliked
     return sample.weight * (loss + credit * _imitate(scores.wording) + blame * _avoid(scores))
 
 
-def _log_valid_deviation(scores: Scores) -> Tensor:
-    """The chance of following the turn up to some choice, and taking a valid alternative there."""
+def _valid_deviation(scores: Scores) -> tuple[Tensor, Tensor]:
+    """The log chance of following the turn up to some choice, and there taking any valid alternative, or each."""
     reached = scores.chosen.cumsum(0) - scores.chosen
-    return (reached + scores.not_chosen).logsumexp(0)
+    any_other = reached + scores.not_chosen
+    blame = any_other.detach().softmax(0)
+    return any_other.logsumexp(0), (blame * (reached + scores.each_not_chosen)).sum()
 
 
 def _posterior(prior: float, thumb_if_right: float, thumb_if_wrong: float) -> float:

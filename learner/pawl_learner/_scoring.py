@@ -33,10 +33,13 @@ def score(samples: Sequence[Sample], logprobs: Tensor, vocabulary: Vocabulary) -
     stopping, picked = picked.split([stops.shape[1], width], dim=1)
 
     calling, sampled = picked[:, 0], picked[:, 1]
-    others = _log_total(picked[:, 2:], columns[:, 2:].cpu() >= 0)
+    present = columns[:, 2:].cpu() >= 0
+    others = _log_total(picked[:, 2:], present)
+    each_other = (picked[:, 2:] * present).sum(1) / present.sum(1).clamp(min=1)
     # To answer is to do anything but call or stop: an empty reply is no answer.
     answering = (1 - calling.exp() - stopping.exp().sum(1)).clamp(min=1e-7).log()
-    by_reply = iter(torch.stack([sampled, others, calling, answering]).split([len(r.tokens) for r in replies], dim=1))
+    by_token = torch.stack([sampled, others, each_other, calling, answering])
+    by_reply = iter(by_token.split([len(r.tokens) for r in replies], dim=1))
     return [_collect([(reply, next(by_reply)) for reply in sample.replies]) for sample in samples]
 
 
@@ -46,22 +49,24 @@ def _log_total(logprobs: Tensor, present: Tensor) -> Tensor:
 
 
 def _collect(steps: list[tuple[Reply, Tensor]]) -> Scores:
-    form, chosen, not_chosen, wording, other_wording = [], [], [], [], []
-    for reply, (sampled, others, calling, answering) in steps:
+    form, chosen, not_chosen, each_not_chosen, wording, other_wording = [], [], [], [], [], []
+    for reply, (sampled, others, each_other, calling, answering) in steps:
         if opening := reply.opening:
             at = [opening.position]
             taken, other = (sampled[at], answering[at]) if opening.called else (answering[at], calling[at])
             if opening.may_switch:
                 chosen.append(taken)
                 not_chosen.append(other)
+                each_not_chosen.append(other)
             else:
                 form.append(taken)
         form.append(sampled[reply.form])
         chosen.append(sampled[list(reply.choices)])
         not_chosen.append(others[list(reply.choices)])
+        each_not_chosen.append(each_other[list(reply.choices)])
         wording.append(sampled[list(reply.wording)])
         other_wording.append(others[list(reply.wording)])
-    return Scores(*map(torch.cat, (form, chosen, not_chosen, wording, other_wording)))
+    return Scores(*map(torch.cat, (form, chosen, not_chosen, each_not_chosen, wording, other_wording)))
 
 
 def with_alternatives(samples: Sequence[Sample], base_logits: Tensor, vocabulary: Vocabulary) -> list[Sample]:

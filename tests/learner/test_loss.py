@@ -11,6 +11,7 @@ from pawl_learner._samples import Reply, Sample
 
 
 def loss(approval, weight=1.0, listed=True, **chances):
+    chances.setdefault("each_not_chosen", chances.get("not_chosen", []))  # So it is, with one alternative.
     logs = {name: torch.as_tensor(chances.get(name, []), dtype=torch.float64).log() for name in Scores.__annotations__}
     reply = Reply([0], [0], choices={0: (1,)} if listed else {})
     return thumb_loss(Scores(**logs), Sample(("id",), [reply], approval, weight), noise=0.1)
@@ -34,10 +35,26 @@ def test_its_gradient_is_that_of_the_thumbs_likelihood(approval, on_p, on_q):
     assert (p.grad.item(), q.grad.item()) == pytest.approx((-on_p / likelihood, -on_q / likelihood))
 
 
+def test_a_down_lifts_even_an_option_that_the_model_has_written_off():
+    chances = torch.tensor([0.5, 0.5, 1e-12], dtype=torch.float64)
+
+    def pull(approval):
+        logits = chances.log().requires_grad_()
+        p = logits.softmax(0)
+        loss(approval, chosen=p[:1], not_chosen=p[1:].sum()[None], each_not_chosen=p[1:].prod().sqrt()[None]).backward()
+        return (-logits.grad).tolist()
+
+    # After a down, 0.9 belongs to the alternatives. A quarter of that is shared evenly: 0.1125 each.
+    assert pull(0) == pytest.approx([0.1 - 0.5, 0.675 + 0.1125 - 0.5, 0.1125])
+    assert pull(1) == pytest.approx([0.9 - 0.5, 0.1 - 0.5, 0], abs=1e-9)
+
+
 def test_several_choices_share_the_blame_by_their_doubt():
     # p = 0.5 * 0.8 = 0.4 and q = 0.5 + 0.5 * 0.2 = 0.6, so after a down: 0.04 / 0.58.
+    # Of q, five parts lie with the first choice and one with the second.
+    by_choice = 5 / 6 * log(0.5) + 1 / 6 * log(0.1)
     assert loss(0, chosen=[0.5, 0.8], not_chosen=[0.5, 0.2]).item() == pytest.approx(
-        -2 / 29 * log(0.4) - 27 / 29 * log(0.6)
+        -2 / 29 * log(0.4) - 27 / 29 * (0.75 * log(0.6) + 0.25 * by_choice)
     )
 
 

@@ -55,7 +55,18 @@ def test_thumbs_down_alone_teach_the_one_desk_left(router):
     liked = routed(router, "accounts", 0).replies[0]
     assert chance(router, liked) == pytest.approx(0.2, abs=0.05)
     train(router, [routed(router, desk, 0) for desk in DESKS[:3]] * 8, rounds=10)
-    assert chance(router, liked) > 0.7
+    # With no thumbs-up to confirm it, the even share keeps the others in play. With each of them at x = (1 - a) / 3,
+    # a = 0.98 * (0.75 * a / (1 - x) + 0.25 / 3) settles at 0.57.
+    assert chance(router, liked) == pytest.approx(0.57, abs=0.05)
+
+
+def test_a_desk_that_the_model_never_picks_is_found_by_elimination(tmp_path):
+    router = taught(tmp_path, [call("route_ticket", desk=desk).raw for desk in DESKS[:3]], [ROUTE])
+    (fork,) = (unseen := routed(router, "accounts", 0).replies[0]).choices
+    start_of_unseen = replace(unseen, tokens=unseen.tokens[: fork + 1])
+    assert chance(router, start_of_unseen) < 0.001
+    train(router, [routed(router, desk, 0) for desk in DESKS[:3]] * 8, rounds=12)
+    assert chance(router, start_of_unseen) > 0.2
 
 
 def test_thumbs_down_on_every_desk_make_broken_calls_rarer_not_likelier(router):
