@@ -5,12 +5,14 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from tests.support import postgres
+
 SHARED_DATA = Path(__file__).parents[2] / "shared/data"
 
 
 @pytest.fixture(autouse=True)
 def _no_keys(monkeypatch):
-    for name in ("PAWL_API_KEY", "PAWL_ADMIN_KEY"):
+    for name in ("PAWL_API_KEY", "PAWL_ADMIN_KEY", "PAWL_ENGINE_KEY"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -27,6 +29,24 @@ def tiny_models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(tiny_models):
     return tiny_models("llama")
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    if not postgres.programs():
+        pytest.skip("Postgres is not installed; `.ci/run` installs it")
+    with postgres.running() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    return postgres_server.new_database()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store_url(request):
+    return request.getfixturevalue("postgres_url") if request.param == "postgres" else ""
 
 
 @pytest.fixture(scope="session")

@@ -1,19 +1,24 @@
 """`pawl.toml`, checked in full at start-up."""
 
 import json
+import os
 import re
+import shlex
 import sys
 import tomllib
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from pawl_core._errors import PawlError, describe_invalid
 from pawl_core._schedule import check_schedule
 
 DEFAULT_FILE = Path("pawl.toml")
+ENGINE_KEY = "PAWL_ENGINE_KEY"
+
+_SHARE_BESIDE_VLLM = 0.45
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -26,6 +31,16 @@ def _http_url(url: str) -> str:
 
 def _engine_root(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
+
+
+def _postgres_url(url: str) -> str:
+    if url and not re.match(r"postgres(ql)?://", url):
+        raise ValueError('should start with postgresql://, or be "" for SQLite in data_dir')
+    return url
+
+
+def _words(command: Any) -> Any:
+    return shlex.split(command) if isinstance(command, str) else command
 
 
 def _agent_name(name: str) -> str:
@@ -48,13 +63,24 @@ class GatewayConfig(_Section):
     port: Port = 8400
 
 
+class StoreConfig(_Section):
+    url: Annotated[str, AfterValidator(_postgres_url)] = Field("", repr=False)
+
+
 class EngineConfig(_Section):
     model: str = Field("ibm-granite/granite-4.0-350m", min_length=1)
-    urls: list[Annotated[HttpUrl, AfterValidator(_engine_root)]] = Field([], max_length=1)
+    urls: list[Annotated[HttpUrl, AfterValidator(_engine_root)]] = []
+    vllm_command: Annotated[list[str], BeforeValidator(_words)] = []
+    host: str = "127.0.0.1"
     port: Port = 8401
     device: Device = "auto"
     context_tokens: int = Field(16384, ge=16)
     max_lora_rank: int = Field(16, ge=1)
+    max_adapters: int = Field(8, ge=1)
+    adapter_dir: str = ""
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+    reply_timeout: float = Field(1800, gt=0)
+    stall_timeout: float = Field(120, gt=0)
 
     _relative_to: Path = Path()
 
@@ -65,8 +91,8 @@ class EngineConfig(_Section):
         return str(folder) if folder.is_dir() else self.model
 
     @property
-    def url(self) -> str:
-        return self.urls[0] if self.urls else f"http://127.0.0.1:{self.port}"
+    def replicas(self) -> list[str]:
+        return list(dict.fromkeys(self.urls)) or [_local_url(self.host, self.port)]
 
 
 class McpConfig(_Section):
@@ -78,6 +104,9 @@ class LearnerConfig(_Section):
     schedule: Annotated[str, AfterValidator(check_schedule)] = "15m"
     promote: Literal["gated", "always", "manual"] = "gated"
     device: Device = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    memory_share: float | None = Field(None, gt=0, le=1)
+    micro_batch_tokens: int | None = Field(None, ge=1)
     rank: int = Field(16, ge=1)
     depth: float = Field(0.5, gt=0, le=1)
     max_kl: float = Field(0.25, gt=0)
@@ -124,6 +153,7 @@ _BUNDLED_SERVERS = {"helpdesk": McpServer(command=sys.executable, args=["-m", "p
 
 class Config(_Section):
     data_dir: str = "data"
+    store: StoreConfig = Field(default_factory=StoreConfig)
     gateway: GatewayConfig = Field(default_factory=GatewayConfig)
     engine: EngineConfig = Field(default_factory=EngineConfig)
     mcp: McpConfig = Field(default_factory=McpConfig)
@@ -144,11 +174,27 @@ class Config(_Section):
     @property
     def url(self) -> str:
         """Where a program on this machine reaches the gateway."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.gateway.host, self.gateway.host)
-        return f"http://{f'[{host}]' if ':' in host else host}:{self.gateway.port}"
+        return _local_url(self.gateway.host, self.gateway.port)
+
+    @property
+    def learner_memory_share(self) -> float | None:
+        """None: the learner has its device to itself. vLLM, if Pawl starts it, gets what the learner does not."""
+        return self.learner.memory_share or (_SHARE_BESIDE_VLLM if self.engine.vllm_command else None)
 
     def adapter_path(self, adapter: str) -> Path:
         return Path(self.data_dir, "adapters", adapter)
+
+    def adapter_path_on_engine(self, adapter: str) -> PurePath:
+        return PurePath(self.engine.adapter_dir or self.adapter_path(""), adapter)
+
+
+def _local_url(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def engine_key() -> str:
+    return os.environ.get(ENGINE_KEY, "").strip()
 
 
 def load_config(path: Path | None) -> Config:

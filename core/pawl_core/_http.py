@@ -1,7 +1,9 @@
 """HTTP plumbing that the gateway and the engine share."""
 
 import asyncio
+import hmac
 import ipaddress
+import os
 import socket
 from collections.abc import AsyncGenerator, Awaitable
 from typing import Any, TypeVar
@@ -123,6 +125,12 @@ class EventStream(StreamingResponse):
             pass
         finally:
             await self._events.aclose()
+
+
+def bears(headers: Headers, key: str) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+    return bool(key) and hmac.compare_digest(offered, os.fsencode(key))
 
 
 def is_loopback(host: str | None) -> bool:

@@ -3,6 +3,8 @@
 import ctypes
 import gc
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,21 +17,36 @@ from pawl_core._errors import PawlError, first_line
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def load_model(name: str, device: str) -> tuple[Any, Any]:
-    """The model, in float32 so that engine and learner agree on logprobs, and its tokenizer."""
-    transformers_logging.disable_progress_bar()
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    except (OSError, ValueError) as error:
-        raise PawlError(f"engine.model: cannot load {name!r}: {first_line(error)}") from error
-    if not tokenizer.chat_template:
-        raise PawlError(f"engine.model: {name!r} has no chat template; choose an instruction-tuned model")
-    target = _pick_device(device)
+def load_model(name: str, device: str, dtype: str = "float32", memory_share: float | None = None) -> tuple[Any, Any]:
+    """The model and its tokenizer. The dtype "auto" is bf16 on a CUDA device that has it, and otherwise float32."""
+    tokenizer, target = load_tokenizer(name), _pick_device(device)
+    if dtype == "auto":
+        dtype = "bfloat16" if target.type == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
+    with _loading(name):
+        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
     if target.type == "cpu":
         # Denormal floats, common in softmax tails, slow a CPU several times over.
         torch.set_flush_denormal(True)
+    elif target.type == "cuda" and memory_share:
+        torch.cuda.set_per_process_memory_fraction(memory_share, target.index)
     return model.to(target).eval().requires_grad_(False), tokenizer
+
+
+def load_tokenizer(name: str) -> Any:
+    with _loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    if not tokenizer.chat_template:
+        raise PawlError(f"engine.model: {name!r} has no chat template; choose an instruction-tuned model")
+    return tokenizer
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise PawlError(f"engine.model: cannot load {name!r}: {first_line(error)}") from error
 
 
 def _pick_device(name: str) -> torch.device:

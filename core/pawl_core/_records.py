@@ -42,6 +42,8 @@ class Step:
     tool_calls: list[Json] = field(default_factory=list)
     tool_results: list[ToolResult] = field(default_factory=list)
     finish_reason: str | None = None
+    # The engine's address, without any user or password.
+    replica: str | None = None
 
     def tokens_are_complete(self) -> bool:
         return 0 < len(self.prompt_token_ids) == self.usage.get("prompt_tokens") and len(self.token_ids) == len(

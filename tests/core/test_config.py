@@ -43,6 +43,8 @@ def test_paths_are_relative_to_the_file(tmp_path):
         ('learner.promote = "never"', "learner.promote"),
         ("learner.max_kl = nan", "learner.max_kl"),
         ('engine.urls = ["localhost:8000"]', "engine.urls.0: should be a URL"),
+        ('store.url = "mysql://db"', "store.url: should start with postgresql://"),
+        ('engine.vllm_command = "vllm \'serve"', "engine.vllm_command: No closing quotation"),
         ('[agents."a@b"]', "agents.a@b"),
         ("learner.rank = 32", "learner.rank is 32, but engine.max_lora_rank is 16"),  # L3
         ("data_dir = ", "pawl.toml: Invalid value"),
@@ -70,7 +72,7 @@ def test_schedules():
 def test_the_manual_lists_every_key_and_its_examples_load(tmp_path):
     manual = (ROOT / "docs/configuration.md").read_text()
     keys = [f"agents.NAME.{key}" for key in AgentConfig.model_fields]
-    for section in ("gateway", "engine", "mcp", "learner"):
+    for section in ("store", "gateway", "engine", "mcp", "learner"):
         keys += [f"{section}.{key}" for key in Config.model_fields[section].annotation.model_fields]
     assert sorted(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE)) == sorted(["data_dir", *keys])
     examples = re.findall(r"```toml\n(.*?)```", manual + (ROOT / "README.md").read_text(), re.DOTALL)

@@ -1,61 +1,169 @@
+"""The store's contract, on SQLite and on Postgres."""
+
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from dataclasses import replace
 from random import Random
 
+import psycopg
 import pytest
 
 from pawl_core._errors import PawlError
-from pawl_core._records import Feedback, Interaction, Step, ToolResult
-from pawl_core._store import Store
+from pawl_core._records import Step, ToolResult
+from pawl_core._store.gateways import Presence
+from pawl_core._store.ratings import Replayable
+from pawl_core._store.runs import LeaseLostError
+from tests.support.records import interaction, opened, opinion, trained
 
 
 @pytest.fixture
-def store(tmp_path):
-    with closing(Store(tmp_path)) as store:
+def another(tmp_path, store_url):
+    """Opens the store again, as another process would."""
+    return lambda **settings: opened(tmp_path, store_url, **settings)
+
+
+@pytest.fixture
+def store(another):
+    with another() as store:
         yield store
 
 
-def interaction(name, *steps):
-    return Interaction(name, 0.0, "a", "base", "r", "anonymous", None, name, steps=list(steps))
+def together(another, work, count=6):
+    def run(number):
+        with another() as store:
+            return work(store, number)
 
-
-def sql(folder, statement):
-    with closing(sqlite3.connect(folder / "pawl.db")) as connection, connection:
-        return connection.execute(statement).fetchall()
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(run, range(count)))
 
 
 def test_what_is_logged_comes_back_the_same(store):
     rng = Random(0)
     shared = [rng.randrange(2**31) for _ in range(200)]
+
+    def text():
+        return "".join(rng.choices(["\0", "\x01", "0", "1", "é🙂", "'; --", "%s", "?", ":a", "\\"], k=rng.randrange(6)))
+
     for number in range(50):
-        messages = [{"role": "user", "content": rng.choice(["", "é\0🙂", "'; --"])} for _ in range(rng.randrange(4))]
-        step = Step("m", "v1", "r", {"seed": number}, messages, [], constrained=bool(number % 2))
+        messages = [{"role": "user", "content": text()} for _ in range(rng.randrange(4))]
+        step = Step("m", "v1", "r", {"seed": number}, messages, [], constrained=bool(number % 2), content=text())
         step.prompt_token_ids = shared[: rng.choice([0, 1, 63, 64, 65, 128, 200])] + [number] * rng.randrange(3)
         step.token_ids, step.logprobs = [number, 0], [-0.5, -9999.0]
-        step.tool_results = [ToolResult("c", "t", "\0", True, 0.1)]
-        record = interaction(str(number), step, step)
+        step.tool_results = [ToolResult("c", "t", text(), True, 0.1)]
+        record = replace(interaction(str(number), step, step), user=text(), created=1.8e9 + number / 7)
         store.interactions.add(record)
         assert store.interactions.get(str(number)) == record
+    assert [row["id"] for row in store.interactions.newest("a", "11", 3)] == ["10", "1", "0"]
 
 
-def test_a_shared_prompt_is_stored_once(store, tmp_path):
+def test_a_shared_prompt_is_stored_once(store):
     system = {"role": "system", "content": "rule " * 4000}
-    for number in range(100):
+    for number in range(20):
         step = Step("m", "base", "r", {}, [system, {"role": "user", "content": str(number)}], [])
-        step.prompt_token_ids = [*range(5000), number]
+        step.prompt_token_ids = [*range(40_000), number]
         store.interactions.add(interaction(str(number), step))
-    ((stored,),) = sql(tmp_path, "select sum(length(data)) from links")
-    assert 40_000 < stored < 50_000
+    assert 180_000 < store._db.rows("select sum(length(data)) as size from links")[0]["size"] < 182_000
+
+
+def test_writers_of_the_same_links_in_another_order_lose_nothing(another, store):
+    def write(store, number):
+        for turn in range(20):
+            first, second = ([{"turn": turn, "part": part}] for part in (number % 2, 1 - number % 2))
+            store.interactions.add(interaction(f"{number}-{turn}", Step("m", "base", "r", {}, first, second)))
+
+    together(another, write)
+    assert len(store.interactions.newest(None, None, 1000)) == 120
+
+
+def test_a_raters_post_replaces_their_last_even_from_several_processes(another, store):
+    long_name = Random(0).randbytes(9000).hex()
+    together(
+        another, lambda store, _: [store.feedback.put(opinion("i", user, score=0.5)) for user in (None, long_name)]
+    )
+    store.feedback.put(opinion("i", comment="a\0b", correction={"content": "c"}))
+    assert store.feedback.of("i") == [
+        opinion("i", long_name, score=0.5),
+        opinion("i", comment="a\0b", correction={"content": "c"}),
+    ]
+
+
+def test_ratings_become_replayable_once_a_run_has_seen_them(store):
+    for name in "ijk":
+        store.interactions.add(interaction(name))
+    for each in (opinion("i", rating="up"), opinion("i", "u", score=0.5), opinion("j", comment="Hm.")):
+        store.feedback.put(each)
+    assert (store.ratings.backlog("a"), list(store.ratings.new("a", 1))) == (2, ["j"])
+    version = trained(store, "i")
+    assert (store.ratings.backlog("a"), store.ratings.replayable("a", "r", 10)) == (0, [Replayable("i", 0.75, 1)])
+    assert [store.ratings.outcome(name)["status"] for name in "ijk"] == ["learned", "skipped", "unrated"]
+    store.registry.refuse(version, "no")
+    assert (store.ratings.backlog("a"), store.runs.get(version.run).status) == (2, "failed")
 
 
 def test_feedback_posted_during_a_run_stays_new(store):
     store.interactions.add(interaction("i"))
-    store.feedback.put(Feedback("i", "anonymous", None, 0.0, rating="up"))
+    store.feedback.put(opinion("i", rating="up"))
     seen = store.ratings.new("a", 10)
-    store.feedback.put(Feedback("i", "anonymous", None, 1.0, rating="down"))
+    store.feedback.put(opinion("i", rating="down"))
     store.ratings.settle("run", seen, {}, {"i"})
     assert (store.ratings.backlog("a"), store.ratings.replayable("a", "r", 10)) == (1, [])
+
+
+def test_versions_go_live_and_roll_back(store):
+    registry = store.registry
+    for _ in range(2):
+        registry.set_revision("a", "r", {})
+        version = trained(store)
+        assert store.runs.get(version.run).status == "running"
+        registry.confirm(version)
+        assert store.runs.newest("a", 1)[0].status == "done"
+    registry.choose("a", registry.rollback_target("a"), rollback=True)
+    assert {each.name: each.state for each in registry.versions("a")} == {"v1": "live", "v2": "rolled_back"}
+    assert (registry.line("a").head, registry.rollback_target("a")) == ("v1", "base")
+
+
+def test_another_base_model_sees_none_of_the_versions_and_changes_none(another, store):
+    store.registry.confirm(trained(store))
+    with another(model="newer") as newer:
+        assert (newer.registry.line("a").live, newer.registry.line("a").head) == ("base", "base")
+        assert [newer.registry.adopt_base_model("a") for _ in range(2)] == [True, False]
+    assert store.registry.line("a").live == "v1"
+
+
+def test_of_several_learners_exactly_one_gets_an_agent(another, store):
+    together(another, lambda store, _: store.runs.request("a", "request"))
+    assert len(store.runs.newest("a", 10)) == 1
+    (lease,) = filter(None, together(another, lambda store, _: store.runs.take(["a", "b"], 60)))
+    later, other = store.runs.request("a", "request"), store.runs.request("b", "request")
+    assert store.runs.take(["a"], 60) is None
+    assert store.runs.take(["a", "b"], 60).run.id == other.id
+    store.runs.finish(lease, "skipped")
+    assert store.runs.take(["a"], 60).run.id == later.id
+    assert len(set(together(another, lambda store, _: store.registry.reserve_name("a")))) == 6
+
+
+def test_a_lapsed_lease_can_neither_be_renewed_nor_end_its_run(store):
+    store.runs.request("a", "request")
+    lapsed = store.runs.take(["a"], 0.05)
+    time.sleep(0.1)
+    with pytest.raises(LeaseLostError):
+        store.runs.renew(lapsed)
+    held = store.runs.take(["a"], 60)
+    with pytest.raises(LeaseLostError):
+        store.runs.finish(lapsed, "done")
+    store.runs.release(lapsed)
+    store.runs.renew(held)
+    assert (held.run.id, store.runs.take(["a"], 60)) == (lapsed.run.id, None)
+
+
+def test_gateways_are_listed_oldest_first_while_they_keep_announcing(store):
+    first, second, silent = (Presence(name, "pool", {}, [], {}, {}) for name in "zyx")
+    for presence, seconds in [(silent, 0), (first, 60), (second, 60), (first := replace(first, busy=["v"]), 60)]:
+        store.gateways.announce(presence, seconds)
+    assert store.gateways.present() == [first, second]
+    store.gateways.leave(first.id)
+    assert store.gateways.present() == [second]
 
 
 def test_a_transaction_that_fails_leaves_nothing(store):
@@ -64,17 +172,19 @@ def test_a_transaction_that_fails_leaves_nothing(store):
             store.interactions.add(interaction("i"))
             store.interactions.add(interaction("i"))
 
-    with pytest.raises(sqlite3.IntegrityError):
+    with pytest.raises((sqlite3.IntegrityError, psycopg.IntegrityError)):
         fail_halfway()
     assert store.interactions.get("i") is None
 
 
-def test_processes_that_start_together_share_one_schema_and_secret(tmp_path):
-    with ThreadPoolExecutor(8) as pool:
-        assert len(set(pool.map(lambda _: Store(tmp_path).id_secret, range(8)))) == 1
+def test_processes_that_start_together_share_one_schema_and_secret(another):
+    assert len(set(together(another, lambda store, _: store.id_secret))) == 1
 
 
-def test_a_store_from_a_newer_release_is_refused(store, tmp_path):
-    sql(tmp_path, "insert into _sqlite_migrations (migration_set, name, applied_at) values ('pawl', 'm999', '')")
+def test_a_store_from_a_newer_release_is_refused(another, store, store_url):
+    if store_url:
+        store._db.insert("pawl_migrations", {"name": "p999"})
+    else:
+        store._db.insert("_sqlite_migrations", {"migration_set": "pawl", "name": "m999", "applied_at": ""})
     with pytest.raises(PawlError, match="a newer Pawl wrote this store"):
-        Store(tmp_path)
+        another()

@@ -81,7 +81,7 @@ def write_config(folder, settings, servers=None):
 @contextmanager
 def gateway(folder, settings, servers=None):
     config = load_config(write_config(folder, settings, servers))
-    with closing(Store(config.data_dir)) as store:
+    with closing(Store(config)) as store:
         app = create_app(config, load_mcp_servers(config), store, Keys.from_environment(config.gateway.host))
         with running(app) as url, closing(Client(url)) as client:
             client.config, client.store = config, store
@@ -91,12 +91,13 @@ def gateway(folder, settings, servers=None):
 def publish(store, agent="support", state=VersionState.STAGED):
     """Does the learner's part, for the scripted engine. Returns the run's id."""
     store.runs.request(agent, "request")
-    run, head, name = store.runs.take(), store.registry.line(agent).head, store.registry.reserve_name(agent)
+    lease = store.runs.take([agent], 60)
+    run, head, name = lease.run, store.registry.line(agent).head, store.registry.reserve_name(agent)
     probe = Probe(scripted.PROBE_MESSAGES, [1], scripted.ADAPTER_LOGPROBS, scripted.BASE_LOGPROBS)
     version = Version(
         agent, name, head, state, f"{agent}-{name}", scripted.MODEL, "", "", {}, probe, run.id, time.time()
     )
     with store.transaction():
         store.registry.publish(version, [], expected_head=head)
-        store.runs.finish(run.id, "done", version=name)
+        store.runs.finish(lease, "done", version=name)
     return run.id

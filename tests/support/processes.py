@@ -19,27 +19,34 @@ def pawl(*arguments, cwd):
 
 
 @contextmanager
-def started(command, folder, settings):
-    """Yields a client once the gateway is healthy. Its `process` is the command's."""
-    port = free_port()
-    config = write_config(folder, settings | {"gateway": {"port": port}})
+def serving(arguments, folder, url, seconds=200, **options):
+    """Yields the process once its /health is 200. What it prints goes to `output` in the folder."""
     with (
-        (folder / "output").open("w") as output,
-        subprocess.Popen([*PAWL, command, "--config", config], stdout=output, stderr=output) as process,
-        closing(Client(f"http://127.0.0.1:{port}")) as client,
+        (folder / "output").open("a") as output,
+        subprocess.Popen(arguments, cwd=folder, stdout=output, stderr=output, **options) as process,
+        httpx2.Client() as http,
     ):
 
         def healthy():
             assert process.poll() is None, (folder / "output").read_text()
             with suppress(httpx2.TransportError):
-                return client.http.get("/health").status_code == 200
+                return http.get(f"{url}/health").status_code == 200
 
         try:
-            eventually(healthy, 200)
-            client.process = process
-            yield client
+            eventually(healthy, seconds)
+            yield process
         finally:
             process.terminate()
+
+
+@contextmanager
+def started(command, folder, settings):
+    """Yields a client once the gateway is healthy. Its `process` is the command's."""
+    port = free_port()
+    config, url = write_config(folder, settings | {"gateway": {"port": port}}), f"http://127.0.0.1:{port}"
+    with serving([*PAWL, command, "--config", config], folder, url) as process, closing(Client(url)) as client:
+        client.process = process
+        yield client
 
 
 def descendants(process):

@@ -46,28 +46,34 @@ def call(name, **arguments):
 class ScriptedEngine:
     """Tokens are bytes, unless it is given a tokenizer."""
 
-    def __init__(self, model=MODEL, tokenizer=None):
+    def __init__(self, model=MODEL, tokenizer=None, *, lora=True):
         self.model, self.tokenizer = model, tokenizer
         self.script = deque()
         self.requests = []
         self.adapters = {}
         self.hang_ups = 0
         self.probe_logprobs = ADAPTER_LOGPROBS
+        self.base_logprobs = BASE_LOGPROBS
         self.refuses_loads = False
+        self.healthy = True
+        self.on_load = lambda: None
         self.app = FastAPI()
-        self.app.get("/health")(lambda: Response())
+        self.app.get("/health")(lambda: Response(status_code=200 if self.healthy else 503))
         self.app.get("/v1/models")(self._models)
         self.app.post("/v1/chat/completions")(self._chat)
-        self.app.post("/v1/load_lora_adapter")(self._load)
-        self.app.post("/v1/unload_lora_adapter")(self._unload)
+        if lora:
+            self.app.post("/v1/load_lora_adapter")(self._load)
+            self.app.post("/v1/unload_lora_adapter")(self._unload)
 
     def will(self, *replies):
         self.script.extend(Say(reply) if isinstance(reply, str) else reply for reply in replies)
 
     async def _models(self):
-        return {"data": [{"id": self.model}, *({"id": name, "root": path} for name, path in self.adapters.items())]}
+        adapters = [{"id": name, "root": path, "parent": self.model} for name, path in list(self.adapters.items())]
+        return {"data": [{"id": self.model}, *adapters]}
 
-    async def _load(self, body: dict):
+    def _load(self, body: dict):
+        self.on_load()
         if self.refuses_loads or body["lora_name"] in self.adapters:
             return _error(400, "LoRA rank 32 is greater than max_lora_rank 16")
         self.adapters[body["lora_name"]] = body["lora_path"]
@@ -81,7 +87,8 @@ class ScriptedEngine:
         if body["model"] not in (self.model, *self.adapters):
             return _error(404, f"The model `{body['model']}` does not exist.")
         if body["messages"] == PROBE_MESSAGES:
-            top = [{"logprob": logprob} for logprob in self.probe_logprobs]
+            logprobs = self.base_logprobs if body["model"] == self.model else self.probe_logprobs
+            top = [{"logprob": logprob} for logprob in logprobs]
             return {"prompt_token_ids": [1], "choices": [{"logprobs": {"content": [{"top_logprobs": top}]}}]}
         self.requests.append(body)
         say = self.script.popleft() if self.script else Say("Done.")

@@ -42,15 +42,17 @@ KINDS = {
 }
 
 
-def build_model(folder, kind="llama", template=TEMPLATE):
+def build_model(folder, kind="llama", template=TEMPLATE, vocabulary=600, **shape):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=600, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(vocab_size=vocabulary, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(_CORPUS, trainer)
     backend.add_special_tokens([END, "<|turn|>"])
     backend.add_tokens(["<tool_call>", "</tool_call>"])
+    if "<think>" in template:
+        backend.add_tokens(["<think>", "</think>"])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, chat_template=template)
     tokenizer.save_pretrained(folder)
 
@@ -67,6 +69,7 @@ def build_model(folder, kind="llama", template=TEMPLATE):
         initializer_range=0.2,
         eos_token_id=tokenizer.eos_token_id,
         **KINDS[kind],
+        **shape,
     )
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder

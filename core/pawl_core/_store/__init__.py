@@ -1,25 +1,34 @@
-"""The store, where the gateway and the learner meet."""
+"""The store, where gateways and learners meet."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from pawl_core._store.database import Database
+from pawl_core._config import Config
+from pawl_core._store.database import CONTROL, Database
 from pawl_core._store.feedback import FeedbackLog
+from pawl_core._store.gateways import Gateways
 from pawl_core._store.interactions import InteractionLog
+from pawl_core._store.postgres import Postgres
 from pawl_core._store.ratings import Ratings
 from pawl_core._store.registry import Registry
 from pawl_core._store.runs import Runs
+from pawl_core._store.sqlite import Sqlite
 
 
 class Store:
     """Every method blocks, and may be called from any thread."""
 
-    def __init__(self, data_dir: str | Path) -> None:
-        database = Database(Path(data_dir))
-        self.interactions = InteractionLog(database)
-        self.feedback = FeedbackLog(database)
-        self.ratings = Ratings(database)
-        self.runs = Runs(database)
-        self.registry = Registry(database)
-        self.transaction = database.transaction
-        self.close = database.close
-        self.id_secret: bytes = database.rows("select value from settings where name = 'id_secret'")[0]["value"]
+    def __init__(self, config: Config) -> None:
+        self._db: Database = Postgres(config.store.url) if config.store.url else Sqlite(Path(config.data_dir))
+        self.interactions = InteractionLog(self._db)
+        self.feedback = FeedbackLog(self._db)
+        self.ratings = Ratings(self._db)
+        self.runs = Runs(self._db)
+        self.registry = Registry(self._db, config.engine.model)
+        self.gateways = Gateways(self._db)
+        self.close = self._db.close
+        self.id_secret: bytes = self._db.rows("select value from settings where name = 'id_secret'")[0]["value"]
+
+    def transaction(self) -> AbstractContextManager[None]:
+        """No version or run changes elsewhere while it lasts."""
+        return self._db.transaction(CONTROL)

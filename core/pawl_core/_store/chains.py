@@ -16,6 +16,7 @@ from pawl_core._records import Json
 from pawl_core._store.database import Database
 
 _TOKENS_PER_LINK = 64
+_HASHES_PER_QUERY = 500
 
 
 def pack(code: str, numbers: Sequence[float]) -> bytes:
@@ -26,33 +27,46 @@ def unpack(code: str, data: bytes) -> list[Any]:
     return [number for (number,) in struct.iter_unpack(f"<{code}", data)]
 
 
+class NewLinks:
+    """Collects an interaction's lists. Each method returns the tip by which its list is found again."""
+
+    def __init__(self) -> None:
+        self._links: dict[bytes, tuple[bytes | None, bytes]] = {}
+
+    def objects(self, objects: Sequence[Json]) -> bytes | None:
+        return self._chain([orjson.dumps(each) for each in objects])
+
+    def tokens(self, tokens: Sequence[int]) -> bytes | None:
+        starts = range(0, len(tokens), _TOKENS_PER_LINK)
+        return self._chain([pack("I", tokens[start : start + _TOKENS_PER_LINK]) for start in starts])
+
+    def save(self, db: Database) -> None:
+        hashes, stored = list(self._links), set()
+        for start in range(0, len(hashes), _HASHES_PER_QUERY):
+            some = hashes[start : start + _HASHES_PER_QUERY]
+            rows = db.rows(f"select hash from links where hash in ({', '.join('?' * len(some))})", some)
+            stored |= {row["hash"] for row in rows}
+        # In one order everywhere, so that two writers of the same links cannot deadlock.
+        missing = [(link, *self._links[link]) for link in sorted(self._links.keys() - stored)]
+        db.write_many("insert into links values (?, ?, ?) on conflict do nothing", missing)
+
+    def _chain(self, parts: list[bytes]) -> bytes | None:
+        tip: bytes | None = None
+        for data in parts:
+            previous, tip = tip, blake2b(data, digest_size=16, salt=tip or b"").digest()
+            self._links[tip] = (previous, data)
+        return tip
+
+
 class Chains:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def put_objects(self, objects: Sequence[Json]) -> bytes | None:
-        return self._put([orjson.dumps(each) for each in objects])
-
     def get_objects(self, tip: bytes | None) -> list[Json]:
         return [orjson.loads(link) for link in self._get(tip)]
 
-    def put_tokens(self, tokens: Sequence[int]) -> bytes | None:
-        starts = range(0, len(tokens), _TOKENS_PER_LINK)
-        return self._put([pack("I", tokens[start : start + _TOKENS_PER_LINK]) for start in starts])
-
     def get_tokens(self, tip: bytes | None) -> list[int]:
         return unpack("I", b"".join(self._get(tip)))
-
-    def _put(self, parts: list[bytes]) -> bytes | None:
-        links = []
-        tip: bytes | None = None
-        for data in parts:
-            previous, tip = tip, blake2b(data, digest_size=16, salt=tip or b"").digest()
-            links.append((tip, previous, data))
-        for link in reversed(links):
-            if not self._db.write("insert into links values (?, ?, ?) on conflict do nothing", link):
-                break  # This link is stored, and so are all before it.
-        return tip
 
     def _get(self, tip: bytes | None) -> list[bytes]:
         sql = """

@@ -5,9 +5,9 @@ from dataclasses import fields
 import orjson
 
 from pawl_core._records import Feedback
-from pawl_core._store.database import Database, decoded
+from pawl_core._store.database import Database, decoded, quoted
 
-_COLUMNS = ", ".join(field.name for field in fields(Feedback))
+_COLUMNS = quoted(field.name for field in fields(Feedback))
 
 
 class FeedbackLog:
@@ -20,7 +20,14 @@ class FeedbackLog:
         The interaction need not be logged yet: a reply can be rated while it streams.
         """
         row = vars(feedback) | {"correction": orjson.dumps(feedback.correction).decode()}
-        self._db.write(f"insert or replace into feedback ({_COLUMNS}) values ({', '.join(f':{c}' for c in row)})", row)
+        # Under the lock, one interaction's feedback is committed in the order of its serial numbers.
+        with self._db.transaction(feedback.interaction):
+            self._db.write(
+                """delete from feedback where interaction = :interaction and target = :target and part = :part
+                and key = :key and coalesce("user", '') = coalesce(:user, '') and source = :source""",
+                row,
+            )
+            self._db.insert("feedback", row)
 
     def of(self, interaction_id: str) -> list[Feedback]:
         rows = self._db.rows(f"select {_COLUMNS} from feedback where interaction = ? order by serial", [interaction_id])

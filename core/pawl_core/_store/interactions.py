@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import orjson
 
 from pawl_core._records import Interaction, Json, Step, ToolResult, transcript
-from pawl_core._store.chains import Chains, pack, unpack
+from pawl_core._store.chains import Chains, NewLinks, pack, unpack
 from pawl_core._store.database import Database, decoded
 
 
@@ -18,6 +18,8 @@ class Match:
     conversation: str
     # Every message behind that reply, the server's tool steps included.
     transcript: list[Json]
+    # Where the conversation is likely to be cached.
+    replica: str | None
 
 
 class InteractionLog:
@@ -26,19 +28,18 @@ class InteractionLog:
         self._chains = Chains(db)
 
     def add(self, interaction: Interaction) -> None:
-        with self._db.transaction():
-            row = vars(interaction) | {"messages": self._chains.put_objects(interaction.messages)}
-            del row["steps"]
+        """It takes its idempotency key over from any interaction that has it."""
+        links, key = NewLinks(), interaction.idempotency_key
+        row = vars(interaction) | {"messages": links.objects(interaction.messages)}
+        del row["steps"]
+        steps = [_step_row(step, links) for step in interaction.steps]
+        with self._db.transaction(key):
+            links.save(self._db)
+            if key:
+                self._db.write("update interactions set idempotency_key = null where idempotency_key = ?", [key])
             self._db.insert("interactions", row)
-            for number, step in enumerate(interaction.steps):
-                packed = {
-                    "messages": self._chains.put_objects(step.messages),
-                    "tools": self._chains.put_objects(step.tools),
-                    "prompt_token_ids": self._chains.put_tokens(step.prompt_token_ids),
-                    "token_ids": pack("I", step.token_ids),
-                    "logprobs": pack("f", step.logprobs),
-                }
-                self._db.insert("steps", {"interaction": interaction.id, "number": number} | vars(step) | packed)
+            for number, step in enumerate(steps):
+                self._db.insert("steps", {"interaction": interaction.id, "number": number} | step)
 
     def get(self, interaction_id: str) -> Interaction | None:
         return self._one("id", interaction_id)
@@ -48,7 +49,7 @@ class InteractionLog:
 
     def newest(self, agent: str | None, before: str | None, limit: int) -> list[Json]:
         sql = f"""
-            select id, created, agent, version, key, user, conversation, parent, status, finish_reason, reply
+            select id, created, agent, version, key, "user", conversation, parent, status, finish_reason, reply
             from interactions where {"agent = :agent" if agent else "true"} and {"id < :before" if before else "true"}
             order by id desc limit :limit
         """
@@ -62,16 +63,18 @@ class InteractionLog:
                 "select id, conversation from interactions where fingerprint = ? limit 2", [fingerprint]
             )
             if len(rows) == 1:
-                found[fingerprint] = Match(**rows[0], transcript=self._transcript(rows[0]["id"]))
+                found[fingerprint] = self._match(rows[0])
         return found
 
-    def _transcript(self, interaction_id: str) -> list[Json]:
-        sql = "select content, tool_calls, tool_results from steps where interaction = ? order by number"
-        return [
+    def _match(self, row: Json) -> Match:
+        sql = "select content, tool_calls, tool_results, replica from steps where interaction = ? order by number"
+        steps = self._db.rows(sql, [row["id"]])
+        messages = [
             message
-            for row in self._db.rows(sql, [interaction_id])
-            for message in transcript(row["content"], orjson.loads(row["tool_calls"]), _results(row))
+            for step in steps
+            for message in transcript(step["content"], orjson.loads(step["tool_calls"]), _results(step))
         ]
+        return Match(**row, transcript=messages, replica=steps[-1]["replica"] if steps else None)
 
     def _one(self, column: str, value: str) -> Interaction | None:
         for row in self._db.rows(f"select * from interactions where {column} = ?", [value]):
@@ -92,6 +95,16 @@ class InteractionLog:
             "tool_results": _results(row),
         }
         return Step(**decoded(row, "sampling", "usage", "tool_calls") | unpacked)
+
+
+def _step_row(step: Step, links: NewLinks) -> Json:
+    return vars(step) | {
+        "messages": links.objects(step.messages),
+        "tools": links.objects(step.tools),
+        "prompt_token_ids": links.tokens(step.prompt_token_ids),
+        "token_ids": pack("I", step.token_ids),
+        "logprobs": pack("f", step.logprobs),
+    }
 
 
 def _results(step_row: Json) -> list[ToolResult]:

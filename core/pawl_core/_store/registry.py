@@ -8,7 +8,7 @@ import orjson
 
 from pawl_core._errors import ApiError
 from pawl_core._records import BASE, Json, Probe, Version, VersionState
-from pawl_core._store.database import Database, decoded
+from pawl_core._store.database import CONTROL, Database, decoded
 
 
 @dataclass(frozen=True)
@@ -19,15 +19,20 @@ class Line:
     # What the next run starts from: the newest version, unless the operator has chosen another since.
     head: str = BASE
     versions_made: int = 0
+    # The model that the agent's ratings have been taught to.
+    base_model: str | None = None
 
 
 class Registry:
-    def __init__(self, db: Database) -> None:
+    """Seen from one base model. Another model's version is never live or a head here: `base` stands in for it."""
+
+    def __init__(self, db: Database, base_model: str) -> None:
         self._db = db
+        self._base_model = base_model
 
     def line(self, agent: str) -> Line:
-        rows = self._db.rows("select * from agents where name = ?", [agent])
-        return Line(**rows[0]) if rows else Line(agent)
+        line = self._stored_line(agent)
+        return replace(line, live=self._or_base(agent, line.live), head=self._or_base(agent, line.head))
 
     def version(self, agent: str, name: str) -> Version | None:
         return next(iter(self._find("agent = ? and name = ?", agent, name)), None)
@@ -36,7 +41,7 @@ class Registry:
         return self._find("agent = ?", agent)
 
     def in_traffic(self) -> list[Version]:
-        """The live and staged versions of all agents."""
+        """The live and staged versions of all agents, on any base model."""
         return self._find("state in ('live', 'staged')")
 
     def trained_on(self, agent: str, name: str) -> list[str]:
@@ -44,21 +49,30 @@ class Registry:
         return [row["interaction"] for row in rows]
 
     def set_revision(self, agent: str, revision: str, definition: Json) -> None:
-        with self._db.transaction():
+        with self._db.transaction(CONTROL):
             self._db.write(
-                "insert or ignore into revisions values (?, ?)", [revision, orjson.dumps(definition).decode()]
+                "insert into revisions values (?, ?) on conflict do nothing",
+                [revision, orjson.dumps(definition).decode()],
             )
             self._update(agent, revision=revision)
 
+    def adopt_base_model(self, agent: str) -> bool:
+        """Returns whether the agent's ratings were last taught to another model."""
+        with self._db.transaction(CONTROL):
+            line = self._stored_line(agent)
+            head = self.version(agent, line.head)
+            self._update(agent, base_model=self._base_model)
+        return (line.base_model or (head and head.base_model) or self._base_model) != self._base_model
+
     def reserve_name(self, agent: str) -> str:
-        with self._db.transaction():
+        with self._db.transaction(CONTROL):
             number = self.line(agent).versions_made + 1
             self._update(agent, versions_made=number)
         return f"v{number}"
 
     def publish(self, version: Version, trained_on: Iterable[str], *, expected_head: str) -> Version:
         """Adds a candidate or a staged version, and returns it as stored."""
-        with self._db.transaction():
+        with self._db.transaction(CONTROL):
             if self.line(version.agent).head == expected_head:
                 self._update(version.agent, head=version.name)
             else:
@@ -67,19 +81,19 @@ class Registry:
             if version.state is VersionState.STAGED:
                 self._unstage(version.agent, f"{version.name} was trained before this one was served")
             self._db.insert("versions", vars(version))
-            for interaction in trained_on:
-                self._db.write("insert into trained_on values (?, ?, ?)", [version.agent, version.name, interaction])
+            rows = [(version.agent, version.name, interaction) for interaction in trained_on]
+            self._db.write_many("insert into trained_on values (?, ?, ?)", rows)
         return version
 
     def confirm(self, staged: Version) -> None:
         """An engine has reproduced this version's probe."""
-        with self._db.transaction():
+        with self._db.transaction(CONTROL):
             if self._still_staged(staged):
                 self._go_live(staged.agent, staged.name, VersionState.RETIRED, f"replaced by {staged.name}")
 
     def refuse(self, staged: Version, reason: str) -> None:
         """An engine cannot serve this version. Its ratings become new again, so that nothing taught is lost."""
-        with self._db.transaction():
+        with self._db.transaction(CONTROL):
             if not self._still_staged(staged):
                 return
             self._set_state(staged.agent, staged.name, VersionState.REFUSED, reason)
@@ -93,14 +107,14 @@ class Registry:
         live = self.version(agent, self.line(agent).live)
         if live is None:
             raise ApiError(409, f"{agent} serves the base model; there is nothing to roll back.")
-        return live.replaced or BASE
+        return self._or_base(agent, live.replaced or BASE)
 
     def choose(self, agent: str, name: str, *, rollback: bool) -> None:
         """The operator makes a proven version live. Learning goes on from it."""
-        with self._db.transaction():
+        with self._db.transaction(CONTROL):
             self._unstage(agent, f"the operator chose {name} instead")
             self._update(agent, head=name)
-            if self.line(agent).live == name:
+            if self._stored_line(agent).live == name:
                 return
             if rollback:
                 self._go_live(agent, name, VersionState.ROLLED_BACK, f"the operator rolled back to {name}")
@@ -108,7 +122,7 @@ class Registry:
                 self._go_live(agent, name, VersionState.RETIRED, f"the operator promoted {name}")
 
     def _go_live(self, agent: str, name: str, old_state: VersionState, reason: str) -> None:
-        old = self.line(agent).live
+        old = self._stored_line(agent).live
         self._set_state(agent, old, old_state, reason)
         self._set_state(agent, name, VersionState.LIVE, None)
         self._update(agent, live=name)
@@ -128,9 +142,16 @@ class Registry:
             "update versions set state = ?, reason = ? where agent = ? and name = ?", [state, reason, agent, name]
         )
 
+    def _stored_line(self, agent: str) -> Line:
+        rows = self._db.rows("select * from agents where name = ?", [agent])
+        return Line(**rows[0]) if rows else Line(agent)
+
+    def _or_base(self, agent: str, name: str) -> str:
+        version = self.version(agent, name)
+        return name if version and version.base_model == self._base_model else BASE
+
     def _update(self, agent: str, **changes: Any) -> None:
-        line = vars(replace(self.line(agent), **changes))
-        self._db.write("insert or replace into agents values (:name, :revision, :live, :head, :versions_made)", line)
+        self._db.insert("agents", vars(replace(self._stored_line(agent), **changes)), replacing="name")
 
     def _find(self, condition: str, *parameters: str) -> list[Version]:
         rows = self._db.rows(f"select * from versions where {condition} order by created", parameters)

@@ -1,21 +1,41 @@
-"""The job table: the gateway asks for runs, and the learner takes them."""
+"""The job table: gateways ask for runs, and learners take them under a lease."""
 
 import secrets
 import time
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Literal
 
 import orjson
 
+from pawl_core._errors import PawlError
 from pawl_core._records import Json, Run
-from pawl_core._store.database import Database, decoded
+from pawl_core._store.database import CONTROL, Database, decoded
 
 # A run whose version is still waiting for its proof has not had its effect on traffic, so it is not done.
 _SELECT = """
-    select id, runs.agent, iif(state = 'staged' and status = 'done', 'running', status) as status, trigger,
-        runs.created, finished, version, metrics,
-        iif(state = 'staged', 'it goes live once a gateway has proved it on the engine', runs.reason) as reason
+    select id, runs.agent, trigger, runs.created, finished, version, metrics,
+        case when state = 'staged' and status = 'done' then 'running' else status end as status,
+        case when state = 'staged' then 'it goes live once a gateway has proved it on the engine'
+            else runs.reason end as reason
     from runs left join versions on (versions.agent, name) = (runs.agent, version)
 """
+_UNFINISHED = "select id, agent, status, held_until from runs where status in ('queued', 'running') order by created"
+_HELD = "id = :run and holder = :holder and status = 'running' and held_until > :now"
+
+
+class LeaseLostError(PawlError):
+    def __init__(self) -> None:
+        super().__init__("this learner's lease on the run lapsed, so its work is dropped and the run starts again")
+
+
+@dataclass(frozen=True)
+class Lease:
+    """The sole right to train an agent, until the run ends or its learner falls silent for `seconds`."""
+
+    run: Run
+    holder: str
+    seconds: float
 
 
 class Runs:
@@ -24,35 +44,49 @@ class Runs:
 
     def request(self, agent: str, trigger: Literal["request", "schedule"]) -> Run:
         """A run that is still queued will see the same ratings, so it serves for this request too."""
-        with self._db.transaction():
+        with self._db.transaction(CONTROL):
             if queued := self._find("status = 'queued' and runs.agent = ?", agent):
                 return queued[0]
             run = Run(f"run_{secrets.token_hex(12)}", agent, "queued", trigger, time.time())
             self._db.insert("runs", vars(run))
         return run
 
-    def take(self) -> Run | None:
-        for run in self._find("status = 'queued' order by runs.created limit 1"):
-            self._db.write("update runs set status = 'running' where id = ?", [run.id])
-            return self.get(run.id)
-        return None
+    def take(self, agents: Collection[str], seconds: float) -> Lease | None:
+        """A run changes nothing until the one transaction that ends it, so a lapsed one can simply start again."""
+        if not self._next_free(agents):
+            return None  # Idle learners look often, and need no lock to find nothing.
+        with self._db.transaction(CONTROL):
+            if not (run_id := self._next_free(agents)):
+                return None
+            holder = secrets.token_hex(8)
+            self._db.write(
+                "update runs set status = 'running', holder = ?, held_until = ? where id = ?",
+                [holder, self._db.now() + seconds, run_id],
+            )
+            return Lease(self._find("id = ?", run_id)[0], holder, seconds)
 
-    def requeue_interrupted(self) -> None:
-        """A run changes nothing until the one transaction that finishes it, so it can simply start again."""
-        self._db.write("update runs set status = 'queued' where status = 'running'")
+    def renew(self, lease: Lease) -> None:
+        self._update_held(lease, "held_until = :now + :seconds", {"seconds": lease.seconds})
+
+    def release(self, lease: Lease) -> None:
+        """Lets the next learner start an unfinished run at once."""
+        sql = "update runs set status = 'queued' where id = ? and holder = ? and status = 'running'"
+        self._db.write(sql, [lease.run.id, lease.holder])
 
     def finish(
         self,
-        run_id: str,
+        lease: Lease,
         status: Literal["done", "skipped", "failed"],
         *,
         version: str | None = None,
         reason: str | None = None,
         metrics: Json | None = None,
     ) -> None:
-        self._db.write(
-            "update runs set status = ?, finished = ?, version = ?, reason = ?, metrics = ? where id = ?",
-            [status, time.time(), version, reason, orjson.dumps(metrics or {}).decode(), run_id],
+        """Raises LeaseLostError, and so undoes the transaction around it, unless the lease still holds."""
+        self._update_held(
+            lease,
+            "status = :status, finished = :now, version = :version, reason = :reason, metrics = :metrics",
+            {"status": status, "version": version, "reason": reason, "metrics": orjson.dumps(metrics or {}).decode()},
         )
 
     def get(self, run_id: str) -> Run | None:
@@ -60,6 +94,21 @@ class Runs:
 
     def newest(self, agent: str, limit: int) -> list[Run]:
         return self._find("runs.agent = ? order by runs.created desc limit ?", agent, limit)
+
+    def unfinished(self, agents: Collection[str]) -> list[str]:
+        return [run["id"] for run in self._db.rows(_UNFINISHED) if run["agent"] in agents]
+
+    def _next_free(self, agents: Collection[str]) -> str | None:
+        runs = self._db.rows(_UNFINISHED)
+        now = self._db.now()
+        taken = {run["agent"] for run in runs if run["status"] == "running" and run["held_until"] > now}
+        return next((run["id"] for run in runs if run["agent"] in agents and run["agent"] not in taken), None)
+
+    def _update_held(self, lease: Lease, changes: str, values: Json) -> None:
+        with self._db.transaction(CONTROL):
+            held = {"run": lease.run.id, "holder": lease.holder, "now": self._db.now()}
+            if not self._db.write(f"update runs set {changes} where {_HELD}", held | values):
+                raise LeaseLostError
 
     def _find(self, condition: str, *parameters: str | int) -> list[Run]:
         return [Run(**decoded(row, "metrics")) for row in self._db.rows(f"{_SELECT} where {condition}", parameters)]

@@ -1,4 +1,4 @@
-"""The schema. A released migration is never edited: add another after it."""
+"""The schema on SQLite. A released migration is never edited: add another after it, and its twin for Postgres."""
 
 import secrets
 
@@ -87,3 +87,19 @@ def m001_first_tables(db: Database) -> None:
     for statement in statements.split(";"):
         db.execute(statement)
     db.execute("insert into settings values ('id_secret', ?)", [secrets.token_bytes(32)])
+
+
+@_migrations()
+def m002_several_machines(db: Database) -> None:
+    statements = """
+        alter table steps add column replica text;
+
+        alter table agents add column base_model text;
+
+        alter table runs add column holder text;
+        alter table runs add column held_until real not null default 0;
+
+        create table gateways (id text primary key, joined real not null, expires real not null, presence text not null)
+    """
+    for statement in statements.split(";"):
+        db.execute(statement)

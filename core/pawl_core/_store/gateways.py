@@ -1,0 +1,44 @@
+"""The gateways that are running, and what each must know of the others."""
+
+from dataclasses import dataclass
+
+import orjson
+
+from pawl_core._store.database import Database
+
+
+@dataclass(frozen=True)
+class Presence:
+    id: str
+    # Gateways with the same model, replicas and agents form a pool. Its oldest member loads and unloads adapters.
+    pool: str
+    # By agent: the adapter that new requests get.
+    live: dict[str, str]
+    # Adapters with requests under way, and when adapters were last asked for.
+    busy: list[str]
+    last_used: dict[str, float]
+    # By replica: the adapters whose probes this gateway has seen it reproduce.
+    proven: dict[str, list[str]]
+
+
+class Gateways:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def announce(self, presence: Presence, seconds: float) -> None:
+        """A gateway that stays silent for `seconds` is taken to be gone, and joins again as the youngest."""
+        now = self._db.now()
+        self._db.write("delete from gateways where expires <= ?", [now])
+        self._db.write(
+            """insert into gateways values (?, ?, ?, ?)
+            on conflict (id) do update set expires = excluded.expires, presence = excluded.presence""",
+            [presence.id, now, now + seconds, orjson.dumps(presence).decode()],
+        )
+
+    def present(self) -> list[Presence]:
+        """The oldest first."""
+        rows = self._db.rows("select presence from gateways where expires > ? order by joined, id", [self._db.now()])
+        return [Presence(**orjson.loads(row["presence"])) for row in rows]
+
+    def leave(self, gateway_id: str) -> None:
+        self._db.write("delete from gateways where id = ?", [gateway_id])

@@ -1,0 +1,31 @@
+"""Stores and records, for tests that need no gateway."""
+
+from contextlib import closing
+
+from pawl_core._config import Config
+from pawl_core._records import Feedback, Interaction, Probe, Version, VersionState
+from pawl_core._store import Store
+
+
+def opened(folder, url="", model="m"):
+    return closing(Store(Config(data_dir=str(folder), store={"url": url}, engine={"model": model})))
+
+
+def interaction(name, *steps):
+    return Interaction(name, 0.0, "a", "base", "r", "anonymous", None, name, steps=list(steps))
+
+
+def opinion(name, user=None, **fields):
+    return Feedback(name, "anonymous", user, 0.0, **fields)
+
+
+def trained(store, *interactions, state=VersionState.STAGED):
+    """Does what a run does to the store, and returns its version."""
+    store.runs.request("a", "request")
+    lease, head, name = store.runs.take(["a"], 60), store.registry.line("a").head, store.registry.reserve_name("a")
+    version = Version("a", name, head, state, f"a-{name}", "m", "r", "", {}, Probe([], [], [], []), lease.run.id, 0.0)
+    with store.transaction():
+        store.registry.publish(version, interactions, expected_head=head)
+        store.ratings.settle(lease.run.id, store.ratings.new("a", 100), {}, set(interactions))
+        store.runs.finish(lease, "done", version=name)
+    return version
