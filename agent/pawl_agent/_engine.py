@@ -3,25 +3,36 @@
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cached_property
+from urllib.parse import urlsplit
 
 import aiohttp
 import orjson
 
+from pawl_core._config import ENGINE_KEY, engine_key
 from pawl_core._errors import ApiError, first_line
 from pawl_core._records import Json
 
+# vLLM fills what a request leaves out from the model's generation_config.json, and the log would not show it.
+NEUTRAL_SAMPLING: Json = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "repetition_penalty": 1.0,
+}
+
 _QUICK = aiohttp.ClientTimeout(total=5)
-_LOADING = aiohttp.ClientTimeout(total=120)
-# A reply may queue and generate for any length of time; its client decides when to give up.
-_GENERATING = aiohttp.ClientTimeout(sock_connect=5)
+# The caller sets the deadline.
+_SLOW = aiohttp.ClientTimeout(sock_connect=5)
 # A stream's first event holds the whole prompt's token ids.
 _MAX_EVENT_BYTES = 2**24
 
 
 class EngineUnreachableError(ApiError):
-    def __init__(self, cause: str) -> None:
-        message = f"The engine is not answering ({cause}). Start it with `pawl engine`, or check engine.urls."
-        super().__init__(503, message, code="engine_unavailable")
+    def __init__(self, message: str, status: int = 503) -> None:
+        super().__init__(status, message, code="engine_unavailable")
 
 
 class EngineRefusalError(ApiError):
@@ -37,21 +48,37 @@ class EngineRefusalError(ApiError):
         self.cause = message
         if status in (400, 413, 422):
             super().__init__(400, message, code=code if isinstance(code, str) else None, param=param)
+        elif status == 401:
+            # Not in its own words, which might quote the key.
+            super().__init__(502, f"The engine answered 401. Set {ENGINE_KEY} to its key (vLLM's --api-key).")
         else:
-            hint = " Check engine.model and engine.urls." if status == 404 else ""
+            hint = " Check engine.model, vLLM's --served-model-name and engine.urls." if status == 404 else ""
             super().__init__(429 if status == 429 else 502, f"The engine answered {status}: {message}{hint}")
+
+
+def model_problem(engine: str, models: list[Json], wanted: str) -> str | None:
+    if wanted in {model["id"] for model in models}:
+        return None
+    served = ", ".join(model["id"] for model in models if not model.get("parent")) or "no model"
+    return (
+        f"The engine at {engine} serves {served}, and engine.model is {wanted}. "
+        "Change engine.model, or vLLM's --model or --served-model-name."
+    )
 
 
 class EngineClient:
     def __init__(self, url: str) -> None:
         self._url = url
+        parts = urlsplit(url)
+        self.name = parts.netloc.rpartition("@")[2] + parts.path
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
         """Made on first use, because it needs the running event loop."""
+        key = engine_key()
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),  # vLLM closes idle connections after 5 s.
-            headers={"content-type": "application/json"},
+            headers={"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {}),
             read_bufsize=_MAX_EVENT_BYTES,
         )
 
@@ -59,27 +86,37 @@ class EngineClient:
         await self._session.close()
 
     async def check_health(self) -> None:
-        async with self._request("/health", None, _QUICK):
-            pass
+        try:
+            async with self._request("/health", None, _QUICK):
+                pass
+        except EngineRefusalError as refusal:
+            raise self._unreachable(f"its /health gave {refusal.engine_status}") from refusal
 
     async def models(self) -> list[Json]:
         async with self._request("/v1/models", None, _QUICK) as response:
-            return list(orjson.loads(await response.read())["data"])
+            match orjson.loads(await response.read()):
+                case {"data": list(models)}:
+                    return models
+        raise ApiError(502, f"The server at {self.name} lists no models. Check engine.urls.")
 
     async def load_adapter(self, name: str, path: str) -> None:
-        async with self._request("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path}, _LOADING):
+        async with self._request("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path}, _SLOW):
             pass
 
     async def unload_adapter(self, name: str) -> None:
         async with self._request("/v1/unload_lora_adapter", {"lora_name": name}, _QUICK):
             pass
 
+    async def complete(self, body: Json) -> Json:
+        async with self._request("/v1/chat/completions", body, _SLOW) as response:
+            return dict(orjson.loads(await response.read()))
+
     async def chat(self, body: Json) -> AsyncGenerator[Json]:
         """The chunks of a streamed reply, or a whole reply as one."""
-        async with self._request("/v1/chat/completions", body, _GENERATING) as response:
-            if not body.get("stream"):
-                yield orjson.loads(await response.read())
-                return
+        if not body.get("stream"):
+            yield await self.complete(body)
+            return
+        async with self._request("/v1/chat/completions", body, _SLOW) as response:
             async for line in response.content:
                 field, _, data = line.strip().partition(b":")
                 if field != b"data" or data.strip() == b"[DONE]":
@@ -100,6 +137,10 @@ class EngineClient:
                     raise EngineRefusalError(response.status, await response.read())
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise EngineUnreachableError(first_line(error)) from error
+            raise self._unreachable(first_line(error)) from error
         except orjson.JSONDecodeError as error:
             raise ApiError(502, "The engine's reply is not JSON. Check engine.urls.") from error
+
+    def _unreachable(self, cause: str) -> EngineUnreachableError:
+        advice = "Start it (`pawl engine`, or vLLM), or check engine.urls."
+        return EngineUnreachableError(f"The engine at {self.name} is not answering ({cause}). {advice}")

@@ -9,9 +9,12 @@ from functools import cached_property
 
 from pawl_agent._agents import Agent
 from pawl_agent._assembly import Delta, StepAssembler
+from pawl_agent._engine import NEUTRAL_SAMPLING
 from pawl_agent._hub import Hub, failure
-from pawl_agent._reconciler import Reconciler
+from pawl_agent._pool import Pool
+from pawl_agent._router import Router
 from pawl_core._chat import named_tool
+from pawl_core._config import EngineConfig
 from pawl_core._errors import ApiError
 from pawl_core._records import BASE, Json, Step, Version, transcript
 
@@ -26,6 +29,8 @@ class Turn:
     client_tools: list[Json]
     sampling: Json
     stream: bool
+    # The replica that served the conversation last.
+    replica: str | None = None
     steps: list[Step] = field(default_factory=list)
     content: str = ""
     client_calls: list[Json] = field(default_factory=list)
@@ -47,15 +52,16 @@ class Turn:
 
 
 class AgentLoop:
-    def __init__(self, base_model: str, reconciler: Reconciler, hub: Hub) -> None:
-        self._base_model = base_model
-        self._reconciler = reconciler
+    def __init__(self, engine: EngineConfig, router: Router, pool: Pool, hub: Hub) -> None:
+        self._engine = engine
+        self._router = router
+        self._pool = pool
         self._hub = hub
 
     async def run(self, turn: Turn) -> AsyncGenerator[Delta]:
         """Yields at least once, as soon as the engine has taken the request."""
         messages = turn.agent.with_system_prompt(turn.messages)
-        async with self._reconciler.lease(turn.version):
+        with self._router.lease(turn.version):
             while turn.finish_reason is None:
                 step = self._new_step(turn, messages)
                 turn.steps.append(step)
@@ -88,7 +94,7 @@ class AgentLoop:
     def _new_step(self, turn: Turn, messages: list[Json]) -> Step:
         served = [tool.definition for name, tool in turn.agent.tools.items() if name not in turn.client_tool_names]
         tools = served + turn.client_tools
-        sampling = turn.agent.sampling_defaults | turn.sampling
+        sampling = NEUTRAL_SAMPLING | turn.agent.sampling_defaults | turn.sampling
         if turn.tokens_left:
             sampling["max_tokens"] = turn.tokens_left
 
@@ -104,15 +110,15 @@ class AgentLoop:
                 key: value for key, value in sampling.items() if key not in ("tool_choice", "parallel_tool_calls")
             }
 
-        formatted = sampling.get("response_format", {"type": "text"}) != {"type": "text"}
         return Step(
-            base_model=self._base_model,
+            base_model=self._engine.model,
             version=turn.version_name,
             revision=turn.agent.revision,
             sampling=sampling,
             messages=messages,
             tools=tools,
-            constrained=forced or formatted or "structured_outputs" in sampling,
+            constrained=forced or _may_apply_grammar(sampling, tools),
+            logprobs_mode=self._engine.logprobs_mode,
         )
 
     async def _generate(self, turn: Turn, step: Step) -> AsyncGenerator[Delta]:
@@ -122,8 +128,9 @@ class AgentLoop:
         if turn.stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         assembler = StepAssembler(step)
-        async with aclosing(self._reconciler.chat(turn.version, body)) as chunks:
-            async for chunk in chunks:
+        async with aclosing(self._pool.chat(turn.version, body, turn.replica)) as chunks:
+            async for replica, chunk in chunks:
+                step.replica = turn.replica = replica
                 delta = assembler.add(chunk)
                 begins_text = delta.content and delta.content == step.content
                 yield replace(delta, content=_paragraph(turn, delta.content)) if begins_text else delta
@@ -140,6 +147,14 @@ class AgentLoop:
             except asyncio.CancelledError:
                 step.tool_results.append(failure(call, "cancelled; the tool may still have run", started))
                 raise
+
+
+def _may_apply_grammar(sampling: Json, tools: list[Json]) -> bool:
+    """Under a grammar, even raw logprobs are renormalised. Some of vLLM's parsers apply one to unforced calls too."""
+    if sampling.get("response_format", {"type": "text"}) != {"type": "text"} or "structured_outputs" in sampling:
+        return True
+    strict = any(tool["function"].get("strict") for tool in tools) or sampling.get("parallel_tool_calls") is False
+    return strict and sampling.get("tool_choice") != "none"
 
 
 def _paragraph(turn: Turn, text: str) -> str:

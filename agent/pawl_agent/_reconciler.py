@@ -1,128 +1,88 @@
-"""Keeps the engine's adapters as the registry wants them, and says which version answers a request."""
+"""Keeps each replica's adapters as the registry wants them. In a pool of gateways, only the oldest does this."""
 
 import asyncio
 import logging
-from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 
-from pawl_agent._engine import EngineClient, EngineRefusalError
-from pawl_agent._proof import UnservableError, prove
-from pawl_core._config import Config
-from pawl_core._errors import ApiError
-from pawl_core._records import BASE, Json, Version, VersionState
+from pawl_agent._engine import EngineUnreachableError
+from pawl_agent._pool import Pool
+from pawl_agent._proof import UnservableError
+from pawl_agent._replica import Replica
+from pawl_agent._router import Router
+from pawl_core._records import Version
 from pawl_core._store.registry import Registry
 
 log = logging.getLogger(__name__)
 
-# Adapters kept loaded besides those live or in use: the latest used, such as the target of a rollback.
+# Where there is room, the latest used adapters that are not live stay loaded too, such as the target of a rollback.
 SPARE_ADAPTERS = 2
 
 
 class Reconciler:
-    def __init__(self, config: Config, registry: Registry, engine: EngineClient) -> None:
-        self._config = config
+    def __init__(self, registry: Registry, router: Router, pool: Pool, slots: int) -> None:
         self._registry = registry
-        self._engine = engine
-        self._live: dict[str, Version] = {}
-        # Adapters that the engine has and has proved, least recently used first.
-        self._proven: dict[str, None] = {}
-        self._users: Counter[str] = Counter()
-        self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._routing = asyncio.Lock()
-
-    async def find(self, agent: str, name: str) -> Version | None:
-        """None is the base model."""
-        if name == BASE:
-            return None
-        version = await asyncio.to_thread(self._registry.version, agent, name)
-        if version is None:
-            raise ApiError(404, f"The agent {agent} has no version {name!r}.", code="model_not_found")
-        if version.base_model != self._config.engine.model:
-            raise ApiError(400, f"{agent}@{name} was trained on {version.base_model}, which is not engine.model.")
-        return version
-
-    def live(self, agent: str) -> Version | None:
-        return self._live.get(agent)
-
-    @asynccontextmanager
-    async def lease(self, version: Version | None) -> AsyncIterator[None]:
-        """Keeps a version loaded, from an interaction's first step to its last."""
-        if version is None:
-            yield
-            return
-        self._users[version.adapter] += 1
-        try:
-            await self._load(version)
-            yield
-        finally:
-            self._users[version.adapter] -= 1
-
-    async def chat(self, version: Version | None, body: Json) -> AsyncGenerator[Json]:
-        """Asks a leased version, loading it again if the engine has restarted and forgotten it."""
-        body = body | {"model": version.adapter if version else self._config.engine.model}
-        for may_reload in (True, False):
-            try:
-                async with aclosing(self._engine.chat(body)) as chunks:
-                    async for chunk in chunks:
-                        yield chunk
-                return
-            except EngineRefusalError as refusal:
-                if not (version and may_reload and refusal.engine_status == 404):
-                    raise
-                self._proven.pop(version.adapter, None)
-                await self._load(version)
-
-    async def route(self) -> list[Version]:
-        """Sends new requests to the registry's live versions. Returns those and the staged ones."""
-        async with self._routing:
-            versions = await asyncio.to_thread(self._registry.in_traffic)
-            versions = [version for version in versions if version.agent in self._config.agents]
-            usable = [version for version in versions if version.base_model == self._config.engine.model]
-            self._live = {version.agent: version for version in usable if version.state is VersionState.LIVE}
-        for agent in {version.agent for version in versions if version not in usable} - {v.agent for v in usable}:
-            log.warning("engine.model has changed, so %s starts again from base", agent)
-            await asyncio.to_thread(self._registry.choose, agent, BASE, rollback=False)
-        return usable
+        self._router = router
+        self._pool = pool
+        self._slots = slots
 
     async def sync(self) -> None:
-        versions = await self.route()
-        if not (versions or self._proven):
+        if not self._router.leads:
             return
-        await self._drop_unwanted({version.adapter for version in versions})
-        for version in versions:
-            try:
-                async with self.lease(version):
-                    if version.state is VersionState.STAGED:
-                        await asyncio.to_thread(self._registry.confirm, version)
-                        await self.route()
-                        log.info("%s@%s is live", version.agent, version.name)
-            except UnservableError as error:
-                if version.state is VersionState.STAGED:
+        for version in self._router.staged:
+            await self._roll_out(version)
+        for replica in self._pool.replicas:
+            if replica.problem is None:
+                with suppress(EngineUnreachableError):
+                    await self._tidy(replica)
+
+    async def _roll_out(self, version: Version) -> None:
+        """One replica at a time, so that the others serve at full speed meanwhile."""
+        proved, refusal = False, None
+        with self._router.lease(version):
+            for replica in [each for each in self._pool.replicas if each.answers]:
+                try:
+                    await replica.prepare(version)
+                    proved = True
+                except UnservableError as error:
                     log.warning("%s", error)
-                    await asyncio.to_thread(self._registry.refuse, version, str(error))
+                    refusal = error
+                except EngineUnreachableError:
+                    continue  # It gets the version when it is back.
+            if proved:
+                await self._router.refresh()
+                await asyncio.to_thread(self._registry.confirm, version)
+                log.info("%s@%s is live", version.agent, version.name)
+            elif refusal:
+                await asyncio.to_thread(self._registry.refuse, version, str(refusal))
+            await self._router.refresh()
 
-    async def _load(self, version: Version) -> None:
-        adapter = version.adapter
-        if adapter not in self._proven:
-            async with self._changing[adapter]:
-                if adapter not in self._proven:
-                    await prove(self._engine, version, self._config.adapter_path(adapter))
-        self._proven.pop(adapter, None)
-        self._proven[adapter] = None
+    async def _tidy(self, replica: Replica) -> None:
+        for adapter in list(replica.loaded):
+            # Asked anew each time, since requests may have begun meanwhile.
+            if adapter not in self._wanted() and adapter not in self._in_use():
+                await replica.unload(adapter)
+        wanted = self._wanted()
+        for version in list(self._router.live.values()):
+            if version.adapter in wanted and not replica.lately_failed(version.adapter):
+                try:
+                    await replica.prepare(version)
+                except UnservableError as error:
+                    log.warning("%s", error)
 
-    async def _drop_unwanted(self, wanted: set[str]) -> None:
-        models = await self._engine.models()
-        for forgotten in self._proven.keys() - {model["id"] for model in models}:
-            del self._proven[forgotten]
-        # By path too, so that what an earlier gateway left behind goes, and nobody else's adapters do.
-        folder = self._config.adapter_path("")
-        loaded = {*self._proven, *(model["id"] for model in models if Path(model.get("root") or "").parent == folder)}
-        spare = [adapter for adapter in self._proven if adapter not in wanted][-SPARE_ADAPTERS:]
-        for adapter in loaded - wanted - set(spare):
-            async with self._changing[adapter]:
-                if not self._users[adapter]:
-                    self._proven.pop(adapter, None)
-                    with suppress(EngineRefusalError):
-                        await self._engine.unload_adapter(adapter)
+    def _wanted(self) -> list[str]:
+        """What fits in the slots. A live version that does not is loaded when a request asks for it."""
+        last_used: dict[str, float] = {}
+        for gateway in (self._router.presence(), *self._router.others):
+            for adapter, at in gateway.last_used.items():
+                last_used[adapter] = max(at, last_used.get(adapter, 0))
+        live = [version.adapter for version in self._router.live.values()]
+        live.sort(key=lambda adapter: -last_used.get(adapter, 0))
+        spare = sorted(last_used.keys() - live, key=lambda adapter: -last_used[adapter])
+        return (live + spare[:SPARE_ADAPTERS])[: self._slots]
+
+    def _in_use(self) -> set[str]:
+        router = self._router
+        adapters = {version.adapter for version in router.staged} | set(router.presence().busy)
+        for other in router.others:
+            adapters.update(other.busy, other.live.values() if other.pool != router.pool_id else ())
+        return adapters

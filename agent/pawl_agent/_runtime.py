@@ -2,44 +2,58 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 
 from pawl_agent._agents import Agent
-from pawl_agent._engine import EngineClient
 from pawl_agent._hub import Hub
 from pawl_agent._loop import AgentLoop
+from pawl_agent._pool import Pool
 from pawl_agent._reconciler import Reconciler
+from pawl_agent._router import Router
 from pawl_core._config import Config, McpServer
 from pawl_core._errors import ApiError, first_line
-from pawl_core._store.registry import Registry
+from pawl_core._store import Store
 
 log = logging.getLogger(__name__)
 
-_SYNC_SECONDS = 0.5
+_SYNC_SECONDS = 0.25
+_CHECK_SECONDS = 1
 
 
 class Runtime:
-    def __init__(self, config: Config, servers: Mapping[str, McpServer], registry: Registry) -> None:
+    def __init__(self, config: Config, servers: Mapping[str, McpServer], store: Store) -> None:
         self._config = config
-        self._registry = registry
+        self._registry = store.registry
         self._agents: dict[str, Agent] = {}
-        self.engine = EngineClient(config.engine.url)
         self.hub = Hub(servers, config.mcp.call_timeout)
-        self.reconciler = Reconciler(config, registry, self.engine)
-        self.loop = AgentLoop(config.engine.model, self.reconciler, self.hub)
+        self.pool = Pool(config)
+        self.router = Router(config, store, self.pool)
+        self.loop = AgentLoop(config.engine, self.router, self.pool, self.hub)
+        self._reconciler = Reconciler(store.registry, self.router, self.pool, config.engine.max_adapters)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        await self.reconciler.route()
+        await self.router.refresh()
+        # Each by itself, so that a replica that hangs holds up nothing else.
+        chores = [
+            _repeat("following the registry", self.router.refresh, _SYNC_SECONDS),
+            _repeat("syncing adapters", self._reconciler.sync, _SYNC_SECONDS),
+            _repeat("recording revisions", self._record_revisions, _CHECK_SECONDS),
+            *(_repeat(f"checking {replica.name}", replica.check, _CHECK_SECONDS) for replica in self.pool.replicas),
+        ]
         async with self.hub.running():
-            syncing = asyncio.create_task(self._keep_in_sync())
+            tasks = [asyncio.create_task(chore) for chore in chores]
             try:
                 yield
             finally:
-                syncing.cancel()
-                await asyncio.wait([syncing])
-                await self.engine.close()
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+                for replica in self.pool.replicas:
+                    await replica.close()
+                with suppress(ApiError):  # Without the store, its presence lapses by itself.
+                    await self.router.leave()
 
     async def agent(self, name: str) -> Agent:
         """The agent as it stands. Its revision is in the registry, for the learner, before anything is served."""
@@ -55,16 +69,19 @@ class Runtime:
             self._agents[name] = agent
         return self._agents[name]
 
-    async def _keep_in_sync(self) -> None:
-        last_problem = None
-        while True:
-            try:
-                for name in self._config.agents:
-                    await self.agent(name)
-                await self.reconciler.sync()
-                last_problem = None
-            except Exception as error:  # noqa: BLE001  The engine or the disk may recover, so this must keep trying.
-                if (problem := first_line(error)) != last_problem:
-                    log.warning("adapters are not in sync yet: %s", problem)
-                last_problem = problem
-            await asyncio.sleep(_SYNC_SECONDS)
+    async def _record_revisions(self) -> None:
+        for name in self._config.agents:
+            await self.agent(name)
+
+
+async def _repeat(what: str, chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+    last_problem = None
+    while True:
+        try:
+            await chore()
+            last_problem = None
+        except Exception as error:  # noqa: BLE001  An engine or the store may recover, so this must keep trying.
+            if (problem := first_line(error)) != last_problem:
+                log.warning("%s failed: %s", what, problem)
+            last_problem = problem
+        await asyncio.sleep(seconds)

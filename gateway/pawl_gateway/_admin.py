@@ -7,6 +7,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, ConfigDict
 
 from pawl_agent._agents import Agent
+from pawl_agent._replica import Replica
 from pawl_core._config import Config
 from pawl_core._errors import ApiError
 from pawl_core._http import json_response, read_body
@@ -42,10 +43,17 @@ def admin_routes(service: Service, config: Config) -> APIRouter:
         }
 
     async def choose(agent: Agent, name: str, *, rollback: bool) -> Response:
-        async with runtime.reconciler.lease(await runtime.reconciler.find(agent.name, name)):
+        version = await runtime.router.find(agent.name, name)
+        with runtime.router.lease(version):
+            if version:
+                await runtime.pool.prepare(version)
             await asyncio.to_thread(store.registry.choose, agent.name, name, rollback=rollback)
-            await runtime.reconciler.route()
+            await runtime.router.refresh_everywhere(agent.name)
         return json_response(await asyncio.to_thread(describe, agent))
+
+    @router.get("/engines")
+    async def engines() -> Response:
+        return _listing([_describe_replica(replica) for replica in runtime.pool.replicas])
 
     @router.get("/interactions")
     def interactions(agent: str | None = None, before: str | None = None, limit: Limit = 50) -> Response:
@@ -89,8 +97,8 @@ def admin_routes(service: Service, config: Config) -> APIRouter:
         if (record := await asyncio.to_thread(store.runs.get, run_id)) is None:
             raise ApiError(404, "No run has this id.", code="not_found")
         if record.status == "done":
-            # Whoever reads `done` may rely on the very next request.
-            await runtime.reconciler.route()
+            # Whoever reads `done` may rely on the very next request, to any gateway.
+            await runtime.router.refresh_everywhere(record.agent)
         return json_response(record)
 
     @router.post("/agents/{name}/promote")
@@ -114,6 +122,11 @@ def admin_routes(service: Service, config: Config) -> APIRouter:
 
 def _listing(items: object) -> Response:
     return json_response({"object": "list", "data": items})
+
+
+def _describe_replica(replica: Replica) -> Json:
+    adapters = sorted(replica.proven | replica.vouched)
+    return {"name": replica.name, "problem": replica.problem, "requests": replica.requests, "adapters": adapters}
 
 
 def _without_probe(version: Version) -> Json:

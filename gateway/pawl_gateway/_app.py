@@ -1,5 +1,6 @@
 """Puts the gateway together."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
@@ -18,7 +19,7 @@ from pawl_gateway._service import Service
 
 
 def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, keys: Keys) -> FastAPI:
-    runtime = Runtime(config, servers, store.registry)
+    runtime = Runtime(config, servers, store)
     service = Service(runtime, store)
 
     @asynccontextmanager
@@ -34,14 +35,16 @@ def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, k
 
     @app.get("/health")
     async def health() -> Response:
-        try:
-            await runtime.engine.check_health()
-        except ApiError:
+        replicas = runtime.pool.replicas
+        if not any(replica.answers for replica in replicas):
+            await asyncio.gather(*(replica.check() for replica in replicas))
+        if not any(replica.answers for replica in replicas):
             # This route needs no key, so it gives no addresses.
-            raise ApiError(503, "The engine is not answering.", code="engine_unavailable") from None
+            raise ApiError(503, "No engine is answering. Check engine.urls.", code="engine_unavailable")
         if not runtime.hub.ready.is_set():
             raise ApiError(503, "The MCP servers are still starting.", code="starting")
         down = sum(connection.error is not None for connection in runtime.hub.connections.values())
-        return json_response({"status": "ok", "mcp_servers_down": down})
+        faulty = sum(replica.problem is not None for replica in replicas)
+        return json_response({"status": "ok", "mcp_servers_down": down, "engines_down": faulty})
 
     return app

@@ -1,6 +1,5 @@
 """Checks keys, Host and Origin before any route is chosen."""
 
-import hmac
 import os
 from dataclasses import dataclass, field
 from typing import Self
@@ -9,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pawl_core._errors import ApiError, PawlError
-from pawl_core._http import error_response, is_loopback, refuse_foreign
+from pawl_core._http import bears, error_response, is_loopback, refuse_foreign
 
 _CLIENT_ROOTS = ("v1", "mcp")
 
@@ -52,18 +51,12 @@ class Guard:
             return "anonymous"
         if path == "/health":
             return "anonymous"
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if _matches(offered, self._keys.admin):
+        if bears(headers, self._keys.admin):
             return "admin"
-        if not _matches(offered, self._keys.client):
+        if not bears(headers, self._keys.client):
             error = ApiError(401, "Send a valid key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
             error.headers["www-authenticate"] = "Bearer"
             raise error
         if path.removeprefix("/").partition("/")[0] not in _CLIENT_ROOTS:
             raise ApiError(403, "This route needs the admin key, PAWL_ADMIN_KEY.", code="insufficient_permissions")
         return "client"
-
-
-def _matches(offered: bytes, key: str) -> bool:
-    return bool(key) and hmac.compare_digest(offered, os.fsencode(key))

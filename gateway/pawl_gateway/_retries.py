@@ -39,37 +39,30 @@ class Retries:
     def __init__(self, log: InteractionLog) -> None:
         self._log = log
         self._under_way: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        # Requests that broke off after a tool ran, oldest first: when, and as which interaction.
-        self._broken: dict[str, tuple[float, str]] = {}
 
     @asynccontextmanager
     async def once(self, attempt: Attempt) -> AsyncIterator[Interaction | None]:
         """Gives the interaction that has already answered this request, if there is one."""
         if not attempt.has_key:
-            self._forget_old()
-            if attempt.is_sdk_retry and attempt.digest in self._broken:
-                raise _already_ran(self._broken[attempt.digest][1])
+            earlier = await self._find(attempt) if attempt.is_sdk_retry else None
+            if earlier and time.time() < earlier.created + earlier.seconds + _MEMORY_SECONDS:
+                raise _already_ran(earlier.id)
             yield None
             return
         async with self._under_way.setdefault(attempt.digest, asyncio.Lock()):
-            earlier = await asyncio.to_thread(self._log.by_idempotency_key, attempt.digest)
+            earlier = await self._find(attempt)
             if earlier and earlier.status != "completed":
                 raise _already_ran(earlier.id)
             yield earlier
 
     def note(self, attempt: Attempt, interaction: Interaction) -> None:
         """Call it before the interaction is stored. One that failed and ran no tool may simply be tried again."""
-        broken = interaction.status != "completed"
-        if attempt.has_key and (interaction.ran_tools or not broken):
+        must_not_repeat = attempt.has_key if interaction.status == "completed" else interaction.ran_tools
+        if must_not_repeat:
             interaction.idempotency_key = attempt.digest
-        elif broken and interaction.ran_tools:
-            self._broken.pop(attempt.digest, None)
-            self._broken[attempt.digest] = (time.monotonic(), interaction.id)
 
-    def _forget_old(self) -> None:
-        cutoff = time.monotonic() - _MEMORY_SECONDS
-        while self._broken and self._broken[oldest := next(iter(self._broken))][0] < cutoff:
-            del self._broken[oldest]
+    async def _find(self, attempt: Attempt) -> Interaction | None:
+        return await asyncio.to_thread(self._log.by_idempotency_key, attempt.digest)
 
 
 def _already_ran(interaction_id: str) -> ApiError:

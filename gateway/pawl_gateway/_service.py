@@ -67,8 +67,8 @@ class Service:
     async def resolve(self, model: str) -> tuple[Agent, Version | None]:
         """`model` is `agent`, `agent@v3` or `agent@base`."""
         name, pinned, version = model.partition("@")
-        agent, reconciler = await self.runtime.agent(name), self.runtime.reconciler
-        return agent, await reconciler.find(name, version) if pinned else reconciler.live(name)
+        agent, router = await self.runtime.agent(name), self.runtime.router
+        return agent, await router.find(name, version) if pinned else router.live.get(name)
 
     async def drain(self) -> None:
         """Waits until every interaction that began is in the log."""
@@ -78,7 +78,8 @@ class Service:
         agent, version = await self.resolve(ask.model)
         history = History(agent.name, ask.key, ask.user, ask.messages)
         linked = await history.link(self.store.interactions)
-        turn = Turn(agent, version, linked.messages, ask.tools, ask.sampling, ask.stream)
+        warm = linked.parent.replica if linked.parent else None
+        turn = Turn(agent, version, linked.messages, ask.tools, ask.sampling, ask.stream, warm)
         interaction_id = self.ids.new()
         interaction = Interaction(
             id=interaction_id,

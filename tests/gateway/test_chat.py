@@ -12,6 +12,7 @@ from tests.support.scripted import MODEL, Fail, Say, call
 from tests.support.serving import eventually
 from tests.support.wire import events, function, user
 
+NO_OTHER_SAMPLING = {"min_p": 0, "presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
 LOCATE = function("locate", city={"type": "string"})
 
 
@@ -39,7 +40,7 @@ def test_w4_a_server_tool_runs_unseen_and_both_steps_are_logged(pawl, engine, to
         "version": "base",
         "revision": record["revision"],
         "origin": "sampled",
-        "sampling": {"temperature": 0.6, "top_p": 1.0},
+        "sampling": {"temperature": 0.6, "top_p": 1.0, "top_k": -1, **NO_OTHER_SAMPLING},
         "constrained": False,
         "messages": engine.requests[1]["messages"],
         "tools": engine.requests[1]["tools"],
@@ -53,6 +54,7 @@ def test_w4_a_server_tool_runs_unseen_and_both_steps_are_logged(pawl, engine, to
         "tool_calls": [],
         "tool_results": [],
         "finish_reason": "stop",
+        "replica": engine.url.removeprefix("http://"),
     }
 
 
@@ -186,10 +188,27 @@ def test_the_clients_settings_win_and_pawls_own_fields_are_kept_from_it(start, e
     response = pawl.post_chat(temperature=0, top_k=5, seed=None, tools=[], tool_choice="auto", logprobs=False, **owned)
     assert engine.requests == [
         {"model": MODEL, "messages": user("Hi"), "logprobs": True, "return_token_ids": True}
-        | {"temperature": 0, "top_p": 0.9, "max_tokens": 50, "top_k": 5}
+        | {"temperature": 0, "top_p": 0.9, "max_tokens": 50, "top_k": 5, **NO_OTHER_SAMPLING}
     ]
     assert response.headers["x-pawl-ignored"] == "chat_template, priority, return_token_ids"
     assert response.json()["choices"][0]["logprobs"] is None
+
+
+@pytest.mark.parametrize(
+    ("fields", "constrained"),
+    [
+        ({"tools": [LOCATE]}, False),
+        ({"tools": [LOCATE], "tool_choice": "required"}, True),
+        ({"tools": [LOCATE], "parallel_tool_calls": False}, True),
+        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, True),
+        ({"tools": [LOCATE], "parallel_tool_calls": False, "tool_choice": "none"}, False),
+        ({"response_format": {"type": "json_object"}}, True),
+    ],
+)
+def test_r6_a_step_says_what_its_logprobs_mean(start, engine, fields, constrained):
+    pawl = start(engine={"model": MODEL, "urls": [engine.url], "logprobs_mode": "processed"})
+    (step,) = pawl.record(pawl.ask(model="plain", **fields).id)["steps"]
+    assert (step["constrained"], step["logprobs_mode"]) == (constrained, "processed")
 
 
 def test_a_token_limit_holds_for_all_steps_together(pawl, engine, tool_calls):
@@ -232,7 +251,7 @@ def test_a_body_that_is_not_usable_json_is_refused(pawl):
 def test_with_the_engine_down_chat_says_so_and_ratings_are_still_taken(start, stream):
     reply = start().ask()
     pawl = start(engine={"model": MODEL, "urls": [f"http://127.0.0.1:{free_port()}"]})
-    with pytest.raises(openai.InternalServerError, match="The engine is not answering"):
+    with pytest.raises(openai.InternalServerError, match=r"is not answering.*engine\.urls"):
         pawl.ask(stream=stream)
     assert pawl.http.get("/health").status_code == 503
     pawl.rate(reply.id, "up")

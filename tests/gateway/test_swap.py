@@ -7,8 +7,8 @@ import pytest
 
 from pawl_core._records import VersionState
 from tests.support.gateway import publish
-from tests.support.scripted import BASE_LOGPROBS, MODEL, Say
-from tests.support.serving import eventually
+from tests.support.scripted import BASE_LOGPROBS, MODEL, Say, ScriptedEngine
+from tests.support.serving import eventually, running
 
 
 def swap(pawl, agent="support"):
@@ -36,7 +36,8 @@ def test_once_a_run_is_done_its_version_answers_for_that_agent_alone(pawl, engin
         ({"probe_logprobs": BASE_LOGPROBS}, "answers as the base model does"),  # L1
         ({"probe_logprobs": [-0.1, -9.0]}, "from the learner's"),
         ({"probe_logprobs": []}, "no top logprobs"),
-        ({"refuses_loads": True}, "greater than max_lora_rank 16"),  # L3
+        ({"probe_logprobs": [-3.0, -5.0], "base_logprobs": [-4.0, -6.0]}, "must serve engine.model's weights"),
+        ({"refuses_loads": True}, "greater than max_lora_rank 16; raise vLLM's --max-lora-rank"),  # L3
     ],
 )
 def test_a_version_that_the_engine_cannot_prove_never_answers(pawl, engine, fault, cause):
@@ -48,6 +49,26 @@ def test_a_version_that_the_engine_cannot_prove_never_answers(pawl, engine, faul
     assert (states(pawl), pawl.answering()) == ({"v1": "live", "v2": "refused"}, "v1")
     assert order(pawl, "promote", version="v2").status_code == pawl.post_chat(model="support@v2").status_code == 502
     assert pawl.admin("/agents/support")["head"] == "v1"
+
+
+def test_the_probe_allows_for_as_much_rounding_as_the_base_model_shows(pawl, engine):
+    # The adapter moves the probe by 0.75, so 0.1875 is allowed, and twice the base model's error on top.
+    engine.probe_logprobs = [-0.8, -3.3]
+    assert "are 0.3 from the learner's, where 0.188 is allowed" in swap(pawl)["reason"]
+    engine.base_logprobs = [-1.1, -2.1]
+    assert swap(pawl)["status"] == "done"
+    engine.probe_logprobs = engine.base_logprobs = [-1.4, -2.4]
+    assert "answers as the base model does" in swap(pawl)["reason"]
+
+
+def test_a_server_without_lora_still_serves_logs_and_takes_ratings(start):
+    plain = ScriptedEngine(lora=False)
+    with running(plain.app) as url:
+        pawl = start(engine={"model": MODEL, "urls": [url]})
+        assert "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING" in swap(pawl)["reason"]
+        reply = pawl.ask()
+    pawl.rate(reply.id, "up")
+    assert (pawl.record(reply.id)["version"], pawl.admin("/agents/support")["backlog"]) == ("base", 1)
 
 
 def test_l4_l7_a_request_keeps_its_version_through_many_swaps_and_adapters_stay_bounded(pawl, engine):
@@ -109,3 +130,7 @@ def test_an_adapter_is_never_applied_to_another_base_model(start, engine):
     pawl = start(engine={"model": "newer", "urls": [engine.url]})
     assert pawl.answering() == pawl.admin("/agents/support")["live"] == "base"
     assert pawl.post_chat(model="support@v1").status_code == 400
+    assert order(pawl, "rollback").status_code == 409
+
+    engine.model = MODEL
+    assert start().answering() == "v1"

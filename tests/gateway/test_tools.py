@@ -44,7 +44,7 @@ def test_m1_m7_a_stdio_server_gets_no_secrets_and_is_restarted_after_a_crash(sta
 def test_m2_a_dead_server_costs_only_its_own_tools(start, engine, toolbox_url):
     pawl = start({"dead": {"command": "no-such-program"}, "toolbox": {"url": toolbox_url}})
     assert result_of(pawl, engine, "lookup", order="7") == ("order 7 has shipped", False)
-    assert pawl.http.get("/health").json() == {"status": "ok", "mcp_servers_down": 1}
+    assert pawl.http.get("/health").json() == {"status": "ok", "mcp_servers_down": 1, "engines_down": 0}
     servers = pawl.admin("/agents/support")["mcp_servers"]
     assert servers["toolbox"] == "ok"
     assert servers["dead"].startswith("cannot start 'no-such-program'")

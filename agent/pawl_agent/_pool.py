@@ -1,0 +1,79 @@
+"""Sends each engine call to the best replica, and to another if that one fails before its first byte."""
+
+from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing
+
+from pawl_agent._engine import EngineRefusalError
+from pawl_agent._replica import Replica
+from pawl_core._config import Config
+from pawl_core._errors import ApiError
+from pawl_core._records import Json, Version
+
+# A conversation leaves its warm replica once that has twice the requests of the least busy one, and this many more.
+WARM_SLACK = 4
+
+# A request that makes engines fail must not be offered to every one of them.
+_MAX_REFUSALS = 3
+
+
+class Pool:
+    def __init__(self, config: Config) -> None:
+        self._model = config.engine.model
+        self.replicas = [Replica(url, config) for url in config.engine.replicas]
+        # The least recently chosen first, so that idle replicas take turns.
+        self._queue = list(self.replicas)
+
+    async def prepare(self, version: Version) -> None:
+        """Returns once some replica serves this version."""
+        untried = list(self.replicas)
+        while True:
+            replica = self._choose(untried, version, None)
+            untried.remove(replica)
+            try:
+                return await replica.prepare(version)
+            except ApiError:
+                if not untried:
+                    raise
+
+    async def chat(self, version: Version | None, body: Json, warm: str | None) -> AsyncGenerator[tuple[str, Json]]:
+        """Yields each chunk with its replica's name. `warm` names the one that served the conversation last."""
+        body = body | {"model": version.adapter if version else self._model}
+        untried, refusals = list(self.replicas), 0
+        while True:
+            replica, started = self._choose(untried, version, warm), False
+            replica.requests += 1
+            try:
+                if version:
+                    await replica.prepare(version)
+                async with aclosing(replica.chat(body)) as chunks:
+                    async for chunk in chunks:
+                        started = True
+                        yield replica.name, chunk
+                return
+            except ApiError as error:
+                refused = error.engine_status if isinstance(error, EngineRefusalError) else None
+                refusals += refused is not None
+                if version and refused == 404:
+                    replica.forget(version.adapter)  # It has restarted, and can be given the adapter again.
+                else:
+                    untried.remove(replica)
+                if started or error.status == 400 or refusals == _MAX_REFUSALS or not untried:
+                    raise
+            finally:
+                replica.requests -= 1
+
+    def _choose(self, among: Collection[Replica], version: Version | None, warm: str | None) -> Replica:
+        def handicap(replica: Replica) -> tuple[bool, ...]:
+            # One that looks down is still the last resort, since it may have come back.
+            unready = version is not None and not replica.serves(version.adapter)
+            failed = version is not None and unready and replica.lately_failed(version.adapter)
+            return replica.problem is not None, unready, failed
+
+        least_handicap = min(map(handicap, among))
+        fit = [replica for replica in self._queue if replica in among and handicap(replica) == least_handicap]
+        idlest = min(fit, key=lambda replica: replica.requests)
+        limit = 2 * idlest.requests + WARM_SLACK
+        chosen = next((replica for replica in fit if replica.name == warm and replica.requests <= limit), idlest)
+        self._queue.remove(chosen)
+        self._queue.append(chosen)
+        return chosen

@@ -1,0 +1,140 @@
+"""One engine: whether it answers, which adapters it has proved, and how long it may keep a request waiting."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from pathlib import PurePath
+from weakref import WeakValueDictionary
+
+from pawl_agent._engine import EngineClient, EngineRefusalError, EngineUnreachableError, model_problem
+from pawl_agent._proof import UnservableError, prove
+from pawl_core._config import Config
+from pawl_core._errors import ApiError
+from pawl_core._records import Json, Version
+
+log = logging.getLogger(__name__)
+
+# An engine that fails its health checks for this long is frozen or gone, and nothing more is awaited from it.
+DEAD_SECONDS = 15
+
+_LOAD_SECONDS = 120
+_UNCHECKED = "It has not answered yet."
+_RETRY_UNSERVABLE_SECONDS = 30
+
+
+class Replica:
+    def __init__(self, url: str, config: Config) -> None:
+        self._config = config
+        self._client = EngineClient(url)
+        self.name = self._client.name
+        self.close = self._client.close
+        self.answers = False
+        self.problem: str | None = _UNCHECKED
+        self.requests = 0
+        # Pawl's adapters on it, those that this gateway has proved, and those that another one has.
+        self.loaded: set[str] = set()
+        self.proven: set[str] = set()
+        self.vouched: set[str] = set()
+        self._answered_at = time.monotonic()
+        self._unservable_until: dict[str, float] = {}
+        self._changing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._deadlines: set[asyncio.Timeout] = set()
+
+    def serves(self, adapter: str) -> bool:
+        return adapter in self.proven or adapter in self.vouched
+
+    def lately_failed(self, adapter: str) -> bool:
+        return time.monotonic() < self._unservable_until.get(adapter, 0)
+
+    def forget(self, adapter: str) -> None:
+        for adapters in (self.loaded, self.proven, self.vouched):
+            adapters.discard(adapter)
+
+    async def check(self) -> None:
+        proven_before = set(self.proven)
+        try:
+            await self._client.check_health()
+            self.answers, self._answered_at = True, time.monotonic()
+            models = await self._client.models()
+        except ApiError as error:
+            self._report(str(error))
+            if time.monotonic() > self._answered_at + DEAD_SECONDS:
+                self._stop_waiting()
+            self.answers &= not isinstance(error, EngineUnreachableError)
+            return
+        self._report(model_problem(self.name, models, self._config.engine.model))
+        listed = {model["id"] for model in models}
+        self.proven -= proven_before - listed
+        # By path too, so that what an earlier gateway left behind is found, and nobody else's adapters are.
+        folder = self._config.adapter_path_on_engine("")
+        by_path = {model["id"] for model in models if PurePath(model.get("root") or "").parent == folder}
+        self.loaded = by_path | self.proven
+
+    async def prepare(self, version: Version) -> None:
+        """Loads and proves a version, unless that has been done."""
+        adapter = version.adapter
+        if self.serves(adapter):
+            return
+        async with self._changing.setdefault(adapter, asyncio.Lock()):
+            if self.serves(adapter):
+                return
+            try:
+                async with self._within(_LOAD_SECONDS, "loading an adapter"):
+                    await prove(self._client, version, self._config.adapter_path_on_engine(adapter))
+            except UnservableError:
+                now = time.monotonic()
+                self._unservable_until = {each: until for each, until in self._unservable_until.items() if until > now}
+                self._unservable_until[adapter] = now + _RETRY_UNSERVABLE_SECONDS
+                raise
+            self.loaded.add(adapter)
+            self.proven.add(adapter)
+
+    async def unload(self, adapter: str) -> None:
+        """Requests under way finish with it."""
+        async with self._changing.setdefault(adapter, asyncio.Lock()):
+            self.forget(adapter)
+            with suppress(EngineRefusalError):
+                await self._client.unload_adapter(adapter)
+
+    async def chat(self, body: Json) -> AsyncGenerator[Json]:
+        engine, received = self._config.engine, 0
+        async with aclosing(self._client.chat(body)) as chunks:
+            while True:
+                # The first chunk only names the role. The request may still be queued, or its prompt being read.
+                setting = "reply_timeout" if received < 2 else "stall_timeout"
+                async with self._within(getattr(engine, setting), f"engine.{setting}"):
+                    chunk = await anext(chunks, None)
+                if chunk is None:
+                    return
+                received += 1
+                yield chunk
+
+    @asynccontextmanager
+    async def _within(self, seconds: float, limit: str) -> AsyncIterator[None]:
+        deadline = asyncio.timeout(seconds)
+        try:
+            async with deadline:
+                self._deadlines.add(deadline)
+                yield
+        except TimeoutError:
+            cause = f"sent nothing for {seconds:g} s ({limit})" if deadline in self._deadlines else "stopped answering"
+            raise EngineUnreachableError(f"The engine at {self.name} {cause}.", status=504) from None
+        except EngineUnreachableError as error:
+            self._report(str(error))
+            raise
+        finally:
+            self._deadlines.discard(deadline)
+
+    def _stop_waiting(self) -> None:
+        while self._deadlines:
+            if not (deadline := self._deadlines.pop()).expired():
+                deadline.reschedule(0)
+
+    def _report(self, problem: str | None) -> None:
+        is_news = (problem is None) != (self.problem is None) or self.problem == _UNCHECKED
+        # An engine that Pawl starts itself takes a while, and reports for itself.
+        if is_news and self._config.engine.urls:
+            log.log(logging.WARNING if problem else logging.INFO, "%s", problem or f"the engine at {self.name} is up")
+        self.problem = problem

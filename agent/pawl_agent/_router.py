@@ -1,0 +1,114 @@
+"""Says which version answers a request, in step with the registry and the other gateways."""
+
+import asyncio
+import secrets
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import blake2b
+
+import orjson
+
+from pawl_agent._pool import Pool
+from pawl_core._config import Config
+from pawl_core._errors import ApiError
+from pawl_core._records import BASE, Version, VersionState
+from pawl_core._store import Store
+from pawl_core._store.gateways import Presence
+
+# A gateway that is silent for this long is taken to be gone.
+PRESENCE_SECONDS = 5
+
+_REMEMBERED_ADAPTERS = 256
+
+
+class Router:
+    def __init__(self, config: Config, store: Store, pool: Pool) -> None:
+        self._config = config
+        self._store = store
+        self._pool = pool
+        self._id = secrets.token_hex(8)
+        identity = [config.engine.model, sorted(config.engine.replicas), sorted(config.agents)]
+        self.pool_id = blake2b(orjson.dumps(identity), digest_size=8).hexdigest()
+        self.live: dict[str, Version] = {}
+        self.staged: list[Version] = []
+        self.leads = False
+        self.others: list[Presence] = []
+        self._users: Counter[str] = Counter()
+        self._last_used: dict[str, float] = {}
+        self._announced: object = None
+        self._announced_at = 0.0
+        self._refreshing = asyncio.Lock()
+
+    async def find(self, agent: str, name: str) -> Version | None:
+        """None is the base model."""
+        if name == BASE:
+            return None
+        version = await asyncio.to_thread(self._store.registry.version, agent, name)
+        if version is None:
+            raise ApiError(404, f"The agent {agent} has no version {name!r}.", code="model_not_found")
+        if version.base_model != self._config.engine.model:
+            raise ApiError(400, f"{agent}@{name} was trained on {version.base_model}, which is not engine.model.")
+        return version
+
+    @contextmanager
+    def lease(self, version: Version | None) -> Iterator[None]:
+        """Keeps a version from being unloaded, from an interaction's first step to its last."""
+        if version is None:
+            yield
+            return
+        self._users[version.adapter] += 1
+        self._last_used.pop(version.adapter, None)
+        self._last_used[version.adapter] = time.time()
+        if len(self._last_used) > _REMEMBERED_ADAPTERS:
+            del self._last_used[next(iter(self._last_used))]
+        try:
+            yield
+        finally:
+            self._users -= Counter([version.adapter])
+
+    def presence(self) -> Presence:
+        return Presence(
+            id=self._id,
+            pool=self.pool_id,
+            live={agent: version.adapter for agent, version in self.live.items()},
+            busy=list(self._users),
+            last_used=dict(self._last_used),
+            proven={replica.name: sorted(replica.proven) for replica in self._pool.replicas},
+        )
+
+    async def refresh(self) -> None:
+        """Sends new requests to the registry's live versions, and tells the other gateways where this one stands."""
+        async with self._refreshing:
+            # In this order: a version's proofs are announced before it goes live, so they are never missed here.
+            versions = await asyncio.to_thread(self._store.registry.in_traffic)
+            present = await asyncio.to_thread(self._store.gateways.present)
+            self._follow(versions, present)
+            own = self.presence()
+            overdue = time.monotonic() > self._announced_at + PRESENCE_SECONDS / 4
+            if overdue or self._announced != (own.live, own.proven):
+                await asyncio.to_thread(self._store.gateways.announce, own, PRESENCE_SECONDS)
+                self._announced, self._announced_at = (own.live, own.proven), time.monotonic()
+
+    async def refresh_everywhere(self, agent: str) -> None:
+        """Returns once every gateway of the pool sends the agent's new requests to its live version, or is gone."""
+        while True:
+            await self.refresh()
+            live = self.presence().live.get(agent)
+            if all(other.live.get(agent) == live for other in self.others if other.pool == self.pool_id):
+                return
+            await asyncio.sleep(0.05)
+
+    async def leave(self) -> None:
+        await asyncio.to_thread(self._store.gateways.leave, self._id)
+
+    def _follow(self, versions: list[Version], present: list[Presence]) -> None:
+        ours = [v for v in versions if v.agent in self._config.agents and v.base_model == self._config.engine.model]
+        self.live = {version.agent: version for version in ours if version.state is VersionState.LIVE}
+        self.staged = [version for version in ours if version.state is VersionState.STAGED]
+        self.leads = next((each.id for each in present if each.pool == self.pool_id), None) == self._id
+        self.others = [each for each in present if each.id != self._id]
+        peers = [other for other in self.others if other.pool == self.pool_id]
+        for replica in self._pool.replicas:
+            replica.vouched = {adapter for peer in peers for adapter in peer.proven.get(replica.name, ())}
