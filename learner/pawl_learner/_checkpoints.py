@@ -3,6 +3,8 @@
 import os
 import pickle
 import shutil
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -16,12 +18,17 @@ from pawl_learner._trainer import Trainer
 
 _WEIGHTS = "adapter_model.safetensors"
 _OPTIMIZER = "optimizer.pt"
+_ABANDONED_SECONDS = 3600
 
 
 def save(policy: Policy, trainer: Trainer, folder: Path) -> None:
     """The folder appears whole or not at all."""
-    unfinished = folder.with_name(".unfinished")
-    shutil.rmtree(unfinished, ignore_errors=True)
+    for leftover in folder.parent.glob(".unfinished-*"):
+        # Another learner may be writing a recent one, or have just renamed it.
+        with suppress(FileNotFoundError):
+            if leftover.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                shutil.rmtree(leftover)
+    unfinished = folder.with_name(f".unfinished-{folder.name}")
     unfinished.mkdir(parents=True)
     policy.model.peft_config["default"].save_pretrained(str(unfinished))
     save_file(_adapter_weights(policy), unfinished / _WEIGHTS)

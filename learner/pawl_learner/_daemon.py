@@ -1,87 +1,115 @@
 """Takes runs from the job table, and adds its own on the schedule."""
 
 import logging
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-
-from filelock import FileLock, Timeout
+from contextlib import contextmanager, suppress
 
 from pawl_core._config import Config
-from pawl_core._errors import PawlError, first_line
-from pawl_core._models import release_memory
+from pawl_core._errors import ApiError, PawlError, first_line
 from pawl_core._records import Run
 from pawl_core._schedule import next_run
 from pawl_core._store import Store
+from pawl_core._store.runs import Lease, LeaseLostError
+from pawl_learner._crew import Crew
 from pawl_learner._round import Learner
 
 log = logging.getLogger(__name__)
 
+# A learner that is silent for this long loses its run to the next.
+LEASE_SECONDS = 30.0
+
 _POLL_SECONDS = 0.25
+_STORE_RETRY_SECONDS = 5
 
 
 class Daemon:
-    def __init__(self, config: Config, store: Store) -> None:
+    def __init__(self, config: Config, store: Store, crew: Crew) -> None:
         self._config = config
         self._store = store
-        self._learner = Learner(config, store)
+        self._crew = crew
+        self._learner = Learner(config, store, crew)
 
     def run_forever(self) -> None:
         schedule = self._config.learner.schedule
-        with self._sole_learner():
-            log.info("the learner is ready; schedule: %s", schedule)
-            due = next_run(schedule, time.time())
-            while True:
+        self._carry_ratings_over()
+        log.info("the learner is ready; schedule: %s", schedule)
+        due = next_run(schedule, time.time())
+        while True:
+            try:
                 if time.time() >= due:
-                    due = next_run(schedule, time.time())
                     self._request_where_new()
-                if not self._work_off_queue():
-                    time.sleep(_POLL_SECONDS)
+                    due = next_run(schedule, time.time())
+                self._work_or_wait()
+            except ApiError as error:
+                log.warning("%s", error)
+                time.sleep(_STORE_RETRY_SECONDS)
 
     def run_once(self) -> list[Run]:
-        with self._sole_learner():
-            self._request_where_new()
-            return self._work_off_queue()
+        """Returns when the runs that are open now have ended, here or on another learner."""
+        self._carry_ratings_over()
+        self._request_where_new()
+        runs = self._store.runs
+        wanted = runs.unfinished(self._config.agents)
+        while set(wanted) & set(runs.unfinished(self._config.agents)):
+            self._work_or_wait()
+        return [run for run in map(runs.get, wanted) if run]
 
-    @contextmanager
-    def _sole_learner(self) -> Iterator[None]:
-        try:
-            lock = FileLock(Path(self._config.data_dir, "learner.lock")).acquire(blocking=False)
-        except Timeout:
-            raise PawlError(
-                "a learner already runs on this data_dir; ask it with POST /admin/agents/NAME/train"
-            ) from None
-        with lock:
-            self._store.runs.requeue_interrupted()
-            yield
+    def _carry_ratings_over(self) -> None:
+        for agent in self._config.agents:
+            with self._store.transaction():
+                if self._store.registry.adopt_base_model(agent):
+                    count = self._store.ratings.reopen(agent)
+                    log.info("%s: engine.model has changed, so %d ratings will be learned again", agent, count)
 
     def _request_where_new(self) -> None:
         for agent in self._config.agents:
             if self._store.ratings.backlog(agent):
                 self._store.runs.request(agent, "schedule")
 
-    def _work_off_queue(self) -> list[Run]:
-        finished = []
-        while run := self._store.runs.take():
-            self._attempt(run)
-            run = self._store.runs.get(run.id) or run
-            log.info("%s: %s", run.agent, summary(run))
-            finished.append(run)
-        return finished
+    def _work_or_wait(self) -> None:
+        if (lease := self._store.runs.take(self._config.agents, LEASE_SECONDS)) is None:
+            time.sleep(_POLL_SECONDS)
+            return
+        try:
+            with self._holding(lease):
+                self._attempt(lease)
+            log.info("%s: %s", lease.run.agent, summary(self._store.runs.get(lease.run.id) or lease.run))
+        except LeaseLostError as error:
+            log.warning("%s: %s", lease.run.agent, error)
+        self._crew.rest()
 
-    def _attempt(self, run: Run) -> None:
+    @contextmanager
+    def _holding(self, lease: Lease) -> Iterator[None]:
+        done = threading.Event()
+
+        def renew() -> None:
+            while not done.wait(lease.seconds / 5):
+                with suppress(PawlError):  # Whether the lease has held is settled when the run ends.
+                    self._store.runs.renew(lease)
+
+        renewing = threading.Thread(target=renew, daemon=True)
+        renewing.start()
+        try:
+            yield
+        finally:
+            done.set()
+            renewing.join()
+            self._store.runs.release(lease)
+
+    def _attempt(self, lease: Lease) -> None:
+        run = lease.run
         if not self._store.ratings.backlog(run.agent):
-            self._store.runs.finish(run.id, "skipped", reason="there are no new ratings")
+            self._store.runs.finish(lease, "skipped", reason="there are no new ratings")
             return
         log.info("%s: training; on a CPU this takes a minute or more", run.agent)
         try:
-            self._learner.run(run)
+            self._learner.run(lease)
         except Exception as error:  # It costs this run, not the daemon. Its ratings stay new.
             if not isinstance(error, PawlError):
                 log.exception("run %s failed", run.id)
-            self._store.runs.finish(run.id, "failed", reason=first_line(error))
-        release_memory()
+            self._store.runs.finish(lease, "failed", reason=first_line(error))
 
 
 def summary(run: Run) -> str:

@@ -7,8 +7,8 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from pawl_learner._packing import packs
-from pawl_learner._policy import PACK_TOKENS, Policy
+from pawl_learner._batching import in_packs
+from pawl_learner._policy import Policy
 from pawl_learner._samples import Sample
 from pawl_learner._scoring import replies_of, score
 
@@ -39,22 +39,30 @@ class Monitor:
     def __init__(self, policy: Policy, samples: Sequence[Sample]) -> None:
         self._policy = policy
         # A step at a time, so that each tool call is judged by itself.
-        steps = [Sample(s.interactions, [reply], s.approval) for s in samples for reply in s.replies]
-        self._packs = list(packs(steps, PACK_TOKENS))
+        self._steps = [Sample(s.interactions, [reply], s.approval) for s in samples for reply in s.replies]
+        # By the step's identity, since packs may be split differently from one measurement to the next.
         self._parent: dict[int, tuple[Tensor, Tensor]] = {}
         self.parent = self.measure()
 
     @torch.no_grad()
     def measure(self) -> Measurement:
-        divergences, valid = [], []
-        for number, pack in enumerate(self._packs):
-            logprobs = self._policy.logits(replies_of(pack)).log_softmax(-1)
-            if number not in self._parent:
-                top = logprobs.topk(_TOP_TOKENS)
-                self._parent[number] = (top.values.cpu(), top.indices)
-            before, tokens = self._parent[number]
-            divergences.append(divergence(before, logprobs.gather(1, tokens).cpu()))
-            for step, scores in zip(pack, score(pack, logprobs, self._policy.vocabulary), strict=True):
-                if step.replies[0].calls:
-                    valid.append((scores.form.sum() + scores.chosen.logaddexp(scores.not_chosen).sum()).exp().item())
-        return Measurement(torch.cat(divergences).mean().clamp(min=0).item(), median(valid) if valid else None)
+        steps = [step for pack in in_packs(self._policy, self._steps, self._measure_pack) for step in pack]
+        valid = [chance for _, chance in steps if chance is not None]
+        kl = torch.cat([divergences for divergences, _ in steps]).mean().clamp(min=0).item()
+        return Measurement(kl, median(valid) if valid else None)
+
+    def _measure_pack(self, pack: list[Sample]) -> list[tuple[Tensor, float | None]]:
+        """For each step: the KL at each token and, if it makes calls, the chance that they are valid."""
+        logprobs = self._policy.logits(replies_of(pack)).log_softmax(-1)
+        by_step = logprobs.split([len(step.replies[0].tokens) for step in pack])
+        measured = []
+        for step, rows, scores in zip(pack, by_step, score(pack, logprobs, self._policy.vocabulary), strict=True):
+            if id(step) not in self._parent:
+                top = rows.topk(_TOP_TOKENS)
+                self._parent[id(step)] = (top.values.cpu(), top.indices)
+            before, tokens = self._parent[id(step)]
+            valid = (scores.form.sum() + scores.chosen.logaddexp(scores.not_chosen).sum()).exp().item()
+            measured.append(
+                (divergence(before, rows.gather(1, tokens).cpu()), valid if step.replies[0].calls else None)
+            )
+        return measured

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -73,8 +74,9 @@ class Branches:
         self.query_counts = [added for added, _ in tree.branches]
         self.key_counts = [len(path) for _, path in tree.branches]
         self.keys = torch.tensor([index for _, path in tree.branches for index in path], device=device)
+        # Unlike a mask that is written out, this leaves a GPU free to use flash attention.
         self.masks = [
-            None if queries == keys else torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+            None if queries == keys else causal_lower_right(queries, keys)
             for queries, keys in zip(self.query_counts, self.key_counts, strict=True)
         ]
 
@@ -88,10 +90,10 @@ def _tree_attention(
     outputs = [
         scaled_dot_product_attention(
             q, k, v, attn_mask=m, is_causal=m is None, scale=options.get("scaling"), enable_gqa=True
-        ).transpose(1, 2)
+        )
         for q, k, v, m in zip(queries, keys, values, branches.masks, strict=True)
     ]
-    return torch.cat(outputs, dim=1), None
+    return torch.cat(outputs, dim=2).transpose(1, 2), None
 
 
 AttentionInterface.register(TREE_ATTENTION, _tree_attention)

@@ -15,21 +15,24 @@ from pawl_learner._packing import TREE_ATTENTION, Branches, build_tree
 from pawl_learner._reading import Vocabulary
 from pawl_learner._samples import Reply
 
-# Tokens in one forward pass. Activations are recomputed for a pass that is larger still.
-PACK_TOKENS = 768
+# A pass over more tokens than this recomputes its activations, rather than keeping them.
+KEPT_TOKENS = 768
+_ACCELERATOR_PACK_TOKENS = 4096
 
 
 class Policy:
-    def __init__(self, base: Any, tokenizer: Any, rank: int, depth: float) -> None:
+    def __init__(self, base: Any, tokenizer: Any, rank: int, depth: float, pack_tokens: int | None = None) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = Vocabulary(
             tokenizer, stop_token_ids(base, tokenizer), base.config.get_text_config().vocab_size
         )
         self.device: torch.device = base.device
+        self.pack_tokens = pack_tokens or (KEPT_TOKENS if self.device.type == "cpu" else _ACCELERATOR_PACK_TOKENS)
         self._packs = has_plain_attention(base)
         if self._packs:
             base.set_attn_implementation(TREE_ATTENTION)
-        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=_targets(base, depth), task_type="CAUSAL_LM")
+        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=adapter_targets(base, depth), task_type="CAUSAL_LM")
+        # PEFT keeps the adapter in float32 on a bf16 model, so that small steps are not rounded away.
         self.model: Any = get_peft_model(base, config)
         # Only now, or PEFT too would ask for gradients at the embeddings, and every layer would get a backward pass.
         if base.supports_gradient_checkpointing:
@@ -53,10 +56,10 @@ class Policy:
 
     def _forward(self, tokens: list[int], keep: int | Tensor, **layout: Any) -> Tensor:
         # transformers recomputes activations in training mode only.
-        self.model.train(torch.is_grad_enabled() and len(tokens) > PACK_TOKENS)
+        self.model.train(torch.is_grad_enabled() and len(tokens) > KEPT_TOKENS)
         input_ids = torch.tensor([tokens], device=self.device)
         logits: Tensor = self.model(input_ids=input_ids, logits_to_keep=keep, use_cache=False, **layout).logits
-        return logits.squeeze(0)
+        return logits.squeeze(0).float()
 
     @contextmanager
     def as_base(self) -> Iterator[None]:
@@ -71,7 +74,7 @@ class Policy:
                 module.reset_lora_parameters("default", init_lora_weights=True)
 
 
-def _targets(base: Any, depth: float) -> list[str]:
+def adapter_targets(base: Any, depth: float) -> list[str]:
     """The layers in the upper `depth` of the model. The backward pass stops below them, which saves time and memory."""
     blocks = base.config.get_text_config().num_hidden_layers
     first = blocks - math.ceil(depth * blocks)

@@ -27,6 +27,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Any, stops: frozenset[int], size: int) -> None:
         self._size = size
+        self.tokenizer = tokenizer
         self.backend = tokenizer.backend_tokenizer
         self.stops = stops
         self.controls = stops | set(tokenizer.added_tokens_decoder)

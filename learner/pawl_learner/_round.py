@@ -1,21 +1,24 @@
 """One run: select, train, check and publish."""
 
 import secrets
+import shutil
 import time
 from collections import Counter
 from dataclasses import asdict
-from functools import cached_property
 from random import Random
 
 from pawl_core._config import Config
-from pawl_core._models import load_model
-from pawl_core._records import BASE, Json, Probe, Run, Version, VersionState
+from pawl_core._errors import PawlError
+from pawl_core._records import Json, Probe, Run, Version, VersionState
 from pawl_core._store import Store
 from pawl_core._store.registry import Line
+from pawl_core._store.runs import Lease, LeaseLostError
 from pawl_learner import _checkpoints as checkpoints
 from pawl_learner import _recipe as recipe
+from pawl_learner._batching import TooLargeError
 from pawl_learner._checks import refusal
-from pawl_learner._policy import Policy
+from pawl_learner._crew import Crew
+from pawl_learner._packing import packed_size
 from pawl_learner._probe import make_probe
 from pawl_learner._selection import Selection, select
 from pawl_learner._trainer import Trainer
@@ -23,77 +26,95 @@ from pawl_learner._turns import TurnReader
 
 
 class Learner:
-    def __init__(self, config: Config, store: Store) -> None:
+    def __init__(self, config: Config, store: Store, crew: Crew) -> None:
         self._config = config
         self._store = store
+        self._crew = crew
 
-    @cached_property
-    def _policy(self) -> Policy:
-        model, tokenizer = load_model(self._config.engine.source, self._config.learner.device)
-        return Policy(model, tokenizer, self._config.learner.rank, self._config.learner.depth)
+    def run(self, lease: Lease) -> None:
+        config, line = self._config, self._store.registry.line(lease.run.agent)
+        vocabulary, limit = self._crew.policy.vocabulary, config.learner.max_sample_tokens
+        reader = TurnReader(self._store, vocabulary, config.engine.model, line.revision or "", limit)
+        selection = self._select(line, reader)
+        while True:
+            try:
+                return self._learn(lease, line, selection, reader)
+            except TooLargeError as error:
+                # It may have been the text that calibrates the rate. The next try must still be a smaller one.
+                largest = max(packed_size([sample]) for sample in selection.samples + selection.watched)
+                reader.leave_out(min(error.tokens, largest))
+                if not (selection := self._select(line, reader)).samples:
+                    # The fault may well be the machine's, so the ratings stay new.
+                    advice = "free some, or raise learner.memory_share"
+                    raise PawlError(f"out of memory on one sample of {error.tokens} tokens; {advice}") from None
 
-    def run(self, run: Run) -> None:
-        settings, line = self._config.learner, self._store.registry.line(run.agent)
-        revision = line.revision or ""
-        policy = self._policy
-        reader = TurnReader(
-            self._store, policy.vocabulary, self._config.engine.model, revision, settings.max_sample_tokens
-        )
+    def _select(self, line: Line, reader: TurnReader) -> Selection:
         # The same ratings, in the same order, make the same version.
-        rng = Random(f"{run.agent} {line.versions_made}")
-        selection = select(self._store.ratings, reader, run.agent, revision, settings, rng)
+        rng = Random(f"{line.name} {line.versions_made}")
+        return select(self._store.ratings, reader, line.name, line.revision or "", self._config.learner, rng)
+
+    def _learn(self, lease: Lease, line: Line, selection: Selection, reader: TurnReader) -> None:
         metrics: Json = {
             "new": len(selection.learnable),
             "replayed": selection.replayed,
+            "imported": len(selection.trained_on & reader.imported),
             "left_out": dict(Counter(selection.reasons.values())),
-            "backlog": self._store.ratings.backlog(run.agent) - len(selection.seen),
+            "backlog": self._store.ratings.backlog(line.name) - len(selection.seen),
         }
         if not selection.samples:
             reasons = "; ".join(metrics["left_out"])
-            self._skip(run, selection, f"none of the new ratings can be learned from: {reasons}", metrics)
+            self._skip(lease, selection, f"none of the new ratings can be learned from: {reasons}", metrics)
             return
 
-        trainer, parent = self._resume(line)
+        trainer = self._resume(line)
         update = trainer.train(selection.samples, selection.watched)
-        probe = make_probe(policy)
+        probe = make_probe(self._crew.policy)
         metrics |= asdict(update)
-        if reason := refusal(update, probe, settings.max_kl):
-            self._skip(run, selection, reason, metrics)
-            return
+        if reason := refusal(update, probe, self._config.learner.max_kl):
+            self._skip(lease, selection, reason, metrics)
+        else:
+            self._publish(lease, self._new_version(lease.run, line, metrics, probe), trainer, selection)
 
-        version = self._new_version(run, parent, revision, metrics, probe)
-        checkpoints.save(policy, trainer, self._config.adapter_path(version.adapter))
-        trained_on = {interaction for sample in selection.samples for interaction in sample.interactions}
-        with self._store.transaction():
-            version = self._store.registry.publish(version, trained_on, expected_head=line.head)
-            self._store.ratings.settle(run.id, selection.seen, selection.reasons, selection.learnable)
-            self._store.runs.finish(run.id, "done", version=version.name, reason=version.reason, metrics=metrics)
-
-    def _resume(self, line: Line) -> tuple[Trainer, str]:
-        """A trainer at the agent's head, and that version's name."""
-        settings = self._config.learner
+    def _resume(self, line: Line) -> Trainer:
+        """A trainer at the agent's head."""
+        settings, policy = self._config.learner, self._crew.policy
         trainer = Trainer(
-            self._policy, max_kl=settings.max_kl, batch_size=settings.batch_size, rating_noise=settings.rating_noise
+            policy,
+            max_kl=settings.max_kl,
+            batch_size=settings.batch_size,
+            rating_noise=settings.rating_noise,
+            gradient=self._crew.summed_gradient,
         )
-        head = self._store.registry.version(line.name, line.head)
-        if head is None or head.base_model != self._config.engine.model:
-            self._policy.reset()
-            return trainer, BASE
-        checkpoints.load(self._policy, trainer, self._config.adapter_path(head.adapter))
-        return trainer, head.name
+        if head := self._store.registry.version(line.name, line.head):
+            checkpoints.load(policy, trainer, self._config.adapter_path(head.adapter))
+        else:
+            policy.reset()
+        return trainer
 
-    def _new_version(self, run: Run, parent: str, revision: str, evidence: Json, probe: Probe) -> Version:
+    def _publish(self, lease: Lease, version: Version, trainer: Trainer, selection: Selection) -> None:
+        store, folder = self._store, self._config.adapter_path(version.adapter)
+        checkpoints.save(self._crew.policy, trainer, folder)
+        try:
+            with store.transaction():
+                version = store.registry.publish(version, selection.trained_on, expected_head=version.parent)
+                store.ratings.settle(lease.run.id, selection.seen, selection.reasons, selection.learnable)
+                store.runs.finish(lease, "done", version=version.name, reason=version.reason, metrics=version.evidence)
+        except LeaseLostError:
+            shutil.rmtree(folder)
+            raise
+
+    def _new_version(self, run: Run, line: Line, evidence: Json, probe: Probe) -> Version:
         name = self._store.registry.reserve_name(run.agent)
         manual = self._config.learner.promote == "manual"
         return Version(
             agent=run.agent,
             name=name,
-            parent=parent,
+            parent=line.head,
             state=VersionState.CANDIDATE if manual else VersionState.STAGED,
             reason='waiting for the operator, since learner.promote is "manual"' if manual else None,
             adapter=f"{run.agent}-{name}-{secrets.token_hex(4)}",
             base_model=self._config.engine.model,
-            revision=revision,
+            revision=line.revision or "",
             recipe=recipe.NAME,
             evidence=evidence,
             probe=probe,
@@ -101,9 +122,9 @@ class Learner:
             created=time.time(),
         )
 
-    def _skip(self, run: Run, selection: Selection, reason: str, metrics: Json) -> None:
+    def _skip(self, lease: Lease, selection: Selection, reason: str, metrics: Json) -> None:
         """Ratings that were sound stay open to replay, but start no further run by themselves."""
         reasons = dict.fromkeys(selection.learnable, reason) | selection.reasons
         with self._store.transaction():
-            self._store.ratings.settle(run.id, selection.seen, reasons, selection.learnable)
-            self._store.runs.finish(run.id, "skipped", reason=reason, metrics=metrics)
+            self._store.ratings.settle(lease.run.id, selection.seen, reasons, selection.learnable)
+            self._store.runs.finish(lease, "skipped", reason=reason, metrics=metrics)

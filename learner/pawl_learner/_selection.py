@@ -34,6 +34,10 @@ class Selection:
     def learnable(self) -> set[str]:
         return self.seen.keys() - self.reasons.keys()
 
+    @property
+    def trained_on(self) -> set[str]:
+        return {interaction for sample in self.samples for interaction in sample.interactions}
+
 
 def select(
     ratings: Ratings, reader: TurnReader, agent: str, revision: str, config: LearnerConfig, rng: Random

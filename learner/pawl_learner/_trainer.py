@@ -1,7 +1,7 @@
 """One round of gradient steps, sized and bounded by measured KL."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from statistics import fmean
@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pawl_learner._loss import thumb_loss
+from pawl_learner._batching import in_packs
+from pawl_learner._gradients import pieces, summed_gradient
 from pawl_learner._monitor import Measurement, Monitor
 from pawl_learner._pace import Pace, calibrate
-from pawl_learner._packing import packs
-from pawl_learner._policy import PACK_TOKENS, Policy
+from pawl_learner._policy import Policy
 from pawl_learner._samples import Sample
-from pawl_learner._scoring import replies_of, score, with_alternatives
+from pawl_learner._scoring import replies_of, with_alternatives
 
 _RESIZE_ATTEMPTS = 6
 
@@ -34,8 +34,17 @@ class Update:
 
 
 class Trainer:
-    def __init__(self, policy: Policy, *, max_kl: float, batch_size: int, rating_noise: float) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        max_kl: float,
+        batch_size: int,
+        rating_noise: float,
+        gradient: Callable[[Policy, Sequence[Sample], float], tuple[float, Tensor]] = summed_gradient,
+    ) -> None:
         self._policy = policy
+        self._gradient = gradient
         self._max_kl = max_kl
         self._batch_size = batch_size
         self._noise = rating_noise
@@ -71,37 +80,28 @@ class Trainer:
             len(losses), count - len(losses), fmean(losses) if losses else None, rate, kept, monitor.parent, after
         )
 
-    def accumulate(self, batch: Sequence[Sample]) -> float:
-        """Adds the gradient of the batch's mean loss to the adapter's, and returns that loss."""
-        total = 0.0
-        for pack in packs(batch, PACK_TOKENS):
-            scores = score(pack, self._policy.logits(replies_of(pack)).log_softmax(-1), self._policy.vocabulary)
-            losses = [thumb_loss(each, sample, self._noise) for each, sample in zip(scores, pack, strict=True)]
-            loss = torch.stack(losses).sum() / len(batch)
-            loss.backward()
-            total += loss.item()
-        return total
-
     def _step(self, batch: Sequence[Sample], rate: float) -> float | None:
         """Returns None, and moves nothing, where the loss or its gradient is not finite."""
-        self._optimizer.zero_grad()
-        loss = self.accumulate(batch)
+        loss, gradient = self._gradient(self._policy, batch, self._noise)
+        for weight, part in pieces(self._policy, gradient / len(batch)):
+            weight.grad = part
         norm = torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
         if not (math.isfinite(loss) and norm.isfinite()):
             return None
         self._optimizer.param_groups[0]["lr"] = rate
         self._optimizer.step()
-        return loss
+        return loss / len(batch)
 
     def _with_alternatives(self, samples: Sequence[Sample]) -> list[Sample]:
         def needs_them(sample: Sample) -> bool:
             return sample.approval < 1 and any(reply.wording for reply in sample.replies)
 
-        filled: list[Sample] = []
+        def fill(pack: list[Sample]) -> list[Sample]:
+            return with_alternatives(pack, self._policy.logits(replies_of(pack)), self._policy.vocabulary)
+
         with self._policy.as_base():
-            for pack in packs(list(filter(needs_them, samples)), PACK_TOKENS):
-                filled += with_alternatives(pack, self._policy.logits(replies_of(pack)), self._policy.vocabulary)
-        ready = iter(filled)
+            filled = list(in_packs(self._policy, list(filter(needs_them, samples)), fill))
+        ready = (sample for pack in filled for sample in pack)
         return [next(ready) if needs_them(sample) else sample for sample in samples]
 
     def _pull_within_bound(self, monitor: Monitor, parent: list[Tensor]) -> tuple[float, Measurement]:

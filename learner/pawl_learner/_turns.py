@@ -6,6 +6,7 @@ from statistics import fmean
 
 from pawl_core._records import Interaction, Step
 from pawl_core._store import Store
+from pawl_learner._importing import imported
 from pawl_learner._packing import tree_size
 from pawl_learner._reading import Vocabulary, read_step
 from pawl_learner._recipe import EARLIER_TURN_SHARES, start_of_loop
@@ -24,6 +25,14 @@ class TurnReader:
         self._base_model = base_model
         self._revision = revision
         self._max_tokens = max_tokens
+        self._limit = f"learner.max_sample_tokens is {max_tokens}"
+        # The interactions that another base model answered.
+        self.imported: set[str] = set()
+
+    def leave_out(self, tokens: int) -> None:
+        """Samples of about this size or more do not fit in memory."""
+        self._max_tokens = min(self._max_tokens, tokens * 3 // 4)
+        self._limit = f"the learner ran out of memory on {tokens}"
 
     def samples(self, interaction_id: str) -> list[Sample]:
         approval = self._approval(interaction_id)
@@ -62,9 +71,9 @@ class TurnReader:
     def _sample(self, turn: list[Interaction], approval: float, weight: float) -> Sample:
         for interaction in turn:
             self._check(interaction)
-        steps = [_without_long_prose(step) for interaction in turn for step in interaction.steps]
+        steps = [_without_long_prose(self._for_this_model(each, step)) for each in turn for step in each.steps]
         if (size := tree_size(step.prompt_token_ids + step.token_ids for step in steps)) > self._max_tokens:
-            raise UnlearnableError(f"it has {size} tokens, and learner.max_sample_tokens is {self._max_tokens}")
+            raise UnlearnableError(f"it has {size} tokens, and {self._limit}")
         sound, faults = [], []
         for step in steps:
             try:
@@ -84,15 +93,18 @@ class TurnReader:
             raise UnlearnableError(f"the reply was not finished ({interaction.status})")
         if interaction.revision != self._revision:
             raise UnlearnableError("the agent's prompt, tools or sampling defaults have changed since")
-        for step in interaction.steps:
-            if step.base_model != self._base_model:
-                raise UnlearnableError(f"it was sampled from another base model, {step.base_model}")
-            if not step.tokens_are_complete():
-                raise UnlearnableError("the engine's token ids or logprobs do not match its own token counts")
-            if not all(isinstance(message["content"], str) for message in step.messages):
-                raise UnlearnableError("its prompt holds more than text")
-            if not self._vocabulary.knows(step.prompt_token_ids + step.token_ids):
-                raise UnlearnableError("its token ids are not in this model's vocabulary")
+        if not all(isinstance(message["content"], str) for step in interaction.steps for message in step.messages):
+            raise UnlearnableError("its prompt holds more than text")
+
+    def _for_this_model(self, interaction: Interaction, step: Step) -> Step:
+        if step.base_model != self._base_model:
+            self.imported.add(interaction.id)
+            return imported(step, self._base_model, self._vocabulary)
+        if not step.tokens_are_complete():
+            raise UnlearnableError("the engine's token ids or logprobs do not match its own token counts")
+        if not self._vocabulary.knows(step.prompt_token_ids + step.token_ids):
+            raise UnlearnableError("its token ids are not in this model's vocabulary")
+        return step
 
 
 def _without_long_prose(step: Step) -> Step:

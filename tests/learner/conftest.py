@@ -1,9 +1,54 @@
+from contextlib import ExitStack
+
 import pytest
 
 from pawl_core._models import load_model
 from pawl_learner._policy import Policy
+from pawl_learner._trainer import Trainer
+from tests.support import tiny
+from tests.support.gateway import gateway
+from tests.support.scripted import ScriptedEngine
+from tests.support.serving import running
+from tests.support.toolbox import create_toolbox
 
 
 @pytest.fixture
 def policy(tiny_model):
     return Policy(*load_model(str(tiny_model), "cpu"), rank=4, depth=1)
+
+
+@pytest.fixture
+def engine(tiny_model):
+    scripted = ScriptedEngine(str(tiny_model), tiny.load(tiny_model)[1])
+    with running(scripted.app) as scripted.url:
+        yield scripted
+
+
+@pytest.fixture
+def start(tmp_path, engine):
+    with running(create_toolbox([]).streamable_http_app()) as url, ExitStack() as stack:
+
+        def start(system="Be brief.", store="", **learner):
+            stack.close()
+            settings = {
+                "store": {"url": store},
+                "engine": {"model": engine.model, "urls": [engine.url]},
+                "learner": {"promote": "manual", **learner},
+                "agents": {"support": {"system": system, "mcp_servers": ["toolbox"]}},
+            }
+            return stack.enter_context(gateway(tmp_path, settings, {"toolbox": {"url": f"{url}/mcp"}}))
+
+        yield start
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The samples of each round."""
+    rounds, train = [], Trainer.train
+
+    def recording(self, samples, watched):
+        rounds.append(samples)
+        return train(self, samples, watched)
+
+    monkeypatch.setattr(Trainer, "train", recording)
+    return rounds

@@ -41,7 +41,7 @@ def test_packs_keep_to_their_budget_but_still_share_a_long_prompt():
 @pytest.mark.parametrize("pack_tokens", [1024, 8], ids=["kept", "recomputed"])
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_r5_the_packed_gradient_equals_the_unpacked_one(kind, pack_tokens, tiny_models, monkeypatch):
-    monkeypatch.setattr(_policy, "PACK_TOKENS", pack_tokens)
+    monkeypatch.setattr(_policy, "KEPT_TOKENS", pack_tokens)
     policy = Policy(*load_model(str(tiny_models(kind)), "cpu"), rank=4, depth=1)
     weights = list(policy.weights.values())
     for weight in weights:

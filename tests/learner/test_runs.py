@@ -1,68 +1,13 @@
 """From logged traffic to a version: a real gateway and store, a scripted engine and a tiny model to train."""
 
-from contextlib import ExitStack
 from dataclasses import replace
 
-import pytest
-
-from pawl_core._errors import PawlError
 from pawl_learner import _recipe
-from pawl_learner._daemon import Daemon
 from pawl_learner._scoring import replies_of
 from pawl_learner._trainer import Trainer
-from tests.support import tiny
-from tests.support.gateway import gateway
-from tests.support.scripted import Say, ScriptedEngine, call
-from tests.support.serving import running
-from tests.support.toolbox import create_toolbox
+from tests.support.learning import daemon, learn, rated
+from tests.support.scripted import Say, call
 from tests.support.wire import ROUTE, user
-
-
-@pytest.fixture
-def engine(tiny_model):
-    scripted = ScriptedEngine(str(tiny_model), tiny.load(tiny_model)[1])
-    with running(scripted.app) as scripted.url:
-        yield scripted
-
-
-@pytest.fixture
-def start(tmp_path, engine):
-    with running(create_toolbox([]).streamable_http_app()) as url, ExitStack() as stack:
-
-        def start(system="Be brief.", **learner):
-            stack.close()
-            settings = {
-                "engine": {"model": engine.model, "urls": [engine.url]},
-                "learner": {"promote": "manual", **learner},
-                "agents": {"support": {"system": system, "mcp_servers": ["toolbox"]}},
-            }
-            return stack.enter_context(gateway(tmp_path, settings, {"toolbox": {"url": f"{url}/mcp"}}))
-
-        yield start
-
-
-@pytest.fixture
-def trained(monkeypatch):
-    """The samples of each round."""
-    rounds, train = [], Trainer.train
-
-    def recording(self, samples, watched):
-        rounds.append(samples)
-        return train(self, samples, watched)
-
-    monkeypatch.setattr(Trainer, "train", recording)
-    return rounds
-
-
-def learn(pawl):
-    (run,) = Daemon(pawl.config, pawl.store).run_once()
-    return run
-
-
-def rated(pawl, rating="up", *args, **fields):
-    reply = pawl.ask(*args, **fields)
-    pawl.rate(reply.id, rating)
-    return reply.id
 
 
 def test_a_version_records_its_parent_and_all_that_it_was_trained_on(start):
@@ -86,7 +31,7 @@ def test_it_runs_only_when_there_is_something_new(start):
     pawl = start()
     reply = rated(pawl)
     learn(pawl)
-    assert Daemon(pawl.config, pawl.store).run_once() == []
+    assert daemon(pawl).run_once() == []
     pawl.http.post("/admin/agents/support/train")
     run = learn(pawl)
     assert (run.status, run.reason, run.version) == ("skipped", "there are no new ratings", None)
@@ -207,7 +152,7 @@ def test_a_run_that_fails_or_is_killed_loses_no_rating(start, monkeypatch):
         patch.setattr(Trainer, "train", lambda *_: 1 / 0)
         assert learn(pawl).status == "failed"
     killed = pawl.store.runs.request("support", "request")
-    pawl.store.runs.take()
+    pawl.store.runs.take(["support"], seconds=0.5)
     run = learn(pawl)
     assert (run.id, run.version, run.metrics["new"]) == (killed.id, "v1", 1)
 
@@ -249,16 +194,3 @@ def test_a_rollback_during_a_run_is_not_undone_by_it(start, monkeypatch):
     rated(pawl)
     assert "the operator chose another version" in learn(pawl).reason
     assert [pawl.admin("/agents/support")[key] for key in ("live", "head")] == ["base", "base"]
-
-
-def test_only_one_learner_runs_on_a_store(start, monkeypatch):
-    pawl = start()
-    rated(pawl)
-
-    def second_learner(*_):
-        with pytest.raises(PawlError, match="already runs"):
-            Daemon(pawl.config, pawl.store).run_once()
-        raise PawlError("checked")
-
-    monkeypatch.setattr(Trainer, "train", second_learner)
-    assert learn(pawl).reason == "checked"

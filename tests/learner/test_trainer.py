@@ -152,7 +152,7 @@ def test_l6_a_save_that_is_cut_short_leaves_no_version_and_a_damaged_one_is_not_
 
     next(iter(policy.weights.values())).data.fill_(torch.inf)
     checkpoints.save(policy, trainer, tmp_path / "v2")
-    assert [path.name for path in tmp_path.iterdir()] == ["v2"]
+    assert [path.name for path in tmp_path.glob("v*")] == ["v2"]
     with pytest.raises(PawlError, match="not finite"):
         checkpoints.load(policy, trainer, tmp_path / "v2")
     (tmp_path / "v2/adapter_model.safetensors").write_bytes(b"half")

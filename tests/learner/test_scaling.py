@@ -1,0 +1,120 @@
+"""Micro-batches, running out of memory, bf16 and several processes."""
+
+import shutil
+import subprocess
+import sys
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from pawl_cli._supervisor import free_port
+from pawl_core._models import load_model
+from pawl_learner._gradients import summed_gradient
+from pawl_learner._policy import Policy
+from pawl_learner._trainer import Trainer
+from tests.support.learning import daemon, learn, rated
+from tests.support.samples import routed
+from tests.support.scripted import call
+from tests.support.wire import ROUTE
+
+DESKS = ["cards", "payments", "fraud", "accounts"]
+
+
+def limit_memory(monkeypatch, tokens):
+    """A pass over more tokens fails: in the backward pass where there is one, after some gradients are made."""
+    forward, sizes = Policy._forward, []
+
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    def limited(self, inputs, *args, **kwargs):
+        sizes.append(len(inputs))
+        if len(inputs) <= tokens:
+            return forward(self, inputs, *args, **kwargs)
+        if not torch.is_grad_enabled():
+            out_of_memory()
+        attention = self.model.get_decoder().layers[-1].self_attn
+        hook = attention.register_forward_hook(lambda _, __, output: output[0].register_hook(out_of_memory) and None)
+        logits = forward(self, inputs, *args, **kwargs)
+        hook.remove()
+        return logits
+
+    monkeypatch.setattr(Policy, "_forward", limited)
+    return sizes
+
+
+def test_the_gradient_is_the_same_in_small_batches_and_after_running_out_of_memory(policy, monkeypatch):
+    samples = [routed(policy, desk, desk == "cards") for desk in DESKS]
+    sizes = limit_memory(monkeypatch, 10**6)
+    whole = summed_gradient(policy, samples, 0.1)
+    (size,) = sizes
+
+    sizes = limit_memory(monkeypatch, size - 1)
+    torch.testing.assert_close(summed_gradient(policy, samples, 0.1), whole, atol=1e-4, rtol=1e-4)
+    assert (len(sizes), policy.pack_tokens) == (3, (size + 4) // 2)
+
+    policy.pack_tokens, sizes[:] = 1, []
+    torch.testing.assert_close(summed_gradient(policy, samples, 0.1), whole, atol=1e-4, rtol=1e-4)
+    assert len(sizes) == 4
+
+
+def test_a_sample_that_does_not_fit_costs_only_itself_and_no_memory_at_all_costs_no_rating(start, monkeypatch):
+    pawl = start()
+    small, large = rated(pawl), rated(pawl, "up", "long " * 200)
+    with monkeypatch.context() as patch:
+        limit_memory(patch, 20)
+        run = learn(pawl)
+    assert (run.status, pawl.admin("/agents/support")["backlog"]) == ("failed", 2)
+    assert "learner.memory_share" in run.reason
+
+    limit_memory(monkeypatch, 400)
+    assert learn(pawl).version == "v1"
+    assert pawl.admin("/agents/support/versions/v1")["trained_on"] == [small]
+    assert "ran out of memory" in pawl.record(large)["learning"]["reason"]
+
+
+def test_a_bf16_model_trains_a_float32_adapter(tiny_model):
+    policy = Policy(*load_model(str(tiny_model), "cpu", "bfloat16"), rank=4, depth=1)
+    samples = [routed(policy, "cards", 1)] * 8
+    trainer = Trainer(policy, max_kl=1, batch_size=2, rating_noise=0.1)
+    before = summed_gradient(policy, samples[:1], 0.1)[0]
+    trainer.train(samples, samples)
+    assert (policy.model.dtype, {w.dtype for w in policy.weights.values()}) == (torch.bfloat16, {torch.float32})
+    assert summed_gradient(policy, samples[:1], 0.1)[0] < before - 1
+
+
+@pytest.mark.parametrize(("settings", "kept"), [({}, True), ({"memory_share": 0.5}, False)])
+def test_on_a_shared_device_the_model_is_freed_between_runs(start, settings, kept):
+    pawl = start(**settings)
+    learner = daemon(pawl)
+    weight = weakref.ref(learner._crew.policy.model.get_input_embeddings().weight)
+    for version in ("v1", "v2"):
+        rated(pawl)
+        assert [run.version for run in learner.run_once()] == [version]
+        assert (weight() is not None) == kept
+
+
+def test_two_processes_give_the_same_update_as_one(start, engine, tmp_path, monkeypatch):
+    # Batches of 3, 2 and 2 samples, so that the shares are uneven.
+    pawl = start(batch_size=3)
+    for number in range(7):
+        engine.will(call("route_ticket", desk=DESKS[number % 4]) if number else "Hello there!")
+        rated(pawl, "up" if number % 2 else "down", f"Ticket {number}", tools=[ROUTE])
+    pawl.store._db.rows("pragma wal_checkpoint(truncate)")
+    twin = tmp_path / "twin"
+    (twin / "data").mkdir(parents=True)
+    for name in ("pawl.toml", "data/pawl.db"):
+        shutil.copy(tmp_path / name, twin / name)
+
+    learn(pawl)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    subprocess.run([*launch, "-m", "pawl_cli", "learn", "--once"], cwd=twin, check=True, timeout=250)
+
+    one, two = (load_file(next(each.glob("data/adapters/*/*.safetensors"))) for each in (tmp_path, twin))
+    # B starts at zero, so it is the update itself. Muon orthogonalises in bf16, which rounds at about 0.4%.
+    one, two = (torch.cat([each[name].flatten() for name in one if "lora_B" in name]) for each in (one, two))
+    assert (one - two).norm() < 0.02 * one.norm()
