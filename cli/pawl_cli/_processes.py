@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from pawl_cli._options import config_option
+from pawl_core._errors import PawlError
 
 if TYPE_CHECKING:
     from pawl_core._config import Config
@@ -32,6 +33,8 @@ def up(config_file: Path | None) -> None:
         click.echo(welcome(supervisor.config))
         if down := health["mcp_servers_down"]:
             click.echo(f"Warning: MCP servers not connected: {down}. Their tools are missing until they are.", err=True)
+        if down := health["engines_down"]:
+            click.echo(f"Warning: engines down or serving another model: {down}. `pawl doctor` says why.", err=True)
         supervisor.watch()
 
 
@@ -51,7 +54,7 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool) -
     config.engine.port = engine_port or config.engine.port
     servers, keys = load_mcp_servers(config), Keys.from_environment(config.gateway.host)
     listener = http.listen(config.gateway.host, config.gateway.port, "gateway.port")
-    with closing(Store(config.data_dir)) as store:
+    with closing(Store(config)) as store:
         logging.getLogger(__name__).info("listening on %s", config.url)
         http.serve(create_app(config, servers, store, keys), listener)
 
@@ -61,17 +64,25 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool) -
 @click.option("--once", is_flag=True, help="Train each agent that has new ratings, and exit.")
 @_supervised_option
 def learn(config_file: Path | None, once: bool, supervised: bool) -> None:
-    """Run the learner alone."""
+    """Run a learner alone. To train on several GPUs, start it with `accelerate launch` or `torchrun`."""
     config = _start("learner", config_file, supervised)
     from pawl_core._models import reuse_freed_memory
     from pawl_core._store import Store
+    from pawl_learner._crew import Crew
     from pawl_learner._daemon import Daemon
 
     reuse_freed_memory()
-    with closing(Store(config.data_dir)) as store:
+    # As an exception, so that a run under way is handed back to the queue.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    crew = Crew(config)
+    if not crew.leads:
+        crew.follow()
+        return
+    with closing(Store(config)) as store:
         if not once:
-            Daemon(config, store).run_forever()
-        runs = Daemon(config, store).run_once()
+            Daemon(config, store, crew).run_forever()
+        runs = Daemon(config, store, crew).run_once()
+    crew.dismiss()
     if not runs:
         click.echo("There are no new ratings.")
     if any(run.status == "failed" for run in runs):
@@ -83,19 +94,27 @@ def learn(config_file: Path | None, once: bool, supervised: bool) -> None:
 @click.option("--port", type=click.IntRange(1, 65535), help="Overrides engine.port.")
 @_supervised_option
 def engine(config_file: Path | None, port: int | None, supervised: bool) -> None:
-    """Run the embedded model server alone."""
+    """Run the model server alone: the embedded one, or vLLM if engine.vllm_command is set."""
     from pawl_core import _http as http
+    from pawl_core._config import ENGINE_KEY, engine_key
+    from pawl_engine._vllm import run_vllm
 
     config = _start("engine", config_file, supervised)
-    port = port or config.engine.port
+    settings = config.engine
+    settings.port = port or settings.port
+    if not (engine_key() or http.is_loopback(settings.host)):
+        raise PawlError(f"engine.host: {settings.host} is open to other machines, so set {ENGINE_KEY}")
     # Checked now and taken later: a port that accepts while the model loads would keep callers hanging.
-    http.listen("127.0.0.1", port, "engine.port").close()
+    http.listen(settings.host, settings.port, "engine.port").close()
+    if settings.vllm_command:
+        run_vllm(config)
+        return
     from pawl_engine._app import create_app
     from pawl_engine._engine import Engine
 
-    app = create_app(Engine(config.engine))
-    listener = http.listen("127.0.0.1", port, "engine.port")
-    logging.getLogger(__name__).info("serving %s on http://127.0.0.1:%d", config.engine.model, port)
+    app = create_app(Engine(settings), engine_key())
+    listener = http.listen(settings.host, settings.port, "engine.port")
+    logging.getLogger(__name__).info("serving %s on port %d", settings.model, settings.port)
     http.serve(app, listener)
 
 

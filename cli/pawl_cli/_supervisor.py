@@ -12,13 +12,19 @@ from pathlib import Path
 from typing import IO, Self
 from urllib.parse import urlsplit
 
-from pawl_core._config import load_config, load_mcp_servers
+from pawl_core._config import ENGINE_KEY, load_config, load_mcp_servers
 from pawl_core._errors import PawlError
 from pawl_core._http import DRAIN_SECONDS, listen
 from pawl_core._records import Json
 from pawl_core._store import Store
 from pawl_gateway._guard import Keys
 
+# Each child gets only the secrets that it needs.
+_WITHHELD = {
+    "gateway": (),
+    "learner": ("PAWL_API_KEY", "PAWL_ADMIN_KEY", ENGINE_KEY),
+    "engine": ("PAWL_API_KEY", "PAWL_ADMIN_KEY", "PGPASSWORD"),
+}
 _POLL_SECONDS = 0.2
 _PATIENCE_SECONDS = 15
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -39,7 +45,7 @@ class Supervisor:
         load_mcp_servers(config)
         Keys.from_environment(config.gateway.host)
         listen(config.gateway.host, config.gateway.port, "gateway.port").close()
-        Store(config.data_dir).close()
+        Store(config).close()
 
     def __enter__(self) -> Self:
         self._handlers = {number: signal.signal(number, signal.default_int_handler) for number in _STOP_SIGNALS}
@@ -91,9 +97,7 @@ class Supervisor:
                 raise PawlError(f"the {name} stopped (exit status {child.returncode})")
 
     def _start(self, name: str, *arguments: str) -> None:
-        environment = dict(os.environ)
-        if name != "gateway":
-            environment = {key: value for key, value in environment.items() if not key.startswith("PAWL_")}
+        environment = {key: value for key, value in os.environ.items() if key not in _WITHHELD[name]}
         # A session of its own, so that Ctrl-C reaches only the supervisor, which then stops them in order.
         self.children[name] = subprocess.Popen(
             [sys.executable, "-m", "pawl_cli", *arguments, *self._config_arguments, "--supervised"],

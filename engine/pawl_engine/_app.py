@@ -10,24 +10,26 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from pawl_core._errors import ApiError
-from pawl_core._http import EventStream, json_response, new_app, read_body, refuse_foreign, while_connected
+from pawl_core._http import EventStream, bears, json_response, new_app, read_body, refuse_foreign, while_connected
 from pawl_engine._engine import Engine
 from pawl_engine._lora import Adapter
 from pawl_engine._protocol import EngineRequest, LoadAdapter, UnloadAdapter
 from pawl_engine._replies import Reply
 
 
-async def _local_only(request: Request) -> None:
-    refuse_foreign(request.headers)
+def create_app(engine: Engine, key: str = "") -> FastAPI:
+    async def admit(request: Request) -> None:
+        if not key:
+            refuse_foreign(request.headers)
+        elif request.url.path != "/health" and not bears(request.headers, key):
+            raise ApiError(401, "Send the engine's key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
-
-def create_app(engine: Engine) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
         await asyncio.to_thread(engine.close)
 
-    app = new_app(lifespan=lifespan, dependencies=[Depends(_local_only)])
+    app = new_app(lifespan=lifespan, dependencies=[Depends(admit)])
     adapters: dict[str, Adapter] = {}
     card = {"object": "model", "created": int(time.time()), "owned_by": "pawl", "max_model_len": engine.context_tokens}
 
@@ -50,7 +52,7 @@ def create_app(engine: Engine) -> FastAPI:
     async def chat(request: Request) -> Response:
         body = await read_body(request, EngineRequest)
         adapter = None if body.model == engine.model_name else find(body.model)
-        reply = Reply(await engine.prepare(body, adapter), engine.tokenizer)
+        reply = Reply(await engine.prepare(body, adapter), engine)
         if body.stream:
             return EventStream(reply.chunks())
         return json_response(await while_connected(request, reply.whole()))

@@ -58,7 +58,7 @@ class Engine:
         self.arrivals: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
         self._vocabulary_size = text_config.vocab_size
         self._stops = stop_token_ids(model, self.tokenizer)
-        self._prompter = Prompter(self.tokenizer, config.model, self.context_tokens)
+        self.prompter = Prompter(self.tokenizer, config.model, self.context_tokens)
         step_tokens = _CPU_STEP_TOKENS if model.device.type == "cpu" else _ACCELERATOR_STEP_TOKENS
         self._runner = Runner(model, config.context_tokens, config.max_lora_rank)
         self._scheduler = Scheduler(config.context_tokens, step_tokens, share_prefixes=self._runner.pools_attention)
@@ -74,7 +74,7 @@ class Engine:
     async def prepare(self, request: EngineRequest, adapter: Adapter | None) -> Generation:
         if any(not 0 <= token < self._vocabulary_size for token in request.logit_bias):
             raise ApiError(400, "logit_bias names a token that this model does not have.", param="logit_bias")
-        prompt = await asyncio.to_thread(self._prompter.prompt, request)
+        prompt = await asyncio.to_thread(self.prompter.prompt, request)
         loop = asyncio.get_running_loop()
         outputs: asyncio.Queue[Output | ApiError] = asyncio.Queue()
 
@@ -87,7 +87,7 @@ class Engine:
             tokens=prompt,
             prompt_length=len(prompt),
             max_length=min(len(prompt) + (request.token_limit or self.context_tokens), self.context_tokens),
-            forced_start=self._prompter.forced_start(request),
+            forced_start=self.prompter.forced_start(request),
             # In some tokenizers, the tags of a tool call are special tokens.
             detokenizer=Detokenizer(self.tokenizer, request.stop, skip_special_tokens=not request.tools),
             random=Random(request.seed),

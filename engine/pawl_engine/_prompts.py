@@ -1,6 +1,5 @@
 """Renders a request with the model's own chat template."""
 
-from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -9,8 +8,9 @@ from jinja2 import TemplateError
 from pawl_core import _hermes as hermes
 from pawl_core._chat import named_tool
 from pawl_core._errors import ApiError, first_line
-from pawl_core._records import Json
+from pawl_core._templates import render
 from pawl_engine._protocol import EngineRequest
+from pawl_engine._text import THINK, ThoughtParser
 
 
 class Prompter:
@@ -21,9 +21,12 @@ class Prompter:
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         template = tokenizer.get_chat_template(tools=[{}])
         self._has_tools = hermes.OPEN in template and "tools" in template and "<function=" not in template
+        self._thinks = THINK in template
 
     def prompt(self, request: EngineRequest) -> list[int]:
-        messages = [_for_template(message.plain()) for message in request.messages]
+        messages = [message.plain() for message in request.messages]
+        if not all(isinstance(message["content"], str) for message in messages):
+            raise ApiError(400, "The embedded engine takes text only.", param="messages")
         tools = request.plain_tools()
         if not self._has_tools and (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)):
             raise ApiError(
@@ -36,17 +39,17 @@ class Prompter:
         at_least = sum(len(message["content"]) for message in messages) // self._longest_token
         self._check_length(at_least, "at least ")
         try:
-            tokens: list[int] = self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools or None,
-                add_generation_prompt=True,
-                return_dict=False,
-                sanitize_control_tokens=True,
-            )
+            tokens = render(self._tokenizer, messages, tools)
         except (TemplateError, TypeError, ValueError) as error:
             raise ApiError(400, f"The model's chat template refused these messages: {first_line(error)}") from error
         self._check_length(len(tokens))
         return tokens
+
+    def thought_parser(self, prompt: list[int]) -> ThoughtParser | None:
+        if not self._thinks:
+            return None
+        # Some templates open the thought themselves.
+        return ThoughtParser(thinking=self._tokenizer.decode(prompt[-8:]).rstrip().endswith(THINK))
 
     def forced_start(self, request: EngineRequest) -> list[int]:
         """The tokens that a reply must begin with, for it to make the call that `tool_choice` asks for."""
@@ -70,13 +73,3 @@ class Prompter:
                 code="context_length_exceeded",
                 param="messages",
             )
-
-
-def _for_template(message: Json) -> Json:
-    if not isinstance(message["content"], str):
-        raise ApiError(400, "The embedded engine takes text only.", param="messages")
-    for call in message.get("tool_calls", ()):
-        # Templates expect arguments as an object.
-        with suppress(orjson.JSONDecodeError):
-            call["function"]["arguments"] = orjson.loads(call["function"]["arguments"] or "{}")
-    return message

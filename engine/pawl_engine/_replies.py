@@ -4,23 +4,23 @@ import secrets
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
 
 from pawl_core._errors import ApiError
 from pawl_core._http import SSE_DONE, sse
 from pawl_core._records import Json
-from pawl_engine._engine import Generation
+from pawl_engine._engine import Engine, Generation
 from pawl_engine._text import CallParser
 
 _LOGPROB_FLOOR = -9999.0
 
 
 class Reply:
-    def __init__(self, generation: Generation, tokenizer: Any) -> None:
+    def __init__(self, generation: Generation, engine: Engine) -> None:
         self._generation = generation
         self._sequence = generation.sequence
         self._request = generation.sequence.request
-        self._tokenizer = tokenizer
+        self._tokenizer = engine.tokenizer
+        self._thoughts = engine.prompter.thought_parser(self._sequence.tokens)
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(16)}",
             "created": int(time.time()),
@@ -34,6 +34,8 @@ class Reply:
             parts = [choice async for choice in choices]
         content = "".join(part["delta"].get("content", "") for part in parts)
         message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if reasoning := "".join(part["delta"].get("reasoning", "") for part in parts):
+            message["reasoning"] = reasoning
         if calls := [call for part in parts for call in part["delta"].get("tool_calls", ())]:
             message["content"] = content or None
             message["tool_calls"] = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
@@ -67,8 +69,11 @@ class Reply:
             async for output in outputs:
                 self._generated += 1
                 finish_reason = output.finish_reason
-                content, calls = parser.add(output.text, last=bool(finish_reason)) if parser else (output.text, [])
-                delta: Json = {"content": content} if content else {}
+                text, reasoning, last = output.text, "", bool(finish_reason)
+                if self._thoughts:
+                    reasoning, text = self._thoughts.add(text, last=last)
+                content, calls = parser.add(text, last=last) if parser else (text, [])
+                delta: Json = {name: part for name, part in (("content", content), ("reasoning", reasoning)) if part}
                 if calls and (request.parallel_tool_calls or not called):
                     calls = calls if request.parallel_tool_calls else calls[:1]
                     delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls, called)]

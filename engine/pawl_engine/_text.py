@@ -10,6 +10,8 @@ from pawl_core import _hermes as hermes
 from pawl_core._chat import tool_call
 from pawl_core._records import Json
 
+THINK, END_THINK = "<think>", "</think>"
+
 
 def _unfinished(text: str, markers: list[str]) -> int:
     """Where `text` may have begun one of the markers; its length if nowhere."""
@@ -39,6 +41,38 @@ class Detokenizer:
 
     def flush(self) -> str:
         return self._held
+
+
+class ThoughtParser:
+    """Separates the reasoning with which a reply begins from the rest, as vLLM's reasoning parsers do."""
+
+    def __init__(self, *, thinking: bool) -> None:
+        self._thinking = thinking
+        self._answering = False
+        self._held = ""
+
+    def add(self, text: str, *, last: bool) -> tuple[str, str]:
+        """Returns more reasoning, and more of what follows it."""
+        if self._answering:
+            return "", text
+        text, self._held = self._held + text, ""
+        if not self._thinking:
+            start = text.lstrip()
+            if start.startswith(THINK):
+                self._thinking, text = True, start.removeprefix(THINK)
+            elif THINK.startswith(start) and not last:
+                self._held = text
+                return "", ""
+            else:
+                self._answering = True
+                return "", text
+        thought, end, rest = text.partition(END_THINK)
+        self._answering = bool(end)
+        if end or last:
+            return thought, rest
+        safe = _unfinished(text, [END_THINK])
+        self._held = text[safe:]
+        return text[:safe], ""
 
 
 class CallParser:

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from pawl_engine._text import CallParser, Detokenizer
+from pawl_engine._text import CallParser, Detokenizer, ThoughtParser
 from tests.support import tiny
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'
@@ -29,6 +29,23 @@ def test_calls_are_found_however_the_text_is_cut(text, content, calls):
         parts = [parser.add(text[cuts[i] : end], last=end == len(text)) for i, end in enumerate(cuts[1:])]
         assert "".join(shown for shown, _ in parts) == content
         assert [tuple(call["function"].values()) for _, found in parts for call in found] == calls
+
+
+@pytest.mark.parametrize(
+    ("text", "opened", "reasoning", "rest"),
+    [
+        ("\n<think>a </b> c</think>Yes.", False, "a </b> c", "Yes."),
+        ("a</think>Yes </think>", True, "a", "Yes </think>"),
+        ("<think>cut off </thi", False, "cut off </thi", ""),
+        (" <thin ice <think>", False, "", " <thin ice <think>"),
+        ("<thi", False, "", "<thi"),
+    ],
+)
+def test_reasoning_is_found_however_the_text_is_cut(text, opened, reasoning, rest):
+    for size in range(1, len(text) + 1):
+        parser = ThoughtParser(thinking=opened)
+        parts = [parser.add(text[at : at + size], last=at + size >= len(text)) for at in range(0, len(text), size)]
+        assert list(map("".join, zip(*parts, strict=True))) == [reasoning, rest]
 
 
 def test_characters_of_several_tokens_come_out_whole_and_a_near_stop_is_released(tiny_model):

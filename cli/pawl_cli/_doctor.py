@@ -1,0 +1,93 @@
+"""Gathers what `pawl doctor` reports, from each part that can check itself."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, aclosing, closing
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path, PurePath
+from tempfile import TemporaryDirectory
+
+from pawl_agent._checkup import Checkup, Finding, finding
+from pawl_agent._engine import EngineClient
+from pawl_agent._hub import Hub
+from pawl_core._config import Config, load_mcp_servers
+from pawl_core._errors import PawlError
+from pawl_core._records import Json
+from pawl_core._store import Store
+from pawl_core._templates import render
+
+_ENGINE_SECONDS = 300
+# Below the adapters' own folder, so that no gateway takes a trial adapter for a stale version and unloads it.
+_TRIALS = ".doctor"
+
+
+async def examine(config: Config) -> AsyncIterator[tuple[str, Finding]]:
+    """Yields each finding with the name of what it is about."""
+    urls = config.engine.replicas
+    try:
+        with closing(Store(config)) as store:
+            yield "Pawl", Finding("store", "ok", "Postgres" if config.store.url else f"SQLite in {config.data_dir}")
+            yield "Pawl", _adapter_files(config, store)
+            if not config.engine.urls and (gateways := store.gateways.present()):
+                urls = [f"http://{name}" for name in gateways[0].proven]  # `pawl up` picks its engine's port.
+    except PawlError as error:
+        yield "Pawl", finding("store", str(error))
+    for each in await _mcp_servers(config):
+        yield "Pawl", each
+
+    with ExitStack() as stack:
+        renderer, adapter = None, None
+        try:
+            if find_spec("peft"):
+                renderer, adapter = _learner_parts(config, stack)
+        except PawlError as error:
+            yield "Pawl", finding("model", str(error))
+        except OSError as error:
+            yield "Pawl", finding("data_dir", f"{error}; the learner must be able to write there")
+        for url in urls:
+            client = EngineClient(url)
+            try:
+                async with aclosing(Checkup(client, config.engine, renderer, adapter).findings()) as findings:
+                    while found := await asyncio.wait_for(anext(findings, None), _ENGINE_SECONDS):
+                        yield f"Engine at {client.name}", found
+            except TimeoutError:
+                yield f"Engine at {client.name}", finding("engine", f"no reply in {_ENGINE_SECONDS} s; restart it")
+            finally:
+                await client.close()
+
+
+def _adapter_files(config: Config, store: Store) -> Finding:
+    missing = [v.adapter for v in store.registry.in_traffic() if not config.adapter_path(v.adapter).is_dir()]
+    advice = f"{config.adapter_path('')} lacks {', '.join(missing)}; learners and engines must all share this folder"
+    return finding("adapter files", advice if missing else None)
+
+
+async def _mcp_servers(config: Config) -> list[Finding]:
+    try:
+        hub = Hub(load_mcp_servers(config), config.mcp.call_timeout)
+    except PawlError as error:
+        return [finding("MCP servers", str(error))]
+    async with hub.running():
+        await hub.ready.wait()
+        return [
+            finding(
+                f"MCP server {name}",
+                server.error and f"{server.error}; check its entry in {config.mcp.config}",
+                f"tools: {len(server.tools)}",
+            )
+            for name, server in hub.connections.items()
+        ]
+
+
+def _learner_parts(config: Config, stack: ExitStack) -> tuple[Callable[[list[Json]], list[int]], PurePath]:
+    from pawl_core._models import load_tokenizer
+    from pawl_learner._trial_adapter import write_trial_adapter
+
+    tokenizer = load_tokenizer(config.engine.source)
+    config.adapter_path(_TRIALS).mkdir(parents=True, exist_ok=True)
+    folder = Path(stack.enter_context(TemporaryDirectory(prefix="trial-", dir=config.adapter_path(_TRIALS))))
+    # A temporary folder is private, where a version's is not.
+    folder.chmod(folder.parent.stat().st_mode)
+    write_trial_adapter(config, folder)
+    return partial(render, tokenizer, tools=[]), config.adapter_path_on_engine(_TRIALS) / folder.name
