@@ -1,0 +1,13 @@
+FROM python:3.11-slim
+
+# "[learn]" adds torch, for the learner and the embedded engine. A gateway alone needs "".
+ARG EXTRAS="[learn]"
+
+RUN useradd --uid 10001 --create-home pawl && install --directory --owner pawl --group pawl /data /models
+COPY . /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS}" && rm -r /src
+
+USER 10001
+ENV HF_HOME=/models
+WORKDIR /data
+CMD ["pawl", "--help"]
