@@ -9,10 +9,10 @@ from benchmarks._banking import AGENT
 from pawl_core._config import Config
 from pawl_core._models import load_model
 from pawl_core._store import Store
+from pawl_learner._gradients import summed_gradient
 from pawl_learner._loss import thumb_loss
 from pawl_learner._policy import Policy
 from pawl_learner._scoring import score
-from pawl_learner._trainer import Trainer
 from pawl_learner._turns import TurnReader
 
 
@@ -32,10 +32,9 @@ class TrainingSteps:
     """The forward and backward pass of one loss over the same logged tool calls, in two layouts."""
 
     def __init__(self, config: Config, interactions: list[str], count: int) -> None:
-        settings, store = config.learner, Store(config.data_dir)
+        settings, store = config.learner, Store(config)
         self._noise = settings.rating_noise
         self._policy = Policy(*load_model(config.engine.source, settings.device), settings.rank, settings.depth)
-        self._trainer = Trainer(self._policy, max_kl=settings.max_kl, batch_size=count, rating_noise=self._noise)
         revision = store.registry.line(AGENT).revision or ""
         reader = TurnReader(store, self._policy.vocabulary, config.engine.model, revision, settings.max_sample_tokens)
         turns = (reader.samples(interaction)[0] for interaction in interactions)
@@ -44,7 +43,7 @@ class TrainingSteps:
 
     def packed(self) -> None:
         self._policy.model.set_attn_implementation(self._attention)
-        self._trainer.accumulate(self._samples)
+        summed_gradient(self._policy, self._samples, self._noise)
 
     def unpacked(self) -> None:
         """Rows with no padding, stock attention, and the output head on sampled positions only."""

@@ -20,7 +20,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="End with the
 def report(title: str, figures: Json, as_json: bool) -> None:
     table = Table(title, "")
     for name, value in figures.items():
-        table.add_row(name, f"{value:.3f}" if isinstance(value, float) else str(value))
+        table.add_row(name, f"{value:.4g}" if isinstance(value, float) else str(value))
     Console(markup=False).print(table)
     if as_json:
         print(json.dumps(figures))

@@ -1,6 +1,7 @@
 """How well an agent learns a house rule from one noisy thumb per ticket, through the running processes."""
 
 import json
+import shlex
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
@@ -12,6 +13,7 @@ from tempfile import TemporaryDirectory
 
 import click
 
+from benchmarks._agreement import logprob_gap
 from benchmarks._banking import AGENT, data_option, load_rule
 from benchmarks._report import PeakMemory, json_option, report
 from pawl_cli._scratch import run_watched, scratch_pawl
@@ -90,6 +92,14 @@ def _figures(tally: Tally) -> Json:
     return {"accuracy": tally.accuracy, "valid_calls": tally.valid_calls, "failed_requests": len(tally.errors)}
 
 
+def _on_vllm(command: str | None) -> Json:
+    if not command:
+        raise click.UsageError('Give --vllm-command, such as "vllm serve", or run tests/vllm/setup.')
+    # Both in float32, so that their logprobs can be compared.
+    engine = {"vllm_command": [*shlex.split(command), "--dtype", "float32"], "context_tokens": 2048}
+    return {"engine": engine, "learner": {"dtype": "float32"}}
+
+
 @click.command(help=__doc__)
 @data_option
 @click.option("--rule", "rule_seed", type=int, help="Draw another rule from this seed, in place of desks.json.")
@@ -101,6 +111,8 @@ def _figures(tally: Tally) -> Json:
 )
 @click.option("--folder", type=click.Path(file_okay=False, path_type=Path), help="Keep the run here, or resume it.")
 @click.option("--base/--no-base", "with_base", default=True, help="Score the base model too. [default: yes]")
+@click.option("--engine", type=click.Choice(["embedded", "vllm"]), default="embedded", show_default=True)
+@click.option("--vllm-command", envvar="PAWL_TEST_VLLM", help="[default: $PAWL_TEST_VLLM, from tests/vllm/setup]")
 @json_option
 def main(
     data: Path,
@@ -111,13 +123,16 @@ def main(
     validate: int | None,
     folder: Path | None,
     with_base: bool,
+    engine: str,
+    vllm_command: str | None,
     as_json: bool,
 ) -> None:
+    engine_settings = _on_vllm(vllm_command) if engine == "vllm" else {}
     rule = load_rule(data, rule_seed)
     tickets = rule.tickets("train")
     Random(seed).shuffle(tickets)
     testing = tickets[thumbs:][-validate:] if validate else rule.tickets("test")
-    settings = {"rule": rule_seed, "seed": seed, "temperature": temperature, "thumbs": thumbs}
+    settings = {"rule": rule_seed, "seed": seed, "temperature": temperature, "thumbs": thumbs, "engine": engine}
     split = f"{len(testing)} {'spare training' if validate else 'test'} tickets"
     click.echo(f"{rule.tool}: {rule.desks}", err=True)
 
@@ -126,11 +141,12 @@ def main(
         home.mkdir(parents=True, exist_ok=True)
         journal = Journal(home / "journal.json", settings)
         with (
-            scratch_pawl(home, rule.install(home)) as pawl,
+            scratch_pawl(home, rule.install(home) | engine_settings) as pawl,
             PeakMemory(c.pid for c in pawl.children.values()) as memory,
         ):
             course = Course(pawl.config.url, journal, seed, temperature)
             figures = run_watched(pawl, course.run(tickets[:thumbs], testing, split, with_base))
+        figures["logprob_gap"] = logprob_gap(pawl.config, AGENT)
     report("learning", settings | {"scored_on": split, **figures, "peak_gib": memory.gib}, as_json)
 
 

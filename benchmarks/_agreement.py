@@ -1,0 +1,37 @@
+"""How closely the trainer reproduces the logprobs that an engine logged."""
+
+from contextlib import closing
+
+import torch
+
+from pawl_core._config import Config
+from pawl_core._records import BASE
+from pawl_core._store import Store
+from pawl_learner import _checkpoints as checkpoints
+from pawl_learner._crew import Crew
+from pawl_learner._samples import Reply
+from pawl_learner._trainer import Trainer
+
+_LOOKED_AT = 1000
+_COMPARED = 32
+
+
+@torch.no_grad()
+def logprob_gap(config: Config, agent: str) -> float:
+    """The largest difference on any token, in nats, over the live version's latest requests."""
+    with closing(Store(config)) as store:
+        live = store.registry.line(agent).live
+        latest = [each["id"] for each in store.interactions.newest(agent, None, _LOOKED_AT) if each["version"] == live]
+        steps = [step for each in latest[:_COMPARED] for step in store.interactions.get(each).steps]
+        policy = Crew(config).policy
+        if live != BASE:
+            trainer = Trainer(policy, max_kl=1, batch_size=1, rating_noise=0.1)
+            checkpoints.load(policy, trainer, config.adapter_path(store.registry.version(agent, live).adapter))
+    gap = 0.0
+    for start in range(0, len(steps), 8):
+        batch = steps[start : start + 8]
+        logprobs = policy.logits([Reply(step.prompt_token_ids, step.token_ids) for step in batch]).log_softmax(-1)
+        tokens = [token for step in batch for token in step.token_ids]
+        logged = torch.tensor([logprob for step in batch for logprob in step.logprobs])
+        gap = max(gap, (logprobs[range(len(tokens)), tokens].cpu() - logged).abs().max().item())
+    return gap
