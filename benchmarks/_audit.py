@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from math import inf
+from statistics import fmean
 
 import click
 from peft import PeftModel
@@ -28,6 +29,7 @@ def audit(cluster: Cluster, users: Users) -> Json:
     return {
         "requests": len(users.chats),
         "two_step_requests": sum(len(record.steps) == 2 for record in logged.values()),
+        "tokens_per_request": fmean(sum(len(step.token_ids) for step in record.steps) for record in logged.values()),
         "cut_by_kills": len(broken) - len(failed),
         "failed_requests": len(failed),
         "mixed_versions": sum(

@@ -5,13 +5,15 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 import httpx2
+import psutil
+import psycopg
 import tomli_w
 import torch
 
@@ -61,6 +63,11 @@ class Process:
                 with suppress(httpx2.TransportError):
                     self.is_up = (await http.get(f"{self.url}/health")).is_success
 
+    @property
+    def pid(self) -> int:
+        assert self._process
+        return self._process.pid
+
     def kill(self) -> None:
         if self._process and self._process.poll() is None:
             self.is_up = False
@@ -70,11 +77,12 @@ class Process:
 
 
 class Cluster:
-    def __init__(self, folder: Path, store_url: str) -> None:
+    def __init__(self, folder: Path, server: postgres.Server) -> None:
+        self._server = server
         model = str(_tiny_router(folder / "model"))
         self.engines = [_process(folder, "engine", "engine", {"engine": {"model": model}}) for _ in range(2)]
         settings = {
-            "store": {"url": store_url},
+            "store": {"url": server.new_database()},
             "engine": {"model": model, "urls": [engine.url for engine in self.engines]},
             # Two steps, so that a swap can fall between them.
             "agents": {AGENT: {"mcp_servers": ["helpdesk"], "max_steps": 2, "max_tokens": 64}},
@@ -93,6 +101,17 @@ class Cluster:
         for process in (*self.gateways, *self.engines):
             process.kill()
         self.store.close()
+
+    def spent(self) -> dict[str, float]:
+        """Running totals."""
+        postmaster = psutil.Process(self._server.pid)
+        with psycopg.connect(self.config.store.url) as connection:
+            [(stored,)] = connection.execute("select pg_database_size(current_database())")
+        return {
+            "gateway_cpu_ms": _cpu_ms(psutil.Process(gateway.pid) for gateway in self.gateways),
+            "store_cpu_ms": _cpu_ms([postmaster, *postmaster.children()]),
+            "stored_bytes": stored,
+        }
 
     def random_versions(self) -> Iterator[Version]:
         """Saved as the learner saves them, and not yet in the registry."""
@@ -127,7 +146,16 @@ def cluster_in(folder: Path) -> Iterator[Cluster]:
         raise PawlError("this benchmark starts its own Postgres, and finds no `initdb`; install Postgres")
     with ExitStack() as stack:
         server = stack.enter_context(postgres.running())
-        yield stack.enter_context(closing(Cluster(folder, server.new_database())))
+        yield stack.enter_context(closing(Cluster(folder, server)))
+
+
+def _cpu_ms(processes: Iterable[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return 1000 * total
 
 
 def _process(folder: Path, command: str, section: str, settings: Json) -> Process:

@@ -43,13 +43,15 @@ class Trial:
                     restarts.create_task(_kill_and_restart(victims[number]))
                 await self._swap()
 
-    async def capacity(self) -> float:
-        """Requests a second, with no swaps."""
+    async def capacity(self) -> Json:
+        """With no swaps: requests a second, and what each costs with its rating."""
         async with self.users.streaming(CLIENTS):
             await asyncio.sleep(WINDOW_SECONDS)
-            before, started = len(self.users.chats), time.monotonic()
-            await asyncio.sleep(3 * WINDOW_SECONDS)
-            return (len(self.users.chats) - before) / (time.monotonic() - started)
+            spent, before, started = self.cluster.spent(), len(self.users.chats), time.monotonic()
+            await asyncio.sleep(5 * WINDOW_SECONDS)
+            served, seconds = len(self.users.chats) - before, time.monotonic() - started
+            costs = {name: (total - spent[name]) / served for name, total in self.cluster.spent().items()}
+        return {"capacity": served / seconds, **costs}
 
     async def latency(self, rate: float, pairs: int) -> Json:
         """Both windows of a pair get the same Poisson arrivals."""
@@ -109,11 +111,12 @@ async def measure(cluster: Cluster, swaps: int, pairs: int, seed: int) -> Json:
         trial = Trial(cluster, users, versions, seed)
         click.echo(f"{swaps} swaps, with kills", err=True)
         await trial.swaps_with_kills(swaps)
-        capacity = await trial.capacity()
+        busy = await trial.capacity()
+        capacity = busy["capacity"]
         click.echo(f"{2 * pairs} windows at half of {capacity:.1f} requests a second", err=True)
         latency = await trial.latency(capacity / 2, pairs)
     click.echo("checking the log", err=True)
-    return {"swaps": swaps, **audit(cluster, users), "capacity": capacity, **latency}
+    return {"swaps": swaps, **audit(cluster, users), **busy, **latency}
 
 
 @click.command(help=__doc__)

@@ -37,6 +37,10 @@ class Server:
     def stop(self):
         self._run("pg_ctl", "stop", "--mode=fast")
 
+    @property
+    def pid(self):
+        return int((self._folder / "data/postmaster.pid").read_text().split()[0])
+
     def url(self, database):
         return f"postgresql://pawl:{self.password}@127.0.0.1:{self.port}/{database}"
 
