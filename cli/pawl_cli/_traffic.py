@@ -83,7 +83,9 @@ def demo(config_file: Path | None, rounds: int, noise: float, seed: int) -> None
     from pawl_core._config import load_config
 
     config = load_config(config_file)
-    settings = config.model_dump(include={"engine", "learner"}, exclude={"engine": {"port"}})
+    settings = config.model_dump(
+        include={"engine", "learner"}, exclude={"engine": {"port", "adapter_dir"}}, exclude_none=True
+    )
     settings["engine"]["model"] = config.engine.source
     click.echo(f"Starting Pawl with {config.engine.model}. A first start downloads it.")
     with (

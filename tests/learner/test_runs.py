@@ -153,8 +153,9 @@ def test_a_run_that_fails_or_is_killed_loses_no_rating(start, monkeypatch):
         assert learn(pawl).status == "failed"
     killed = pawl.store.runs.request("support", "request")
     pawl.store.runs.take(["support"], seconds=0.5)
-    run = learn(pawl)
+    run, behind_it = daemon(pawl).run_once()
     assert (run.id, run.version, run.metrics["new"]) == (killed.id, "v1", 1)
+    assert (behind_it.status, behind_it.reason) == ("skipped", "there are no new ratings")
 
 
 def test_a_refused_candidate_makes_no_version(start, engine, monkeypatch):
