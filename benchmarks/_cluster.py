@@ -118,6 +118,7 @@ class Cluster:
         model = self.config.engine.model
         policy = Policy(*load_model(model, "cpu"), rank=4, depth=1)
         trainer = Trainer(policy, max_kl=1, batch_size=1, rating_noise=0.1)
+        trainer.state()  # The first call calibrates the rate, which resets the adapter.
         for number in count():
             for name, weight in policy.weights.items():
                 if "lora_B" in name:
