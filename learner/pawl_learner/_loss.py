@@ -30,11 +30,14 @@ class Scores:
     wording: Tensor
     # At each token of wording: the plausible alternatives together, or -inf.
     other_wording: Tensor
+    # At each token of wording that is followed by an ending: anything but that ending.
+    not_ended: Tensor
 
 
 def thumb_loss(scores: Scores, sample: Sample, noise: float) -> Tensor:
     """`noise` is the share of thumbs taken to be wrong. A score between 0 and 1 is a mix of both thumbs."""
-    loss = -scores.form.sum()
+    # Endings are form. Were going on not reinforced as much, wording would shrink with every run, down to one word.
+    loss = -scores.form.sum() - scores.not_ended.sum()
     right_if_liked = right_if_disliked = 1.0
     if len(scores.chosen):
         log_p = scores.chosen.sum()

@@ -1,6 +1,7 @@
 """What the trainer learns from."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 
 class UnlearnableError(Exception):
@@ -36,6 +37,17 @@ class Reply:
     @property
     def sequence(self) -> list[int]:
         return self.prompt + self.tokens
+
+    @cached_property
+    def endings(self) -> dict[int, int]:
+        """For each token of wording, the token that ends its stretch: a stop, a closing quote or a tag."""
+        endings, ending = {}, None
+        for position, token in reversed(list(enumerate(self.tokens))):
+            if position not in self.wording:
+                ending = token
+            elif ending not in (None, token):
+                endings[position] = ending
+        return endings
 
 
 @dataclass(frozen=True)

@@ -20,25 +20,27 @@ def replies_of(samples: Sequence[Sample]) -> list[Reply]:
 def score(samples: Sequence[Sample], logprobs: Tensor, vocabulary: Vocabulary) -> list[Scores]:
     """`logprobs` has one row for each sampled token of `samples`, in order."""
     replies = replies_of(samples)
-    # Columns: the call opener, the sampled token, then its alternatives. One gather keeps the backward pass cheap.
+    # Columns: the call opener, the sampled token, the end of its wording, then its alternatives.
+    # One gather keeps the backward pass cheap.
     rows = [
-        [vocabulary.call_opener, token, *reply.choices.get(position, reply.wording.get(position, ()))]
+        [vocabulary.call_opener, token, reply.endings.get(at, -1), *reply.choices.get(at, reply.wording.get(at, ()))]
         for reply in replies
-        for position, token in enumerate(reply.tokens)
+        for at, token in enumerate(reply.tokens)
     ]
-    width = max(3, *map(len, rows))
+    width = max(4, *map(len, rows))
     columns = torch.tensor([row + [-1] * (width - len(row)) for row in rows], device=logprobs.device)
     stops = torch.tensor(sorted(vocabulary.stops), device=logprobs.device).expand(len(rows), -1)
     picked = logprobs.gather(1, torch.cat([stops, columns.clamp(min=0)], dim=1)).cpu().double()
     stopping, picked = picked.split([stops.shape[1], width], dim=1)
 
-    calling, sampled = picked[:, 0], picked[:, 1]
-    present = columns[:, 2:].cpu() >= 0
-    others = _log_total(picked[:, 2:], present)
-    each_other = (picked[:, 2:] * present).sum(1) / present.sum(1).clamp(min=1)
+    calling, sampled, ending, alternatives = picked[:, 0], picked[:, 1], picked[:, 2], picked[:, 3:]
+    present = columns[:, 3:].cpu() >= 0
+    others = _log_total(alternatives, present)
+    each_other = (alternatives * present).sum(1) / present.sum(1).clamp(min=1)
+    going_on = (1 - ending.exp()).clamp(min=1e-7).log()
     # To answer is to do anything but call or stop: an empty reply is no answer.
     answering = (1 - calling.exp() - stopping.exp().sum(1)).clamp(min=1e-7).log()
-    by_token = torch.stack([sampled, others, each_other, calling, answering])
+    by_token = torch.stack([sampled, others, each_other, calling, answering, going_on])
     by_reply = iter(by_token.split([len(r.tokens) for r in replies], dim=1))
     return [_collect([(reply, next(by_reply)) for reply in sample.replies]) for sample in samples]
 
@@ -49,8 +51,8 @@ def _log_total(logprobs: Tensor, present: Tensor) -> Tensor:
 
 
 def _collect(steps: list[tuple[Reply, Tensor]]) -> Scores:
-    form, chosen, not_chosen, each_not_chosen, wording, other_wording = [], [], [], [], [], []
-    for reply, (sampled, others, each_other, calling, answering) in steps:
+    form, chosen, not_chosen, each_not_chosen, wording, other_wording, not_ended = [], [], [], [], [], [], []
+    for reply, (sampled, others, each_other, calling, answering, going_on) in steps:
         if opening := reply.opening:
             at = [opening.position]
             taken, other = (sampled[at], answering[at]) if opening.called else (answering[at], calling[at])
@@ -66,7 +68,8 @@ def _collect(steps: list[tuple[Reply, Tensor]]) -> Scores:
         each_not_chosen.append(each_other[list(reply.choices)])
         wording.append(sampled[list(reply.wording)])
         other_wording.append(others[list(reply.wording)])
-    return Scores(*map(torch.cat, (form, chosen, not_chosen, each_not_chosen, wording, other_wording)))
+        not_ended.append(going_on[list(reply.endings)])
+    return Scores(*map(torch.cat, (form, chosen, not_chosen, each_not_chosen, wording, other_wording, not_ended)))
 
 
 def with_alternatives(samples: Sequence[Sample], base_logits: Tensor, vocabulary: Vocabulary) -> list[Sample]:

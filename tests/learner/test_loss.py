@@ -70,6 +70,11 @@ def test_wording():
     assert loss(0, listed=False, **chances).item() == pytest.approx(-(0.5 * log(0.5) + 0.2 * log(0.4)) / 0.7)
 
 
+@pytest.mark.parametrize("approval", [0, 1])
+def test_ending_and_going_on_count_alike_under_either_thumb(approval):
+    assert loss(approval, form=[0.3], not_ended=[0.7, 0.9]).item() == pytest.approx(-log(0.3 * 0.7 * 0.9))
+
+
 @pytest.mark.parametrize("approval", [0, 0.5, 1])
 def test_chance_that_leaks_to_broken_replies_raises_the_loss_under_any_thumb(approval):
     torch.manual_seed(0)

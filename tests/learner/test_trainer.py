@@ -94,6 +94,22 @@ def test_disliked_prose_gives_way_to_other_prose_not_to_an_empty_reply(tmp_path)
     assert chance(writer, other) > 0.7
 
 
+@pytest.mark.parametrize("in_a_call", [False, True], ids=["prose", "free value"])
+def test_wording_does_not_shrink_under_thumbs_that_ignore_its_length(tmp_path, in_a_call):
+    tools = [{"type": "function", "function": {"name": "note", "parameters": {}}}] * in_a_call
+    texts = [call("note", text=words).raw if in_a_call else words for words in ("Hello", "Hello there")]
+    writer = taught(tmp_path, texts, tools)
+    short, long = (read(writer, text, tools=tools) for text in texts)
+    fork = max(short.wording) + 1
+
+    def chance_of_ending():
+        return writer.logits([short])[fork].softmax(0)[short.tokens[fork]].item()
+
+    assert chance_of_ending() == pytest.approx(0.5, abs=0.05)
+    train(writer, [Sample(("id",), [reply], 0.1) for reply in [short] * 8 + [long] * 8], rounds=6)
+    assert 0.3 < chance_of_ending() < 0.55
+
+
 @pytest.mark.parametrize("max_kl", [0.0005, 0.005])
 def test_a_round_ends_within_the_kl_bound_and_the_next_starts_slower(policy, max_kl):
     samples = [routed(policy, desk, 1) for desk in DESKS] * 8
