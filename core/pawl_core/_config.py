@@ -108,7 +108,7 @@ class LearnerConfig(_Section):
     memory_share: float | None = Field(None, gt=0, le=1)
     micro_batch_tokens: int | None = Field(None, ge=1)
     rank: int = Field(16, ge=1)
-    depth: float = Field(0.5, gt=0, le=1)
+    depth: float = Field(0.125, gt=0, le=1)
     max_kl: float = Field(0.25, gt=0)
     max_new: int = Field(128, ge=1)
     replay: int = Field(32, ge=0)
