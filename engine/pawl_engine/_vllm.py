@@ -65,8 +65,8 @@ def run_vllm(config: Config) -> None:
     except OSError as error:
         raise PawlError(f"engine.vllm_command: cannot start {command[0]!r}: {error.strerror}") from error
     try:
-        if vllm.wait():
-            raise PawlError(f"engine.vllm_command: vLLM stopped (exit status {vllm.returncode}); see its output")
+        # Whatever the status: vLLM exits with 0 after a worker crashes.
+        raise PawlError(f"engine.vllm_command: vLLM stopped (exit status {vllm.wait()}); see its output")
     finally:
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)

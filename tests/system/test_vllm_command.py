@@ -51,8 +51,10 @@ def test_up_gives_vllm_its_key_and_no_other_and_leaves_no_worker_behind_when_kil
     assert "for-vllm" not in str(given["arguments"]) + (tmp_path / "output").read_text()
 
 
-def test_a_command_that_cannot_start_or_an_open_engine_without_a_key_is_one_line(tmp_path):
+def test_a_command_that_cannot_start_or_ends_or_an_open_engine_without_a_key_is_one_line(tmp_path):
     write_config(tmp_path, {"engine": {"vllm_command": "no-such-vllm serve", "port": free_port()}})
     assert "Error: engine.vllm_command: cannot start 'no-such-vllm'" in pawl("engine", cwd=tmp_path).stderr
+    write_config(tmp_path, {"engine": {"vllm_command": [sys.executable, "-c", ""], "port": free_port()}})
+    assert "Error: engine.vllm_command: vLLM stopped (exit status 0)" in pawl("engine", cwd=tmp_path).stderr
     write_config(tmp_path, {"engine": {"host": "0.0.0.0"}})
     assert pawl("engine", cwd=tmp_path).stderr.endswith("is open to other machines, so set PAWL_ENGINE_KEY\n")
