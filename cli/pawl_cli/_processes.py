@@ -121,6 +121,8 @@ def engine(config_file: Path | None, port: int | None, supervised: bool) -> None
 def _start(process: str, config_file: Path | None, supervised: bool) -> "Config":
     from pawl_core._config import load_config
 
+    # Read when torch loads. Its idle threads spin by default, and a learner then slows the engine tenfold.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     logging.basicConfig(format=f"%(asctime)s {process:<7} %(message)s", datefmt="%H:%M:%S")
     for package in ("pawl_agent", "pawl_cli", "pawl_engine", "pawl_gateway", "pawl_learner"):
         logging.getLogger(package).setLevel(logging.INFO)
