@@ -58,7 +58,7 @@ services:
     <<: *pawl
     profiles: [gpu]
     command: [pawl, learn, --config, /etc/pawl/gpu.toml]
-    # The engine's key is for `pawl doctor`.
+    # The engine's key is for practice and `pawl doctor`.
     environment: { PGPASSWORD: *password, PAWL_ENGINE_KEY: *engine-key, HF_HUB_OFFLINE: "1" }
     networks: [private]
     deploy: *gpu
@@ -84,6 +84,7 @@ services:
       - --max-model-len=16384
       - --gpu-memory-utilization=0.5
       - --generation-config=vllm
+      - --scheduling-policy=priority
       - --enable-auto-tool-choice
       - --tool-call-parser=hermes
       - --enable-lora

@@ -1,20 +1,16 @@
 """How well an agent learns a house rule from one noisy thumb per ticket, through the running processes."""
 
-import json
 import shlex
-import time
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from random import Random
-from tempfile import TemporaryDirectory
 
 import click
 
 from benchmarks._agreement import logprob_gap
 from benchmarks._banking import AGENT, data_option, load_rule
+from benchmarks._journal import Journal, folder_option, workplace
 from benchmarks._report import PeakMemory, json_option, report
 from pawl_cli._scratch import run_watched, scratch_pawl
 from pawl_clients._api import Gateway
@@ -26,29 +22,6 @@ THUMBS_PER_RUN = 32
 FLIPPED = 0.1
 # Room for the call, and for a second one or a short answer after it.
 MAX_TOKENS = 64
-
-
-class Journal:
-    """The figures of each finished stage, kept on disk so that a long run can resume."""
-
-    def __init__(self, path: Path, settings: Json) -> None:
-        self._path = path
-        saved = json.loads(path.read_text()) if path.exists() else {"settings": settings, "stages": {}}
-        if saved["settings"] != settings:
-            raise click.ClickException(f"{path.parent} holds a run with other settings: {saved['settings']}")
-        self._saved = saved
-        self.stages: dict[str, Json] = saved["stages"]
-
-    async def stage(self, name: str, work: Callable[[], Awaitable[Json]]) -> Json:
-        if name not in self.stages:
-            started = time.monotonic()
-            self.stages[name] = await work() | {"seconds": round(time.monotonic() - started, 1)}
-            self._path.write_text(json.dumps(self._saved))
-        click.echo(f"{name}: {self.stages[name]}", err=True)
-        return self.stages[name]
-
-    def total(self, figure: str) -> float:
-        return sum(stage.get(figure, 0) for stage in self.stages.values())
 
 
 @dataclass(frozen=True)
@@ -109,7 +82,7 @@ def _on_vllm(command: str | None) -> Json:
 @click.option(
     "--validate", type=click.IntRange(1), help="For tuning: score this many spare training rows, not the test."
 )
-@click.option("--folder", type=click.Path(file_okay=False, path_type=Path), help="Keep the run here, or resume it.")
+@folder_option
 @click.option("--base/--no-base", "with_base", default=True, help="Score the base model too. [default: yes]")
 @click.option("--engine", type=click.Choice(["embedded", "vllm"]), default="embedded", show_default=True)
 @click.option("--vllm-command", envvar="PAWL_TEST_VLLM", help="[default: $PAWL_TEST_VLLM, from tests/vllm/setup]")
@@ -136,10 +109,7 @@ def main(
     split = f"{len(testing)} {'spare training' if validate else 'test'} tickets"
     click.echo(f"{rule.tool}: {rule.desks}", err=True)
 
-    with nullcontext(folder) if folder else TemporaryDirectory(prefix="pawl-learning-") as location:
-        home = Path(location)
-        home.mkdir(parents=True, exist_ok=True)
-        journal = Journal(home / "journal.json", settings)
+    with workplace(folder, settings) as (home, journal):
         with (
             scratch_pawl(home, rule.install(home) | engine_settings) as pawl,
             PeakMemory(c.pid for c in pawl.children.values()) as memory,

@@ -8,6 +8,7 @@ from typing import Any
 import httpx2
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
+from mcp.server import MCPServer
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types import CallToolResult, Tool, ToolListChangedNotification
 
@@ -25,7 +26,7 @@ _MAX_BACKOFF_SECONDS = 30
 
 
 class Connection:
-    def __init__(self, name: str, server: McpServer) -> None:
+    def __init__(self, name: str, server: McpServer | MCPServer) -> None:
         self.name = name
         # The last good list. It outlives a lost connection, so that the agent's revision does not flap.
         self.tools: list[Tool] = []
@@ -83,7 +84,9 @@ class Connection:
     async def _connect(self, stack: AsyncExitStack) -> None:
         server = self._server
         transport: Any
-        if server.url:
+        if isinstance(server, MCPServer):
+            transport = server
+        elif server.url:
             http = httpx2.AsyncClient(headers=server.headers, timeout=httpx2.Timeout(START_SECONDS, read=None))
             await stack.enter_async_context(http)
             transport = streamable_http_client(server.url, http_client=http, keep_open_on_network_error=True)
@@ -94,7 +97,8 @@ class Connection:
         async with asyncio.timeout(_CONNECT_SECONDS):
             client = await stack.enter_async_context(Client(transport, message_handler=self._on_message, cache=None))
             self.tools = await _list_tools(client)
-        log.info("MCP server %s: connected; tools: %d", self.name, len(self.tools))
+        if self.error and self.tried.is_set():
+            log.info("MCP server %s: connected; tools: %d", self.name, len(self.tools))
         self._client, self.error = client, None
         self._wake.clear()
         self._connected.set()
@@ -117,7 +121,7 @@ class Connection:
     def _cause(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):
             return f"no answer in {_CONNECT_SECONDS} s"
-        if isinstance(error, OSError) and self._server.command:
+        if isinstance(error, OSError) and isinstance(self._server, McpServer) and self._server.command:
             return f"cannot start {self._server.command!r} in {self._server.cwd}: {error.strerror}"
         return first_line(error)
 

@@ -6,31 +6,40 @@ from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from typing import Protocol
 
 import orjson
+from mcp.server import MCPServer
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types import CallToolResult, ContentBlock, EmbeddedResource, ResourceLink, TextContent, TextResourceContents
 
 from pawl_agent._connection import START_SECONDS, Connection
 from pawl_core._config import McpServer
-from pawl_core._errors import first_line
+from pawl_core._errors import PawlError, first_line
 from pawl_core._records import Json, ToolResult
 
 MAX_RESULT_CHARACTERS = 32_000
 
 
+class Callee(Protocol):
+    async def call(self, tool: str, arguments: Json) -> CallToolResult: ...
+
+
 @dataclass(frozen=True)
 class ServerTool:
-    connection: Connection
+    connection: Callee
     name_on_server: str
     definition: Json
 
 
 class Hub:
-    def __init__(self, servers: Mapping[str, McpServer], call_timeout: float) -> None:
+    def __init__(self, servers: Mapping[str, McpServer | MCPServer], call_timeout: float) -> None:
         self.connections = {name: Connection(name, server) for name, server in servers.items()}
         self._call_timeout = call_timeout
         # Set once each server has listed its tools, failed or missed the deadline.
         self.ready = asyncio.Event()
+        # The last call that went wrong through no fault of its arguments: a server was gone, or too slow.
+        self.fault: str | None = None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -49,6 +58,13 @@ class Hub:
                 for connection in self.connections.values():
                     await connection.tried.wait()
         self.ready.set()
+
+    async def require_all(self) -> None:
+        """For an episode, which means nothing with some of its tools missing."""
+        for connection in self.connections.values():
+            await connection.tried.wait()
+            if connection.error:
+                raise PawlError(f"MCP server {connection.name}: {connection.error}")
 
     def tools(self, servers: Sequence[str]) -> dict[str, ServerTool]:
         """A name that two of the servers use becomes `server__name`."""
@@ -70,7 +86,11 @@ class Hub:
             async with asyncio.timeout(self._call_timeout):
                 result = await tool.connection.call(tool.name_on_server, _arguments(call))
         except TimeoutError:
-            return failure(call, f"no result in {self._call_timeout:g} s; the tool may still have run", started)
+            self.fault = f"no result in {self._call_timeout:g} s"
+            return failure(call, f"{self.fault}; the tool may still have run", started)
+        except (ConnectionClosedError, SessionNotFoundError, PawlError) as error:
+            self.fault = first_line(error)
+            return failure(call, self.fault, started)
         except Exception as error:  # noqa: BLE001  The SDK raises several kinds for a server that misbehaves.
             return failure(call, first_line(error), started)
         if result.is_error:

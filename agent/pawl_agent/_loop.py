@@ -2,21 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypeAlias
 
 from pawl_agent._agents import Agent
 from pawl_agent._assembly import Delta, StepAssembler
 from pawl_agent._engine import NEUTRAL_SAMPLING
 from pawl_agent._hub import Hub, failure
-from pawl_agent._pool import Pool
-from pawl_agent._router import Router
 from pawl_core._chat import named_tool
 from pawl_core._config import EngineConfig
 from pawl_core._errors import ApiError
 from pawl_core._records import BASE, Json, Step, Version, transcript
+
+# One engine call, as `Pool.chat` makes it.
+Chat: TypeAlias = Callable[[Version | None, Json, str | None], AsyncGenerator[tuple[str, Json]]]
 
 
 @dataclass
@@ -52,44 +54,42 @@ class Turn:
 
 
 class AgentLoop:
-    def __init__(self, engine: EngineConfig, router: Router, pool: Pool, hub: Hub) -> None:
+    def __init__(self, engine: EngineConfig, chat: Chat, hub: Hub) -> None:
         self._engine = engine
-        self._router = router
-        self._pool = pool
+        self._chat = chat
         self._hub = hub
 
     async def run(self, turn: Turn) -> AsyncGenerator[Delta]:
-        """Yields at least once, as soon as the engine has taken the request."""
+        """Yields at least once, as soon as the engine has taken the request. The caller keeps the version loaded."""
         messages = turn.agent.with_system_prompt(turn.messages)
-        with self._router.lease(turn.version):
-            while turn.finish_reason is None:
-                step = self._new_step(turn, messages)
-                turn.steps.append(step)
-                async with aclosing(self._generate(turn, step)) as deltas:
-                    async for delta in deltas:
-                        turn.content += delta.content
-                        yield delta
+        while turn.finish_reason is None:
+            step = self._new_step(turn, messages)
+            turn.steps.append(step)
+            async with aclosing(self._generate(turn, step)) as deltas:
+                async for delta in deltas:
+                    turn.content += delta.content
+                    yield delta
 
-                turn.client_calls = [c for c in step.tool_calls if c["function"]["name"] in turn.client_tool_names]
-                server_calls = [call for call in step.tool_calls if call not in turn.client_calls]
-                cut_off = step.finish_reason == "length"
-                if cut_off:
-                    step.tool_results = [failure(call, "not run: the reply was cut off") for call in server_calls]
-                else:
-                    await self._run_tools(turn, step, server_calls)
-                messages = [*messages, *transcript(step.content, step.tool_calls, step.tool_results)]
+            turn.client_calls = [c for c in step.tool_calls if c["function"]["name"] in turn.client_tool_names]
+            server_calls = [call for call in step.tool_calls if call not in turn.client_calls]
+            cut_off = step.finish_reason == "length"
+            if cut_off:
+                step.tool_results = [failure(call, "not run: the reply was cut off") for call in server_calls]
+            else:
+                await self._run_tools(turn, step, server_calls)
+            messages = [*messages, *transcript(step.content, step.tool_calls, step.tool_results)]
 
-                if turn.client_calls and not cut_off:
-                    turn.finish_reason = "tool_calls"
-                elif not server_calls:
-                    turn.finish_reason = step.finish_reason
-                elif cut_off or turn.tokens_left == 0:
-                    turn.finish_reason = "length"
-                elif len(turn.steps) == turn.agent.config.max_steps:
-                    turn.finish_reason = "length"
-                    note = _paragraph(turn, f"[Stopped at the agent's limit of {len(turn.steps)} steps.]")
-                    turn.content += note
-                    yield Delta(note, "", [])
+            if turn.client_calls and not cut_off:
+                turn.finish_reason = "tool_calls"
+            elif not server_calls:
+                turn.finish_reason = step.finish_reason
+            elif cut_off or turn.tokens_left == 0:
+                turn.finish_reason = "length"
+            elif len(turn.steps) == turn.agent.config.max_steps:
+                turn.finish_reason = "length"
+                note = _paragraph(turn, f"[Stopped at the agent's limit of {len(turn.steps)} steps.]")
+                turn.content += note
+                yield Delta(note, "", [])
 
     def _new_step(self, turn: Turn, messages: list[Json]) -> Step:
         served = [tool.definition for name, tool in turn.agent.tools.items() if name not in turn.client_tool_names]
@@ -128,7 +128,7 @@ class AgentLoop:
         if turn.stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         assembler = StepAssembler(step)
-        async with aclosing(self._pool.chat(turn.version, body, turn.replica)) as chunks:
+        async with aclosing(self._chat(turn.version, body, turn.replica)) as chunks:
             async for replica, chunk in chunks:
                 step.replica = turn.replica = replica
                 delta = assembler.add(chunk)

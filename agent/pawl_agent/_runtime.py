@@ -18,7 +18,7 @@ from pawl_core._store import Store
 log = logging.getLogger(__name__)
 
 _SYNC_SECONDS = 0.25
-_CHECK_SECONDS = 1
+CHECK_SECONDS = 1
 
 
 class Runtime:
@@ -29,7 +29,7 @@ class Runtime:
         self.hub = Hub(servers, config.mcp.call_timeout)
         self.pool = Pool(config)
         self.router = Router(config, store, self.pool)
-        self.loop = AgentLoop(config.engine, self.router, self.pool, self.hub)
+        self.loop = AgentLoop(config.engine, self.pool.chat, self.hub)
         self._reconciler = Reconciler(store.registry, self.router, self.pool, config.engine.max_adapters)
 
     @asynccontextmanager
@@ -37,10 +37,10 @@ class Runtime:
         await self.router.refresh()
         # Each by itself, so that a replica that hangs holds up nothing else.
         chores = [
-            _repeat("following the registry", self.router.refresh, _SYNC_SECONDS),
-            _repeat("syncing adapters", self._reconciler.sync, _SYNC_SECONDS),
-            _repeat("recording revisions", self._record_revisions, _CHECK_SECONDS),
-            *(_repeat(f"checking {replica.name}", replica.check, _CHECK_SECONDS) for replica in self.pool.replicas),
+            repeat("following the registry", self.router.refresh, _SYNC_SECONDS),
+            repeat("syncing adapters", self._reconciler.sync, _SYNC_SECONDS),
+            repeat("recording revisions", self._record_revisions, CHECK_SECONDS),
+            *(repeat(f"checking {replica.name}", replica.check, CHECK_SECONDS) for replica in self.pool.replicas),
         ]
         async with self.hub.running():
             tasks = [asyncio.create_task(chore) for chore in chores]
@@ -74,7 +74,7 @@ class Runtime:
             await self.agent(name)
 
 
-async def _repeat(what: str, chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+async def repeat(what: str, chore: Callable[[], Awaitable[None]], seconds: float) -> None:
     last_problem = None
     while True:
         try:

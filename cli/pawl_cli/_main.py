@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from pawl_cli._evaluation import evaluate
 from pawl_cli._operations import doctor, move_store
 from pawl_cli._processes import engine, learn, serve, up
 from pawl_cli._traffic import demo, simulate
@@ -17,14 +18,14 @@ class _Pawl(click.Group):
         except PawlError as error:
             raise click.ClickException(str(error)) from error
         except ModuleNotFoundError as error:
-            if error.name not in ("torch", "transformers", "peft", "tokenizers", "safetensors", "accelerate"):
+            if error.name not in ("torch", "transformers", "peft", "tokenizers", "safetensors", "accelerate", "trl"):
                 raise
             raise click.ClickException(f"this needs {error.name}; install Pawl with its extra `learn`") from error
         except KeyboardInterrupt:
             ctx.exit(130)
 
 
-@click.group(cls=_Pawl, commands=[up, serve, learn, engine, demo, simulate, doctor, move_store])
+@click.group(cls=_Pawl, commands=[up, serve, learn, engine, demo, simulate, evaluate, doctor, move_store])
 @click.version_option(package_name="pawl-gateway")
 def main() -> None:
     """Serve an agent behind the OpenAI API, and train it on its users' thumbs.

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pawl_core._config import Config
 
 _supervised_option = click.option("--supervised", is_flag=True, hidden=True)
+_engine_port_option = click.option("--engine-port", type=click.IntRange(1, 65535), help="Overrides engine.port.")
 
 
 @click.command()
@@ -40,7 +41,7 @@ def up(config_file: Path | None) -> None:
 
 @click.command()
 @config_option
-@click.option("--engine-port", type=click.IntRange(1, 65535), help="Overrides engine.port.")
+@_engine_port_option
 @_supervised_option
 def serve(config_file: Path | None, engine_port: int | None, supervised: bool) -> None:
     """Run the gateway alone."""
@@ -61,11 +62,13 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool) -
 
 @click.command()
 @config_option
-@click.option("--once", is_flag=True, help="Train each agent that has new ratings, and exit.")
+@click.option("--once", is_flag=True, help="Train each agent that has new ratings or practises, and exit.")
+@_engine_port_option
 @_supervised_option
-def learn(config_file: Path | None, once: bool, supervised: bool) -> None:
+def learn(config_file: Path | None, once: bool, engine_port: int | None, supervised: bool) -> None:
     """Run a learner alone. To train on several GPUs, start it with `accelerate launch` or `torchrun`."""
     config = _start("learner", config_file, supervised)
+    config.engine.port = engine_port or config.engine.port
     from pawl_core._models import reuse_freed_memory
     from pawl_core._store import Store
     from pawl_learner._crew import Crew

@@ -17,6 +17,7 @@ from pawl_core._schedule import check_schedule
 
 DEFAULT_FILE = Path("pawl.toml")
 ENGINE_KEY = "PAWL_ENGINE_KEY"
+USER_KEY = "PAWL_SIMULATED_USER_KEY"
 
 _SHARE_BESIDE_VLLM = 0.45
 
@@ -52,6 +53,19 @@ def _agent_name(name: str) -> str:
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+RecipeName = Literal["grpo", "dr-grpo", "dapo", "cispo", "lite-ppo", "nsr", "w-reinforce", "nft", "rl-zvp"]
+MethodName = Literal[
+    "success-replay",
+    "self-imitation",
+    "void-filter",
+    "gated-steps",
+    "over-turn-mask",
+    "entropy-control",
+    "task-choice",
+    "growing-turn-cap",
+    "branching",
+]
+BUNDLED_ENVIRONMENTS = ("helpdesk", "sql", "code", "search")
 
 
 class _Section(BaseModel):
@@ -117,6 +131,65 @@ class LearnerConfig(_Section):
     max_sample_tokens: int = Field(4096, ge=1)
 
 
+class SandboxConfig(_Section):
+    backend: Literal["auto", "docker", "bubblewrap"] = "auto"
+    image: str = Field("python:3.13-slim", min_length=1)
+    warm: int = Field(2, ge=0)
+    seconds: float = Field(10, gt=0)
+    memory_mb: int = Field(512, ge=1)
+    processes: int = Field(64, ge=1)
+    disk_mb: int = Field(64, ge=1)
+    output_bytes: int = Field(16_000, ge=1)
+
+
+class SimulatedUserConfig(_Section):
+    url: HttpUrl | None = None
+    model: str = ""
+
+    @model_validator(mode="after")
+    def _has_both_or_neither(self) -> Self:
+        if bool(self.url) != bool(self.model):
+            raise ValueError("needs both url and model")
+        return self
+
+
+class EnvironmentConfig(_Section):
+    file: str = ""
+    mcp_servers: list[str] = []
+    system: str | None = None
+    max_steps: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1)
+
+
+class PracticeConfig(_Section):
+    environments: list[str] = []
+    requests: bool = False
+    copies: list[str] = []
+    recipe: RecipeName = "grpo"
+    methods: list[MethodName] = []
+    episodes: int = Field(256, ge=1)
+    group_size: int = Field(8, ge=1)
+    groups_per_batch: int = Field(4, ge=1)
+    updates_per_batch: int = Field(1, ge=1)
+    max_staleness: int = Field(1, ge=0)
+    concurrency: int = Field(32, ge=1, le=1024)
+    seed: int = 0
+
+    @model_validator(mode="after")
+    def _can_be_carried_out(self) -> Self:
+        if not (self.environments or self.requests):
+            raise ValueError("there is nothing to practise; list environments, or set requests = true")
+        if self.episodes < self.group_size:
+            raise ValueError(f"episodes is {self.episodes}, which is less than one group of {self.group_size}")
+        if self.recipe in ("nsr", "w-reinforce", "nft") and (
+            needless := {"branching", "gated-steps"}.intersection(self.methods)
+        ):
+            raise ValueError(f"{self.recipe} asks only whether an episode passed, so {min(needless)} would do nothing")
+        if self.group_size == 1 and self.recipe not in ("nsr", "w-reinforce"):
+            raise ValueError(f"{self.recipe} compares a task's episodes, so group_size should be 2 or more")
+        return self
+
+
 class AgentConfig(_Section):
     system: str = ""
     mcp_servers: list[str] = []
@@ -124,6 +197,7 @@ class AgentConfig(_Section):
     top_p: float = Field(1.0, gt=0, le=1)
     max_tokens: int | None = Field(None, ge=1)
     max_steps: int = Field(8, ge=1)
+    practice: PracticeConfig | None = None
 
 
 class McpServer(BaseModel):
@@ -158,6 +232,9 @@ class Config(_Section):
     engine: EngineConfig = Field(default_factory=EngineConfig)
     mcp: McpConfig = Field(default_factory=McpConfig)
     learner: LearnerConfig = Field(default_factory=LearnerConfig)
+    sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
+    simulated_user: SimulatedUserConfig = Field(default_factory=SimulatedUserConfig)
+    environments: dict[str, EnvironmentConfig] = {}
     agents: dict[Annotated[str, AfterValidator(_agent_name)], AgentConfig] = Field(
         {"support": STARTER_AGENT}, min_length=1
     )
@@ -169,6 +246,19 @@ class Config(_Section):
                 f"learner.rank is {self.learner.rank}, but engine.max_lora_rank is {self.engine.max_lora_rank}; "
                 "lower the first, or raise the second (and vLLM's --max-lora-rank)"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _environments_exist(self) -> Self:
+        for name, environment in self.environments.items():
+            if not environment.file and name not in BUNDLED_ENVIRONMENTS:
+                raise ValueError(f"environments.{name}.file: name its Python file, or its JSONL of cases")
+        known = dict.fromkeys([*self.environments, *BUNDLED_ENVIRONMENTS])
+        for agent, settings in self.agents.items():
+            for name in settings.practice.environments if settings.practice else ():
+                if name not in known:
+                    key = f"agents.{agent}.practice.environments"
+                    raise ValueError(f"{key}: no environment named {name!r}; there are {', '.join(known)}")
         return self
 
     @property
@@ -206,22 +296,42 @@ def load_config(path: Path | None) -> Config:
     config.data_dir = str(folder / Path(config.data_dir).expanduser())
     config.mcp.config = str(folder / Path(config.mcp.config).expanduser())
     config.engine._relative_to = folder
+    for environment in config.environments.values():
+        environment.file = environment.file and str(folder / Path(environment.file).expanduser())
     return config
 
 
 def load_mcp_servers(config: Config) -> dict[str, McpServer]:
-    """The servers that some agent uses: those in `mcp.json`, or else the bundled ones."""
+    """The servers that some agent uses."""
+    servers: dict[str, McpServer] = {}
+    for agent, settings in config.agents.items():
+        servers |= _named_servers(config, settings.mcp_servers, f"agents.{agent}.mcp_servers")
+    return servers
+
+
+def load_practice_servers(config: Config, names: list[str], key: str) -> dict[str, McpServer]:
+    """Practice makes many calls, most of them wrong. They must not reach a server that an agent uses for real."""
+    servers = _named_servers(config, names, key)
+    for live_name, live in load_mcp_servers(config).items() if servers else ():
+        for name, server in servers.items():
+            if name == live_name or (server.url and server == live):
+                advice = "add a copy that has no real effects to mcp.json, and name that"
+                raise PawlError(f"{key}: {name!r} is a server that an agent uses for real; {advice}")
+    return servers
+
+
+def _named_servers(config: Config, names: list[str], key: str) -> dict[str, McpServer]:
+    """From `mcp.json`, or else the bundled ones."""
     path = Path(config.mcp.config)
     servers = dict(_BUNDLED_SERVERS)
     if path.exists():
         for name, server in _validate(_McpFile, _read(path, json.loads), path).servers.items():
             servers[name] = server.model_copy(update={"cwd": str(path.parent / server.cwd)})
-    for agent, settings in config.agents.items():
-        for name in settings.mcp_servers:
-            if name not in servers:
-                hint = f"; there are {', '.join(servers)}" if path.exists() else ", which does not exist"
-                raise PawlError(f"agents.{agent}.mcp_servers: no server named {name!r} in {path}{hint}")
-    return {name: servers[name] for agent in config.agents.values() for name in agent.mcp_servers}
+    for name in names:
+        if name not in servers:
+            hint = f"; there are {', '.join(servers)}" if path.exists() else ", which does not exist"
+            raise PawlError(f"{key}: no server named {name!r} in {path}{hint}")
+    return {name: servers[name] for name in names}
 
 
 def _read(path: Path, parse: Callable[[str], Any]) -> Any:

@@ -102,7 +102,7 @@ class Engine:
             while not self.arrivals.empty() or not (scheduler.running or scheduler.waiting):
                 if (sequence := self.arrivals.get()) is None:
                     return
-                scheduler.waiting.append(sequence)
+                scheduler.add(sequence)
             try:
                 if chunks := scheduler.schedule():
                     for sequence, logits in self._runner.run(chunks):

@@ -18,6 +18,8 @@ class EngineRequest(ChatRequest):
     ignore_eos: bool = False
     parallel_tool_calls: bool = True
     return_token_ids: bool = False
+    # Lower goes first.
+    priority: int = 0
     cache_salt: str | None = None
     response_format: Json | None = None
     structured_outputs: Json | None = None

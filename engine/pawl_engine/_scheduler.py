@@ -1,5 +1,6 @@
 """Chooses the tokens of each step. Requests join and leave between any two steps."""
 
+from bisect import insort, insort_left
 from collections import deque
 from collections.abc import Hashable
 
@@ -14,8 +15,12 @@ class Scheduler:
         self._cache = PrefixCache(cache_tokens)
         self._step_tokens = step_tokens
         self._share_prefixes = share_prefixes
+        # Both in order of priority, and then of arrival.
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_priority)
 
     def schedule(self) -> list[Chunk]:
         for sequence in [each for each in self.running if each.cancelled]:
@@ -25,8 +30,10 @@ class Scheduler:
         self._admit()
 
         chunks, budget = [], self._step_tokens
+        # Only the most urgent get a turn, since each token in a step slows all the others.
+        urgent = [each for each in self.running if _priority(each) == _priority(self.running[0])]
         # Shortest first: replies under way keep flowing, and a long prompt holds up no short one.
-        for sequence in sorted(self.running, key=lambda each: each.remaining):
+        for sequence in sorted(urgent, key=lambda each: each.remaining):
             self._skip_cached(sequence)
             start = len(sequence.entries)
             end = min(len(sequence.tokens), start + budget)
@@ -51,19 +58,24 @@ class Scheduler:
         return sum(sequence.remaining for sequence in self.running) <= self._cache.available
 
     def _preempt(self) -> None:
-        self.waiting.appendleft(self.running[-1])
+        insort_left(self.waiting, self.running[-1], key=_priority)
         self.remove(self.running[-1])
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < MAX_RUNNING:
+        while self.waiting and (len(self.running) < MAX_RUNNING or self._outranks_the_last(self.waiting[0])):
             sequence = self.waiting.popleft()
             if sequence.cancelled:
                 continue
-            self.running.append(sequence)
+            insort(self.running, sequence, key=_priority)
             self._skip_cached(sequence)
-            if not self._fits():
+            while len(self.running) > MAX_RUNNING or not self._fits():
+                last = self.running[-1]
                 self._preempt()
-                return
+                if last is sequence:
+                    return
+
+    def _outranks_the_last(self, sequence: Sequence) -> bool:
+        return _priority(sequence) < _priority(self.running[-1])
 
     def _skip_cached(self, sequence: Sequence) -> None:
         # The last token is always computed, for its logits.
@@ -73,6 +85,10 @@ class Scheduler:
                 return
             sequence.entries.append(entry)
             sequence.cached_tokens = min(sequence.cached_tokens + 1, sequence.prompt_length - 1)
+
+
+def _priority(sequence: Sequence) -> int:
+    return sequence.request.priority
 
 
 def _tip(sequence: Sequence) -> Hashable:

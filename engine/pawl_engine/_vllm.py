@@ -30,6 +30,7 @@ def command_line(config: Config) -> list[str]:
         "--gpu-memory-utilization": round(1 - _SPARE_MEMORY - (config.learner_memory_share or 0), 2),
         "--generation-config": "vllm",
         "--logprobs-mode": f"{engine.logprobs_mode}_logprobs",
+        "--scheduling-policy": "priority",
         "--enable-auto-tool-choice": None,
         "--tool-call-parser": "hermes",
         "--enable-lora": None,

@@ -52,9 +52,10 @@ class Service:
             logged = asyncio.get_running_loop().create_future()
             self._unlogged.add(logged)
             try:
-                async with aclosing(self.runtime.loop.run(turn)) as deltas:
-                    async for delta in deltas:
-                        yield interaction, delta
+                with self.runtime.router.lease(turn.version):
+                    async with aclosing(self.runtime.loop.run(turn)) as deltas:
+                        async for delta in deltas:
+                            yield interaction, delta
                 interaction.status = "completed"
             except Exception as error:
                 interaction.status, interaction.error = "failed", first_line(error)

@@ -21,8 +21,8 @@ _OPTIMIZER = "optimizer.pt"
 _ABANDONED_SECONDS = 3600
 
 
-def save(policy: Policy, trainer: Trainer, folder: Path) -> None:
-    """The folder appears whole or not at all."""
+def save(policy: Policy, trainer: Trainer | None, folder: Path) -> None:
+    """The folder appears whole or not at all. Without a trainer it can be served, but not resumed."""
     for leftover in folder.parent.glob(".unfinished-*"):
         # Another learner may be writing a recent one, or have just renamed it.
         with suppress(FileNotFoundError):
@@ -32,7 +32,8 @@ def save(policy: Policy, trainer: Trainer, folder: Path) -> None:
     unfinished.mkdir(parents=True)
     policy.model.peft_config["default"].save_pretrained(str(unfinished))
     save_file(_adapter_weights(policy), unfinished / _WEIGHTS)
-    torch.save(trainer.state(), unfinished / _OPTIMIZER)
+    if trainer:
+        torch.save(trainer.state(), unfinished / _OPTIMIZER)
     for path in (*unfinished.iterdir(), unfinished):
         _flush(path)
     unfinished.rename(folder)

@@ -8,7 +8,7 @@ from pawl_learner._trainer import Update
 # A candidate must keep this much of its parent's chance of making a valid call.
 _VALID_CALLS_KEPT = 0.8
 # Well above the rounding by which an engine and the learner differ.
-_MIN_EFFECT = 1e-3
+MIN_EFFECT = 1e-3
 
 
 def refusal(update: Update, probe: Probe, max_kl: float) -> str | None:
@@ -21,6 +21,6 @@ def refusal(update: Update, probe: Probe, max_kl: float) -> str | None:
         return f"the candidate's KL stayed at {update.after.kl:.3g}, and learner.max_kl is {max_kl:g}"
     if before is not None and after is not None and after < _VALID_CALLS_KEPT * before:
         return f"the candidate's chance of making a valid tool call fell from {before:.0%} to {after:.0%}"
-    if probe.effect < _MIN_EFFECT:
+    if probe.effect < MIN_EFFECT:
         return "the candidate is too close to the base model for an engine to prove that it serves it"
     return None

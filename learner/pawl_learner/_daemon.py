@@ -13,6 +13,7 @@ from pawl_core._schedule import next_run
 from pawl_core._store import Store
 from pawl_core._store.runs import Lease, LeaseLostError
 from pawl_learner._crew import Crew
+from pawl_learner._practice.opening import courses_of
 from pawl_learner._round import Learner
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ class Daemon:
         self._store = store
         self._crew = crew
         self._learner = Learner(config, store, crew)
+        for agent in config.agents:
+            courses_of(config, store, agent)  # So that a fault in one is reported now, and not at the first run.
 
     def run_forever(self) -> None:
         schedule = self._config.learner.schedule
@@ -65,8 +68,12 @@ class Daemon:
 
     def _request_where_new(self) -> None:
         for agent in self._config.agents:
-            if self._store.ratings.backlog(agent):
+            if self._has_work(agent):
                 self._store.runs.request(agent, "schedule")
+
+    def _has_work(self, agent: str) -> bool:
+        practice = self._config.agents[agent].practice
+        return bool((practice and practice.environments) or self._store.ratings.backlog(agent))
 
     def _work_or_wait(self) -> None:
         if (lease := self._store.runs.take(self._config.agents, LEASE_SECONDS)) is None:
@@ -100,7 +107,7 @@ class Daemon:
 
     def _attempt(self, lease: Lease) -> None:
         run = lease.run
-        if not self._store.ratings.backlog(run.agent):
+        if not self._has_work(run.agent):
             self._store.runs.finish(lease, "skipped", reason="there are no new ratings")
             return
         log.info("%s: training; on a CPU this takes a minute or more", run.agent)
@@ -116,4 +123,7 @@ def summary(run: Run) -> str:
     if run.version is None:
         return f"{run.status}: {run.reason}"
     counts = "{new} new and {replayed} replayed ratings; backlog {backlog}".format_map(run.metrics)
+    if practice := run.metrics.get("practice"):
+        counts += f"; {practice['episodes']} episodes of practice"
+        counts += "".join(f"; {count} not scored, as {reason}" for reason, count in practice["missing"].items())
     return f"made {run.version} from {counts}" + (f"; {run.reason}" if run.reason else "")

@@ -1,6 +1,7 @@
 """The gradient of the loss over some samples, in one process."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn.utils import parameters_to_vector
 from pawl_learner._batching import in_packs
 from pawl_learner._loss import thumb_loss
 from pawl_learner._policy import Policy
+from pawl_learner._practice.scoring import episode_losses
 from pawl_learner._samples import Sample
 from pawl_learner._scoring import replies_of, score
 
@@ -18,15 +20,22 @@ def summed_gradient(policy: Policy, samples: Sequence[Sample], noise: float) -> 
     weights = list(policy.weights.values())
 
     def of_pack(pack: list[Sample]) -> tuple[float, Tensor]:
-        scores = score(pack, policy.logits(replies_of(pack)).log_softmax(-1), policy.vocabulary)
-        loss = torch.stack([thumb_loss(each, sample, noise) for each, sample in zip(scores, pack, strict=True)]).sum()
+        logits = policy.logits(replies_of(pack))
+        if pack[0].credit:
+            losses = episode_losses(pack, logits)
+        else:
+            scores = score(pack, logits.log_softmax(-1), policy.vocabulary)
+            losses = [thumb_loss(each, sample, noise) for each, sample in zip(scores, pack, strict=True)]
+        del logits  # The backward pass does not need them, and they are its largest tensor.
+        loss = torch.stack(losses).sum()
         # Not into `.grad`, where a pass that runs out of memory would leave part of its gradient behind.
         return loss.item(), parameters_to_vector(torch.autograd.grad(loss, weights, materialize_grads=True))
 
     total, gradient = 0.0, torch.zeros(sum(weight.numel() for weight in weights), device=policy.device)
-    for loss, part in in_packs(policy, samples, of_pack):
-        total += loss
-        gradient += part
+    for _, of_one_kind in groupby(samples, lambda sample: sample.credit is None):
+        for loss, part in in_packs(policy, list(of_one_kind), of_pack):
+            total += loss
+            gradient += part
     return total, gradient
 
 

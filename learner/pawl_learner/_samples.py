@@ -1,7 +1,10 @@
 """What the trainer learns from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+
+from pawl_learner._practice.losses import Loss
 
 
 class UnlearnableError(Exception):
@@ -51,14 +54,36 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class Credit:
+    """What a practice episode has in place of a thumb. Each list has one number for each sampled token."""
+
+    loss: Loss
+    advantages: list[float]
+    # Logprobs under the policy that sampled it, and under the one before this batch, if that is not the present one.
+    behaviour: list[float]
+    old: list[float] | None = None
+    needs_entropy: bool = False
+
+
+@dataclass(frozen=True)
 class Sample:
-    """One turn of an agent, from a user's message to the answer, and how well it was liked."""
+    """One turn of an agent, from a user's message to the answer, and how well it was liked. Or a whole episode."""
 
     interactions: tuple[str, ...]
     replies: list[Reply]
     approval: float
     weight: float = 1.0
+    credit: Credit | None = None
 
     @property
     def has_choices(self) -> bool:
         return any(reply.choices for reply in self.replies)
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """The samples of one gradient step."""
+
+    samples: Sequence[Sample]
+    # The share of the run that came before it.
+    progress: float

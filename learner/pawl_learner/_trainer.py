@@ -1,7 +1,8 @@
 """One round of gradient steps, sized and bounded by measured KL."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from statistics import fmean
@@ -15,7 +16,7 @@ from pawl_learner._gradients import pieces, summed_gradient
 from pawl_learner._monitor import Measurement, Monitor
 from pawl_learner._pace import Pace, calibrate
 from pawl_learner._policy import Policy
-from pawl_learner._samples import Sample
+from pawl_learner._samples import Lesson, Sample
 from pawl_learner._scoring import replies_of, with_alternatives
 
 _RESIZE_ATTEMPTS = 6
@@ -31,6 +32,17 @@ class Update:
     kept: float
     before: Measurement
     after: Measurement
+
+
+def mixed(rated: Iterable[Lesson], practice: Iterable[Lesson]) -> Iterator[Lesson]:
+    """Spreads both over the run. A step of practice takes the latest rated batch that is due along with it."""
+    waiting = deque(rated)
+    for lesson in practice:
+        while len(waiting) > 1 and waiting[1].progress <= lesson.progress:
+            yield waiting.popleft()
+        along = waiting.popleft().samples if waiting and waiting[0].progress <= lesson.progress else []
+        yield Lesson([*lesson.samples, *along], lesson.progress)
+    yield from waiting
 
 
 class Trainer:
@@ -49,6 +61,8 @@ class Trainer:
         self._batch_size = batch_size
         self._noise = rating_noise
         self._weights = list(policy.weights.values())
+        # What practice has to remember. It is handed on by runs that have none, too.
+        self.practice: dict[str, Any] = {}
         # Most of a gradient here only shifts every reply the same way. Muon evens out its directions, so what tells
         # one request from another is learned as fast as that shift. With Adam it takes many times the steps.
         self._optimizer = torch.optim.Muon(self._weights, weight_decay=0, momentum=0.8, adjust_lr_fn="match_rms_adamw")
@@ -58,26 +72,34 @@ class Trainer:
         return calibrate(self._policy)
 
     def state(self) -> dict[str, Any]:
-        return {"optimizer": self._optimizer.state_dict(), "pace": asdict(self._pace)}
+        return {"optimizer": self._optimizer.state_dict(), "pace": asdict(self._pace), "practice": self.practice}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state["optimizer"])
         self._pace = Pace(**state["pace"])
+        self.practice = state.get("practice", {})
 
-    def train(self, samples: Sequence[Sample], watched: Sequence[Sample]) -> Update:
-        """Takes one pass over `samples`, and ends within the KL bound on `watched`."""
+    def train(self, samples: Sequence[Sample], watched: Sequence[Sample], practice: Iterable[Lesson] = ()) -> Update:
+        """Takes one pass over `samples` and `practice` together, and ends within the KL bound on `watched`."""
         rate = self._pace.rate
         monitor = Monitor(self._policy, watched)
         parent = [weight.detach().clone() for weight in self._weights]
         samples = self._with_alternatives(samples)
         count = math.ceil(len(samples) / self._batch_size)
+        rated = [Lesson(samples[number::count], number / count) for number in range(count)]
         # Steps shrink through the round. A last step at full size would leave every reply leaning one way.
-        results = [self._step(samples[number::count], rate * (1 - number / count)) for number in range(count)]
+        results = [self._step(each.samples, rate * (1 - each.progress)) for each in mixed(rated, practice)]
         losses = [loss for loss in results if loss is not None]
         kept, after = self._pull_within_bound(monitor, parent)
         self._pace.record_round(len(losses), kept)
         return Update(
-            len(losses), count - len(losses), fmean(losses) if losses else None, rate, kept, monitor.parent, after
+            len(losses),
+            len(results) - len(losses),
+            fmean(losses) if losses else None,
+            rate,
+            kept,
+            monitor.parent,
+            after,
         )
 
     def _step(self, batch: Sequence[Sample], rate: float) -> float | None:

@@ -24,14 +24,14 @@ class TurnReader:
         self._vocabulary = vocabulary
         self._base_model = base_model
         self._revision = revision
-        self._max_tokens = max_tokens
+        self.max_tokens = max_tokens
         self._limit = f"learner.max_sample_tokens is {max_tokens}"
         # The interactions that another base model answered.
         self.imported: set[str] = set()
 
     def leave_out(self, tokens: int) -> None:
         """Samples of about this size or more do not fit in memory."""
-        self._max_tokens = min(self._max_tokens, tokens * 3 // 4)
+        self.max_tokens = min(self.max_tokens, tokens * 3 // 4)
         self._limit = f"the learner ran out of memory on {tokens}"
 
     def samples(self, interaction_id: str) -> list[Sample]:
@@ -72,7 +72,7 @@ class TurnReader:
         for interaction in turn:
             self._check(interaction)
         steps = [_without_long_prose(self._for_this_model(each, step)) for each in turn for step in each.steps]
-        if (size := tree_size(step.prompt_token_ids + step.token_ids for step in steps)) > self._max_tokens:
+        if (size := tree_size(step.prompt_token_ids + step.token_ids for step in steps)) > self.max_tokens:
             raise UnlearnableError(f"it has {size} tokens, and {self._limit}")
         sound, faults = [], []
         for step in steps:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pawl_core._config import AgentConfig, Config, load_config, load_mcp_servers
+from pawl_core._config import AgentConfig, Config, EnvironmentConfig, PracticeConfig, load_config, load_mcp_servers
 from pawl_core._errors import PawlError
 from pawl_core._schedule import next_run
 
@@ -47,6 +47,10 @@ def test_paths_are_relative_to_the_file(tmp_path):
         ('engine.vllm_command = "vllm \'serve"', "engine.vllm_command: No closing quotation"),
         ('[agents."a@b"]', "agents.a@b"),
         ("learner.rank = 32", "learner.rank is 32, but engine.max_lora_rank is 16"),  # L3
+        ("[agents.x.practice]", "agents.x.practice: there is nothing to practise"),
+        ('agents.x.practice.environments = ["chess"]', "no environment named 'chess'; there are helpdesk, sql"),
+        ("agents.x.practice = {requests = true, group_size = 1}", "group_size should be 2 or more"),
+        ("[environments.chess]", "environments.chess.file: name its Python file"),
         ("data_dir = ", "pawl.toml: Invalid value"),
         ('agents.x.mcp_servers = ["desk"]', "agents.x.mcp_servers: no server named 'desk'"),
     ],
@@ -71,9 +75,12 @@ def test_schedules():
 
 def test_the_manual_lists_every_key_and_its_examples_load(tmp_path):
     manual = (ROOT / "docs/configuration.md").read_text()
-    keys = [f"agents.NAME.{key}" for key in AgentConfig.model_fields]
-    for section in ("store", "gateway", "engine", "mcp", "learner"):
+    keys = [f"agents.NAME.{key}" for key in AgentConfig.model_fields if key != "practice"]
+    keys += [f"agents.NAME.practice.{key}" for key in PracticeConfig.model_fields]
+    keys += [f"environments.NAME.{key}" for key in EnvironmentConfig.model_fields]
+    for section in ("store", "gateway", "engine", "mcp", "learner", "sandbox", "simulated_user"):
         keys += [f"{section}.{key}" for key in Config.model_fields[section].annotation.model_fields]
     assert sorted(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE)) == sorted(["data_dir", *keys])
-    examples = re.findall(r"```toml\n(.*?)```", manual + (ROOT / "README.md").read_text(), re.DOTALL)
+    others = "".join((ROOT / name).read_text() for name in ("README.md", "docs/practice.md"))
+    examples = re.findall(r"```toml\n(.*?)```", manual + others, re.DOTALL)
     assert [load(tmp_path, example) for example in examples]

@@ -82,6 +82,7 @@ def test_a_crowd_on_several_adapters_in_a_small_cache_gets_exact_logprobs(kind, 
                 "model": rng.choice(list(references)),
                 "max_tokens": rng.randrange(1, 40),
                 "temperature": 0.6,
+                "priority": rng.randrange(3),
             }
             for _ in range(24)
         ]
@@ -161,6 +162,26 @@ def test_a_short_request_passes_a_long_one_and_hanging_up_frees_the_engine(serve
         assert long in served.engine._scheduler.running
     eventually(lambda: not served.engine._scheduler.running)
     assert len(long.tokens) < long.max_length
+
+
+def test_a_request_pauses_those_that_are_less_urgent(served):
+    def under_way(priority):
+        body = served.body(stream=True, max_tokens=8000, priority=priority)
+        return served.http.stream("POST", "/v1/chat/completions", json=body)
+
+    def sampling(priority):
+        running = list(served.engine._scheduler.running)
+        return next((s for s in running if s.request.priority == priority and len(s.tokens) > s.prompt_length), None)
+
+    with under_way(1):
+        practice = eventually(lambda: sampling(1))
+        with under_way(0):
+            live = eventually(lambda: sampling(0))
+            paused_at, target = len(practice.tokens), len(live.tokens) + 20
+            eventually(lambda: len(live.tokens) > target)
+            assert len(practice.tokens) == paused_at
+        eventually(lambda: len(practice.tokens) > paused_at)
+    eventually(lambda: not served.engine._scheduler.running)
 
 
 def test_hanging_up_on_a_plain_request_cancels_it(served):

@@ -46,9 +46,9 @@ def trained(monkeypatch):
     """The samples of each round."""
     rounds, train = [], Trainer.train
 
-    def recording(self, samples, watched):
+    def recording(self, samples, *rest):
         rounds.append(samples)
-        return train(self, samples, watched)
+        return train(self, samples, *rest)
 
     monkeypatch.setattr(Trainer, "train", recording)
     return rounds

@@ -77,12 +77,19 @@ def build_model(folder, kind="llama", template=TEMPLATE, vocabulary=600, **shape
 
 def teach(folder, replies, messages, tools):
     """Trains a whole tiny model to give each of `replies` equally often, as a real base model knows its format."""
+    return teach_steps(folder, [(messages, reply) for reply in replies], tools)
+
+
+def teach_steps(folder, steps, tools):
+    """Each step is some messages and a reply to them."""
     model, tokenizer = load(folder)
-    prompt = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, return_dict=False)
-    rows = [torch.tensor(prompt + tokenizer.encode(reply + END)) for reply in replies]
+    options = {"tools": tools, "add_generation_prompt": True, "return_dict": False}
+    prompts = [tokenizer.apply_chat_template(messages, **options) for messages, _ in steps]
+    rows = [torch.tensor(p + tokenizer.encode(reply + END)) for p, (_, reply) in zip(prompts, steps, strict=True)]
     labels = pad_sequence(rows, batch_first=True, padding_value=-100)
     inputs = labels.clamp(min=0)
-    labels[:, : len(prompt)] = -100
+    for row, prompt in zip(labels, prompts, strict=True):
+        row[: len(prompt)] = -100
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     for _ in range(100):
         optimizer.zero_grad()

@@ -56,6 +56,11 @@ class Registry:
             )
             self._update(agent, revision=revision)
 
+    def tools(self, agent: str) -> list[Json]:
+        """The definitions of its MCP tools, as a gateway last saw them."""
+        rows = self._db.rows("select definition from revisions where hash = ?", [self._stored_line(agent).revision])
+        return list(orjson.loads(rows[0]["definition"])["tools"]) if rows else []
+
     def adopt_base_model(self, agent: str) -> bool:
         """Returns whether the agent's ratings were last taught to another model."""
         with self._db.transaction(CONTROL):

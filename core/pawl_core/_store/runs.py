@@ -95,6 +95,9 @@ class Runs:
     def newest(self, agent: str, limit: int) -> list[Run]:
         return self._find("runs.agent = ? order by runs.created desc limit ?", agent, limit)
 
+    def count(self, agent: str) -> int:
+        return int(self._db.rows("select count(*) as count from runs where agent = ?", [agent])[0]["count"])
+
     def unfinished(self, agents: Collection[str]) -> list[str]:
         return [run["id"] for run in self._db.rows(_UNFINISHED) if run["agent"] in agents]
 

@@ -1,0 +1,62 @@
+"""The engines, for a process that uses them beside the gateways: a learner that practises, or `pawl eval`."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+from pawl_agent._pool import Pool
+from pawl_agent._router import PRESENCE_SECONDS
+from pawl_agent._runtime import CHECK_SECONDS, repeat
+from pawl_core._config import Config
+from pawl_core._errors import ApiError
+from pawl_core._records import Version
+from pawl_core._store import Store
+from pawl_core._store.gateways import Presence
+
+
+class Visitor:
+    def __init__(self, config: Config, store: Store) -> None:
+        self.pool = Pool(config)
+        self._gateways = store.gateways
+        self._id = f"visitor-{secrets.token_hex(8)}"
+        self._held: list[str] = []
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        chores = [repeat(f"checking {replica.name}", replica.check, CHECK_SECONDS) for replica in self.pool.replicas]
+        chores.append(repeat("holding adapters", lambda: asyncio.to_thread(self._announce), PRESENCE_SECONDS / 4))
+        tasks = [asyncio.create_task(chore) for chore in chores]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            for replica in self.pool.replicas:
+                await replica.close()
+            with suppress(ApiError):  # Without the store, its presence lapses by itself.
+                await asyncio.to_thread(self._gateways.leave, self._id)
+
+    @contextmanager
+    def holding(self, *versions: Version | None) -> Iterator[None]:
+        """Keeps the reconciler from unloading them. It blocks, and may be called from any thread."""
+        adapters = {version.adapter for version in versions if version}
+        self._held += adapters
+        try:
+            self._announce()
+            yield
+        finally:
+            for adapter in adapters:
+                self._held.remove(adapter)
+
+    async def unload(self, version: Version) -> None:
+        for replica in self.pool.replicas:
+            if version.adapter in replica.loaded:
+                with suppress(ApiError):  # The reconciler unloads it once the engine is back.
+                    await replica.unload(version.adapter)
+
+    def _announce(self) -> None:
+        """As a pool of one that serves no agent, so it never leads and no swap waits for it."""
+        presence = Presence(self._id, self._id, live={}, busy=list(self._held), last_used={}, proven={})
+        self._gateways.announce(presence, PRESENCE_SECONDS)

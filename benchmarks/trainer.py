@@ -1,0 +1,172 @@
+"""A whole GRPO step, sampling and update, against TRL's GRPOTrainer."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, redirect_stdout
+from io import StringIO
+from pathlib import Path
+from statistics import fmean, median
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import click
+from datasets import Dataset
+from mcp import Client
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks._report import json_option, report
+from pawl_agent._engine import NEUTRAL_SAMPLING
+from pawl_cli._supervisor import some_engine
+from pawl_core._config import Config, load_config
+from pawl_core._models import load_model, reuse_freed_memory
+from pawl_core._records import Json, Version
+from pawl_core._store import Store
+from pawl_environments._arena import Arena, open_arena
+from pawl_environments._catalogue import load_course
+from pawl_learner._crew import Crew
+from pawl_learner._packing import packed_size, packs
+from pawl_learner._policy import KEPT_TOKENS, Policy
+from pawl_learner._practice.attempts import Attempt
+from pawl_learner._practice.recipes import RECIPES, samples_of
+from pawl_learner._practice.snapshots import Snapshots
+from pawl_learner._samples import Reply
+from pawl_learner._trainer import Trainer
+from pawl_mcp_servers.helpdesk import POLICY, OrderDesk, create_server
+
+AGENT = "support"
+PROMPTS, GROUP_SIZE, NEW_TOKENS = 2, 8, 28
+
+
+def rewards(completions: Sequence[Any], **_: Any) -> list[float]:
+    """They alternate, so that no group is dropped and both trainers work on every sample."""
+    return [float(number % 2) for number in range(len(completions))]
+
+
+async def helpdesk_tools() -> list[Json]:
+    async with Client(create_server((), orders=OrderDesk([]))) as client:
+        listed = (await client.list_tools()).tools
+    functions = ({"name": t.name, "description": t.description, "parameters": t.input_schema} for t in listed)
+    return [{"type": "function", "function": function} for function in functions]
+
+
+class Ours:
+    """A step hands the engine the new weights, samples from it over HTTP, and updates."""
+
+    def __init__(self, config: Config, arena: Arena, tools: list[Json]) -> None:
+        self._arena, self._tools = arena, tools
+        self._policy = Crew(config).policy
+        self._trainer = Trainer(self._policy, max_kl=1, batch_size=1, rating_noise=0.1)
+        self._rate = self._trainer._pace.rate
+        self._snapshots = Snapshots(config, AGENT, arena, self._policy)
+        self.prompt_tokens: list[int] = []
+
+    def step(self, conversations: Sequence[list[Json]]) -> None:
+        self._snapshots.keep_only([])
+        weights = self._snapshots.take()
+        groups = self._arena.start(lambda: asyncio.gather(*(self._group(each, weights) for each in conversations)))
+        samples = samples_of(RECIPES["grpo"], groups.result(), Counter())
+        assert [len(sample.credit.behaviour) for sample in samples] == [NEW_TOKENS] * PROMPTS * GROUP_SIZE
+        assert max(map(packed_size, packs(samples, self._policy.pack_tokens))) <= KEPT_TOKENS, "it would checkpoint"
+        self.prompt_tokens += [len(sample.replies[0].prompt) for sample in samples]
+        self._trainer._step(samples, self._rate)
+
+    def close(self) -> None:
+        self._snapshots.close()
+
+    async def _group(self, messages: list[Json], weights: Version | None) -> list[Attempt]:
+        body = NEUTRAL_SAMPLING | {"messages": messages, "tools": self._tools, "tool_choice": "none"}
+        body |= {"max_tokens": NEW_TOKENS, "ignore_eos": True, "logprobs": True, "return_token_ids": True}
+
+        async def attempt(reward: float) -> Attempt:
+            [(_, reply)] = [each async for each in self._arena.visitor.pool.chat(weights, body, None)]
+            (choice,) = reply["choices"]
+            logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+            return Attempt([Reply(reply["prompt_token_ids"], choice["token_ids"])], logprobs, reward, reward == 1)
+
+        return await asyncio.gather(*map(attempt, rewards(range(GROUP_SIZE))))
+
+
+class TakingTurns(TrainerCallback):
+    """Times each of TRL's steps, and one of ours after it."""
+
+    def __init__(self, ours: Callable[[], None]) -> None:
+        self._ours = ours
+        self.trl: list[float] = []
+        self.pawl: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        ended = time.perf_counter()
+        self._ours()
+        self.trl.append(ended - self._started)
+        self.pawl.append(time.perf_counter() - ended)
+        click.echo(f"TRL {self.trl[-1]:.1f} s, Pawl {self.pawl[-1]:.1f} s", err=True)
+
+
+def run_trl(config: Config, conversations: list[list[Json]], tools: list[Json], turns: TakingTurns, seed: int) -> None:
+    base, tokenizer = load_model(config.engine.source, config.learner.device)
+    attention = base.config._attn_implementation
+    # The same adapter, on stock attention.
+    model = Policy(base, tokenizer, config.learner.rank, config.learner.depth).model
+    model.set_attn_implementation(attention)
+    model.activation_checkpointing_disable()
+    options = {"tools": tools, "add_generation_prompt": True, "tokenize": False}
+    prompts = Dataset.from_dict({"prompt": [tokenizer.apply_chat_template(each, **options) for each in conversations]})
+    settings = GRPOConfig(
+        config.data_dir,
+        loss_type="grpo",
+        num_generations=GROUP_SIZE,
+        per_device_train_batch_size=PROMPTS * GROUP_SIZE,
+        max_completion_length=NEW_TOKENS,
+        generation_kwargs={"min_new_tokens": NEW_TOKENS},
+        num_train_epochs=1,
+        shuffle_dataset=False,
+        use_cpu=base.device.type == "cpu",
+        bf16=False,
+        activation_checkpointing=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        seed=seed,
+    )
+    with redirect_stdout(StringIO()):
+        GRPOTrainer(model, rewards, settings, prompts, processing_class=tokenizer, callbacks=[turns]).train()
+
+
+def in_steps(conversations: list[list[Json]]) -> Iterator[list[list[Json]]]:
+    return (conversations[start : start + PROMPTS] for start in range(0, len(conversations), PROMPTS))
+
+
+@click.command(help=__doc__)
+@click.option("--steps", type=click.IntRange(1), default=3, show_default=True, help="After one to warm up.")
+@click.option("--seed", default=0, show_default=True)
+@json_option
+def main(steps: int, seed: int, as_json: bool) -> None:
+    reuse_freed_memory()  # As the learner does. TRL gains from it too.
+    with TemporaryDirectory(prefix="pawl-trainer-") as folder:
+        config_file = Path(folder, "pawl.toml")
+        config_file.write_text('learner.dtype = "float32"')
+        config, tools = load_config(config_file), asyncio.run(helpdesk_tools())
+        tasks = list(load_course(config, "helpdesk", []).train.values())[seed:][: PROMPTS * (steps + 1)]
+        asked = [[{"role": "system", "content": POLICY}, {"role": "user", "content": task.prompt}] for task in tasks]
+        with (
+            closing(Store(config)) as store,
+            some_engine(config, config_file, store),
+            open_arena(config, store, AGENT, PROMPTS * GROUP_SIZE) as arena,
+            closing(Ours(config, arena, tools)) as ours,
+        ):
+            batches = in_steps(asked)
+            turns = TakingTurns(lambda: ours.step(next(batches)))
+            run_trl(config, asked, tools, turns, seed)
+    pawl, trl = median(turns.pawl[1:]), median(turns.trl[1:])
+    figures = {"prompt_tokens": fmean(ours.prompt_tokens), "seconds": pawl, "trl_seconds": trl, "speedup": trl / pawl}
+    report("trainer", figures, as_json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""`pawl eval`."""
+
+from pathlib import Path
+
+import click
+
+from pawl_cli._options import config_option
+from pawl_core._errors import PawlError
+
+
+@click.command("eval")
+@click.argument("target")
+@click.argument("versions", nargs=-1)
+@config_option
+@click.option("--agent", help="[default: the first in the config]")
+@click.option("--tasks", type=click.IntRange(1), default=200, show_default=True, help="At most this many.")
+@click.option("-k", type=click.IntRange(1, 256), default=1, show_default=True, help="Attempts at each task.")
+@click.option("--temperature", type=click.FloatRange(0, 2), help="[default: 0, or 1 where -k is over 1]")
+@click.option("--split", type=click.Choice(["test", "train", "all"]), help="[default: test, or all of a JSONL file]")
+@click.option("--concurrency", type=click.IntRange(1, 1024), default=32, show_default=True, help="Episodes at once.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, not a table.")
+def evaluate(
+    target: str,
+    versions: tuple[str, ...],
+    config_file: Path | None,
+    agent: str | None,
+    tasks: int,
+    k: int,
+    temperature: float | None,
+    split: str | None,
+    concurrency: int,
+    as_json: bool,
+) -> None:
+    """Score versions side by side, on an environment or a file of cases.
+
+    TARGET is an environment's name, or a .jsonl or .py file. VERSIONS are such as `base v3`, and by default the base
+    model and the live version. No live tool is called.
+    """
+    from contextlib import closing
+
+    from pawl_cli._scoreboard import progress_bar, show
+    from pawl_cli._supervisor import some_engine
+    from pawl_core._config import load_config
+    from pawl_core._store import Store
+    from pawl_environments._arena import open_arena
+    from pawl_environments._evaluation import attempt_all, compare
+    from pawl_environments._exams import set_exam
+
+    config = load_config(config_file)
+    agent = agent or next(iter(config.agents))
+    if agent not in config.agents:
+        raise PawlError(f"--agent: there is no agent {agent!r}; there are {', '.join(config.agents)}")
+    temperature = float(k > 1) if temperature is None else temperature
+    with closing(Store(config)) as store:
+        exam = set_exam(config, store.registry, agent, target, versions, split, tasks)
+        with some_engine(config, config_file, store), open_arena(config, store, agent, concurrency) as arena:
+            results = {}
+            for name in exam.versions:
+                with progress_bar(name, len(exam.tasks) * k) as advance:
+                    results[name] = attempt_all(arena, exam.assignments(name, temperature), k, advance)
+    heading = {"agent": agent, "target": target, "tasks": len(exam.tasks), "k": k, "temperature": temperature}
+    show(heading | {"versions": compare(results, k)}, as_json)

@@ -1,0 +1,5 @@
+"""Tasks that an agent can practise: tools with no real-world effects, and a verifier. See `docs/practice.md`."""
+
+from pawl_environments._types import Call, Environment, Episode, Task, User, World
+
+__all__ = ["Call", "Environment", "Episode", "Task", "User", "World"]

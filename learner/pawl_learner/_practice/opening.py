@@ -1,0 +1,64 @@
+"""Sets up what a run's practice needs, and takes it down again."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from random import Random
+
+from pawl_core._config import Config, PracticeConfig, load_practice_servers
+from pawl_core._errors import PawlError
+from pawl_core._records import Json
+from pawl_core._store import Store
+from pawl_environments._arena import open_arena
+from pawl_environments._cases import Cases
+from pawl_environments._catalogue import load_course
+from pawl_environments._course import Course, make_course
+from pawl_environments._requests import case_from
+from pawl_learner._policy import Policy
+from pawl_learner._practice.coach import Coach
+from pawl_learner._practice.memory import Memory
+from pawl_learner._practice.rollouts import REQUESTS, Rollouts
+from pawl_learner._practice.snapshots import Snapshots
+from pawl_learner._samples import Sample
+
+_REQUEST_TOKENS = 1024
+
+
+def courses_of(config: Config, store: Store, agent: str, rated: Sequence[Sample] = ()) -> list[Course]:
+    """Read anew for each run, so an edited file needs no restart. `rated` are the turns that the run has drawn."""
+    if (settings := config.agents[agent].practice) is None:
+        return []
+    courses = [load_course(config, name, store.registry.tools(agent)) for name in settings.environments]
+    for course in courses:
+        if not course.train:
+            raise PawlError(f'environments.{course.name}: it has no training tasks; add some, or set a "split"')
+    copies = load_practice_servers(config, settings.copies, f"agents.{agent}.practice.copies")
+    # A turn with a lesser weight has only a share of a later turn's rating.
+    liked = [each.interactions[-1] for each in rated if settings.requests and each.approval > 0.5 and each.weight == 1]
+    if cases := [case for each in map(store.interactions.get, liked) if each and (case := case_from(each))]:
+        requests = Cases(cases)
+        requests.system, requests.max_steps, requests.max_tokens = "", config.agents[agent].max_steps, _REQUEST_TOKENS
+        courses.append(make_course(REQUESTS, requests, copies))
+    return courses
+
+
+@contextmanager
+def coaching(
+    config: Config, store: Store, agent: str, courses: Sequence[Course], policy: Policy, saved: Json, max_tokens: int
+) -> Iterator[Coach]:
+    settings = config.agents[agent].practice
+    assert settings
+    memory, rng = Memory.restored(saved), Random(f"{settings.seed} {agent} {store.runs.count(agent)}")
+    with (
+        open_arena(config, store, agent, settings.concurrency) as arena,
+        closing(Snapshots(config, agent, arena, policy)) as snapshots,
+    ):
+        try:
+            yield Coach(
+                settings, policy, Rollouts(settings, courses, arena, memory, rng), snapshots, memory, max_tokens, rng
+            )
+        finally:
+            arena.stop()  # Or an episode still under way would load its adapter again.
+
+
+def recipe_name(settings: PracticeConfig) -> str:
+    return "+".join([settings.recipe, *dict.fromkeys(settings.methods)])

@@ -1,0 +1,107 @@
+"""Queries on one SQLite database. Run it with `python -m pawl_mcp_servers.sql FILE`."""
+
+import sqlite3
+import threading
+import time
+from contextlib import closing
+from pathlib import Path
+
+import click
+import orjson
+from mcp.server import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+from pawl_mcp_servers._serving import new_server, port_option, serve
+
+__all__ = ["create_server"]
+
+_MAX_ROWS = 100
+_MAX_SECONDS = 5
+_MAX_VALUE_BYTES = 2**20
+_MAX_CELL_CHARACTERS = 1000
+
+# Whatever is not listed is refused, such as ATTACH and VACUUM, which reach other files, and PRAGMA.
+_READS = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
+_WRITES = {sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE}
+
+
+def create_server(database: sqlite3.Connection, *, writable: bool = False) -> MCPServer:
+    """Open `database` with `check_same_thread=False`. With `writable`, rows can change, but tables cannot."""
+    server, lock = new_server("sql"), threading.Lock()
+    allowed = _READS | _WRITES if writable else _READS
+    database.isolation_level = None
+    database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)
+
+    def execute(sql: str) -> str:
+        with lock:
+            deadline = time.monotonic() + _MAX_SECONDS
+            database.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in allowed else sqlite3.SQLITE_DENY)
+            database.set_progress_handler(lambda: time.monotonic() > deadline, 100)
+            try:
+                with closing(database.execute(sql)) as cursor:
+                    return _table(cursor) if cursor.description else f"Rows changed: {max(cursor.rowcount, 0)}."
+            except (sqlite3.Error, ValueError) as error:
+                raise ToolError(_explain(error, writable)) from error
+            finally:
+                database.set_authorizer(None)
+                database.set_progress_handler(None, 0)
+
+    @server.tool(structured_output=False)
+    def schema() -> str:
+        """List the tables and their columns."""
+        with lock:
+            listing = "select sql from sqlite_schema where type in ('table', 'view') and name not glob 'sqlite_*'"
+            return "\n".join(sql for (sql,) in database.execute(listing)) or "There are no tables."
+
+    @server.tool(description=f"Run one SQLite {'statement' if writable else 'SELECT'}.", structured_output=False)
+    def query(sql: str) -> str:
+        return execute(sql)
+
+    return server
+
+
+def _table(cursor: sqlite3.Cursor) -> str:
+    """The column names, then the rows, each as a line of JSON."""
+    rows = [[column[0] for column in cursor.description]]
+    for row in cursor:
+        if len(rows) > _MAX_ROWS:
+            rows.append([f"only the first {_MAX_ROWS} rows are shown"])
+            break
+        rows.append([_cell(value) for value in row])
+    return "\n".join(orjson.dumps(row).decode() for row in rows)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bytes):
+        return f"[{len(value)} bytes]"
+    if isinstance(value, str) and len(value) > _MAX_CELL_CHARACTERS:
+        return f"{value[:_MAX_CELL_CHARACTERS]}[{len(value) - _MAX_CELL_CHARACTERS} more characters]"
+    return value
+
+
+def _explain(error: Exception, writable: bool) -> str:
+    match getattr(error, "sqlite_errorcode", None):
+        case sqlite3.SQLITE_INTERRUPT:
+            return f"Stopped: it ran for more than {_MAX_SECONDS} s."
+        case sqlite3.SQLITE_AUTH:
+            return f"Only {'SELECT, INSERT, UPDATE and DELETE are' if writable else 'SELECT is'} allowed."
+    return str(error)
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--writable", is_flag=True, help="Allow INSERT, UPDATE and DELETE.")
+@port_option
+def _main(file: Path, writable: bool, port: int | None) -> None:
+    """Queries on a SQLite database, as an MCP server."""
+    try:
+        address = f"{file.absolute().as_uri()}?mode={'rw' if writable else 'ro'}"
+        database = sqlite3.connect(address, uri=True, check_same_thread=False)
+        database.execute("select count(*) from sqlite_schema")
+    except sqlite3.Error as error:
+        raise click.ClickException(f"{file}: {error}") from error
+    serve(create_server(database, writable=writable), port)
+
+
+if __name__ == "__main__":
+    _main()

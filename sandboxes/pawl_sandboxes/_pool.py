@@ -1,0 +1,77 @@
+"""Hands out new sandboxes, and keeps a few started ahead."""
+
+import threading
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Literal, Self
+
+from pawl_sandboxes._bubblewrap import Bubblewrap
+from pawl_sandboxes._docker import Docker
+from pawl_sandboxes._sandbox import Limits, Sandbox, SandboxError
+
+IMAGE = "python:3.13-slim"
+
+
+class Sandboxes:
+    """Nothing starts before the first `take`. "auto" is Docker if that works, and otherwise bubblewrap."""
+
+    def __init__(
+        self,
+        backend: Literal["auto", "docker", "bubblewrap"] = "auto",
+        *,
+        limits: Limits | None = None,
+        image: str = IMAGE,
+        warm: int = 2,
+    ) -> None:
+        if backend not in ("auto", "docker", "bubblewrap"):
+            raise ValueError(f'the back end should be "auto", "docker" or "bubblewrap", not {backend!r}')
+        self._choices = ["docker", "bubblewrap"] if backend == "auto" else [backend]
+        self._limits = limits or Limits()
+        self._image = image
+        self._warm = warm
+        self._backend: Docker | Bubblewrap | None = None
+        self._ahead: deque[Future[Sandbox]] = deque()
+        self._starter = ThreadPoolExecutor(thread_name_prefix="sandbox")
+        self._lock = threading.Lock()
+
+    def take(self) -> Sandbox:
+        """One that nobody has used. The caller closes it."""
+        with self._lock:
+            backend = self._backend = self._backend or self._find_backend()
+            while len(self._ahead) <= self._warm:
+                self._ahead.append(self._starter.submit(self._start, backend))
+            oldest = self._ahead.popleft()
+        return oldest.result()
+
+    def close(self) -> None:
+        with self._lock:
+            self._starter.shutdown()
+            while self._ahead:
+                if (started := self._ahead.pop()).exception() is None:
+                    started.result().close()
+            if self._backend:
+                self._backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _find_backend(self) -> Docker | Bubblewrap:
+        problems = []
+        for name in self._choices:
+            try:
+                backend = Docker(self._image) if name == "docker" else Bubblewrap()
+                self._start(backend).close()
+            except SandboxError as error:
+                problems.append(f"{name}: {error}")
+            else:
+                return backend
+        advice = "start Docker, or install bubblewrap 0.8 or later and the system's python3"
+        raise SandboxError(f"code is never run without a sandbox; {advice}. {'; '.join(problems)}")
+
+    def _start(self, backend: Docker | Bubblewrap) -> Sandbox:
+        sandbox = Sandbox(backend.start(self._limits), self._limits)
+        sandbox.run(["true"])
+        return sandbox
