@@ -69,6 +69,8 @@ class Trial:
 @click.option("--method", "methods", type=click.Choice(get_args(MethodName)), multiple=True, help="May be repeated.")
 @click.option("--runs", type=click.IntRange(1), default=1, show_default=True)
 @click.option("--episodes", type=click.IntRange(1), default=DEFAULTS.episodes, show_default=True, help="In each run.")
+@click.option("--group-size", type=click.IntRange(1), default=DEFAULTS.group_size, show_default=True)
+@click.option("--groups-per-batch", type=click.IntRange(1), default=DEFAULTS.groups_per_batch, show_default=True)
 @click.option("--seed", default=0, show_default=True, help="Picks the training tasks.")
 @click.option("--tasks", type=click.IntRange(1), default=200, show_default=True, help="To score on.")
 @click.option("--validate", is_flag=True, help="For tuning: score on training tasks, not the test.")
@@ -81,6 +83,8 @@ def main(
     methods: tuple[str, ...],
     runs: int,
     episodes: int,
+    group_size: int,
+    groups_per_batch: int,
     seed: int,
     tasks: int,
     validate: bool,
@@ -89,6 +93,7 @@ def main(
     as_json: bool,
 ) -> None:
     settings = {"recipe": recipe, "methods": list(methods or DEFAULTS.methods), "episodes": episodes, "seed": seed}
+    settings |= {"group_size": group_size, "groups_per_batch": groups_per_batch}
     agents = {AGENT: {"practice": settings | {"environments": [environment]}}}
     settings, split = {"environment": environment, **settings}, "train" if validate else "test"
     with (

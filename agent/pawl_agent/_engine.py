@@ -136,6 +136,10 @@ class EngineClient:
                 if response.status != 200:
                     raise EngineRefusalError(response.status, await response.read())
                 yield response
+        except aiohttp.ClientConnectorError as error:
+            # Its own text repeats the address twice, among aiohttp's settings.
+            refused = isinstance(error.os_error, ConnectionRefusedError)
+            raise self._unreachable("connection refused" if refused else first_line(error.os_error)) from error
         except (aiohttp.ClientError, TimeoutError) as error:
             raise self._unreachable(first_line(error)) from error
         except orjson.JSONDecodeError as error:

@@ -15,7 +15,9 @@ from pawl_core._config import Config, load_mcp_servers
 from pawl_core._errors import PawlError
 from pawl_core._records import Json
 from pawl_core._store import Store
+from pawl_core._store.move import why_move_first
 from pawl_core._templates import render
+from pawl_environments._catalogue import load_course
 
 _ENGINE_SECONDS = 300
 # Below the adapters' own folder, so that no gateway takes a trial adapter for a stale version and unloads it.
@@ -27,7 +29,8 @@ async def examine(config: Config) -> AsyncIterator[tuple[str, Finding]]:
     urls = config.engine.replicas
     try:
         with closing(Store(config)) as store:
-            yield "Pawl", Finding("store", "ok", "Postgres" if config.store.url else f"SQLite in {config.data_dir}")
+            kind = "Postgres" if config.store.url else f"SQLite in {config.data_dir}"
+            yield "Pawl", finding("store", why_move_first(config, store), kind)
             yield "Pawl", _adapter_files(config, store)
             if not config.engine.urls and (gateways := store.gateways.present()):
                 urls = [f"http://{name}" for name in gateways[0].proven]  # `pawl up` picks its engine's port.
@@ -35,6 +38,8 @@ async def examine(config: Config) -> AsyncIterator[tuple[str, Finding]]:
         yield "Pawl", finding("store", str(error))
     for each in await _mcp_servers(config):
         yield "Pawl", each
+    for name in dict.fromkeys([*config.environments, *_practised(config)]):
+        yield "Pawl", await _environment(config, name)
 
     with ExitStack() as stack:
         renderer, adapter = None, None
@@ -78,6 +83,21 @@ async def _mcp_servers(config: Config) -> list[Finding]:
             )
             for name, server in hub.connections.items()
         ]
+
+
+def _practised(config: Config) -> list[str]:
+    return [name for agent in config.agents.values() if agent.practice for name in agent.practice.environments]
+
+
+async def _environment(config: Config, name: str) -> Finding:
+    try:
+        course = load_course(config, name, [])
+        hub = Hub(course.servers, config.mcp.call_timeout)
+        async with hub.running():
+            await hub.require_all()
+    except PawlError as error:
+        return finding(f"environment {name}", str(error))
+    return finding(f"environment {name}", None, f"training tasks: {len(course.train)}, test tasks: {len(course.test)}")
 
 
 def _learner_parts(config: Config, stack: ExitStack) -> tuple[Callable[[list[Json]], list[int]], PurePath]:

@@ -12,11 +12,11 @@ from pawl_core._errors import PawlError
 @click.argument("target")
 @click.argument("versions", nargs=-1)
 @config_option
-@click.option("--agent", help="[default: the first in the config]")
+@click.option("--agent", help="[default: the first that practises TARGET, or else the first]")
 @click.option("--tasks", type=click.IntRange(1), default=200, show_default=True, help="At most this many.")
 @click.option("-k", type=click.IntRange(1, 256), default=1, show_default=True, help="Attempts at each task.")
 @click.option("--temperature", type=click.FloatRange(0, 2), help="[default: 0, or 1 where -k is over 1]")
-@click.option("--split", type=click.Choice(["test", "train", "all"]), help="[default: test, or all of a JSONL file]")
+@click.option("--split", type=click.Choice(["test", "train", "all"]), help="[default: test, or all for a JSONL path]")
 @click.option("--concurrency", type=click.IntRange(1, 1024), default=32, show_default=True, help="Episodes at once.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, not a table.")
 def evaluate(
@@ -47,7 +47,8 @@ def evaluate(
     from pawl_environments._exams import set_exam
 
     config = load_config(config_file)
-    agent = agent or next(iter(config.agents))
+    pupils = [name for name, each in config.agents.items() if each.practice and target in each.practice.environments]
+    agent = agent or next(iter(pupils or config.agents))
     if agent not in config.agents:
         raise PawlError(f"--agent: there is no agent {agent!r}; there are {', '.join(config.agents)}")
     temperature = float(k > 1) if temperature is None else temperature

@@ -14,7 +14,7 @@ _COLOURS = {"ok": "green", "failed": "red", "skipped": "yellow"}
 @click.command()
 @config_option
 def doctor(config_file: Path | None) -> None:
-    """Check the store, the MCP servers and each running engine, and say how to fix what fails."""
+    """Check the store, the MCP servers, the environments and each engine, and say how to fix what fails."""
     import asyncio
     import logging
 

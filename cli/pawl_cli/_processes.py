@@ -26,10 +26,10 @@ _engine_port_option = click.option("--engine-port", type=click.IntRange(1, 65535
 def up(config_file: Path | None) -> None:
     """Run the gateway, the learner and the engine."""
     from pawl_cli._supervisor import Supervisor
-    from pawl_cli._welcome import welcome
+    from pawl_cli._welcome import starting, welcome
 
     with suppress(KeyboardInterrupt), Supervisor(config_file) as supervisor:
-        click.echo(f"Starting with {supervisor.config.engine.model}. A first start downloads it.", err=True)
+        click.echo(starting(supervisor.config), err=True)
         health = supervisor.wait_until_ready()
         click.echo(welcome(supervisor.config))
         if down := health["mcp_servers_down"]:
@@ -48,6 +48,7 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool) -
     from pawl_core import _http as http
     from pawl_core._config import load_mcp_servers
     from pawl_core._store import Store
+    from pawl_core._store.move import why_move_first
     from pawl_gateway._app import create_app
     from pawl_gateway._guard import Keys
 
@@ -56,6 +57,8 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool) -
     servers, keys = load_mcp_servers(config), Keys.from_environment(config.gateway.host)
     listener = http.listen(config.gateway.host, config.gateway.port, "gateway.port")
     with closing(Store(config)) as store:
+        if warning := why_move_first(config, store):
+            logging.getLogger(__name__).warning("%s", warning)
         logging.getLogger(__name__).info("listening on %s", config.url)
         http.serve(create_app(config, servers, store, keys), listener)
 

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import IO, Self
 from urllib.parse import urlsplit
 
-from pawl_core._config import USER_KEY, Config, load_config, load_mcp_servers
+from pawl_core._config import USER_KEY, Config, EngineConfig, load_config, load_mcp_servers
 from pawl_core._errors import PawlError
 from pawl_core._http import DRAIN_SECONDS, listen
 from pawl_core._records import Json
 from pawl_core._store import Store
+from pawl_environments._catalogue import practised_courses
 from pawl_gateway._guard import Keys
 
 # Each child gets only the secrets that it needs.
@@ -49,11 +50,13 @@ class Supervisor:
         Keys.from_environment(config.gateway.host)
         listen(config.gateway.host, config.gateway.port, "gateway.port").close()
         Store(config).close()
+        for agent in config.agents:
+            practised_courses(config, agent, [])
 
     def __enter__(self) -> Self:
         self._handlers = {number: signal.signal(number, signal.default_int_handler) for number in _STOP_SIGNALS}
         engine = self.config.engine
-        port = str(engine.port if "port" in engine.model_fields_set else free_port())
+        port = str(_own_port(engine))
         self._start("gateway", "serve", "--engine-port", port)
         self._start("learner", "learn", "--engine-port", port)
         if not engine.urls:
@@ -102,7 +105,7 @@ class Supervisor:
 @contextmanager
 def some_engine(config: Config, config_file: Path | None, store: Store) -> Iterator[None]:
     """Points `config` at an engine: those in `engine.urls`, the one that is running already, or one of its own."""
-    engine = config.engine
+    engine, own_port = config.engine, _own_port(config.engine)
     if not engine.urls:
         # `pawl up` picks a port, and its gateway announces it.
         announced = [name for gateway in store.gateways.present() for name in gateway.proven]
@@ -110,7 +113,7 @@ def some_engine(config: Config, config_file: Path | None, store: Store) -> Itera
     if engine.urls or _health(engine.replicas[0]) is not None:
         yield
         return
-    engine.port = free_port()
+    engine.port = own_port
     child = _start("engine", ["engine", "--port", str(engine.port)], config_file, None)
     try:
         while _health(engine.replicas[0]) is None:
@@ -122,12 +125,17 @@ def some_engine(config: Config, config_file: Path | None, store: Store) -> Itera
         _stop(child)
 
 
+def _own_port(engine: EngineConfig) -> int:
+    return engine.port if "port" in engine.model_fields_set else free_port()
+
+
 def _start(name: str, arguments: Sequence[str], config_file: Path | None, log: IO[bytes] | None) -> Child:
     environment = {key: value for key, value in os.environ.items() if key not in _WITHHELD[name]}
     config_arguments = ["--config", str(config_file)] if config_file else []
     # A session of its own, so that Ctrl-C reaches only the supervisor, which then stops them in order.
     return subprocess.Popen(
-        [sys.executable, "-m", "pawl_cli", *arguments, *config_arguments, "--supervised"],
+        # -P, or a team's own calendar.py in the working folder would be imported for Python's.
+        [sys.executable, "-P", "-m", "pawl_cli", *arguments, *config_arguments, "--supervised"],
         stdin=subprocess.PIPE,
         stdout=log,
         stderr=log,

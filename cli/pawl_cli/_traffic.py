@@ -77,6 +77,7 @@ def demo(config_file: Path | None, rounds: int, noise: float, seed: int) -> None
     settings are used.
     """
     from pawl_cli._scratch import run_watched, scratch_pawl
+    from pawl_cli._welcome import starting
     from pawl_clients._api import Gateway
     from pawl_clients._scenarios import demonstration
     from pawl_clients._simulator import Simulator
@@ -87,7 +88,7 @@ def demo(config_file: Path | None, rounds: int, noise: float, seed: int) -> None
         include={"engine", "learner"}, exclude={"engine": {"port", "adapter_dir"}}, exclude_none=True
     )
     settings["engine"]["model"] = config.engine.source
-    click.echo(f"Starting Pawl with {config.engine.model}. A first start downloads it.")
+    click.echo(starting(config))
     with (
         _one_line_errors(),
         TemporaryDirectory(prefix="pawl-demo-") as folder,

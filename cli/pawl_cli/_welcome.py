@@ -1,8 +1,15 @@
-"""What `pawl up` prints once it is ready."""
+"""What `pawl up` prints as it starts, and once it is ready."""
 
 import os
+from pathlib import Path
 
 from pawl_core._config import STARTER_AGENT, Config
+
+
+def starting(config: Config) -> str:
+    engine = config.engine
+    from_a_hub = not (engine.urls or Path(engine.source).is_dir())
+    return f"Starting Pawl with {engine.model}." + " A first start downloads it." * from_a_hub
 
 
 def welcome(config: Config) -> str:

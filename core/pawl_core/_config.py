@@ -222,7 +222,7 @@ class _McpFile(BaseModel):
 
 
 STARTER_AGENT = AgentConfig(system="Route every ticket with the route_ticket tool.", mcp_servers=["helpdesk"])
-_BUNDLED_SERVERS = {"helpdesk": McpServer(command=sys.executable, args=["-m", "pawl_mcp_servers.helpdesk"])}
+_BUNDLED_SERVERS = {"helpdesk": McpServer(command=sys.executable, args=["-P", "-m", "pawl_mcp_servers.helpdesk"])}
 
 
 class Config(_Section):

@@ -48,7 +48,7 @@ class Case(_Strict):
     calls: list[ExpectedCall] | None = None
     free_tools: list[str] = []
     tools: list[Tool] | None = None
-    split: Literal["train", "test"] | None = None
+    split: Annotated[Literal["train", "test"], BeforeValidator(lambda word: str(word).strip().lower())] | None = None
 
     @model_validator(mode="after")
     def _doing_nothing_fails(self) -> Self:
@@ -75,6 +75,7 @@ class Cases(Environment):
             tools=None if case.tools is None else [tool.model_dump(exclude_unset=True) for tool in case.tools],
             default_tools=self.default_tools,
             recording=[Call(call.name, call.arguments, call.result, failed=False) for call in case.calls or []],
+            needed=[call.name for call in case.calls or [] if not call.optional],
         )
 
 

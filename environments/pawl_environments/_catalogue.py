@@ -15,10 +15,19 @@ from pawl_environments._course import Course, make_course
 from pawl_environments._types import Environment
 
 
+def practised_courses(config: Config, agent: str, agent_tools: list[Json]) -> list[Course]:
+    practice = config.agents[agent].practice
+    courses = [load_course(config, name, agent_tools) for name in (practice.environments if practice else ())]
+    for course in courses:
+        if not course.train:
+            raise PawlError(f'environments.{course.name}: it has no training tasks; add some, or set a "split"')
+    return courses
+
+
 def load_course(config: Config, name: str, agent_tools: list[Json]) -> Course:
     """Cases that name no tools or servers are offered `agent_tools`, answered from the cases themselves."""
-    if name not in config.environments and name not in BUNDLED:
-        raise PawlError(f"there is no environment {name!r}; there are {', '.join([*config.environments, *BUNDLED])}")
+    if name not in (known := {**config.environments, **BUNDLED}):
+        raise PawlError(f"there is no environment {name!r}; there are {', '.join(known)}")
     settings, key = config.environments.get(name, EnvironmentConfig()), f"environments.{name}"
     servers = load_practice_servers(config, settings.mcp_servers, f"{key}.mcp_servers")
     try:

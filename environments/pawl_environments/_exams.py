@@ -31,7 +31,11 @@ def set_exam(
     is_file = target not in (*config.environments, *BUNDLED_ENVIRONMENTS) and Path(target).suffix
     if is_file:
         config.environments[target] = EnvironmentConfig(file=str(Path(target).absolute()))
-    course = load_course(config, target, registry.tools(agent))
+    try:
+        course = load_course(config, target, registry.tools(agent))
+    except PawlError as error:
+        # A file that is given by its path has no key in the config.
+        raise PawlError(str(error).removeprefix(f"environments.{target}: " if is_file else "")) from error
     if isinstance(cases := course.environment, Cases):
         split = split or ("all" if is_file else None)
         borrows_tools = not course.servers and any(case.tools is None for case in cases.cases)
@@ -47,9 +51,9 @@ def set_exam(
 
 def _version(config: Config, registry: Registry, agent: str, name: str) -> tuple[str, Version | None]:
     name = registry.line(agent).live if name == "live" else name.removeprefix(f"{agent}@")
-    version = registry.version(agent, name)
+    version, several = registry.version(agent, name), len(config.agents) > 1
     if version is None and name != BASE:
-        raise PawlError(f"the agent {agent} has no version {name!r}")
+        raise PawlError(f"the agent {agent} has no version {name!r}{'; --agent names another' * several}")
     if version and version.base_model != config.engine.model:
         raise PawlError(f"{agent}@{name} was trained on {version.base_model}, which is not engine.model")
     return name, version

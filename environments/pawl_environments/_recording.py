@@ -9,6 +9,7 @@ from typing import Any
 from mcp.types import CallToolResult, TextContent
 
 from pawl_agent._hub import ServerTool
+from pawl_core._errors import PawlError
 from pawl_core._records import Json
 from pawl_environments._types import Call, World
 
@@ -38,8 +39,17 @@ class RecordedWorld(World):
     tools: list[Json] | None
     default_tools: list[Json]
     recording: Sequence[Call]
+    # The tools without which no episode could pass.
+    needed: Sequence[str]
 
     def offer(self, served: dict[str, ServerTool]) -> dict[str, ServerTool]:
+        offered = self._answered(served)
+        for name in self.needed:
+            if name not in offered:
+                raise PawlError(f"a case expects a call to {name}, and its tools are: {', '.join(offered) or 'none'}")
+        return offered
+
+    def _answered(self, served: dict[str, ServerTool]) -> dict[str, ServerTool]:
         """A server that has a tool of the same name answers for it. The recording answers for the rest."""
         if self.tools is None and served:
             return served

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Literal
 
 from pawl_core._config import Config
 from pawl_core._errors import ApiError, PawlError, first_line
@@ -42,7 +43,7 @@ class Daemon:
         while True:
             try:
                 if time.time() >= due:
-                    self._request_where_new()
+                    self._request_where_new("schedule")
                     due = next_run(schedule, time.time())
                 self._work_or_wait()
             except ApiError as error:
@@ -52,7 +53,7 @@ class Daemon:
     def run_once(self) -> list[Run]:
         """Returns when the runs that are open now have ended, here or on another learner."""
         self._carry_ratings_over()
-        self._request_where_new()
+        self._request_where_new("request")
         runs = self._store.runs
         wanted = runs.unfinished(self._config.agents)
         while set(wanted) & set(runs.unfinished(self._config.agents)):
@@ -66,10 +67,10 @@ class Daemon:
                     count = self._store.ratings.reopen(agent)
                     log.info("%s: engine.model has changed, so %d ratings will be learned again", agent, count)
 
-    def _request_where_new(self) -> None:
+    def _request_where_new(self, trigger: Literal["request", "schedule"]) -> None:
         for agent in self._config.agents:
             if self._has_work(agent):
-                self._store.runs.request(agent, "schedule")
+                self._store.runs.request(agent, trigger)
 
     def _has_work(self, agent: str) -> bool:
         practice = self._config.agents[agent].practice

@@ -105,7 +105,8 @@ def _read_orders(file: Path) -> OrderDesk:
         raise click.ClickException(f"{file}: not UTF-8 text; save it as UTF-8") from error
     except ValidationError as error:
         fault = error.errors()[0]
-        raise click.ClickException(f"{file}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+        place = f"{file}: {'.'.join(map(str, fault['loc']))}" if fault["loc"] else file
+        raise click.ClickException(f"{place}: {fault['msg']}") from None
 
 
 @click.command()
@@ -114,7 +115,7 @@ def _read_orders(file: Path) -> OrderDesk:
 @click.option(
     "--orders",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A JSON list of orders, each with an id, customer, item and status. It adds look_up, refund and escalate.",
+    help="A JSON list of orders, with id, customer, item and status as strings. Adds look_up, refund and escalate.",
 )
 @port_option
 def _main(desks: str, tool: str, orders: Path | None, port: int | None) -> None:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from pawl_core._config import load_config
 from pawl_core._errors import ApiError, PawlError
 from pawl_core._store import postgres
 from pawl_core._store.gateways import Presence
-from pawl_core._store.move import move_to_postgres
+from pawl_core._store.move import move_to_postgres, why_move_first
 from tests.support.gateway import write_config
 from tests.support.processes import pawl
 from tests.support.records import interaction, opened, opinion
@@ -53,8 +54,12 @@ def test_a_moved_store_reads_the_same_and_goes_on(old_store, postgres_url, tmp_p
         store.feedback.put(opinion("i", "nul\0", comment="\x01\0"))
         before, columns = contents(store), store._db.tables()
     write_config(tmp_path, {"store": {"url": postgres_url}})
+    config = load_config(tmp_path / "pawl.toml")
+    with opened(old_store, postgres_url) as store:
+        assert "run `pawl move-store`" in why_move_first(config, store)
     assert pawl("move-store", cwd=tmp_path).stdout == "Moved to Postgres (interactions: 1, feedback: 2, versions: 1).\n"
     with opened(old_store, postgres_url) as store:
+        assert why_move_first(config, store) is None
         assert contents(store) == before
         store.feedback.put(opinion("i", "later", rating="up"))
         assert store.feedback.of("i")[-1].user == "later"

@@ -147,7 +147,7 @@ def test_the_docs_own_environment_works(stage, tmp_path):
 
 
 def test_cases_run_on_a_teams_own_server_and_extra_calls_fail(stage, tmp_path):
-    case = {"prompt": "Hi", "calls": [{"name": "route_ticket", "arguments": {"desk": "a"}}], "split": "train"}
+    case = {"prompt": "Hi", "calls": [{"name": "route_ticket", "arguments": {"desk": "a"}}], "split": " Train"}
     server = {"command": sys.executable, "args": ["-m", "pawl_mcp_servers.helpdesk", "--desks", "a,b"]}
     text = f"\ufeff\r\n{json.dumps(case | {'answer': 'sent'})}\r\n\r\n"
     own = from_file(stage, tmp_path, "cases.jsonl", text, {"copy": server}, mcp_servers=["copy"])
@@ -155,6 +155,13 @@ def test_cases_run_on_a_teams_own_server_and_extra_calls_fail(stage, tmp_path):
     passed = own.play(right, "SENT.")
     assert (passed.reward, passed.steps[0].tool_results[0].content) == (1, "Sent to the a desk.")
     assert [own.reward(wrong, right, "Sent."), own.reward(right, "Absent.")] == [0, 0]
+
+
+def test_a_case_that_needs_a_tool_which_is_not_there_is_not_scored(stage, tmp_path):
+    tools = [{"type": "function", "function": {"name": "order_status"}}]
+    text = json.dumps({"prompt": "Hi", "calls": [{"name": "order_stats"}], "tools": tools, "split": "train"})
+    missing = from_file(stage, tmp_path, "a.jsonl", text).play("Hello.").missing
+    assert missing == "a case expects a call to order_stats, and its tools are: order_status"
 
 
 def test_r8_a_server_that_does_not_start_is_missing_data(stage, tmp_path):

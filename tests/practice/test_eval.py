@@ -46,9 +46,10 @@ def test_versions_are_scored_side_by_side_on_the_agents_tools_without_calling_th
 
 
 def test_it_starts_an_engine_where_none_runs(tiny_model, tmp_path):
-    write_config(tmp_path, {"engine": {"model": str(tiny_model)}, "environments": {"sql": {"max_tokens": 4}}})
+    settings = {"engine": {"model": str(tiny_model)}, "environments": {"sql": {"max_tokens": 4}}}
+    write_config(tmp_path, settings | {"agents": {"other": {}, "pupil": {"practice": {"environments": ["sql"]}}}})
     report = json.loads(command("eval", "sql", "--tasks", 3, "--json", cwd=tmp_path).stdout)
-    assert (report["tasks"], list(report["versions"])) == (3, ["base"])
+    assert (report["agent"], report["tasks"], list(report["versions"])) == ("pupil", 3, ["base"])
     assert (report["versions"]["base"]["pass_at_1"]["value"], report["versions"]["base"]["missing"]) == (0, {})
 
 

@@ -133,7 +133,7 @@ def test_r4_a_run_with_no_signal_says_so(start):
     run = learn(start(environment={"max_steps": 1}, episodes=16))
     assert (run.status, run.reason) == (
         "skipped",
-        "none of 16 episodes can be learned from: all the rewards in its group were equal",
+        "none of 16 episodes can be learned from: every attempt at a task scored the same",
     )
 
 

@@ -11,7 +11,7 @@ from pawl_cli._supervisor import free_port
 from tests.support.gateway import Client, write_config
 from tests.support.serving import eventually
 
-PAWL = [sys.executable, "-m", "pawl_cli"]
+PAWL = [sys.executable, "-P", "-m", "pawl_cli"]
 
 
 def pawl(*arguments, cwd):

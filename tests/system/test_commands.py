@@ -28,6 +28,7 @@ def engine():
 
 def test_up_learns_on_its_schedule_swaps_under_traffic_and_stops_on_ctrl_c(tiny_model, tmp_path):
     settings = {"engine": {"model": str(tiny_model)}, "learner": {"schedule": "1s"}}
+    (tmp_path / "calendar.py").write_text("raise SystemExit('A file of the team was taken for a library.')")
     with started("up", tmp_path, settings) as client:
         for seed in range(4):
             client.rate(client.ask(seed=seed, max_tokens=8).id, "up")
@@ -125,6 +126,12 @@ def test_a_model_that_is_not_found_stops_up_with_its_name(tmp_path):
     assert result.returncode == 1
     assert "Error: engine.model: cannot load './no/such/model'" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_faulty_environment_stops_up_before_anything_starts(tmp_path):
+    agents = {"a": {"practice": {"environments": ["own"]}}}
+    write_config(tmp_path, {"environments": {"own": {"file": "absent.py"}}, "agents": agents})
+    assert pawl("up", cwd=tmp_path).stderr == f"Error: environments.own: {tmp_path}/absent.py: no such file\n"
 
 
 def test_a_config_that_is_missing_is_one_line(tmp_path):

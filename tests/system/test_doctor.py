@@ -26,9 +26,12 @@ def doctor(tmp_path, tiny_model):
 def test_each_part_that_is_down_is_reported_in_one_go(doctor):
     nowhere = f"127.0.0.1:{free_port()}"
     store = {"url": f"postgresql://pawl:hush@{nowhere}/pawl"}
-    failures = doctor(f"http://{nowhere}", {"dead": {"command": "no-such-program"}}, store=store)
-    assert list(failures) == ["store", "MCP server dead", "engine"]
+    own = {"own": {"file": "absent.py"}, "sql": {}}
+    failures = doctor(f"http://{nowhere}", {"dead": {"command": "no-such-program"}}, store=store, environments=own)
+    assert list(failures) == ["store", "MCP server dead", "environment own", "engine"]
+    assert failures["environment own"].endswith("absent.py: no such file")
     assert ["store.url" in failures["store"], "mcp.json" in failures["MCP server dead"]] == [True, True]
+    assert "(connection refused)" in failures["engine"]
     assert "engine.urls" in failures["engine"]
     assert "hush" not in str(failures)
 

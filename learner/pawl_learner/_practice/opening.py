@@ -5,12 +5,11 @@ from contextlib import closing, contextmanager
 from random import Random
 
 from pawl_core._config import Config, PracticeConfig, load_practice_servers
-from pawl_core._errors import PawlError
 from pawl_core._records import Json
 from pawl_core._store import Store
 from pawl_environments._arena import open_arena
 from pawl_environments._cases import Cases
-from pawl_environments._catalogue import load_course
+from pawl_environments._catalogue import practised_courses
 from pawl_environments._course import Course, make_course
 from pawl_environments._requests import case_from
 from pawl_learner._policy import Policy
@@ -27,10 +26,7 @@ def courses_of(config: Config, store: Store, agent: str, rated: Sequence[Sample]
     """Read anew for each run, so an edited file needs no restart. `rated` are the turns that the run has drawn."""
     if (settings := config.agents[agent].practice) is None:
         return []
-    courses = [load_course(config, name, store.registry.tools(agent)) for name in settings.environments]
-    for course in courses:
-        if not course.train:
-            raise PawlError(f'environments.{course.name}: it has no training tasks; add some, or set a "split"')
+    courses = practised_courses(config, agent, store.registry.tools(agent))
     copies = load_practice_servers(config, settings.copies, f"agents.{agent}.practice.copies")
     # A turn with a lesser weight has only a share of a later turn's rating.
     liked = [each.interactions[-1] for each in rated if settings.requests and each.approval > 0.5 and each.weight == 1]

@@ -73,7 +73,7 @@ def samples_of(recipe: Recipe, batch: Sequence[Group], left_out: Counter[str]) -
             if credit and not reason:
                 kept.append((attempt, credit))
             else:
-                left_out[reason or "all the rewards in its group were equal"] += 1
+                left_out[reason or "every attempt at a task scored the same"] += 1
         trained += [kept] if kept else []
     shares = recipe.weigh([[len(attempt.behaviour) for attempt, _ in group] for group in trained])
     total = EPISODE_WEIGHT * sum(map(len, trained))
