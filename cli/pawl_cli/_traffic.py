@@ -73,7 +73,7 @@ def simulate(
 def demo(config_file: Path | None, rounds: int, noise: float, seed: int) -> None:
     """Watch an agent learn a house rule from thumbs.
 
-    A round takes about two minutes on two cores, in a temporary folder. Only the config's engine and learner
+    A round takes a minute or two on two cores, in a temporary folder. Only the config's engine and learner
     settings are used.
     """
     from pawl_cli._scratch import run_watched, scratch_pawl
