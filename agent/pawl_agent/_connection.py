@@ -66,7 +66,8 @@ class Connection:
         if self._client is None:
             self._wake.set()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._connected.wait(), START_SECONDS)
+                async with asyncio.timeout(START_SECONDS):
+                    await self._connected.wait()
         if (client := self._client) is None:
             raise PawlError(f"the server {self.name} is not connected")
         try:
@@ -111,11 +112,13 @@ class Connection:
                 return
             # A busy server may be slow to list. That is no reason to cut off its calls.
             with suppress(TimeoutError):
-                self.tools = await asyncio.wait_for(_list_tools(self._client), START_SECONDS)
+                async with asyncio.timeout(START_SECONDS):
+                    self.tools = await _list_tools(self._client)
 
     async def _sleep(self, seconds: float) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._wake.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._wake.wait()
         self._wake.clear()
 
     def _cause(self, error: Exception) -> str:

@@ -1,10 +1,13 @@
 """MCP servers, over stdio and Streamable HTTP."""
 
+import asyncio
 import sys
 from contextlib import ExitStack
 
 import pytest
 
+from pawl_agent._hub import Hub
+from pawl_mcp_servers.helpdesk import create_server
 from tests.support import toolbox
 from tests.support.scripted import call
 from tests.support.serving import eventually, port_of, running
@@ -70,3 +73,17 @@ def test_an_http_server_that_restarts_with_another_tool_gives_a_new_revision(sta
 def test_a_name_that_two_servers_use_gets_each_servers_prefix(start, engine, toolbox_url, name):
     pawl = start({"east": {"url": toolbox_url}, "west": {"url": toolbox_url}})
     assert result_of(pawl, engine, name, order="7") == ("order 7 has shipped", False)
+
+
+def test_a_hub_stops_at_any_point_of_a_refresh(monkeypatch):
+    monkeypatch.setattr("pawl_agent._connection._REFRESH_SECONDS", 0)
+
+    async def stop_after(ticks):
+        hub = Hub({"desk": create_server()}, 1)
+        async with asyncio.timeout(10), hub.running():
+            await hub.require_all()
+            for _ in range(ticks):
+                await asyncio.sleep(0)
+        return len(asyncio.all_tasks())
+
+    assert {asyncio.run(stop_after(ticks)) for ticks in range(40)} == {1}
