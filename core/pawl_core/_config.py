@@ -53,7 +53,9 @@ def _agent_name(name: str) -> str:
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
-RecipeName = Literal["grpo", "dr-grpo", "dapo", "cispo", "lite-ppo", "nsr", "w-reinforce", "nft", "rl-zvp"]
+RecipeName = Literal[
+    "anchored-grpo", "grpo", "dr-grpo", "dapo", "cispo", "lite-ppo", "nsr", "w-reinforce", "nft", "rl-zvp"
+]
 MethodName = Literal[
     "success-replay",
     "self-imitation",
@@ -165,10 +167,10 @@ class PracticeConfig(_Section):
     environments: list[str] = []
     requests: bool = False
     copies: list[str] = []
-    recipe: RecipeName = "grpo"
+    recipe: RecipeName = "anchored-grpo"
     methods: list[MethodName] = []
-    episodes: int = Field(256, ge=1)
-    group_size: int = Field(8, ge=1)
+    episodes: int = Field(384, ge=1)
+    group_size: int = Field(2, ge=1)
     groups_per_batch: int = Field(4, ge=1)
     updates_per_batch: int = Field(1, ge=1)
     max_staleness: int = Field(1, ge=0)

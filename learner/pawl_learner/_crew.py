@@ -23,6 +23,7 @@ from pawl_core._errors import PawlError, first_line
 from pawl_core._models import load_model, release_memory
 from pawl_learner._batching import TooLargeError
 from pawl_learner._gradients import pieces, summed_gradient
+from pawl_learner._onednn import use_onednn
 from pawl_learner._policy import Policy
 from pawl_learner._samples import Sample
 
@@ -53,7 +54,9 @@ class Crew:
     def policy(self) -> Policy:
         config, settings = self._config, self._config.learner
         model, tokenizer = load_model(config.engine.source, self._device, settings.dtype, config.learner_memory_share)
-        return Policy(model, tokenizer, settings.rank, settings.depth, settings.micro_batch_tokens)
+        policy = Policy(model, tokenizer, settings.rank, settings.depth, settings.micro_batch_tokens)
+        use_onednn(policy.model)
+        return policy
 
     def summed_gradient(self, policy: Policy, samples: Sequence[Sample], noise: float) -> tuple[float, Tensor]:
         if self.size == 1:

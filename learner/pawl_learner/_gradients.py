@@ -1,7 +1,6 @@
 """The gradient of the loss over some samples, in one process."""
 
 from collections.abc import Sequence
-from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -20,23 +19,29 @@ def summed_gradient(policy: Policy, samples: Sequence[Sample], noise: float) -> 
     weights = list(policy.weights.values())
 
     def of_pack(pack: list[Sample]) -> tuple[float, Tensor]:
-        logits = policy.logits(replies_of(pack))
-        if pack[0].credit:
-            losses = episode_losses(pack, logits)
-        else:
-            scores = score(pack, logits.log_softmax(-1), policy.vocabulary)
-            losses = [thumb_loss(each, sample, noise) for each, sample in zip(scores, pack, strict=True)]
-        del logits  # The backward pass does not need them, and they are its largest tensor.
-        loss = torch.stack(losses).sum()
+        loss = _loss(policy, pack, noise)
         # Not into `.grad`, where a pass that runs out of memory would leave part of its gradient behind.
         return loss.item(), parameters_to_vector(torch.autograd.grad(loss, weights, materialize_grads=True))
 
     total, gradient = 0.0, torch.zeros(sum(weight.numel() for weight in weights), device=policy.device)
-    for _, of_one_kind in groupby(samples, lambda sample: sample.credit is None):
-        for loss, part in in_packs(policy, list(of_one_kind), of_pack):
-            total += loss
-            gradient += part
+    for loss, part in in_packs(policy, samples, of_pack):
+        total += loss
+        gradient += part
     return total, gradient
+
+
+def _loss(policy: Policy, pack: Sequence[Sample], noise: float) -> Tensor:
+    """The logits, its largest tensor, are freed on return. The backward pass does not need them."""
+    episodes, rated = [each for each in pack if each.credit], [each for each in pack if not each.credit]
+    logits = policy.logits(replies_of(episodes + rated))
+    lengths = [sum(len(reply.tokens) for reply in replies_of(kind)) for kind in (episodes, rated)]
+    # The backward pass of a split makes a copy.
+    episode_logits, rated_logits = logits.split(lengths) if episodes and rated else (logits, logits)
+    losses = episode_losses(episodes, episode_logits) if episodes else []
+    if rated:
+        scores = score(rated, rated_logits.log_softmax(-1), policy.vocabulary)
+        losses += [thumb_loss(each, sample, noise) for each, sample in zip(scores, rated, strict=True)]
+    return torch.stack(losses).sum()
 
 
 def pieces(policy: Policy, vector: Tensor) -> list[tuple[Tensor, Tensor]]:

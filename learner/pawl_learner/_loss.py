@@ -36,12 +36,13 @@ class Scores:
 
 def thumb_loss(scores: Scores, sample: Sample, noise: float) -> Tensor:
     """`noise` is the share of thumbs taken to be wrong. A score between 0 and 1 is a mix of both thumbs."""
+    noise = noise if sample.noise is None else sample.noise
     # Endings are form. Were going on not reinforced as much, wording would shrink with every run, down to one word.
     loss = -scores.form.sum() - scores.not_ended.sum()
     right_if_liked = right_if_disliked = 1.0
     if len(scores.chosen):
         log_p = scores.chosen.sum()
-        log_q, log_even = _valid_deviation(scores)
+        log_q, log_even = _valid_deviation(scores, sample.explores)
         prior = min(max(torch.sigmoid(log_p - log_q).item(), MIN_PRIOR), MAX_PRIOR)
         right_if_liked = _posterior(prior, 1 - noise, noise)
         may_be_wording = len(scores.wording) and not sample.has_choices
@@ -55,11 +56,11 @@ def thumb_loss(scores: Scores, sample: Sample, noise: float) -> Tensor:
     return sample.weight * (loss + credit * _imitate(scores.wording) + blame * _avoid(scores))
 
 
-def _valid_deviation(scores: Scores) -> tuple[Tensor, Tensor]:
+def _valid_deviation(scores: Scores, explores: bool) -> tuple[Tensor, Tensor]:
     """The log chance of following the turn up to some choice, and there taking any valid alternative, or each."""
     reached = scores.chosen.cumsum(0) - scores.chosen
     any_other = reached + scores.not_chosen
-    blame = any_other.detach().softmax(0)
+    blame = 1 / len(any_other) if explores else any_other.detach().softmax(0)
     return any_other.logsumexp(0), (blame * (reached + scores.each_not_chosen)).sum()
 
 

@@ -74,6 +74,10 @@ class Sample:
     approval: float
     weight: float = 1.0
     credit: Credit | None = None
+    # The chance that its thumb is wrong, where that is not `learner.rating_noise`.
+    noise: float | None = None
+    # Whether a thumbs-down also lifts the alternatives to choices that the model is sure of.
+    explores: bool = False
 
     @property
     def has_choices(self) -> bool:

@@ -20,6 +20,8 @@ from pawl_learner._samples import Lesson, Sample
 from pawl_learner._scoring import replies_of, with_alternatives
 
 _RESIZE_ATTEMPTS = 6
+# With no likelihood to hold it, a policy gradient at the full rate settles on one answer within a few steps.
+POLICY_GRADIENT_PACE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,8 @@ class Trainer:
         norm = torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
         if not (math.isfinite(loss) and norm.isfinite()):
             return None
-        self._optimizer.param_groups[0]["lr"] = rate
+        unanchored = all(sample.credit for sample in batch)
+        self._optimizer.param_groups[0]["lr"] = rate * (POLICY_GRADIENT_PACE if unanchored else 1)
         self._optimizer.step()
         return loss / len(batch)
 

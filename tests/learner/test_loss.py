@@ -89,3 +89,13 @@ def test_divergence():
     before, after = torch.tensor([[0.5, 0.25]]).log(), torch.tensor([[0.8, 0.1]]).log()
     assert divergence(before, after).item() == pytest.approx(0.8 * log(1.6) + 0.1 * log(0.4) + 0.1 * log(0.4))
     assert divergence(before, before).item() == pytest.approx(0)
+
+
+def test_a_verifiers_down_lifts_the_alternatives_to_every_choice():
+    chances = {"chosen": [0.8, 0.5], "not_chosen": [0.2, 0.5]}
+    logs = {name: torch.tensor(chances.get(name, [])).log() for name in Scores.__annotations__}
+    scores = Scores(**logs | {"each_not_chosen": logs["not_chosen"]})
+    sample = Sample((), [], 0, noise=0, explores=True)
+    # The turn is left at its first choice with a chance of 0.2, and at its second with 0.4.
+    expected = -0.75 * log(0.6) - 0.25 * (log(0.2) + log(0.4)) / 2
+    assert thumb_loss(scores, sample, noise=0.1).item() == pytest.approx(expected)

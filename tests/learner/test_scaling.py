@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from pawl_cli._supervisor import free_port
 from pawl_core._models import load_model
 from pawl_learner._gradients import summed_gradient
+from pawl_learner._onednn import use_onednn
 from pawl_learner._policy import Policy
 from pawl_learner._trainer import Trainer
 from tests.support.learning import daemon, learn, rated
@@ -73,6 +74,16 @@ def test_a_sample_that_does_not_fit_costs_only_itself_and_no_memory_at_all_costs
     assert learn(pawl).version == "v1"
     assert pawl.admin("/agents/support/versions/v1")["trained_on"] == [small]
     assert "ran out of memory" in pawl.record(large)["learning"]["reason"]
+
+
+def test_onednn_gives_the_same_loss_and_gradient(tiny_model):
+    policy = Policy(*load_model(str(tiny_model), "cpu"), rank=4, depth=1)
+    samples = [routed(policy, "cards", 1), routed(policy, "fraud", 0)]
+    loss, gradient = summed_gradient(policy, samples, 0.1)
+    use_onednn(policy.model)
+    quick_loss, quick_gradient = summed_gradient(policy, samples, 0.1)
+    assert quick_loss == pytest.approx(loss, rel=1e-5)
+    assert (quick_gradient - gradient).norm() < 1e-4 * gradient.norm()
 
 
 def test_a_bf16_model_trains_a_float32_adapter(tiny_model):

@@ -22,6 +22,7 @@ from tests.support.serving import eventually, running
 from tests.support.wire import user
 
 METHODS = {
+    "anchored-grpo": ["branching", "self-imitation"],
     "grpo": ["success-replay", "task-choice"],
     "dr-grpo": ["branching"],
     "dapo": ["growing-turn-cap", "over-turn-mask"],
@@ -60,7 +61,7 @@ def start(served, tmp_path):
     with ExitStack() as stack:
 
         def start(agents=None, environment=None, **practice):
-            practice = {"environments": ["desk"], "episodes": 32, "groups_per_batch": 1, **practice}
+            practice = {"environments": ["desk"], "episodes": 32, "group_size": 8, "groups_per_batch": 1, **practice}
             settings = {
                 "engine": served,
                 "learner": {"depth": 1.0},
@@ -108,7 +109,7 @@ def test_episodes_run_ahead_of_the_trainer_by_no_more_than_the_bound(start, boun
 
 
 def test_r3_r6_ratings_and_episodes_share_a_step_that_trains_only_sampled_tokens(start, monkeypatch):
-    pawl, batches, step = start(episodes=16, group_size=16), [], Trainer._step
+    pawl, batches, step = start(recipe="grpo", episodes=16, group_size=16), [], Trainer._step
 
     def recording(self, batch, rate):
         batches.append(batch)

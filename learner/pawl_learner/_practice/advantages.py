@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-from pawl_learner._practice.attempts import Group, rewards_of
+from pawl_learner._practice.attempts import Attempt, Group, rewards_of
 
 _EPSILON = 1e-4
 
@@ -34,6 +34,23 @@ def along_branches(group: Group) -> list[list[float]]:
             steps.append(credit)
         advantages.append(steps)
     return advantages
+
+
+def by_step(group: Group) -> list[list[float]]:
+    """As `along_branches`, but a closing answer earns only by comparison with other replies to the same prompt.
+
+    It has far more doubtful tokens than the calls that decided the outcome, so their credit would drown in its noise.
+    """
+    advantages = along_branches(group)
+    for attempt, steps in zip(group, advantages, strict=True):
+        if attempt.ending == "answer" and len(steps) > 1 and _parted_earlier(attempt, group):
+            steps[-1] = 0
+    return advantages
+
+
+def _parted_earlier(attempt: Attempt, group: Group) -> bool:
+    last = attempt.replies[-1].prompt
+    return not any(reply.prompt == last for other in group if other is not attempt for reply in other.replies)
 
 
 def by_outcome(group: Group, *, success: float) -> list[list[float]]:

@@ -22,6 +22,7 @@ from pawl_learner._practice.rollouts import REQUESTS, Rollouts, Underway
 from pawl_learner._practice.scoring import with_old_logprobs
 from pawl_learner._practice.shaping import gate_step_rewards
 from pawl_learner._practice.snapshots import Snapshots
+from pawl_learner._practice.verdicts import Verdicts
 from pawl_learner._reading import read_step
 from pawl_learner._samples import Lesson, Reply, Sample, UnlearnableError
 
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 _WATCHED = 4
 # At most one episode is imitated for this many new ones.
 _NEW_FOR_EACH_IMITATED = 4
+# Its own, and an earlier one.
+_VERDICTS_FOR_A_GROUP = 2
 
 
 @dataclass
@@ -72,6 +75,7 @@ class Coach:
         self._max_tokens = max_tokens
         self._rng = rng
         self._imitation = Imitation()
+        self._verdicts = Verdicts()
         recipe = recipes.compose(settings.recipe, settings.methods)
         self._recipe = replace(recipe, masks=(*recipe.masks, self._too_long))
         self.memory = memory
@@ -120,6 +124,8 @@ class Coach:
             group = [gate_step_rewards(attempt) for attempt in group]
         if underway.course.name == REQUESTS:
             return group
+        if self._recipe.replays_verdicts:
+            self._verdicts.remember(underway.course.name, list(filter(None, map(self._as_turn, scored))))
         if "task-choice" in methods:
             self.memory.difficulty.observe(underway.task, sum(each.passed for each in group), len(group))
         if "success-replay" in methods:
@@ -147,6 +153,12 @@ class Coach:
             # At temperature 1, the mean surprise of sampled tokens estimates the entropy.
             average = self.memory.observe_entropy(fmean(-fmean(attempt.behaviour) for attempt in attempts))
             samples = [recipes.with_entropy_control(sample, average, 1 + ramp(batches)) for sample in samples]
+        samples = list(map(recipes.without_idle_steps, samples))
+        if self._recipe.replays_verdicts:
+            verdicts = self._verdicts.draw(_VERDICTS_FOR_A_GROUP * len(groups), self._rng)
+            self.tally.replayed += len(verdicts)
+            # One task's samples share most of their tokens, so they belong in one pack.
+            samples = sorted(samples + verdicts, key=lambda sample: sample.replies[0].prompt)
         return samples
 
     def _in_steps(self, samples: list[Sample], progress: float) -> Iterator[Lesson]:
@@ -166,6 +178,13 @@ class Coach:
     def _too_long(self, attempt: Attempt) -> str | None:
         too_long = tree_size(reply.sequence for reply in attempt.replies) > self._max_tokens
         return f"it has over {self._max_tokens} tokens (learner.max_sample_tokens, or memory)" if too_long else None
+
+    def _as_turn(self, rollout: Rollout) -> Sample | None:
+        """None for one that is broken, since a thumb reinforces form."""
+        if not self._too_long(attempt_from(rollout)):
+            with suppress(UnlearnableError):
+                return Sample((), [read_step(step, self._policy.vocabulary) for step in rollout.steps], rollout.reward)
+        return None
 
     def _watch(self, rollout: Rollout) -> None:
         def read(step: Step) -> Reply:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise, starmap
 from typing import Literal
 
 from pawl_core._config import MethodName, RecipeName
@@ -27,6 +28,7 @@ class Recipe:
     masks: tuple[Mask, ...] = ()
     # "refill" drops them too, and waits for a whole batch of others.
     equal_groups: Literal["drop", "refill", "train", "shape"] = "drop"
+    replays_verdicts: bool = False
 
 
 def _without_a_baseline(success: float) -> Recipe:
@@ -36,6 +38,7 @@ def _without_a_baseline(success: float) -> Recipe:
 _CLIP_HIGHER = partial(losses.clipped, high=0.28)
 
 RECIPES: dict[RecipeName, Recipe] = {
+    "anchored-grpo": Recipe(advantage=advantages.by_step, replays_verdicts=True),
     "grpo": Recipe(),
     "dr-grpo": Recipe(scale=advantages.unscaled, weigh=weights.fixed_length),
     "dapo": Recipe(
@@ -58,7 +61,7 @@ _MASKS: dict[MethodName, Mask] = {"void-filter": shaping.void, "over-turn-mask":
 
 def compose(name: RecipeName, methods: Collection[MethodName]) -> Recipe:
     recipe = RECIPES[name]
-    if "branching" in methods:
+    if "branching" in methods and recipe.advantage is advantages.against_group:
         recipe = replace(recipe, advantage=advantages.along_branches)
     return replace(recipe, masks=(*recipe.masks, *(mask for method, mask in _MASKS.items() if method in methods)))
 
@@ -95,6 +98,20 @@ def with_entropy_control(sample: Sample, average: float, strictness: float) -> S
     assert sample.credit
     loss = partial(losses.entropy_controlled, loss=sample.credit.loss, average=average, strictness=strictness)
     return replace(sample, credit=replace(sample.credit, loss=loss, needs_entropy=True))
+
+
+def without_idle_steps(sample: Sample) -> Sample:
+    """A step with no advantage has no gradient, so it need not be computed."""
+    credit = sample.credit
+    if credit is None or credit.needs_entropy:
+        return sample
+    spans = starmap(slice, pairwise(accumulate((len(reply.tokens) for reply in sample.replies), initial=0)))
+    kept = [(reply, span) for reply, span in zip(sample.replies, spans, strict=True) if any(credit.advantages[span])]
+    by_token, behaviour = (
+        [value for _, span in kept for value in values[span]] for values in (credit.advantages, credit.behaviour)
+    )
+    credit = replace(credit, advantages=by_token, behaviour=behaviour)
+    return replace(sample, replies=[reply for reply, _ in kept], credit=credit)
 
 
 def _credits(recipe: Recipe, group: Group, batch: Sequence[Group]) -> Sequence[Credit | None]:

@@ -32,7 +32,8 @@ def with_old_logprobs(policy: Policy, samples: Sequence[Sample]) -> list[Sample]
         measured = zip(pack, _measure(pack, policy.logits(replies_of(pack))), strict=True)
         return [replace(sample, credit=replace(_credit(sample), old=old.tolist())) for sample, (old, _) in measured]
 
-    return [sample for pack in in_packs(policy, samples, fill) for sample in pack]
+    filled = (sample for pack in in_packs(policy, [each for each in samples if each.credit], fill) for sample in pack)
+    return [next(filled) if sample.credit else sample for sample in samples]
 
 
 def _measure(samples: Sequence[Sample], logits: Tensor) -> list[tuple[Tensor, Tensor]]:
