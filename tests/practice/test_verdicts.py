@@ -77,3 +77,19 @@ def test_new_groups_are_drawn_first():
     verdicts.draw(20, rng)
     verdicts.remember("desk", [episode(1, 8)])
     assert [each.replies[0].tokens[1] for each in verdicts.draw(2, rng)] == [8, 7]
+
+
+def test_steps_that_every_pass_begins_with_are_not_blamed():
+    def steps(reward, *choices):
+        return Sample((), [episode(reward, choice).replies[0] for choice in choices], reward)
+
+    def blamed(passes, failure):
+        verdicts = Verdicts()
+        for each in [*(steps(1, *choices) for choices in passes), steps(0, *failure)]:
+            verdicts.remember("desk", [each])
+        return [reply.tokens[1] for each in verdicts.draw(9, Random(0)) if not each.approval for reply in each.replies]
+
+    assert blamed([(6, 7), (6, 8)], failure=(6, 7)) == [7]
+    assert blamed([(6, 7)], failure=(6, 7)) == [7]
+    assert blamed([(6, 7)], failure=(6,)) == []
+    assert blamed([(6, 7), (5, 8)], failure=(6, 7)) == [6, 7]

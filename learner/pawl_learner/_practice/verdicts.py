@@ -3,12 +3,16 @@
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from random import Random
 
 from pawl_learner._recipe import thin_closing_text
 from pawl_learner._samples import Sample
 
 _GROUPS_KEPT = 256
+
+# The tokens that one step chose among listed options.
+_Choices = tuple[int, ...]
 
 
 @dataclass
@@ -41,6 +45,8 @@ class Verdicts:
     def __init__(self) -> None:
         self._kept: deque[_Verdict] = deque(maxlen=_GROUPS_KEPT)
         self._failures: defaultdict[str, _Failures] = defaultdict(_Failures)
+        # For each course, the choices that every pass has begun with, short of its last. A failure is not their fault.
+        self._leads: dict[str, list[_Choices]] = {}
 
     def remember(self, course: str, episodes: Sequence[Sample]) -> None:
         """`episodes` are of one task, each with its reward as its approval."""
@@ -51,8 +57,12 @@ class Verdicts:
             self._failures[course].seen += len(failures)
             self._failures[course].with_right_choices += sum(_choices(each) in right for each in failures)
             self._kept.append(_Verdict(course, passes))
-        elif failures and not any(each.approval for each in episodes):
-            self._kept.append(_Verdict(course, list(map(_only_choices, failures))))
+            for *lead, _ in filter(None, map(_choices, passes)):
+                self._leads[course] = _in_common(self._leads.get(course, lead), lead)
+        elif not any(each.approval for each in episodes):
+            lead = self._leads.get(course, [])
+            if blamed := [each for failure in failures if (each := _only_choices(failure, lead)).replies]:
+                self._kept.append(_Verdict(course, blamed))
 
     def draw(self, count: int, rng: Random) -> list[Sample]:
         """An episode from each of `count` groups: new ones first, then at random, favouring the seldom trained."""
@@ -67,14 +77,18 @@ class Verdicts:
         return samples
 
 
-def _choices(episode: Sample) -> tuple[int, ...]:
-    return tuple(reply.tokens[at] for reply in episode.replies for at in reply.choices)
+def _choices(episode: Sample) -> tuple[_Choices, ...]:
+    return tuple(tuple(reply.tokens[at] for at in reply.choices) for reply in episode.replies if reply.choices)
 
 
-def _only_choices(episode: Sample) -> Sample:
+def _in_common(one: Sequence[_Choices], other: Sequence[_Choices]) -> list[_Choices]:
+    return [step for step, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+
+
+def _only_choices(episode: Sample, lead: Sequence[_Choices]) -> Sample:
     """With no pass to compare it with, nothing says which other words would be better, or when to stop."""
     replies = [replace(reply, wording={}, opening=None) for reply in episode.replies if reply.choices]
-    return replace(episode, replies=replies, explores=True)
+    return replace(episode, replies=replies[len(_in_common(lead, _choices(episode))) :], explores=True)
 
 
 def _with_thinned_closing(episode: Sample, rng: Random) -> Sample:
