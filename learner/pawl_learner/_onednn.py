@@ -22,7 +22,7 @@ class _Product(torch.autograd.Function):
 
 class _FrozenLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = _Product.apply(x, self.weight, self.bias)
+        y: Tensor = _Product.apply(x, self.weight, self.bias)  # type: ignore[no-untyped-call]
         return y
 
 
