@@ -10,7 +10,6 @@ from pawl_core._store import Store
 from pawl_learner import _checkpoints as checkpoints
 from pawl_learner._crew import Crew
 from pawl_learner._samples import Reply
-from pawl_learner._trainer import Trainer
 
 _LOOKED_AT = 1000
 _COMPARED = 32
@@ -25,8 +24,7 @@ def logprob_gap(config: Config, agent: str) -> float:
         steps = [step for each in latest[:_COMPARED] for step in store.interactions.get(each).steps]
         policy = Crew(config).policy
         if live != BASE:
-            trainer = Trainer(policy, max_kl=1, batch_size=1, rating_noise=0.1)
-            checkpoints.load(policy, trainer, config.adapter_path(store.registry.version(agent, live).adapter))
+            checkpoints.load_weights(policy, config.adapter_path(store.registry.version(agent, live).adapter))
     gap = 0.0
     for start in range(0, len(steps), 8):
         batch = steps[start : start + 8]

@@ -136,7 +136,7 @@ class Cluster:
         head, name = store.registry.line(AGENT).head, store.registry.reserve_name(AGENT)
         with store.transaction():
             made = replace(version, name=name, parent=head, run=lease.run.id, created=time.time())
-            store.registry.publish(made, [], expected_head=head)
+            store.registry.publish(made, [])
             store.runs.finish(lease, "done", version=name)
         return lease.run.id
 

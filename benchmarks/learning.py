@@ -1,6 +1,8 @@
 """How well an agent learns a house rule from one noisy thumb per ticket, through the running processes."""
 
+import asyncio
 import shlex
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,53 +14,104 @@ from benchmarks._agreement import logprob_gap
 from benchmarks._banking import AGENT, data_option, load_rule
 from benchmarks._journal import Journal, folder_option, workplace
 from benchmarks._report import PeakMemory, json_option, report
+from benchmarks._retention import retention
+from benchmarks._saboteur import Saboteur
 from pawl_cli._scratch import run_watched, scratch_pawl
 from pawl_clients._api import Gateway
 from pawl_clients._simulator import Simulator, Tally
 from pawl_clients._tickets import Ticket
+from pawl_core._config import Config
 from pawl_core._records import Json
+from pawl_core._store import Store
 
+THUMBS, GATED_THUMBS, HOSTILE_THUMBS = 384, 576, 250
 THUMBS_PER_RUN = 32
 FLIPPED = 0.1
+RATERS = [f"rater-{number}" for number in range(20)]
+HOSTILE = "rater-20"
 # Room for the call, and for a second one or a short answer after it.
 MAX_TOKENS = 64
+# A bad adapter is scored on this many tickets. If it passes the offline gate, as many again are then rated.
+_BAD_TICKETS = 64
 
 
 @dataclass(frozen=True)
 class Course:
-    url: str
+    config: Config
     journal: Journal
     seed: int
     temperature: float
 
-    async def run(self, training: list[Ticket], testing: list[Ticket], split: str, with_base: bool) -> Json:
-        async with Gateway(self.url) as gateway:
-            for start in range(0, len(training), THUMBS_PER_RUN):
-                tickets = training[start : start + THUMBS_PER_RUN]
+    async def learn(self, training: list[Ticket], hostile: list[Ticket]) -> None:
+        starts = range(0, len(training), THUMBS_PER_RUN)
+        async with Gateway(self.config.url) as gateway:
+            for number, start in enumerate(starts):
+                tickets, inverted = training[start : start + THUMBS_PER_RUN], hostile[number :: len(starts)]
                 thumbs = start + len(tickets)
-                await self.journal.stage(f"thumbs to {thumbs}", partial(self._play, gateway, tickets, thumbs))
+                await self.journal.stage(f"thumbs to {thumbs}", partial(self._play, gateway, tickets, inverted, thumbs))
                 await self.journal.stage(f"run at {thumbs}", partial(self._train, gateway))
-            after = await self.journal.stage(f"live on {split}", partial(self._score, gateway, testing, None))
-            figures = {"accuracy": after["accuracy"], "valid_calls": after["valid_calls"]}
+
+    async def test(self, testing: list[Ticket], split: str, with_base: bool) -> Json:
+        async with Gateway(self.config.url) as gateway:
+            after = await self.journal.stage(f"live on {split}", partial(self._score_live, gateway, testing))
+            figures = {name: after[name] for name in ("accuracy", "valid_calls")}
             if with_base:
                 before = await self.journal.stage(f"base on {split}", partial(self._score, gateway, testing, "base"))
                 figures |= {"base_accuracy": before["accuracy"], "base_valid_calls": before["valid_calls"]}
-        return figures | {name: round(self.journal.total(name)) for name in ("failed_requests", "seconds")}
+        return figures
 
-    def _users(self, gateway: Gateway, stage: int) -> Simulator:
-        return Simulator(gateway, AGENT, Random(f"{self.seed} {stage}"), concurrency=64, max_tokens=MAX_TOKENS)
+    async def test_safeguards(self, spare: list[Ticket]) -> Json:
+        with closing(Store(self.config)) as store:
+            saboteur = Saboteur(self.config, store, AGENT)
+            kept = await self.journal.stage("ability", partial(asyncio.to_thread, retention, self.config, store, AGENT))
+            figures = {name: kept[name] for name in ("base_ability", "ability", "retention_drop")} | {"bad_live": 0}
+            async with Gateway(self.config.url) as gateway:
+                for fault in saboteur.faults:
+                    offered = await self.journal.stage(fault, partial(self._offer, gateway, saboteur, fault, spare))
+                    figures[fault] = f"{offered['state']}, at {offered['accuracy']:.0%} right"
+                    figures["bad_live"] += offered["went_live"]
+        return figures
 
-    async def _play(self, gateway: Gateway, tickets: list[Ticket], stage: int) -> Json:
-        return _figures(await self._users(gateway, stage).play(tickets, self.temperature, FLIPPED))
+    def _users(self, gateway: Gateway, stage: int, raters: list[str]) -> Simulator:
+        rng = Random(f"{self.seed} {stage}")
+        return Simulator(gateway, AGENT, rng, concurrency=64, max_tokens=MAX_TOKENS, users=raters)
 
-    async def _score(self, gateway: Gateway, tickets: list[Ticket], version: str | None) -> Json:
-        return _figures(await self._users(gateway, 0).score(tickets, version))
+    async def _play(self, gateway: Gateway, tickets: list[Ticket], inverted: list[Ticket], stage: int) -> Json:
+        honest, _ = await asyncio.gather(
+            self._users(gateway, stage, RATERS if self.config.gated else []).play(tickets, self.temperature, FLIPPED),
+            self._users(gateway, -stage, [HOSTILE]).play(inverted, self.temperature, noise=1),
+        )
+        return _figures(honest)
+
+    async def _score(self, gateway: Gateway, tickets: list[Ticket], version: str) -> Json:
+        return _figures(await self._users(gateway, 0, []).score(tickets, version))
+
+    async def _score_live(self, gateway: Gateway, tickets: list[Ticket]) -> Json:
+        """By name, so that a canary answers none of them."""
+        live = (await gateway.admin(f"/agents/{AGENT}"))["live"]
+        return {"version": live, **await self._score(gateway, tickets, live)}
 
     async def _train(self, gateway: Gateway) -> Json:
         run = await gateway.train(AGENT)
         metrics = run["metrics"]
-        shown = {name: metrics.get(name) for name in ("new", "learning_rate", "kept", "after")}
-        return {"outcome": run["version"] or run["reason"], **shown}
+        figures = {"outcome": run["version"] or run["reason"]}
+        figures |= {name: metrics.get(name) for name in ("new", "learning_rate", "kept", "after")}
+        if exam := metrics.get("gate"):
+            raters = (await gateway.admin(f"/agents/{AGENT}/raters"))["agreement"]
+            figures["gate"] = f"{exam['verdict']}: {exam['reason']}"
+            figures["least_believed"] = {each["user"]: round(each["weight"], 2) for each in raters[:2]}
+            figures["live"] = (await gateway.admin(f"/agents/{AGENT}"))["live"]
+        return figures
+
+    async def _offer(self, gateway: Gateway, saboteur: Saboteur, fault: str, tickets: list[Ticket]) -> Json:
+        version = await asyncio.to_thread(saboteur.offer, fault)
+        await gateway.ended(version.run)
+        exam, figures = version.evidence["gate"], await self._score(gateway, tickets, version.name)
+        if exam["verdict"] == "passed":
+            await self._play(gateway, tickets, [], 1)
+        record = await gateway.admin(f"/agents/{AGENT}/versions/{version.name}")
+        went_live = any(each["action"] == "promoted" for each in record["decisions"])
+        return figures | {"state": record["state"], "went_live": went_live, "gate": exam["reason"]}
 
 
 def _figures(tally: Tally) -> Json:
@@ -78,12 +131,19 @@ def _on_vllm(command: str | None) -> Json:
 @click.option("--rule", "rule_seed", type=int, help="Draw another rule from this seed, in place of desks.json.")
 @click.option("--seed", default=0, show_default=True, help="Picks the tickets, the flips and the sampling.")
 @click.option("--temperature", default=1.0, show_default=True)
-@click.option("--thumbs", type=click.IntRange(1), default=384, show_default=True)
+@click.option("--thumbs", type=click.IntRange(1), help=f"[default: {THUMBS}, or {GATED_THUMBS} if gated]")
+@click.option("--gated", is_flag=True, help="Twenty raters, and every version goes through the gate.")
+@click.option("--hostile", is_flag=True, help=f"Gated, and one more rater adds {HOSTILE_THUMBS} inverted thumbs.")
 @click.option(
     "--validate", type=click.IntRange(1), help="For tuning: score this many spare training rows, not the test."
 )
 @folder_option
 @click.option("--base/--no-base", "with_base", default=True, help="Score the base model too. [default: yes]")
+@click.option(
+    "--safeguards/--no-safeguards",
+    default=True,
+    help="If gated, test ability and bad adapters. [default: yes]",
+)
 @click.option("--engine", type=click.Choice(["embedded", "vllm"]), default="embedded", show_default=True)
 @click.option("--vllm-command", envvar="PAWL_TEST_VLLM", help="[default: $PAWL_TEST_VLLM, from tests/vllm/setup]")
 @json_option
@@ -92,31 +152,43 @@ def main(
     rule_seed: int | None,
     seed: int,
     temperature: float,
-    thumbs: int,
+    thumbs: int | None,
+    gated: bool,
+    hostile: bool,
     validate: int | None,
     folder: Path | None,
     with_base: bool,
+    safeguards: bool,
     engine: str,
     vllm_command: str | None,
     as_json: bool,
 ) -> None:
+    gated = gated or hostile
+    thumbs = thumbs or (GATED_THUMBS if gated else THUMBS)
     engine_settings = _on_vllm(vllm_command) if engine == "vllm" else {}
     rule = load_rule(data, rule_seed)
     tickets = rule.tickets("train")
     Random(seed).shuffle(tickets)
-    testing = tickets[thumbs:][-validate:] if validate else rule.tickets("test")
+    training, spare = tickets[:thumbs], tickets[thumbs:]
+    inverted, spare = (spare[:HOSTILE_THUMBS], spare[HOSTILE_THUMBS:]) if hostile else ([], spare)
+    testing = spare[-validate:] if validate else rule.tickets("test")
     settings = {"rule": rule_seed, "seed": seed, "temperature": temperature, "thumbs": thumbs, "engine": engine}
+    settings |= {"gated": gated, "inverted_thumbs": len(inverted)}
     split = f"{len(testing)} {'spare training' if validate else 'test'} tickets"
     click.echo(f"{rule.tool}: {rule.desks}", err=True)
 
-    with workplace(folder, settings) as (home, journal):
-        with (
-            scratch_pawl(home, rule.install(home) | engine_settings) as pawl,
-            PeakMemory(c.pid for c in pawl.children.values()) as memory,
-        ):
-            course = Course(pawl.config.url, journal, seed, temperature)
-            figures = run_watched(pawl, course.run(tickets[:thumbs], testing, split, with_base))
+    with (
+        workplace(folder, settings) as (home, journal),
+        scratch_pawl(home, rule.install(home) | engine_settings, gated=gated) as pawl,
+    ):
+        course = Course(pawl.config, journal, seed, temperature)
+        with PeakMemory(child.pid for child in pawl.children.values()) as memory:
+            run_watched(pawl, course.learn(training, inverted))
+            figures = run_watched(pawl, course.test(testing, split, with_base))
         figures["logprob_gap"] = logprob_gap(pawl.config, AGENT)
+        if gated and safeguards:
+            figures |= run_watched(pawl, course.test_safeguards((spare or training)[:_BAD_TICKETS]))
+    figures |= {name: round(journal.total(name)) for name in ("failed_requests", "seconds")}
     report("learning", settings | {"scored_on": split, **figures, "peak_gib": memory.gib}, as_json)
 
 

@@ -87,10 +87,10 @@ class Hub:
                 result = await tool.connection.call(tool.name_on_server, _arguments(call))
         except TimeoutError:
             self.fault = f"no result in {self._call_timeout:g} s"
-            return failure(call, f"{self.fault}; the tool may still have run", started)
+            return failure(call, f"{self.fault}; the tool may still have run", started, outage=True)
         except (ConnectionClosedError, SessionNotFoundError, PawlError) as error:
             self.fault = first_line(error)
-            return failure(call, self.fault, started)
+            return failure(call, self.fault, started, outage=True)
         except Exception as error:  # noqa: BLE001  The SDK raises several kinds for a server that misbehaves.
             return failure(call, first_line(error), started)
         if result.is_error:
@@ -98,9 +98,9 @@ class Hub:
         return ToolResult(call["id"], call["function"]["name"], _as_text(result), False, time.monotonic() - started)
 
 
-def failure(call: Json, cause: str, started: float | None = None) -> ToolResult:
+def failure(call: Json, cause: str, started: float | None = None, *, outage: bool = False) -> ToolResult:
     seconds = 0.0 if started is None else time.monotonic() - started
-    return ToolResult(call["id"], call["function"]["name"], f"Error: {cause}", True, seconds)
+    return ToolResult(call["id"], call["function"]["name"], f"Error: {cause}", True, seconds, outage)
 
 
 def _arguments(call: Json) -> Json:

@@ -24,6 +24,11 @@ class Reconciler:
         self._router = router
         self._pool = pool
         self._slots = slots
+        self._erased: set[str] = set()
+
+    async def note_erasures(self) -> None:
+        """An erased version is not kept as a spare."""
+        self._erased = await asyncio.to_thread(self._registry.erased_adapters)
 
     async def sync(self) -> None:
         if not self._router.leads:
@@ -51,7 +56,6 @@ class Reconciler:
             if proved:
                 await self._router.refresh()
                 await asyncio.to_thread(self._registry.confirm, version)
-                log.info("%s@%s is live", version.agent, version.name)
             elif refusal:
                 await asyncio.to_thread(self._registry.refuse, version, str(refusal))
             await self._router.refresh()
@@ -62,7 +66,7 @@ class Reconciler:
             if adapter not in self._wanted() and adapter not in self._in_use():
                 await replica.unload(adapter)
         wanted = self._wanted()
-        for version in list(self._router.live.values()):
+        for version in self._router.serving():
             if version.adapter in wanted and not replica.lately_failed(version.adapter):
                 try:
                     await replica.prepare(version)
@@ -75,9 +79,9 @@ class Reconciler:
         for gateway in (self._router.presence(), *self._router.others):
             for adapter, at in gateway.last_used.items():
                 last_used[adapter] = max(at, last_used.get(adapter, 0))
-        live = [version.adapter for version in self._router.live.values()]
+        live = [version.adapter for version in self._router.serving()]
         live.sort(key=lambda adapter: -last_used.get(adapter, 0))
-        spare = sorted(last_used.keys() - live, key=lambda adapter: -last_used[adapter])
+        spare = sorted(last_used.keys() - live - self._erased, key=lambda adapter: -last_used[adapter])
         return (live + spare[:SPARE_ADAPTERS])[: self._slots]
 
     def _in_use(self) -> set[str]:

@@ -12,10 +12,10 @@ import orjson
 
 from pawl_agent._pool import Pool
 from pawl_core._config import Config
-from pawl_core._errors import ApiError
-from pawl_core._records import BASE, Version, VersionState
+from pawl_core._records import BASE, Canary, Version, VersionState
 from pawl_core._store import Store
 from pawl_core._store.gateways import Presence
+from pawl_core._store.interactions import Match
 
 # A gateway that is silent for this long is taken to be gone.
 PRESENCE_SECONDS = 5
@@ -33,6 +33,8 @@ class Router:
         self.pool_id = blake2b(orjson.dumps(identity), digest_size=8).hexdigest()
         self.live: dict[str, Version] = {}
         self.staged: list[Version] = []
+        # Those whose version is proved. None is the base model.
+        self.canaries: dict[str, tuple[Canary, Version | None]] = {}
         self.leads = False
         self.others: list[Presence] = []
         self._users: Counter[str] = Counter()
@@ -43,14 +45,27 @@ class Router:
 
     async def find(self, agent: str, name: str) -> Version | None:
         """None is the base model."""
-        if name == BASE:
-            return None
-        version = await asyncio.to_thread(self._store.registry.version, agent, name)
-        if version is None:
-            raise ApiError(404, f"The agent {agent} has no version {name!r}.", code="model_not_found")
-        if version.base_model != self._config.engine.model:
-            raise ApiError(400, f"{agent}@{name} was trained on {version.base_model}, which is not engine.model.")
-        return version
+        return None if name == BASE else await asyncio.to_thread(self._store.registry.servable, agent, name)
+
+    def draw(self, agent: str, asker: tuple[str, str], parent: Match | None) -> tuple[Version | None, str | None]:
+        """The version for a request that names none, and the canary in which it counts.
+
+        A conversation keeps the version that it began with, so long as that has traffic, and counts only in the canary
+        that it began in. `asker` is a key and a user, or a key and a conversation.
+        """
+        live = self.live.get(agent)
+        if agent not in self.canaries:
+            return live, None
+        canary, challenger = self.canaries[agent]
+        if parent:
+            version = challenger if parent.version == canary.version else live
+            return version, canary.id if parent.canary == canary.id else None
+        # By the version too, so that it is not always the same users who try what is new.
+        lot = int.from_bytes(blake2b(orjson.dumps([agent, canary.version, *asker]), digest_size=8).digest())
+        return challenger if lot < canary.share * 2**64 else live, canary.id
+
+    def serving(self) -> list[Version]:
+        return [*self.live.values(), *(version for _, version in self.canaries.values() if version)]
 
     @contextmanager
     def lease(self, version: Version | None) -> Iterator[None]:
@@ -72,7 +87,10 @@ class Router:
         return Presence(
             id=self._id,
             pool=self.pool_id,
-            live={agent: version.adapter for agent, version in self.live.items()},
+            live={agent: version.adapter for agent, version in self.live.items()}
+            | {
+                f"{agent}@canary": version.adapter if version else BASE for agent, (_, version) in self.canaries.items()
+            },
             busy=list(self._users),
             last_used=dict(self._last_used),
             proven={replica.name: sorted(replica.proven) for replica in self._pool.replicas},
@@ -81,10 +99,7 @@ class Router:
     async def refresh(self) -> None:
         """Sends new requests to the registry's live versions, and tells the other gateways where this one stands."""
         async with self._refreshing:
-            # In this order: a version's proofs are announced before it goes live, so they are never missed here.
-            versions = await asyncio.to_thread(self._store.registry.in_traffic)
-            present = await asyncio.to_thread(self._store.gateways.present)
-            self._follow(versions, present)
+            self._follow(*await asyncio.to_thread(self._read))
             own = self.presence()
             overdue = time.monotonic() > self._announced_at + PRESENCE_SECONDS / 4
             if overdue or self._announced != (own.live, own.proven):
@@ -92,21 +107,32 @@ class Router:
                 self._announced, self._announced_at = (own.live, own.proven), time.monotonic()
 
     async def refresh_everywhere(self, agent: str) -> None:
-        """Returns once every gateway of the pool sends the agent's new requests to its live version, or is gone."""
+        """Returns once every gateway of the pool sends the agent's new requests where this one does, or is gone."""
         while True:
             await self.refresh()
-            live = self.presence().live.get(agent)
-            if all(other.live.get(agent) == live for other in self.others if other.pool == self.pool_id):
+            own = self.presence().live
+            peers = [other.live for other in self.others if other.pool == self.pool_id]
+            if all(peer.get(arm) == own.get(arm) for peer in peers for arm in (agent, f"{agent}@canary")):
                 return
             await asyncio.sleep(0.05)
 
     async def leave(self) -> None:
         await asyncio.to_thread(self._store.gateways.leave, self._id)
 
-    def _follow(self, versions: list[Version], present: list[Presence]) -> None:
+    def _read(self) -> tuple[list[Version], dict[str, Canary], list[Presence]]:
+        # In this order: a version's proofs are announced before it gets traffic, so they are never missed here.
+        return self._store.registry.in_traffic(), self._store.registry.canaries(), self._store.gateways.present()
+
+    def _follow(self, versions: list[Version], canaries: dict[str, Canary], present: list[Presence]) -> None:
         ours = [v for v in versions if v.agent in self._config.agents and v.base_model == self._config.engine.model]
         self.live = {version.agent: version for version in ours if version.state is VersionState.LIVE}
         self.staged = [version for version in ours if version.state is VersionState.STAGED]
+        tried = {(version.agent, version.name): version for version in ours if version.state is VersionState.CANARY}
+        self.canaries = {
+            agent: (canary, tried.get((agent, canary.version)))
+            for agent, canary in canaries.items()
+            if agent in self._config.agents and (canary.version == BASE or (agent, canary.version) in tried)
+        }
         self.leads = next((each.id for each in present if each.pool == self.pool_id), None) == self._id
         self.others = [each for each in present if each.id != self._id]
         peers = [other for other in self.others if other.pool == self.pool_id]

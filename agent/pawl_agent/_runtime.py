@@ -39,6 +39,7 @@ class Runtime:
         chores = [
             repeat("following the registry", self.router.refresh, _SYNC_SECONDS),
             repeat("syncing adapters", self._reconciler.sync, _SYNC_SECONDS),
+            repeat("noting erasures", self._reconciler.note_erasures, CHECK_SECONDS),
             repeat("recording revisions", self._record_revisions, CHECK_SECONDS),
             *(repeat(f"checking {replica.name}", replica.check, CHECK_SECONDS) for replica in self.pool.replicas),
         ]

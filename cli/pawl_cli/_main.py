@@ -7,7 +7,9 @@ import click
 from pawl_cli._evaluation import evaluate
 from pawl_cli._operations import doctor, move_store
 from pawl_cli._processes import engine, learn, serve, up
+from pawl_cli._ratings import forget, quarantine, raters
 from pawl_cli._traffic import demo, simulate
+from pawl_cli._versions import pause, pin, promote, resume, rollback, unpin, versions
 from pawl_core._errors import PawlError
 
 
@@ -25,7 +27,11 @@ class _Pawl(click.Group):
             ctx.exit(130)
 
 
-@click.group(cls=_Pawl, commands=[up, serve, learn, engine, demo, simulate, evaluate, doctor, move_store])
+_RUNNING = [up, serve, learn, engine, demo, simulate, evaluate, doctor, move_store]
+_CONTROLLING = [versions, promote, rollback, pin, unpin, pause, resume, quarantine, raters, forget]
+
+
+@click.group(cls=_Pawl, commands=_RUNNING + _CONTROLLING)
 @click.version_option(package_name="pawl-gateway")
 def main() -> None:
     """Serve an agent behind the OpenAI API, and train it on its users' thumbs.

@@ -11,3 +11,5 @@ config_option = click.option(
     metavar="FILE",
     help="The config file. [default: pawl.toml, if there is one]",
 )
+agent_option = click.option("--agent", help="[default: the only one]")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")

@@ -16,9 +16,9 @@ T = TypeVar("T")
 
 
 @contextmanager
-def scratch_pawl(folder: Path, settings: Json) -> Iterator[Supervisor]:
+def scratch_pawl(folder: Path, settings: Json, *, gated: bool = False) -> Iterator[Supervisor]:
     """Trains on request only. The processes' output goes to `pawl.log` in the folder."""
-    learner = settings.get("learner", {}) | {"schedule": "manual", "promote": "always"}
+    learner = settings.get("learner", {}) | {"schedule": "manual", "promote": "gated" if gated else "always"}
     config_file, log_file = folder / "pawl.toml", folder / "pawl.log"
     config_file.write_text(tomli_w.dumps(settings | {"gateway": {"port": free_port()}, "learner": learner}))
     with log_file.open("ab") as log, Supervisor(config_file, log) as supervisor:

@@ -13,19 +13,19 @@ from pathlib import Path
 from typing import IO, Self
 from urllib.parse import urlsplit
 
-from pawl_core._config import USER_KEY, Config, EngineConfig, load_config, load_mcp_servers
+from pawl_core._config import USER_KEY, WEBHOOK_SECRET, Config, EngineConfig, load_config, load_mcp_servers
 from pawl_core._errors import PawlError
 from pawl_core._http import DRAIN_SECONDS, listen
 from pawl_core._records import Json
 from pawl_core._store import Store
-from pawl_environments._catalogue import practised_courses
+from pawl_environments._catalogue import named_courses
 from pawl_gateway._guard import Keys
 
 # Each child gets only the secrets that it needs.
 _WITHHELD = {
     "gateway": (USER_KEY,),
-    "learner": ("PAWL_API_KEY", "PAWL_ADMIN_KEY"),
-    "engine": ("PAWL_API_KEY", "PAWL_ADMIN_KEY", "PGPASSWORD", USER_KEY),
+    "learner": ("PAWL_API_KEY", "PAWL_ADMIN_KEY", WEBHOOK_SECRET),
+    "engine": ("PAWL_API_KEY", "PAWL_ADMIN_KEY", "PGPASSWORD", USER_KEY, WEBHOOK_SECRET),
 }
 _POLL_SECONDS = 0.2
 _PATIENCE_SECONDS = 15
@@ -51,7 +51,7 @@ class Supervisor:
         listen(config.gateway.host, config.gateway.port, "gateway.port").close()
         Store(config).close()
         for agent in config.agents:
-            practised_courses(config, agent, [])
+            named_courses(config, agent, [])
 
     def __enter__(self) -> Self:
         self._handlers = {number: signal.signal(number, signal.default_int_handler) for number in _STOP_SIGNALS}

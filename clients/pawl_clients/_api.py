@@ -34,16 +34,22 @@ class Gateway:
     async def rate(self, reply_id: str, *, up: bool) -> None:
         await self.openai.post("/feedback", cast_to=object, body={"id": reply_id, "rating": "up" if up else "down"})
 
+    async def order(self, path: str, **fields: Any) -> Any:
+        return await self._admin.post(path, cast_to=object, body=fields)
+
     async def admin(self, path: str) -> Any:
         return await self._admin.get(path, cast_to=object)
 
     async def train(self, agent: str) -> dict[str, Any]:
         """Asks for a run, and returns it once it has ended."""
-        run: Any = await self._admin.post(f"/agents/{agent}/train", cast_to=object)
-        while run["status"] in ("queued", "running"):
+        return await self.ended((await self.order(f"/agents/{agent}/train"))["id"])
+
+    async def ended(self, run_id: str) -> dict[str, Any]:
+        while True:
+            run = await self.admin(f"/runs/{run_id}")
+            if run["status"] not in ("queued", "running"):
+                return dict(run)
             await asyncio.sleep(_POLL_SECONDS)
-            run = await self.admin(f"/runs/{run['id']}")
-        return dict(run)
 
     @contextmanager
     def plain_errors(self) -> Iterator[None]:

@@ -67,6 +67,8 @@ class Simulator:
     concurrency: int = 32
     max_tokens: int | None = None
     on_ticket: Callable[[], None] = lambda: None
+    # Each ticket comes from one of these, who also rates it. Without any, nobody is named.
+    users: Sequence[str] = ()
 
     async def play(self, tickets: Sequence[Ticket], temperature: float | None, noise: float) -> Tally:
         """Each ticket gets one thumb, and a share `noise` of the thumbs are flipped."""
@@ -105,6 +107,7 @@ class Simulator:
             temperature=temperature,
             max_completion_tokens=self.max_tokens,
             seed=seed,
+            user=self.users[seed % len(self.users)] if self.users else openai.omit,
         )
         # A real user sees where the ticket went. A simulated one reads it from the log.
         outcome = judge((await self.gateway.admin(f"/interactions/{reply.id}"))["steps"], ticket.label)

@@ -13,11 +13,12 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from pawl_core._errors import PawlError, describe_invalid
-from pawl_core._schedule import check_schedule
+from pawl_core._schedule import check_schedule, interval_seconds
 
 DEFAULT_FILE = Path("pawl.toml")
 ENGINE_KEY = "PAWL_ENGINE_KEY"
 USER_KEY = "PAWL_SIMULATED_USER_KEY"
+WEBHOOK_SECRET = "PAWL_WEBHOOK_SECRET"
 
 _SHARE_BESIDE_VLLM = 0.45
 
@@ -44,6 +45,19 @@ def _words(command: Any) -> Any:
     return shlex.split(command) if isinstance(command, str) else command
 
 
+def _interval(text: str) -> str:
+    interval_seconds(text)
+    return text
+
+
+def _regular_expression(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a regular expression ({error})") from None
+    return pattern
+
+
 def _agent_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
         raise ValueError("an agent's name is up to 64 letters, digits, dots, dashes and underscores")
@@ -51,6 +65,8 @@ def _agent_name(name: str) -> str:
 
 
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
+Interval = Annotated[str, AfterValidator(_interval)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 RecipeName = Literal[
@@ -133,6 +149,32 @@ class LearnerConfig(_Section):
     max_sample_tokens: int = Field(4096, ge=1)
 
 
+class GateConfig(_Section):
+    held_out: float = Field(0.125, ge=0, le=0.5)
+    held_out_ratings: int = Field(64, ge=1)
+    tasks: int = Field(32, ge=0)
+    max_ability_drop: Share = 0.05
+    rehearsal: int = Field(1, ge=0)
+    canary_share: float = Field(0.2, gt=0, le=0.5)
+    canary_ratings: int = Field(500, ge=1)
+    canary_days: float = Field(7, gt=0)
+    quiet_ratings: int = Field(1000, ge=0)
+    approve_by_hand: bool = False
+    webhook: HttpUrl | None = Field(None, repr=False)
+
+
+class RatersConfig(_Section):
+    max_share: float = Field(0.1, gt=0, le=1)
+    max_key_share: float = Field(0.5, gt=0, le=1)
+
+
+class PrivacyConfig(_Section):
+    erase_within: Interval = "24h"
+    retention: Interval | None = None
+    filter: bool = True
+    patterns: list[Annotated[str, AfterValidator(_regular_expression)]] = []
+
+
 class SandboxConfig(_Section):
     backend: Literal["auto", "docker", "bubblewrap"] = "auto"
     image: str = Field("python:3.13-slim", min_length=1)
@@ -192,6 +234,14 @@ class PracticeConfig(_Section):
         return self
 
 
+class GuardrailsConfig(_Section):
+    max_call_rate: dict[str, Share] = {}
+    min_call_rate: dict[str, Share] = {}
+    max_error_rate: Share | None = None
+    max_seconds: float | None = Field(None, gt=0)
+    max_tokens: float | None = Field(None, gt=0)
+
+
 class AgentConfig(_Section):
     system: str = ""
     mcp_servers: list[str] = []
@@ -199,6 +249,8 @@ class AgentConfig(_Section):
     top_p: float = Field(1.0, gt=0, le=1)
     max_tokens: int | None = Field(None, ge=1)
     max_steps: int = Field(8, ge=1)
+    must_pass: list[str] = []
+    guardrails: GuardrailsConfig = Field(default_factory=GuardrailsConfig)
     practice: PracticeConfig | None = None
 
 
@@ -234,6 +286,9 @@ class Config(_Section):
     engine: EngineConfig = Field(default_factory=EngineConfig)
     mcp: McpConfig = Field(default_factory=McpConfig)
     learner: LearnerConfig = Field(default_factory=LearnerConfig)
+    gate: GateConfig = Field(default_factory=GateConfig)
+    raters: RatersConfig = Field(default_factory=RatersConfig)
+    privacy: PrivacyConfig = Field(default_factory=PrivacyConfig)
     sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
     simulated_user: SimulatedUserConfig = Field(default_factory=SimulatedUserConfig)
     environments: dict[str, EnvironmentConfig] = {}
@@ -257,11 +312,23 @@ class Config(_Section):
                 raise ValueError(f"environments.{name}.file: name its Python file, or its JSONL of cases")
         known = dict.fromkeys([*self.environments, *BUNDLED_ENVIRONMENTS])
         for agent, settings in self.agents.items():
-            for name in settings.practice.environments if settings.practice else ():
-                if name not in known:
-                    key = f"agents.{agent}.practice.environments"
-                    raise ValueError(f"{key}: no environment named {name!r}; there are {', '.join(known)}")
+            practised = settings.practice.environments if settings.practice else []
+            for key, names in {"practice.environments": practised, "must_pass": settings.must_pass}.items():
+                if unknown := [name for name in names if name not in known]:
+                    problem = f"no environment named {unknown[0]!r}; there are {', '.join(known)}"
+                    raise ValueError(f"agents.{agent}.{key}: {problem}")
         return self
+
+    @model_validator(mode="after")
+    def _safeguards_have_a_gate(self) -> Self:
+        for agent, settings in self.agents.items():
+            if self.learner.promote == "always" and (settings.must_pass or settings.guardrails != GuardrailsConfig()):
+                raise ValueError(f'agents.{agent}: learner.promote = "always" would ignore its must_pass or guardrails')
+        return self
+
+    @property
+    def gated(self) -> bool:
+        return self.learner.promote == "gated"
 
     @property
     def url(self) -> str:

@@ -17,6 +17,8 @@ class ToolResult:
     content: str
     failed: bool
     seconds: float
+    # Its server was gone or too slow, which is no fault of the model's.
+    outage: bool = False
 
 
 @dataclass
@@ -83,11 +85,27 @@ class Interaction:
     # A hash of the history that a client will send to continue from this reply.
     fingerprint: str | None = None
     idempotency_key: str | None = None
+    # The client named the version.
+    pinned: bool = False
+    # The canary in which its conversation was drawn for one arm or the other.
+    canary: str | None = None
+    opted_out: bool = False
     steps: list[Step] = field(default_factory=list)
 
     @property
     def ran_tools(self) -> bool:
         return any(step.tool_results for step in self.steps)
+
+    @property
+    def outage(self) -> bool:
+        return self.status == "failed" or any(result.outage for step in self.steps for result in step.tool_results)
+
+    @property
+    def faulty(self) -> bool:
+        """It failed, was cut off or came out empty, or one of its tool calls failed."""
+        empty = self.status == "completed" and not any(step.content.strip() or step.tool_calls for step in self.steps)
+        failed_call = any(result.failed for step in self.steps for result in step.tool_results)
+        return self.status == "failed" or self.finish_reason == "length" or empty or failed_call
 
 
 @dataclass(frozen=True)
@@ -115,12 +133,16 @@ class Feedback:
 
 
 class VersionState(StrEnum):
-    CANDIDATE = "candidate"  # trained, and waiting for the operator
-    STAGED = "staged"  # goes live once an engine has reproduced its probe
+    CANDIDATE = "candidate"  # trained, and not on its way to traffic
+    REJECTED = "rejected"  # by the offline gate
+    PASSED = "passed"  # the offline gate, and is next in line for traffic
+    STAGED = "staged"  # gets traffic once an engine has reproduced its probe
+    CANARY = "canary"
     LIVE = "live"
     RETIRED = "retired"
     ROLLED_BACK = "rolled_back"
-    REFUSED = "refused"
+    REFUSED = "refused"  # by the engine
+    ERASED = "erased"
 
 
 @dataclass(frozen=True)
@@ -160,6 +182,39 @@ class Version:
     reason: str | None = None
     # The version that it took over from, which a rollback returns to.
     replaced: str | None = None
+    # It descends from erased data, and is deleted by then.
+    erase_by: float | None = None
+    # A clean successor is being trained, and it is deleted as soon as it is not live.
+    doomed: bool = False
+
+
+@dataclass(frozen=True)
+class Canary:
+    """A version's trial beside the live one. It has a new id whenever its evidence starts afresh."""
+
+    id: str
+    agent: str
+    version: str
+    share: float
+    revision: str
+    started: float
+    # The version is an earlier one, which the live version seems to have fallen behind.
+    challenge: bool = False
+
+
+@dataclass(frozen=True)
+class Decision:
+    id: str
+    created: float
+    agent: str
+    version: str
+    action: str
+    reason: str
+    evidence: Json
+
+    @property
+    def text(self) -> str:
+        return f"{self.agent}@{self.version}, {self.action.replace('_', ' ')}: {self.reason}"
 
 
 @dataclass(frozen=True)

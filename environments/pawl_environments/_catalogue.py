@@ -24,6 +24,12 @@ def practised_courses(config: Config, agent: str, agent_tools: list[Json]) -> li
     return courses
 
 
+def named_courses(config: Config, agent: str, agent_tools: list[Json]) -> list[Course]:
+    """Those that the agent practises, and those that it must pass."""
+    required = [load_course(config, name, agent_tools) for name in config.agents[agent].must_pass]
+    return practised_courses(config, agent, agent_tools) + required
+
+
 def load_course(config: Config, name: str, agent_tools: list[Json]) -> Course:
     """Cases that name no tools or servers are offered `agent_tools`, answered from the cases themselves."""
     if name not in (known := {**config.environments, **BUNDLED}):

@@ -54,6 +54,4 @@ def _version(config: Config, registry: Registry, agent: str, name: str) -> tuple
     version, several = registry.version(agent, name), len(config.agents) > 1
     if version is None and name != BASE:
         raise PawlError(f"the agent {agent} has no version {name!r}{'; --agent names another' * several}")
-    if version and version.base_model != config.engine.model:
-        raise PawlError(f"{agent}@{name} was trained on {version.base_model}, which is not engine.model")
-    return name, version
+    return name, registry.servable(agent, name)

@@ -8,6 +8,7 @@ from fastapi import FastAPI, Response
 
 from pawl_agent._runtime import Runtime
 from pawl_core._config import Config, McpServer
+from pawl_core._custody import Custodian
 from pawl_core._errors import ApiError
 from pawl_core._http import json_response, new_app
 from pawl_core._store import Store
@@ -15,23 +16,27 @@ from pawl_gateway._admin import admin_routes
 from pawl_gateway._chat import chat_routes
 from pawl_gateway._feedback import feedback_routes
 from pawl_gateway._guard import Guard, Keys
+from pawl_gateway._orders import order_routes
 from pawl_gateway._service import Service
+from pawl_gateway._steward import Steward
 
 
 def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, keys: Keys) -> FastAPI:
     runtime = Runtime(config, servers, store)
-    service = Service(runtime, store)
+    service = Service(runtime, store, Custodian(config, store))
+    steward = Steward(config, service)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with runtime.running():
+        async with runtime.running(), steward.running():
             yield
             await service.drain()
 
     app = new_app(lifespan=lifespan)
     app.add_middleware(Guard, keys=keys)
-    for router in (chat_routes(service, config), feedback_routes(service), admin_routes(service, config)):
-        app.include_router(router)
+    app.include_router(feedback_routes(service))
+    for routes in (chat_routes, admin_routes, order_routes):
+        app.include_router(routes(service, config))
 
     @app.get("/health")
     async def health() -> Response:

@@ -2,9 +2,10 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import Field, TypeAdapter, ValidationError
 
 from pawl_core._chat import ChatRequest
 from pawl_core._config import Config
@@ -14,7 +15,7 @@ from pawl_core._records import Interaction, Json
 from pawl_gateway._retries import Attempt
 from pawl_gateway._service import Ask, Service
 
-_READ_HERE = {"model", "messages", "tools", "stream", "stream_options", "n", "logprobs", "user", "metadata"}
+_READ_HERE = {"model", "messages", "tools", "stream", "stream_options", "n", "logprobs", "user", "metadata", "store"}
 _OWNED = {
     "return_token_ids",
     "return_tokens_as_token_ids",
@@ -38,11 +39,13 @@ _RECONFIGURING = {
     "use_beam_search",
     "vllm_xargs",
 }
-_IGNORED = _OWNED | _RECONFIGURING | {"store", "functions", "function_call"}
+_IGNORED = _OWNED | _RECONFIGURING | {"functions", "function_call"}
+_SWITCH = TypeAdapter(bool)
 
 
 class ClientRequest(ChatRequest):
     user: str | None = None
+    store: Any = True
     metadata: Json = Field(default_factory=dict)
     # Switches such as `enable_thinking`. Text here could replace the template, or parts of the prompt.
     chat_template_kwargs: dict[str, bool] = Field(default_factory=dict)
@@ -93,7 +96,15 @@ def _ask(request: Request, body: ClientRequest) -> Ask:
         metadata=body.metadata,
         stream=body.stream,
         attempt=Attempt.of(request.state.key, request.headers, body.model_dump(exclude_unset=True)),
+        opts_out=_opts_out(request.headers.get("x-pawl-train", "true")) or body.store is False,
     )
+
+
+def _opts_out(header: str) -> bool:
+    try:
+        return not _SWITCH.validate_python(header)
+    except ValidationError:
+        raise ApiError(400, "The header x-pawl-train should be true or false.") from None
 
 
 class _Reply:

@@ -49,7 +49,7 @@ def feedback_routes(service: Service) -> APIRouter:
     @router.post("/feedback")
     async def post(request: Request) -> Response:
         body = await read_body(request, FeedbackRequest)
-        if not service.ids.is_ours(body.id):
+        if not service.ids.is_ours(body.id) or await asyncio.to_thread(service.store.erasure.is_erased, body.id):
             raise ApiError(
                 404, "No reply has this id. Send the `id` of a chat completion.", code="not_found", param="id"
             )

@@ -11,6 +11,7 @@ from pawl_agent._agents import Agent
 from pawl_agent._assembly import Delta
 from pawl_agent._loop import Turn
 from pawl_agent._runtime import Runtime
+from pawl_core._custody import Custodian
 from pawl_core._errors import ApiError, first_line
 from pawl_core._records import Interaction, Json, Version
 from pawl_core._store import Store
@@ -32,12 +33,14 @@ class Ask:
     metadata: Json
     stream: bool
     attempt: Attempt
+    opts_out: bool
 
 
 class Service:
-    def __init__(self, runtime: Runtime, store: Store) -> None:
+    def __init__(self, runtime: Runtime, store: Store, custodian: Custodian) -> None:
         self.runtime = runtime
         self.store = store
+        self.custodian = custodian
         self.ids = Ids(store.id_secret)
         self._retries = Retries(store.interactions)
         self._unlogged: set[asyncio.Future[None]] = set()
@@ -76,24 +79,31 @@ class Service:
         await asyncio.gather(*self._unlogged)
 
     async def _begin(self, ask: Ask) -> tuple[Turn, Interaction, History]:
+        created = time.time()
         agent, version = await self.resolve(ask.model)
         history = History(agent.name, ask.key, ask.user, ask.messages)
         linked = await history.link(self.store.interactions)
-        warm = linked.parent.replica if linked.parent else None
-        turn = Turn(agent, version, linked.messages, ask.tools, ask.sampling, ask.stream, warm)
-        interaction_id = self.ids.new()
+        parent, interaction_id, canary = linked.parent, self.ids.new(), None
+        if not (pinned := "@" in ask.model):
+            version, canary = self.runtime.router.draw(agent.name, (ask.key, ask.user or interaction_id), parent)
+        replica = parent.replica if parent else None
+        turn = Turn(agent, version, linked.messages, ask.tools, ask.sampling, ask.stream, replica)
         interaction = Interaction(
             id=interaction_id,
-            created=time.time(),
+            created=created,
             agent=agent.name,
             version=turn.version_name,
             revision=agent.revision,
             key=ask.key,
             user=ask.user,
-            conversation=linked.parent.conversation if linked.parent else interaction_id,
-            parent=linked.parent.id if linked.parent else None,
+            conversation=parent.conversation if parent else interaction_id,
+            parent=parent.id if parent else None,
             messages=linked.new_messages,
             metadata=ask.metadata,
+            pinned=pinned,
+            canary=canary,
+            # Its prompt holds the earlier turns.
+            opted_out=ask.opts_out or bool(parent and parent.opted_out),
             steps=turn.steps,
         )
         return turn, interaction, history

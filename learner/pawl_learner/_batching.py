@@ -47,3 +47,14 @@ def in_packs(policy: Policy, samples: Sequence[Sample], work: Callable[[list[Sam
         log.warning("out of memory; going on with %d for learner.micro_batch_tokens", policy.pack_tokens)
         middle = len(pack) // 2
         queue.extendleft([pack[middle:], pack[:middle]])
+
+
+def filled_in(
+    policy: Policy,
+    samples: Sequence[Sample],
+    needs: Callable[[Sample], object],
+    fill: Callable[[list[Sample]], list[Sample]],
+) -> list[Sample]:
+    """All of `samples` in order, with those that need it passed through `fill`."""
+    filled = (sample for pack in in_packs(policy, list(filter(needs, samples)), fill) for sample in pack)
+    return [next(filled) if needs(sample) else sample for sample in samples]

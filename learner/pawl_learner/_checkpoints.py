@@ -41,10 +41,18 @@ def save(policy: Policy, trainer: Trainer | None, folder: Path) -> None:
 
 
 def load(policy: Policy, trainer: Trainer, folder: Path) -> None:
+    load_weights(policy, folder)
+    try:
+        state = torch.load(folder / _OPTIMIZER, map_location="cpu", weights_only=True)
+    except (OSError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise PawlError(f"cannot resume from {folder.name}: {first_line(error)}") from error
+    trainer.restore(state)
+
+
+def load_weights(policy: Policy, folder: Path) -> None:
     try:
         weights = load_file(folder / _WEIGHTS)
-        state = torch.load(folder / _OPTIMIZER, map_location="cpu", weights_only=True)
-    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+    except (OSError, SafetensorError) as error:
         raise PawlError(f"cannot resume from {folder.name}: {first_line(error)}") from error
     if _shapes(weights) != _shapes(_adapter_weights(policy)):
         raise PawlError(
@@ -53,7 +61,6 @@ def load(policy: Policy, trainer: Trainer, folder: Path) -> None:
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise PawlError(f"cannot resume from {folder.name}: its weights are not finite")
     set_peft_model_state_dict(policy.model, weights)
-    trainer.restore(state)
 
 
 def _adapter_weights(policy: Policy) -> dict[str, torch.Tensor]:

@@ -8,13 +8,15 @@ from contextlib import contextmanager, suppress
 from typing import Literal
 
 from pawl_core._config import Config
+from pawl_core._custody import Custodian
 from pawl_core._errors import ApiError, PawlError, first_line
 from pawl_core._records import Run
 from pawl_core._schedule import next_run
 from pawl_core._store import Store
 from pawl_core._store.runs import Lease, LeaseLostError
+from pawl_environments._catalogue import named_courses
 from pawl_learner._crew import Crew
-from pawl_learner._practice.opening import courses_of
+from pawl_learner._publishing import unexamined
 from pawl_learner._round import Learner
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,8 @@ LEASE_SECONDS = 30.0
 
 _POLL_SECONDS = 0.25
 _STORE_RETRY_SECONDS = 5
+_TEND_SECONDS = 1
+_REBUILD_RETRY_SECONDS = 60
 
 
 class Daemon:
@@ -31,9 +35,12 @@ class Daemon:
         self._config = config
         self._store = store
         self._crew = crew
-        self._learner = Learner(config, store, crew)
+        self._custodian = Custodian(config, store)
+        self._learner = Learner(config, store, crew, self._custodian)
+        self._next_tending = 0.0
+        # So that a fault in one is reported now, and not at the first run.
         for agent in config.agents:
-            courses_of(config, store, agent)  # So that a fault in one is reported now, and not at the first run.
+            named_courses(config, agent, store.registry.tools(agent))
 
     def run_forever(self) -> None:
         schedule = self._config.learner.schedule
@@ -45,20 +52,40 @@ class Daemon:
                 if time.time() >= due:
                     self._request_where_new("schedule")
                     due = next_run(schedule, time.time())
+                if time.time() >= self._next_tending:
+                    self._tend_erasures()
                 self._work_or_wait()
             except ApiError as error:
                 log.warning("%s", error)
                 time.sleep(_STORE_RETRY_SECONDS)
 
     def run_once(self) -> list[Run]:
-        """Returns when the runs that are open now have ended, here or on another learner."""
+        """Returns when the runs that are open now have ended, here or on another learner, and any retraining too."""
         self._carry_ratings_over()
+        self._tend_erasures()
         self._request_where_new("request")
-        runs = self._store.runs
+        runs, ended = self._store.runs, []
         wanted = runs.unfinished(self._config.agents)
-        while set(wanted) & set(runs.unfinished(self._config.agents)):
-            self._work_or_wait()
-        return [run for run in map(runs.get, wanted) if run]
+        while wanted:
+            while set(wanted) & set(runs.unfinished(self._config.agents)):
+                self._work_or_wait()
+            ended += [run for run in map(runs.get, wanted) if run]
+            wanted = self._tend_erasures()
+        return ended
+
+    def _tend_erasures(self) -> list[str]:
+        """Retraining waits for no schedule. Returns the runs that it has asked for."""
+        self._next_tending = time.time() + _TEND_SECONDS
+        self._custodian.tend()
+        runs, asked = self._store.runs, []
+        for agent in filter(self._custodian.is_due, self._config.agents):
+            last = runs.newest(agent, 1)
+            failed = (
+                last and last[0].status == "failed" and (last[0].finished or 0) > time.time() - _REBUILD_RETRY_SECONDS
+            )
+            if not (failed or runs.unfinished([agent])):
+                asked.append(runs.request(agent, "schedule").id)
+        return asked
 
     def _carry_ratings_over(self) -> None:
         for agent in self._config.agents:
@@ -69,12 +96,17 @@ class Daemon:
 
     def _request_where_new(self, trigger: Literal["request", "schedule"]) -> None:
         for agent in self._config.agents:
-            if self._has_work(agent):
+            if not self._why_idle(agent, trigger):
                 self._store.runs.request(agent, trigger)
 
-    def _has_work(self, agent: str) -> bool:
+    def _why_idle(self, agent: str, trigger: str) -> str | None:
+        if self._custodian.is_due(agent) or (trigger == "request" and self._custodian.is_waiting(agent)):
+            return None
+        if self._store.registry.line(agent).paused:
+            return "learning is paused"
         practice = self._config.agents[agent].practice
-        return bool((practice and practice.environments) or self._store.ratings.backlog(agent))
+        has_work = (practice and practice.environments) or self._store.ratings.backlog(agent)
+        return None if has_work or unexamined(self._config, self._store, agent) else "there are no new ratings"
 
     def _work_or_wait(self) -> None:
         if (lease := self._store.runs.take(self._config.agents, LEASE_SECONDS)) is None:
@@ -108,8 +140,8 @@ class Daemon:
 
     def _attempt(self, lease: Lease) -> None:
         run = lease.run
-        if not self._has_work(run.agent):
-            self._store.runs.finish(lease, "skipped", reason="there are no new ratings")
+        if reason := self._why_idle(run.agent, run.trigger):
+            self._store.runs.finish(lease, "skipped", reason=reason)
             return
         log.info("%s: training; on a CPU this takes a minute or more", run.agent)
         try:

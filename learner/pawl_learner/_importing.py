@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from jinja2 import TemplateError
 
-from pawl_core._errors import first_line
 from pawl_core._records import Step, transcript
 from pawl_core._templates import render
 from pawl_learner._reading import Vocabulary
@@ -20,7 +19,7 @@ def imported(step: Step, base_model: str, vocabulary: Vocabulary) -> Step:
         prompt = render(vocabulary.tokenizer, step.messages, step.tools)
         whole = render(vocabulary.tokenizer, [*step.messages, reply], step.tools, for_reply=False)
     except (TemplateError, TypeError, ValueError) as error:
-        raise UnlearnableError(f"the new base model's chat template refused it: {first_line(error)}") from error
+        raise UnlearnableError(f"the new base model's chat template refused it ({type(error).__name__})") from error
     tokens = whole[len(prompt) :]
     end = next((at for at, token in enumerate(tokens) if token in vocabulary.stops), None)
     if whole[: len(prompt)] != prompt or end is None:

@@ -42,7 +42,7 @@ def thumb_loss(scores: Scores, sample: Sample, noise: float) -> Tensor:
     right_if_liked = right_if_disliked = 1.0
     if len(scores.chosen):
         log_p = scores.chosen.sum()
-        log_q, log_even = _valid_deviation(scores, sample.explores)
+        log_q, log_even = valid_deviation(scores, sample.explores)
         prior = min(max(torch.sigmoid(log_p - log_q).item(), MIN_PRIOR), MAX_PRIOR)
         right_if_liked = _posterior(prior, 1 - noise, noise)
         may_be_wording = len(scores.wording) and not sample.has_choices
@@ -56,7 +56,7 @@ def thumb_loss(scores: Scores, sample: Sample, noise: float) -> Tensor:
     return sample.weight * (loss + credit * _imitate(scores.wording) + blame * _avoid(scores))
 
 
-def _valid_deviation(scores: Scores, explores: bool) -> tuple[Tensor, Tensor]:
+def valid_deviation(scores: Scores, explores: bool = False) -> tuple[Tensor, Tensor]:
     """The log chance of following the turn up to some choice, and there taking any valid alternative, or each."""
     reached = scores.chosen.cumsum(0) - scores.chosen
     any_other = reached + scores.not_chosen

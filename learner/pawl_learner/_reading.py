@@ -13,6 +13,7 @@ from tokenizers.decoders import DecodeStream
 from pawl_core import _hermes as hermes
 from pawl_core._chat import named_tool
 from pawl_core._records import Json, Step
+from pawl_learner._private import PrivacyFilter
 from pawl_learner._samples import Opening, Reply, UnlearnableError
 from pawl_learner._schemas import ArgumentSchema, leaves
 
@@ -43,7 +44,7 @@ class Vocabulary:
         return not ends_something and text != original
 
 
-def read_step(step: Step, vocabulary: Vocabulary) -> Reply:
+def read_step(step: Step, vocabulary: Vocabulary, privacy: PrivacyFilter | None = None) -> Reply:
     """Raises UnlearnableError for a broken or empty reply, which no thumb may reinforce."""
     reader = _Reader(step.token_ids, vocabulary)
     may_call = bool(step.tools) and step.sampling.get("tool_choice") != "none"
@@ -72,8 +73,10 @@ def read_step(step: Step, vocabulary: Vocabulary) -> Reply:
     opening = None
     if may_call and (not blocks or blocks[0].start() == start):
         opening = Opening(reader.token_at(start), called=bool(blocks))
-    wording = reader.wording - reader.choices.keys()
-    decided = {*wording, *reader.choices, *([opening.position] if opening else [])}
+    spans = privacy.spans(reader.text) if privacy else ()
+    private = frozenset(position for span in spans for position in reader.positions(*span))
+    wording = reader.wording - reader.choices.keys() - private
+    decided = {*wording, *private, *reader.choices, *([opening.position] if opening else [])}
     return Reply(
         prompt=step.prompt_token_ids,
         tokens=step.token_ids,
@@ -83,6 +86,7 @@ def read_step(step: Step, vocabulary: Vocabulary) -> Reply:
         opening=opening,
         calls=len(blocks),
         follows_tool=step.messages[-1]["role"] == "tool",
+        private=private,
     )
 
 
@@ -112,9 +116,12 @@ class _Reader:
     def _start_of(self, position: int) -> int:
         return self._ends[position - 1] if position else 0
 
+    def positions(self, start: int, end: int) -> range:
+        return range(self.token_at(start), bisect_right(self._ends, end - 1) + 1)
+
     def mark_wording(self, start: int, end: int) -> None:
         if self.text[start:end].strip():
-            positions = range(self.token_at(start), bisect_right(self._ends, end - 1) + 1)
+            positions = self.positions(start, end)
             self.wording.update(p for p in positions if self._tokens[p] not in self._vocabulary.controls)
 
     def read_call(self, block: re.Match[str], schemas: dict[str, Json]) -> None:

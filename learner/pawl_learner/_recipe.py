@@ -16,6 +16,15 @@ NAME = "thumbs"
 EARLIER_TURN_SHARES = (0.5, 0.25)
 # The share that goes to the closing text of a turn that made listed choices.
 CLOSING_TEXT_SHARE = 0.25
+# Replay treats this many of the latest ratings alike. All the older ones together get half as much, so that they
+# cannot hold back a rule that has changed.
+_FRESH_RATINGS = 512
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+def is_held_out(serial: int, share: float) -> bool:
+    """Spread evenly over ratings' serial numbers, and over every second or third one too."""
+    return serial * _GOLDEN_RATIO % 1 > 1 - share
 
 
 def replay_order(pool: Sequence[Replayable], rng: Random) -> list[str]:
@@ -24,9 +33,11 @@ def replay_order(pool: Sequence[Replayable], rng: Random) -> list[str]:
     At first the rare ups hold the right answers. Later the rare downs hold the mistakes that are left.
     """
     sizes = Counter(each.approval > 0.5 for each in pool)
+    ages = {each.interaction: age for age, each in enumerate(reversed(pool))}
 
     def wait(each: Replayable) -> float:
-        return rng.expovariate(1) * sizes[each.approval > 0.5] * max(each.times_trained, 1)
+        staleness = max(ages[each.interaction] / _FRESH_RATINGS, 1) ** 3
+        return rng.expovariate(1) * sizes[each.approval > 0.5] * max(each.times_trained, 1) * staleness
 
     return [each.interaction for each in sorted(pool, key=wait)]
 

@@ -11,6 +11,10 @@ class UnlearnableError(Exception):
     """A rated interaction cannot be learned from. The message is the reason that the operator reads."""
 
 
+class WithheldError(UnlearnableError):
+    """The reason may pass, so the interaction stays open to replay."""
+
+
 @dataclass(frozen=True)
 class Opening:
     """Where a step that had tools chose between calling one and answering."""
@@ -36,6 +40,8 @@ class Reply:
     opening: Opening | None = None
     calls: int = 0
     follows_tool: bool = False
+    # Secrets and personal details, which play no part.
+    private: frozenset[int] = frozenset()
 
     @property
     def sequence(self) -> list[int]:
@@ -46,6 +52,8 @@ class Reply:
         """For each token of wording, the token that ends its stretch: a stop, a closing quote or a tag."""
         endings, ending = {}, None
         for position, token in reversed(list(enumerate(self.tokens))):
+            if position in self.private:
+                continue
             if position not in self.wording:
                 ending = token
             elif ending not in (None, token):

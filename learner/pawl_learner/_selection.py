@@ -1,4 +1,4 @@
-"""Chooses what a run trains on: the newest ratings, and a draw of earlier ones."""
+"""Chooses what a run trains on: the newest ratings, bar those held out or over a cap, and a draw of earlier ones."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from itertools import islice
 from random import Random
 
-from pawl_core._config import LearnerConfig
-from pawl_core._errors import first_line
-from pawl_core._store.ratings import Ratings
-from pawl_learner._recipe import allow_switches, replay_order, thin_closing_text
-from pawl_learner._samples import Sample, UnlearnableError
-from pawl_learner._turns import TurnReader
+from pawl_core._config import Config
+from pawl_core._gate.weighing import run_weights
+from pawl_core._store import Store
+from pawl_core._store.ratings import HELD_OUT
+from pawl_core._store.registry import Line
+from pawl_learner._recipe import allow_switches, is_held_out, replay_order, thin_closing_text
+from pawl_learner._samples import Sample, UnlearnableError, WithheldError
+from pawl_learner._turns import Rated, TurnReader
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +25,11 @@ _WATCHED = 8
 
 @dataclass(frozen=True)
 class Selection:
-    # The new feedback that was looked at, and the reasons for what cannot be learned from.
+    # The new feedback that was looked at, and the reasons for what is not learned from.
     seen: dict[str, int]
     reasons: dict[str, str]
+    # Those of the latter that a later run may yet replay.
+    withheld: set[str]
     replayed: int
     samples: list[Sample]
     watched: list[Sample]
@@ -35,37 +39,75 @@ class Selection:
         return self.seen.keys() - self.reasons.keys()
 
     @property
+    def held_out(self) -> set[str]:
+        return {interaction for interaction, reason in self.reasons.items() if reason == HELD_OUT}
+
+    @property
     def trained_on(self) -> set[str]:
         return {interaction for sample in self.samples for interaction in sample.interactions}
 
 
-def select(
-    ratings: Ratings, reader: TurnReader, agent: str, revision: str, config: LearnerConfig, rng: Random
-) -> Selection:
-    seen = ratings.new(agent, config.max_new)
-    reasons: dict[str, str] = {}
-    samples = [sample for turns in _read(reader, seen, reasons) for sample in turns]
-    if not samples:
-        return Selection(seen, reasons, 0, [], [])
+def select(config: Config, store: Store, line: Line, reader: TurnReader) -> Selection:
+    settings, ratings = config.learner, store.ratings
+    # The same ratings, in the same order, make the same version.
+    rng = Random(f"{line.name} {line.versions_made}")
+    if line.rebuilding is None:
+        seen = ratings.new(line.name, settings.max_new)
+    else:
+        seen = ratings.overdue(line.name, line.rebuilding, settings.max_new)
+    faults: dict[str, UnlearnableError] = {}
+    new = list(read_all(reader, seen, faults))
+    if config.gated:
+        new = _not_held_out(store, new, seen, config.gate.held_out, faults)
 
-    pool = ratings.replayable(agent, revision, REPLAY_WINDOW)
-    draws = _read(reader, replay_order(pool, rng), reasons={})
-    replayed = list(islice(draws, config.replay))
-    samples += [sample for draw in replayed for sample in draw]
+    pool = ratings.replayable(line.name, line.revision or "", REPLAY_WINDOW) if new else []
+    draws = (each for each in read_all(reader, replay_order(pool, rng), {}) if _by_chance(each.trust, rng))
+    replayed = list(islice(draws, settings.replay))
+    # Dropped rather than weighed down, since the optimiser scales a batch of light samples back up.
+    weights = run_weights([each for rated in new + replayed for each in rated.opinions], reader.trust, config.raters)
+    for rated in new:
+        if not _by_chance(weights[rated.id], rng):
+            cause = "disagrees with the others" if rated.trust < 0.5 else "or key has more than their share of this run"
+            faults[rated.id] = WithheldError(f"its rater {cause}")
+    new = [rated for rated in new if rated.id not in faults]
+    replayed = [rated for rated in replayed if new and _by_chance(weights[rated.id] / rated.trust, rng)]
+
+    samples = [sample for rated in new + replayed for sample in rated.samples]
     rng.shuffle(samples)
     # Where it can, a run is measured on turns that it does not train on.
-    unseen = [draw[0] for draw in islice(draws, _WATCHED)]
+    unseen = [rated.samples[0] for rated in islice(draws, _WATCHED if new else 0)]
     prepared = [thin_closing_text(sample, rng) for sample in allow_switches(unseen + samples)]
-    return Selection(seen, reasons, len(replayed), prepared[len(unseen) :], prepared[:_WATCHED])
+    reasons = {interaction: str(fault) for interaction, fault in faults.items()}
+    withheld = {interaction for interaction, fault in faults.items() if isinstance(fault, WithheldError)}
+    return Selection(seen, reasons, withheld, len(replayed), prepared[len(unseen) :], prepared[:_WATCHED])
 
 
-def _read(reader: TurnReader, interactions: Iterable[str], reasons: dict[str, str]) -> Iterator[list[Sample]]:
-    """Yields each interaction's samples, or notes in `reasons` why it has none."""
+def read_all(reader: TurnReader, interactions: Iterable[str], faults: dict[str, UnlearnableError]) -> Iterator[Rated]:
+    """Yields each interaction that has samples, or notes in `faults` why it has none."""
     for interaction in interactions:
         try:
-            yield reader.samples(interaction)
-        except UnlearnableError as reason:
-            reasons[interaction] = str(reason)
+            yield reader.read(interaction)
+        except UnlearnableError as fault:
+            faults[interaction] = fault
         except Exception as error:  # Clients write the schemas. One odd record must not fail every run after it.
             log.exception("cannot read %s", interaction)
-            reasons[interaction] = f"it could not be read: {first_line(error)}"
+            # Not its message, which may quote a user, and would outlive their erasure in the run's record.
+            faults[interaction] = UnlearnableError(f"it could not be read ({type(error).__name__})")
+
+
+def _not_held_out(
+    store: Store, new: list[Rated], serials: dict[str, int], share: float, faults: dict[str, UnlearnableError]
+) -> list[Rated]:
+    """A conversation is wholly on one side, which its first rating settles."""
+    sides: dict[str, bool] = {}
+    for rated in sorted(new, key=lambda rated: serials[rated.id]):
+        if (conversation := rated.opinions[0].conversation) not in sides:
+            side = store.ratings.side_of(conversation)
+            sides[conversation] = is_held_out(serials[rated.id], share) if side is None else side
+        if sides[conversation]:
+            faults[rated.id] = UnlearnableError(HELD_OUT)
+    return [rated for rated in new if rated.id not in faults]
+
+
+def _by_chance(chance: float, rng: Random) -> bool:
+    return chance >= 1 or rng.random() < chance

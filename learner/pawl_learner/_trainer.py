@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pawl_learner._batching import in_packs
+from pawl_learner._batching import filled_in
 from pawl_learner._gradients import pieces, summed_gradient
 from pawl_learner._monitor import Measurement, Monitor
 from pawl_learner._pace import Pace, calibrate
@@ -56,7 +56,9 @@ class Trainer:
         batch_size: int,
         rating_noise: float,
         gradient: Callable[[Policy, Sequence[Sample], float], tuple[float, Tensor]] = summed_gradient,
+        rehearse: Callable[[], Sequence[Sample]] = list,
     ) -> None:
+        self._rehearse = rehearse
         self._policy = policy
         self._gradient = gradient
         self._max_kl = max_kl
@@ -106,7 +108,7 @@ class Trainer:
 
     def _step(self, batch: Sequence[Sample], rate: float) -> float | None:
         """Returns None, and moves nothing, where the loss or its gradient is not finite."""
-        loss, gradient = self._gradient(self._policy, batch, self._noise)
+        loss, gradient = self._gradient(self._policy, [*batch, *self._rehearse()], self._noise)
         for weight, part in pieces(self._policy, gradient / len(batch)):
             weight.grad = part
         norm = torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
@@ -125,9 +127,7 @@ class Trainer:
             return with_alternatives(pack, self._policy.logits(replies_of(pack)), self._policy.vocabulary)
 
         with self._policy.as_base():
-            filled = list(in_packs(self._policy, list(filter(needs_them, samples)), fill))
-        ready = (sample for pack in filled for sample in pack)
-        return [next(ready) if needs_them(sample) else sample for sample in samples]
+            return filled_in(self._policy, samples, needs_them, fill)
 
     def _pull_within_bound(self, monitor: Monitor, parent: list[Tensor]) -> tuple[float, Measurement]:
         kept, measured = 1.0, monitor.measure()

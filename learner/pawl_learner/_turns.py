@@ -1,31 +1,48 @@
 """Turns a rated interaction into samples: one for its own turn, and lighter ones for the turns before it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import fmean
 
+from pawl_core._config import Config
 from pawl_core._records import Interaction, Step
 from pawl_core._store import Store
+from pawl_core._store.opinions import Opinion
+from pawl_core._store.registry import Line
 from pawl_learner._importing import imported
 from pawl_learner._packing import tree_size
+from pawl_learner._private import PrivacyFilter
 from pawl_learner._reading import Vocabulary, read_step
 from pawl_learner._recipe import EARLIER_TURN_SHARES, start_of_loop
-from pawl_learner._samples import Sample, UnlearnableError
+from pawl_learner._samples import Sample, UnlearnableError, WithheldError
 
 # Interactions that one turn may reach back over, where a client runs tool after tool.
 _MAX_TURN_LENGTH = 16
 # Each trained token costs a row of logits as wide as the vocabulary.
 _MAX_PROSE_TOKENS = 1024
+_LEAST_TRUST = 1e-6
+
+
+@dataclass(frozen=True)
+class Rated:
+    id: str
+    # Those that count.
+    opinions: list[Opinion]
+    # In the most believed of its raters.
+    trust: float
+    samples: list[Sample]
 
 
 class TurnReader:
-    def __init__(self, store: Store, vocabulary: Vocabulary, base_model: str, revision: str, max_tokens: int) -> None:
+    def __init__(self, config: Config, store: Store, line: Line, vocabulary: Vocabulary) -> None:
         self._store = store
         self._vocabulary = vocabulary
-        self._base_model = base_model
-        self._revision = revision
-        self.max_tokens = max_tokens
-        self._limit = f"learner.max_sample_tokens is {max_tokens}"
+        self._base_model = config.engine.model
+        self._privacy = PrivacyFilter.of(config.privacy)
+        self.revision = line.revision or ""
+        self.trust = store.raters.trust(line.name)
+        self.max_tokens = config.learner.max_sample_tokens
+        self._limit = f"learner.max_sample_tokens is {self.max_tokens}"
         # The interactions that another base model answered.
         self.imported: set[str] = set()
 
@@ -34,22 +51,29 @@ class TurnReader:
         self.max_tokens = min(self.max_tokens, tokens * 3 // 4)
         self._limit = f"the learner ran out of memory on {tokens}"
 
-    def samples(self, interaction_id: str) -> list[Sample]:
-        approval = self._approval(interaction_id)
-        if approval is None:
-            raise UnlearnableError("its feedback has no rating or score")
+    def read(self, interaction_id: str) -> Rated:
+        opinions = self._opinions(interaction_id)
+        weights = [max(self.trust.weight(each), _LEAST_TRUST) for each in opinions]
+        approval = fmean([each.approval for each in opinions], weights)
         turns = self._turns(interaction_id)
-        samples = [self._sample(next(turns), approval, 1.0)]
+        if (rated_turn := next(turns, None)) is None:
+            raise UnlearnableError("it has been erased")
+        samples = [self._sample(rated_turn, approval, 1.0)]
         for share, turn in zip(EARLIER_TURN_SHARES, turns, strict=False):
             try:
                 samples.append(self._sample(turn, approval, share))
             except UnlearnableError:
                 break
-        return samples
+        return Rated(interaction_id, opinions, max(weights), samples)
 
-    def _approval(self, interaction_id: str) -> float | None:
-        approvals = [each.approval for each in self._store.feedback.of(interaction_id) if each.approval is not None]
-        return fmean(approvals) if approvals else None
+    def _opinions(self, interaction_id: str) -> list[Opinion]:
+        if not (opinions := self._store.opinions.of(interaction_id)):
+            raise UnlearnableError("its feedback has no rating or score")
+        if version := opinions[0].taught_to:
+            raise WithheldError(f"it is quarantined, since it was taught to {version}, which was rolled back")
+        if not (admitted := self.trust.admitted(opinions)):
+            raise WithheldError(self.trust.objection(opinions[0]))
+        return admitted
 
     def _turns(self, interaction_id: str) -> Iterator[list[Interaction]]:
         """Latest first, back to the first interaction that has a rating of its own.
@@ -64,7 +88,7 @@ class TurnReader:
                 yield turn
                 turn = []
             parent = current.parent
-            current = self._store.interactions.get(parent) if parent and self._approval(parent) is None else None
+            current = self._store.interactions.get(parent) if parent and not self._store.opinions.of(parent) else None
         if turn:
             yield turn
 
@@ -77,7 +101,7 @@ class TurnReader:
         sound, faults = [], []
         for step in steps:
             try:
-                sound.append((step, read_step(step, self._vocabulary)))
+                sound.append((step, read_step(step, self._vocabulary, self._privacy)))
             except UnlearnableError as fault:
                 faults.append(fault)
         replies = [reply for _, reply in sound]
@@ -91,7 +115,11 @@ class TurnReader:
     def _check(self, interaction: Interaction) -> None:
         if interaction.status != "completed":
             raise UnlearnableError(f"the reply was not finished ({interaction.status})")
-        if interaction.revision != self._revision:
+        if interaction.opted_out:
+            raise UnlearnableError("its request opted out of training")
+        if interaction.outage:
+            raise UnlearnableError("a tool's server was down")
+        if interaction.revision != self.revision:
             raise UnlearnableError("the agent's prompt, tools or sampling defaults have changed since")
         if not all(isinstance(message["content"], str) for step in interaction.steps for message in step.messages):
             raise UnlearnableError("its prompt holds more than text")

@@ -10,6 +10,7 @@ import psycopg
 import pytest
 
 from pawl_core._errors import PawlError
+from pawl_core._gate import control
 from pawl_core._records import Step, ToolResult
 from pawl_core._store.gateways import Presence
 from pawl_core._store.ratings import Replayable
@@ -118,9 +119,9 @@ def test_versions_go_live_and_roll_back(store):
         assert store.runs.get(version.run).status == "running"
         registry.confirm(version)
         assert store.runs.newest("a", 1)[0].status == "done"
-    registry.choose("a", registry.rollback_target("a"), rollback=True)
+    control.roll_back(store, "a", control.previous(store, "a"), "")
     assert {each.name: each.state for each in registry.versions("a")} == {"v1": "live", "v2": "rolled_back"}
-    assert (registry.line("a").head, registry.rollback_target("a")) == ("v1", "base")
+    assert (registry.line("a").head, control.previous(store, "a")) == ("v1", "base")
 
 
 def test_another_base_model_sees_none_of_the_versions_and_changes_none(another, store):

@@ -28,13 +28,14 @@ def engine(tiny_model):
 def start(tmp_path, engine):
     with running(create_toolbox([]).streamable_http_app()) as url, ExitStack() as stack:
 
-        def start(system="Be brief.", store="", **learner):
+        def start(system="Be brief.", store="", sections=None, **learner):
             stack.close()
             settings = {
                 "store": {"url": store},
                 "engine": {"model": engine.model, "urls": [engine.url]},
                 "learner": {"promote": "manual", **learner},
                 "agents": {"support": {"system": system, "mcp_servers": ["toolbox"]}},
+                **(sections or {}),
             }
             return stack.enter_context(gateway(tmp_path, settings, {"toolbox": {"url": f"{url}/mcp"}}))
 

@@ -174,7 +174,7 @@ def test_a_refused_candidate_makes_no_version(start, engine, monkeypatch):
 
 
 def test_a_version_that_the_engine_refuses_gives_its_ratings_back(start, engine):
-    pawl = start(promote="gated")
+    pawl = start(promote="always")
     engine.refuses_loads = True
     rated(pawl)
     assert pawl.ended(learn(pawl).id)["status"] == "failed"

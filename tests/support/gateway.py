@@ -88,16 +88,18 @@ def gateway(folder, settings, servers=None):
             yield client
 
 
-def publish(store, agent="support", state=VersionState.STAGED):
+def publish(store, agent="support", state=VersionState.STAGED, trained_on=(), favoured=False):
     """Does the learner's part, for the scripted engine. Returns the run's id."""
     store.runs.request(agent, "request")
     lease = store.runs.take([agent], 60)
     run, head, name = lease.run, store.registry.line(agent).head, store.registry.reserve_name(agent)
     probe = Probe(scripted.PROBE_MESSAGES, [1], scripted.ADAPTER_LOGPROBS, scripted.BASE_LOGPROBS)
+    line = store.registry.line(agent)
+    evidence = {"gate": {"favoured": True, "against": line.live, "revision": line.revision}} if favoured else {}
     version = Version(
-        agent, name, head, state, f"{agent}-{name}", scripted.MODEL, "", "", {}, probe, run.id, time.time()
+        agent, name, head, state, f"{agent}-{name}", scripted.MODEL, "", "", evidence, probe, run.id, time.time()
     )
     with store.transaction():
-        store.registry.publish(version, [], expected_head=head)
+        store.registry.publish(version, trained_on)
         store.runs.finish(lease, "done", version=name)
     return run.id

@@ -5,6 +5,7 @@ from contextlib import closing
 from pawl_core._config import Config
 from pawl_core._records import Feedback, Interaction, Probe, Version, VersionState
 from pawl_core._store import Store
+from pawl_core._store.opinions import Opinion
 
 
 def opened(folder, url="", model="m"):
@@ -19,13 +20,17 @@ def opinion(name, user=None, **fields):
     return Feedback(name, "anonymous", user, 0.0, **fields)
 
 
+def rating(name, user, approval, key="client"):
+    return Opinion(name, 0.0, key, user, float(approval), name, "base", "r", False, False, None, None)
+
+
 def trained(store, *interactions, state=VersionState.STAGED):
     """Does what a run does to the store, and returns its version."""
     store.runs.request("a", "request")
     lease, head, name = store.runs.take(["a"], 60), store.registry.line("a").head, store.registry.reserve_name("a")
     version = Version("a", name, head, state, f"a-{name}", "m", "r", "", {}, Probe([], [], [], []), lease.run.id, 0.0)
     with store.transaction():
-        store.registry.publish(version, interactions, expected_head=head)
+        store.registry.publish(version, interactions)
         store.ratings.settle(lease.run.id, store.ratings.new("a", 100), {}, set(interactions))
         store.runs.finish(lease, "done", version=name)
     return version

@@ -49,6 +49,8 @@ class ScriptedEngine:
     def __init__(self, model=MODEL, tokenizer=None, *, lora=True):
         self.model, self.tokenizer = model, tokenizer
         self.script = deque()
+        # What it says to a request once the script has run out.
+        self.improvises = lambda _: Say("Done.")
         self.requests = []
         self.adapters = {}
         self.hang_ups = 0
@@ -91,7 +93,7 @@ class ScriptedEngine:
             top = [{"logprob": logprob} for logprob in logprobs]
             return {"prompt_token_ids": [1], "choices": [{"logprobs": {"content": [{"top_logprobs": top}]}}]}
         self.requests.append(body)
-        say = self.script.popleft() if self.script else Say("Done.")
+        say = self.script.popleft() if self.script else self.improvises(body)
         if isinstance(say, Fail):
             return _error(say.status, say.message)
 

@@ -27,7 +27,7 @@ def engine():
 
 
 def test_up_learns_on_its_schedule_swaps_under_traffic_and_stops_on_ctrl_c(tiny_model, tmp_path):
-    settings = {"engine": {"model": str(tiny_model)}, "learner": {"schedule": "1s"}}
+    settings = {"engine": {"model": str(tiny_model)}, "learner": {"schedule": "1s", "promote": "always"}}
     (tmp_path / "calendar.py").write_text("raise SystemExit('A file of the team was taken for a library.')")
     with started("up", tmp_path, settings) as client:
         for seed in range(4):

@@ -31,6 +31,9 @@ def test_thumbs_down_move_greedy_traffic_to_another_desk_without_a_restart(tmp_p
             client.rate(record["id"], "down")
         run = client.train(seconds=600)
         assert (run["status"], run["version"]) == ("done", "v1")
+        # So few ratings cannot show it to be better, so the operator has to vouch for it.
+        assert client.admin("/agents/support")["canary"]["version"] == "v1"
+        client.http.post("/admin/agents/support/promote").raise_for_status()
         for ticket in TICKETS:
             record, desk = route(ticket)
             assert record["version"] == "v1"

@@ -5,14 +5,22 @@ from pathlib import Path
 
 from pawl_core._config import Config
 from pawl_core._store.database import CONTROL, Database
+from pawl_core._store.decisions import Decisions
+from pawl_core._store.erasure import Erasure
 from pawl_core._store.feedback import FeedbackLog
 from pawl_core._store.gateways import Gateways
 from pawl_core._store.interactions import InteractionLog
+from pawl_core._store.lineage import Lineage
+from pawl_core._store.opinions import Opinions
 from pawl_core._store.postgres import Postgres
+from pawl_core._store.quarantines import Quarantines
+from pawl_core._store.raters import Raters
 from pawl_core._store.ratings import Ratings
 from pawl_core._store.registry import Registry
 from pawl_core._store.runs import Runs
 from pawl_core._store.sqlite import Sqlite
+from pawl_core._store.subjects import Subjects
+from pawl_core._store.traffic import Traffic
 
 
 class Store:
@@ -20,14 +28,23 @@ class Store:
 
     def __init__(self, config: Config) -> None:
         self._db: Database = Postgres(config.store.url) if config.store.url else Sqlite(Path(config.data_dir))
-        self.interactions = InteractionLog(self._db)
+        self.id_secret: bytes = self._db.rows("select value from settings where name = 'id_secret'")[0]["value"]
+        subjects = Subjects(self.id_secret)
+        self.interactions = InteractionLog(self._db, subjects)
         self.feedback = FeedbackLog(self._db)
         self.ratings = Ratings(self._db)
+        self.opinions = Opinions(self._db)
+        self.raters = Raters(self._db, subjects)
+        self.quarantines = Quarantines(self._db)
+        self.traffic = Traffic(self._db)
         self.runs = Runs(self._db)
-        self.registry = Registry(self._db, config.engine.model)
+        self.decisions = Decisions(self._db)
+        self.registry = Registry(self._db, config.engine.model, self.decisions)
+        self.lineage = Lineage(self._db)
+        self.erasure = Erasure(self._db, subjects, self.interactions, self.lineage, self.raters)
         self.gateways = Gateways(self._db)
+        self.now = self._db.now
         self.close = self._db.close
-        self.id_secret: bytes = self._db.rows("select value from settings where name = 'id_secret'")[0]["value"]
 
     def transaction(self) -> AbstractContextManager[None]:
         """No version or run changes elsewhere while it lasts."""

@@ -6,7 +6,7 @@ deleted with them.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from typing import Any
 
@@ -16,7 +16,14 @@ from pawl_core._records import Json
 from pawl_core._store.database import Database
 
 _TOKENS_PER_LINK = 64
-_HASHES_PER_QUERY = 500
+_UNUSED = """
+    select hash, previous from links as link where hash in ({})
+    and not exists (select 1 from links where previous = link.hash)
+    and not exists (select 1 from interactions where messages = link.hash)
+    and not exists (select 1 from steps where messages = link.hash)
+    and not exists (select 1 from steps where tools = link.hash)
+    and not exists (select 1 from steps where prompt_token_ids = link.hash)
+"""
 
 
 def pack(code: str, numbers: Sequence[float]) -> bytes:
@@ -41,11 +48,7 @@ class NewLinks:
         return self._chain([pack("I", tokens[start : start + _TOKENS_PER_LINK]) for start in starts])
 
     def save(self, db: Database) -> None:
-        hashes, stored = list(self._links), set()
-        for start in range(0, len(hashes), _HASHES_PER_QUERY):
-            some = hashes[start : start + _HASHES_PER_QUERY]
-            rows = db.rows(f"select hash from links where hash in ({', '.join('?' * len(some))})", some)
-            stored |= {row["hash"] for row in rows}
+        stored = {row["hash"] for row in db.rows_in("select hash from links where hash in ({})", self._links)}
         # In one order everywhere, so that two writers of the same links cannot deadlock.
         missing = [(link, *self._links[link]) for link in sorted(self._links.keys() - stored)]
         db.write_many("insert into links values (?, ?, ?) on conflict do nothing", missing)
@@ -67,6 +70,13 @@ class Chains:
 
     def get_tokens(self, tip: bytes | None) -> list[int]:
         return unpack("I", b"".join(self._get(tip)))
+
+    def release(self, tips: Iterable[bytes | None]) -> None:
+        """Deletes each chain from its tip, back to the first link that something else still needs."""
+        ends = set(tips)
+        while unused := self._db.rows_in(_UNUSED, ends - {None}):
+            self._db.write_in("delete from links where hash in ({})", [link["hash"] for link in unused])
+            ends = {link["previous"] for link in unused}
 
     def _get(self, tip: bytes | None) -> list[bytes]:
         sql = """

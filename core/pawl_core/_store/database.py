@@ -1,24 +1,30 @@
 """What the store needs of a database. Its SQL is what SQLite and Postgres share, with `?` or `:name` for values."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from itertools import islice
+from typing import Any, TypeAlias, TypeVar
 
 import orjson
 
 from pawl_core._records import Json
 
 Parameters: TypeAlias = Sequence[Any] | Json
+T = TypeVar("T")
 
 # The lock for versions, runs and what a run has seen. They change seldom, and often together.
 CONTROL = "control"
+# Those who log share this lock. An erasure takes it alone, so that it never deletes a link that is being reused.
+LOG = "log"
+
+_VALUES_PER_QUERY = 500
 
 
 class Database(ABC):
     @abstractmethod
-    def transaction(self, lock: str | None = None) -> AbstractContextManager[None]:
-        """Transactions that name the same lock run one after another. They may be nested."""
+    def transaction(self, lock: str | None = None, *, sharing: str | None = None) -> AbstractContextManager[None]:
+        """Transactions that name the same lock run one after another, unless both only share it. They may be nested."""
 
     @abstractmethod
     def rows(self, sql: str, parameters: Parameters = ()) -> list[Json]: ...
@@ -35,17 +41,38 @@ class Database(ABC):
         """Unix seconds on the database's clock, so that leases do not depend on machines agreeing."""
 
     @abstractmethod
+    def scrub(self) -> None:
+        """Clears deleted rows out of the database's files, as far as that is Pawl's to do."""
+
+    @abstractmethod
     def close(self) -> None: ...
+
+    def rows_in(self, sql: str, values: Iterable[Any]) -> list[Json]:
+        """`sql` has `{}` where a list of the values goes. They are sent a few hundred at a time."""
+        return [row for some in _batches(values) for row in self.rows(sql.format(_marks(some)), some)]
+
+    def write_in(self, sql: str, values: Iterable[Any]) -> int:
+        return sum(self.write(sql.format(_marks(some)), some) for some in _batches(values))
 
     def insert(self, table: str, row: Json, *, replacing: str | None = None) -> None:
         """Lists, dicts and records are stored as JSON. The row replaces one with the same `replacing` column."""
         plain = str | bytes | int | float | None
         values = [value if isinstance(value, plain) else orjson.dumps(value).decode() for value in row.values()]
-        sql = f"insert into {table} ({quoted(row)}) values ({', '.join('?' * len(row))})"
+        sql = f"insert into {table} ({quoted(row)}) values ({_marks(values)})"
         if replacing:
             updates = ", ".join(f'"{column}" = excluded."{column}"' for column in row)
             sql += f" on conflict ({replacing}) do update set {updates}"
         self.write(sql, values)
+
+
+def _batches(values: Iterable[T]) -> Iterator[list[T]]:
+    remaining = iter(values)
+    while some := list(islice(remaining, _VALUES_PER_QUERY)):
+        yield some
+
+
+def _marks(values: Sequence[Any]) -> str:
+    return ", ".join("?" * len(values))
 
 
 def quoted(columns: Iterable[str]) -> str:
@@ -54,3 +81,8 @@ def quoted(columns: Iterable[str]) -> str:
 
 def decoded(row: Json, *columns: str) -> Json:
     return row | {column: orjson.loads(row[column]) for column in columns}
+
+
+def flagged(row: Json, *columns: str) -> Json:
+    """SQLite has no booleans."""
+    return row | {column: bool(row[column]) for column in columns}

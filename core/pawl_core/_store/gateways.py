@@ -12,7 +12,7 @@ class Presence:
     id: str
     # Gateways with the same model, replicas and agents form a pool. Its oldest member loads and unloads adapters.
     pool: str
-    # By agent: the adapter that new requests get.
+    # The adapters that new requests get, by agent and by `agent@canary`.
     live: dict[str, str]
     # Adapters with requests under way, and when adapters were last asked for.
     busy: list[str]

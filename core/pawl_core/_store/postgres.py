@@ -65,15 +65,16 @@ class Postgres(Database):
             raise ApiError(503, "The store is not answering. Check store.url.", code="store_unavailable") from error
 
     @contextmanager
-    def transaction(self, lock: str | None = None) -> Iterator[None]:
+    def transaction(self, lock: str | None = None, *, sharing: str | None = None) -> Iterator[None]:
         outer = getattr(self._local, "cursor", None)
         with self._cursor() as cursor, cursor.connection.transaction():
             self._local.cursor = cursor
             try:
                 if not outer:
                     cursor.execute(f"set local idle_in_transaction_session_timeout = '{_IDLE_IN_TRANSACTION}'")
-                if lock:
-                    cursor.execute("select pg_advisory_xact_lock(hashtextextended(%s, 0))", [f"pawl {lock}"])
+                for name, take in ((lock, "pg_advisory_xact_lock"), (sharing, "pg_advisory_xact_lock_shared")):
+                    if name:
+                        cursor.execute(f"select {take}(hashtextextended(%s, 0))", [f"pawl {name}"])
                 yield
             finally:
                 self._local.cursor = outer
@@ -93,6 +94,9 @@ class Postgres(Database):
 
     def now(self) -> float:
         return float(self.rows("select extract(epoch from clock_timestamp()) as now")[0]["now"])
+
+    def scrub(self) -> None:
+        """Dead rows, the write-ahead log and backups are the server's."""
 
     def load(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> int:
         """Adds rows in bulk, and returns how many."""

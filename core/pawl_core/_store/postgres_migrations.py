@@ -78,7 +78,64 @@ _FIRST_TABLES = """
     create table gateways (id text primary key, joined float8 not null, expires float8 not null, presence text not null)
 """
 
-_MIGRATIONS = {"p001_first_tables": _FIRST_TABLES}
+_GATE_AND_ERASURE = """
+    alter table interactions add column pinned boolean not null default false, add column canary text,
+        add column opted_out boolean not null default false, add column outage boolean not null default false,
+        add column faulty boolean not null default false, add column tokens integer not null default 0;
+    create index interactions_by_canary on interactions (canary, id) where canary is not null;
+    create index interactions_by_conversation on interactions (conversation) where parent is not null;
+    create index interactions_by_user on interactions using hash ("user");
+    create index feedback_by_user on feedback using hash ("user");
+
+    create index links_by_previous on links (previous);
+    create index interactions_by_messages on interactions (messages);
+    create index steps_by_messages on steps (messages);
+    create index steps_by_tools on steps (tools);
+    create index steps_by_prompt on steps (prompt_token_ids);
+
+    alter table outcomes add column held_out boolean not null default false;
+    create index outcomes_held_out on outcomes (agent, revision, interaction) where held_out;
+
+    alter table agents add column pinned boolean not null default false,
+        add column paused boolean not null default false, add column rebuilding bigint;
+
+    alter table versions add column erase_by float8, add column doomed boolean not null default false;
+    create index versions_to_erase on versions (erase_by) where erase_by is not null;
+
+    create table canaries (
+        id text not null, agent text primary key, version text not null, share float8 not null,
+        revision text not null, started float8 not null, challenge boolean not null
+    );
+    create table watches (agent text primary key, revision text not null, since float8 not null, best text);
+    create table decisions (
+        id text collate "C" primary key, created float8 not null, agent text not null, version text not null,
+        action text not null, reason text not null, evidence text not null, announced boolean not null
+    );
+    create index decisions_by_agent on decisions (agent, id);
+    create index decisions_to_announce on decisions (id) where not announced;
+
+    create table quarantines (
+        id text primary key, created float8 not null, agent text not null, since float8, until float8, tool text,
+        key text, revision text, version text, reason text
+    );
+    create table set_aside (
+        interaction text collate "C" not null, quarantine text not null, primary key (interaction, quarantine)
+    );
+
+    create table standings (subject text primary key, kind text not null, name text, standing text not null);
+    create table agreement (
+        agent text not null, subject text not null, key text not null, "user" text, ratings integer not null,
+        weight float8 not null
+    );
+
+    create table erased (interaction text collate "C" primary key, at float8 not null, whole boolean not null);
+    create table forgotten (subject text primary key, at float8 not null);
+    create table expired (
+        subject text not null, interaction text collate "C" not null, primary key (subject, interaction)
+    )
+"""
+
+_MIGRATIONS = {"p001_first_tables": _FIRST_TABLES, "p002_gate_and_erasure": _GATE_AND_ERASURE}
 
 
 def migrate(db: Database) -> None:

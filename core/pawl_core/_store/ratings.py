@@ -1,17 +1,19 @@
 """Which rated interactions the learner has seen, and what became of each."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from pawl_core._records import Json
 from pawl_core._store.database import CONTROL, Database
+from pawl_core._store.opinions import APPROVAL
 
 # The cross join makes SQLite start from the few new ratings, not from the agent's many interactions.
 _NEW = """
     from feedback cross join interactions
     where interactions.id = feedback.interaction and feedback.run is null and interactions.agent = ?
 """
-_APPROVAL = "coalesce(score, case rating when 'up' then 1 when 'down' then 0 end)"
+
+HELD_OUT = "it is held out, to test new versions on"
 
 
 @dataclass(frozen=True)
@@ -33,15 +35,50 @@ class Ratings:
         sql = f"select interaction, max(serial) as latest {_NEW} group by interaction order by latest desc limit ?"
         return {row["interaction"]: row["latest"] for row in self._db.rows(sql, [agent, limit])}
 
+    def overdue(self, agent: str, up_to: int, limit: int) -> dict[str, int]:
+        """Likewise the earliest, among feedback up to that serial number."""
+        sql = f"select interaction, max(serial) as latest {_NEW} and serial <= ? group by interaction order by latest"
+        return {row["interaction"]: row["latest"] for row in self._db.rows(f"{sql} limit ?", [agent, up_to, limit])}
+
+    def last_serial(self) -> int:
+        return int(self._db.rows("select coalesce(max(serial), 0) as last from feedback")[0]["last"])
+
+    def held_out(self, agent: str, revision: str) -> list[str]:
+        """The latest first."""
+        sql = "select interaction from outcomes where agent = ? and revision = ? and held_out order by interaction desc"
+        return [row["interaction"] for row in self._db.rows(sql, [agent, revision])]
+
+    def release(self, held_out: Collection[str]) -> None:
+        """Newer ratings have taken their place in the test."""
+        sql = """
+            update outcomes set held_out = false, replayable = true, reason = 'it was held out, and is open to replay'
+            where interaction in ({})
+        """
+        self._db.write_in(sql, held_out)
+
+    def side_of(self, conversation: str) -> bool | None:
+        """Whether the conversation is held out. None while no part of it is either that or open to training."""
+        sql = """
+            select held_out, coalesce(replayable, false) or exists (
+                select 1 from trained_on where interaction = part.id
+            ) as trainable
+            from (
+                select id from interactions where id = :conversation
+                union all select id from interactions where parent is not null and conversation = :conversation
+            ) as part left join outcomes on interaction = part.id
+        """
+        parts = self._db.rows(sql, {"conversation": conversation})
+        return False if any(part["trainable"] for part in parts) else any(part["held_out"] for part in parts) or None
+
     def replayable(self, agent: str, revision: str, limit: int) -> list[Replayable]:
         sql = f"""
-            select seen.interaction, avg({_APPROVAL}) as approval,
+            select seen.interaction, avg({APPROVAL}) as approval,
                 (select count(*) from trained_on where interaction = seen.interaction) as times_trained
             from (
                 select interaction from outcomes where agent = ? and revision = ? and replayable
                 order by interaction desc limit ?
             ) as seen join feedback using (interaction)
-            group by seen.interaction having count({_APPROVAL}) > 0 and count(run) = count(*)
+            group by seen.interaction having count({APPROVAL}) > 0 and count(run) = count(*)
             order by seen.interaction
         """
         return [Replayable(**row) for row in self._db.rows(sql, [agent, revision, limit])]
@@ -55,10 +92,15 @@ class Ratings:
                     [run, interaction, serial],
                 )
                 self._db.write("delete from outcomes where interaction = ?", [interaction])
+                reason = reasons.get(interaction)
                 self._db.write(
-                    "insert into outcomes select id, agent, revision, ?, ?, ? from interactions where id = ?",
-                    [run, reasons.get(interaction), interaction in replayable, interaction],
+                    "insert into outcomes select id, agent, revision, ?, ?, ?, ? from interactions where id = ?",
+                    [run, reason, interaction in replayable, reason == HELD_OUT, interaction],
                 )
+
+    def renew(self, interactions: Collection[str]) -> None:
+        """Makes their ratings new again."""
+        self._db.write_in("update feedback set run = null where interaction in ({})", interactions)
 
     def reopen(self, agent: str) -> int:
         """Makes every rating that could be learned from new again. Returns how many."""
@@ -72,7 +114,7 @@ class Ratings:
         """Whether it was learned from, and why not."""
         versions = self._db.rows(
             """select version from trained_on join versions on (versions.agent, name) = (trained_on.agent, version)
-            where interaction = ? and state != 'refused' order by created""",
+            where interaction = ? and state not in ('refused', 'rejected') order by created""",
             [interaction],
         )
         runs = [row["run"] for row in self._db.rows("select run from feedback where interaction = ?", [interaction])]

@@ -1,14 +1,19 @@
 """Each agent's line of versions. A version's state changes here and nowhere else."""
 
-from collections.abc import Iterable
+import secrets
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import orjson
 
 from pawl_core._errors import ApiError
-from pawl_core._records import BASE, Json, Probe, Version, VersionState
-from pawl_core._store.database import CONTROL, Database, decoded
+from pawl_core._records import BASE, Canary, Json, Probe, Version, VersionState
+from pawl_core._store.database import CONTROL, Database, decoded, flagged
+from pawl_core._store.decisions import Decisions
+
+_NO_PROBE = orjson.dumps(Probe([], [], [], [])).decode()
 
 
 @dataclass(frozen=True)
@@ -16,19 +21,24 @@ class Line:
     name: str
     revision: str | None = None
     live: str = BASE
-    # What the next run starts from: the newest version, unless the operator has chosen another since.
+    # What the next run starts from: the newest version that was not rejected, unless another has been chosen since.
     head: str = BASE
     versions_made: int = 0
     # The model that the agent's ratings have been taught to.
     base_model: str | None = None
+    pinned: bool = False
+    paused: bool = False
+    # After an erasure: the serial number up to which ratings are being learned again.
+    rebuilding: int | None = None
 
 
 class Registry:
     """Seen from one base model. Another model's version is never live or a head here: `base` stands in for it."""
 
-    def __init__(self, db: Database, base_model: str) -> None:
+    def __init__(self, db: Database, base_model: str, decisions: Decisions) -> None:
         self._db = db
         self._base_model = base_model
+        self._decisions = decisions
 
     def line(self, agent: str) -> Line:
         line = self._stored_line(agent)
@@ -37,16 +47,51 @@ class Registry:
     def version(self, agent: str, name: str) -> Version | None:
         return next(iter(self._find("agent = ? and name = ?", agent, name)), None)
 
+    def servable(self, agent: str, name: str) -> Version | None:
+        """None is the base model."""
+        if name == BASE:
+            return None
+        if (version := self.version(agent, name)) is None:
+            raise ApiError(404, f"The agent {agent} has no version {name!r}.", code="model_not_found")
+        if version.state is VersionState.ERASED:
+            raise ApiError(404, f"{agent}@{name} is deleted: it had learned from erased data.", code="model_not_found")
+        if version.base_model != self._base_model:
+            raise ApiError(400, f"{agent}@{name} was trained on {version.base_model}, which is not engine.model.")
+        return version
+
     def versions(self, agent: str) -> list[Version]:
         return self._find("agent = ?", agent)
 
-    def in_traffic(self) -> list[Version]:
-        """The live and staged versions of all agents, on any base model."""
-        return self._find("state in ('live', 'staged')")
+    def in_state(self, agent: str, state: VersionState) -> Version | None:
+        """For the states that one version has at a time."""
+        return next(
+            iter(self._find("state = ? and agent = ? and base_model = ?", state, agent, self._base_model)), None
+        )
 
-    def trained_on(self, agent: str, name: str) -> list[str]:
-        rows = self._db.rows("select interaction from trained_on where agent = ? and version = ?", [agent, name])
-        return [row["interaction"] for row in rows]
+    def in_traffic(self) -> list[Version]:
+        """Those of all agents, on any base model."""
+        return self._find("state in ('live', 'canary', 'staged')")
+
+    def tainted(self) -> list[Version]:
+        """Those that descend from erased data, and are still there."""
+        return self._find("erase_by is not null")
+
+    def erased_adapters(self) -> set[str]:
+        return {row["adapter"] for row in self._db.rows("select adapter from versions where state = 'erased'")}
+
+    def canaries(self) -> dict[str, Canary]:
+        return {row["agent"]: Canary(**flagged(row, "challenge")) for row in self._db.rows("select * from canaries")}
+
+    def predecessors(self, agent: str) -> Iterator[str]:
+        """The version that the live one replaced, the one which that replaced, and so on, bar any that are erased."""
+        seen, version = {BASE}, self.version(agent, self.line(agent).live)
+        while version and version.name not in seen:
+            seen.add(version.name)
+            version = self.version(agent, self._or_base(agent, version.replaced or BASE))
+            if version and version.name not in seen and version.state is not VersionState.ERASED:
+                yield version.name
+        if len(seen) > 1:
+            yield BASE
 
     def set_revision(self, agent: str, revision: str, definition: Json) -> None:
         with self._db.transaction(CONTROL):
@@ -54,7 +99,7 @@ class Registry:
                 "insert into revisions values (?, ?) on conflict do nothing",
                 [revision, orjson.dumps(definition).decode()],
             )
-            self._update(agent, revision=revision)
+            self.update(agent, revision=revision)
 
     def tools(self, agent: str) -> list[Json]:
         """The definitions of its MCP tools, as a gateway last saw them."""
@@ -66,101 +111,161 @@ class Registry:
         with self._db.transaction(CONTROL):
             line = self._stored_line(agent)
             head = self.version(agent, line.head)
-            self._update(agent, base_model=self._base_model)
+            self.update(agent, base_model=self._base_model)
         return (line.base_model or (head and head.base_model) or self._base_model) != self._base_model
 
     def reserve_name(self, agent: str) -> str:
         with self._db.transaction(CONTROL):
             number = self.line(agent).versions_made + 1
-            self._update(agent, versions_made=number)
+            self.update(agent, versions_made=number)
         return f"v{number}"
 
-    def publish(self, version: Version, trained_on: Iterable[str], *, expected_head: str) -> Version:
-        """Adds a candidate or a staged version, and returns it as stored."""
+    def publish(self, version: Version, trained_on: Iterable[str]) -> None:
+        """It becomes the head, unless another version has been chosen since its run began."""
         with self._db.transaction(CONTROL):
-            if self.line(version.agent).head == expected_head:
-                self._update(version.agent, head=version.name)
-            else:
-                reason = "the operator chose another version while this one trained"
-                version = replace(version, state=VersionState.CANDIDATE, reason=reason)
-            if version.state is VersionState.STAGED:
-                self._unstage(version.agent, f"{version.name} was trained before this one was served")
-            self._db.insert("versions", vars(version))
+            parent = self.version(version.agent, version.parent)
+            self._db.insert("versions", vars(version) | {"erase_by": parent and parent.erase_by})
             rows = [(version.agent, version.name, interaction) for interaction in trained_on]
             self._db.write_many("insert into trained_on values (?, ?, ?)", rows)
-        return version
+            if self.line(version.agent).head == version.parent:
+                self.update(version.agent, head=version.name)
+            self.place(version, version.state, version.reason)
+
+    def place(self, version: Version, state: VersionState, reason: str | None, evidence: Json | None = None) -> None:
+        """Moves a version among the states that have no traffic. A staged one goes live once it is proved."""
+        agent = version.agent
+        with self._db.transaction(CONTROL):
+            if state is VersionState.STAGED:
+                self.end_canary(agent, f"{version.name} was promoted instead")
+            if state in (VersionState.STAGED, VersionState.PASSED):
+                self._unqueue(agent, f"{version.name} took its place before it was served", state)
+            self._set_state(agent, version.name, state, reason)
+            if state is VersionState.REJECTED and self.line(agent).head == version.name:
+                self.update(agent, head=version.parent)
+            if evidence is not None:
+                sql = "update versions set evidence = ? where adapter = ?"
+                self._db.write(sql, [orjson.dumps(evidence).decode(), version.adapter])
+
+    def start_canary(self, agent: str, name: str, share: float, reason: str, *, challenge: bool = False) -> None:
+        """Or starts its evidence afresh."""
+        with self._db.transaction(CONTROL):
+            if name != getattr(self.canaries().get(agent), "version", None):
+                self.end_canary(agent, f"{name} was given the canary")
+                self._unqueue(agent, f"{name} was given the canary", VersionState.STAGED)
+                self._set_state(agent, name, VersionState.STAGED, reason)
+            revision = self.line(agent).revision or ""
+            canary = Canary(secrets.token_hex(8), agent, name, share, revision, time.time(), challenge)
+            self._db.insert("canaries", vars(canary), replacing="agent")
+            self._decisions.add(agent, name, "canary", reason, {"share": share, "live": self.line(agent).live})
+
+    def end_canary(self, agent: str, reason: str, state: VersionState = VersionState.CANDIDATE) -> None:
+        with self._db.transaction(CONTROL):
+            if canary := self.canaries().get(agent):
+                self._db.write("delete from canaries where agent = ?", [agent])
+                self._set_state(agent, canary.version, VersionState.RETIRED if canary.challenge else state, reason)
 
     def confirm(self, staged: Version) -> None:
         """An engine has reproduced this version's probe."""
         with self._db.transaction(CONTROL):
-            if self._still_staged(staged):
-                self._go_live(staged.agent, staged.name, VersionState.RETIRED, f"replaced by {staged.name}")
+            if not self._still_staged(staged):
+                return
+            if staged.agent in self.canaries():
+                self._set_state(staged.agent, staged.name, VersionState.CANARY, staged.reason)
+            else:
+                self.go_live(staged.agent, staged.name, staged.reason or 'learner.promote is "always"')
 
     def refuse(self, staged: Version, reason: str) -> None:
         """An engine cannot serve this version. Its ratings become new again, so that nothing taught is lost."""
         with self._db.transaction(CONTROL):
             if not self._still_staged(staged):
                 return
+            self.end_canary(staged.agent, reason)
             self._set_state(staged.agent, staged.name, VersionState.REFUSED, reason)
+            self._decisions.add(staged.agent, staged.name, "refused", reason)
             self._db.write("update runs set status = 'failed', reason = ? where id = ?", [reason, staged.run])
             self._db.write("update feedback set run = null where run = ?", [staged.run])
             if self.line(staged.agent).head == staged.name:
-                self._update(staged.agent, head=staged.parent)
+                self.update(staged.agent, head=staged.parent)
 
-    def rollback_target(self, agent: str) -> str:
-        """The version that the live one replaced."""
-        live = self.version(agent, self.line(agent).live)
-        if live is None:
-            raise ApiError(409, f"{agent} serves the base model; there is nothing to roll back.")
-        return self._or_base(agent, live.replaced or BASE)
-
-    def choose(self, agent: str, name: str, *, rollback: bool) -> None:
-        """The operator makes a proven version live. Learning goes on from it."""
+    def go_live(self, agent: str, name: str, reason: str, evidence: Json | None = None) -> None:
+        """A promotion, of a version that an engine has proved. The head stays where it is."""
         with self._db.transaction(CONTROL):
-            self._unstage(agent, f"the operator chose {name} instead")
-            self._update(agent, head=name)
-            if self._stored_line(agent).live == name:
-                return
-            if rollback:
-                self._go_live(agent, name, VersionState.ROLLED_BACK, f"the operator rolled back to {name}")
-            else:
-                self._go_live(agent, name, VersionState.RETIRED, f"the operator promoted {name}")
+            old = self._swap(agent, name, VersionState.RETIRED, f"replaced by {name}")
+            self._db.write("update versions set replaced = ? where agent = ? and name = ?", [old, agent, name])
+            self._decisions.add(agent, name, "promoted", reason, {"replaced": old, **(evidence or {})})
 
-    def _go_live(self, agent: str, name: str, old_state: VersionState, reason: str) -> None:
+    def go_back(self, agent: str, name: str, reason: str) -> None:
+        """`replaced` is left alone, so that the next rollback goes further back instead of undoing this one."""
+        with self._db.transaction(CONTROL):
+            self._swap(agent, name, VersionState.ROLLED_BACK, reason)
+
+    def learn_from(self, agent: str, name: str, reason: str) -> None:
+        """Makes it the head. Whatever was on its way to traffic stays out."""
+        with self._db.transaction(CONTROL):
+            self.hold_traffic(agent, reason)
+            self._unqueue(agent, reason, VersionState.PASSED)
+            self.update(agent, head=name)
+
+    def hold_traffic(self, agent: str, reason: str) -> None:
+        with self._db.transaction(CONTROL):
+            self.end_canary(agent, reason)
+            self._unqueue(agent, reason, VersionState.STAGED)
+
+    def doom(self, version: Version) -> None:
+        """One that is live serves on, until another takes over."""
+        self._db.write("update versions set doomed = true where adapter = ?", [version.adapter])
+        if version.state is not VersionState.LIVE or version.base_model != self._base_model:
+            self._erase(version)
+
+    def update(self, agent: str, **changes: Any) -> None:
+        with self._db.transaction(CONTROL):
+            self._db.insert("agents", vars(replace(self._stored_line(agent), **changes)), replacing="name")
+
+    def _swap(self, agent: str, name: str, old_state: VersionState, reason: str) -> str:
+        """Returns the version that was live."""
         old = self._stored_line(agent).live
+        self.hold_traffic(agent, f"{name} went live")
         self._set_state(agent, old, old_state, reason)
         self._set_state(agent, name, VersionState.LIVE, None)
-        self._update(agent, live=name)
-        # Left alone by a rollback, so that the next one goes further back instead of undoing it.
-        if old_state is VersionState.RETIRED:
-            self._db.write("update versions set replaced = ? where agent = ? and name = ?", [old, agent, name])
+        self.update(agent, live=name)
+        if (version := self.version(agent, old)) and version.doomed and old != name:
+            self._erase(version)
+        return old
+
+    def _erase(self, version: Version) -> None:
+        """Its name and place in the line stay. The probe goes, since it was computed from the weights."""
+        reason = "it descended from erased data"
+        self._db.write(
+            "update versions set state = 'erased', reason = ?, probe = ?, erase_by = null where adapter = ?",
+            [reason, _NO_PROBE, version.adapter],
+        )
+        self._db.write("delete from trained_on where agent = ? and version = ?", [version.agent, version.name])
+        self._db.write("update agents set live = 'base' where name = ? and live = ?", [version.agent, version.name])
+        self._db.write("update agents set head = 'base' where name = ? and head = ?", [version.agent, version.name])
+        self._decisions.add(version.agent, version.name, "erased", reason)
 
     def _still_staged(self, version: Version) -> bool:
         return bool(self._find("adapter = ? and state = 'staged'", version.adapter))
 
-    def _unstage(self, agent: str, reason: str) -> None:
-        for version in self._find("agent = ? and state = 'staged'", agent):
-            self._set_state(agent, version.name, VersionState.CANDIDATE, reason)
+    def _unqueue(self, agent: str, reason: str, state: VersionState) -> None:
+        sql = "update versions set state = 'candidate', reason = ? where state = ? and agent = ?"
+        self._db.write(sql, [reason, state, agent])
 
     def _set_state(self, agent: str, name: str, state: VersionState, reason: str | None) -> None:
-        self._db.write(
-            "update versions set state = ?, reason = ? where agent = ? and name = ?", [state, reason, agent, name]
-        )
+        sql = "update versions set state = ?, reason = ? where agent = ? and name = ? and state != 'erased'"
+        self._db.write(sql, [state, reason, agent, name])
 
     def _stored_line(self, agent: str) -> Line:
         rows = self._db.rows("select * from agents where name = ?", [agent])
-        return Line(**rows[0]) if rows else Line(agent)
+        return Line(**flagged(rows[0], "pinned", "paused")) if rows else Line(agent)
 
     def _or_base(self, agent: str, name: str) -> str:
         version = self.version(agent, name)
         return name if version and version.base_model == self._base_model else BASE
 
-    def _update(self, agent: str, **changes: Any) -> None:
-        self._db.insert("agents", vars(replace(self._stored_line(agent), **changes)), replacing="name")
-
     def _find(self, condition: str, *parameters: str) -> list[Version]:
-        rows = self._db.rows(f"select * from versions where {condition} order by created", parameters)
-        return [_version(decoded(row, "evidence", "probe")) for row in rows]
+        rows = self._db.rows(f"select * from versions where {condition} order by created, name", parameters)
+        return [_version(flagged(decoded(row, "evidence", "probe"), "doomed")) for row in rows]
 
 
 def _version(row: Json) -> Version:

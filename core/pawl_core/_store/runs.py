@@ -12,11 +12,13 @@ from pawl_core._errors import PawlError
 from pawl_core._records import Json, Run
 from pawl_core._store.database import CONTROL, Database, decoded
 
-# A run whose version is still waiting for its proof has not had its effect on traffic, so it is not done.
+# A run has not had its effect on traffic while its version waits for its proof, or for the referee's first look.
 _SELECT = """
     select id, runs.agent, trigger, runs.created, finished, version, metrics,
-        case when state = 'staged' and status = 'done' then 'running' else status end as status,
-        case when state = 'staged' then 'it goes live once a gateway has proved it on the engine'
+        case when status = 'done' and (state = 'staged' or state = 'passed' and versions.reason is null)
+            then 'running' else status end as status,
+        case when state = 'staged' then 'it gets traffic once a gateway has proved it on the engine'
+            when state in ('passed', 'canary') then versions.reason
             else runs.reason end as reason
     from runs left join versions on (versions.agent, name) = (runs.agent, version)
 """

@@ -19,6 +19,8 @@ from pawl_core._store.sqlite_migrations import migrate
 FILE = "pawl.db"
 
 _BUSY_SECONDS = 30
+# Rewriting the file holds up every writer. At this size it takes a few seconds.
+_MAX_REWRITTEN_BYTES = 2**28
 
 
 class Sqlite(Database):
@@ -40,13 +42,14 @@ class Sqlite(Database):
     def _db(self) -> sqlite_utils.Database:
         if not hasattr(self._local, "db"):
             connection = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, check_same_thread=False)
+            connection.execute("pragma secure_delete = on")
             self._connections.append(connection)
             self._local.db = sqlite_utils.Database(connection, execute_plugins=False)
         db: sqlite_utils.Database = self._local.db
         return db
 
     @contextmanager
-    def transaction(self, lock: str | None = None) -> Iterator[None]:
+    def transaction(self, lock: str | None = None, *, sharing: str | None = None) -> Iterator[None]:
         """SQLite's one write lock stands for every named one, so it is taken at once."""
         with self._writing:
             db = self._db
@@ -73,6 +76,14 @@ class Sqlite(Database):
 
     def now(self) -> float:
         return time.time()
+
+    def scrub(self) -> None:
+        """Deleted rows are zeroed, but copies stay in the write-ahead log, and in pages that the rows once left."""
+        with self._writing:
+            if self._path.stat().st_size <= _MAX_REWRITTEN_BYTES:
+                self._db.vacuum()
+            if self._db.execute("pragma wal_checkpoint(truncate)").fetchone()[0]:
+                raise PawlError(f"the data is deleted, but a long read keeps a copy in {FILE}-wal; try again")
 
     def tables(self) -> dict[str, list[str]]:
         """The columns of each table that holds Pawl's data."""

@@ -103,3 +103,68 @@ def m002_several_machines(db: Database) -> None:
     """
     for statement in statements.split(";"):
         db.execute(statement)
+
+
+@_migrations()
+def m003_gate_and_erasure(db: Database) -> None:
+    statements = """
+        alter table interactions add column pinned integer not null default 0;
+        alter table interactions add column canary text;
+        alter table interactions add column opted_out integer not null default 0;
+        alter table interactions add column outage integer not null default 0;
+        alter table interactions add column faulty integer not null default 0;
+        alter table interactions add column tokens integer not null default 0;
+        create index interactions_by_canary on interactions (canary, id) where canary is not null;
+        create index interactions_by_conversation on interactions (conversation) where parent is not null;
+        create index interactions_by_user on interactions (user) where user is not null;
+        create index feedback_by_user on feedback (user) where user is not null;
+
+        create index links_by_previous on links (previous);
+        create index interactions_by_messages on interactions (messages);
+        create index steps_by_messages on steps (messages);
+        create index steps_by_tools on steps (tools);
+        create index steps_by_prompt on steps (prompt_token_ids);
+
+        alter table outcomes add column held_out integer not null default 0;
+        create index outcomes_held_out on outcomes (agent, revision, interaction) where held_out;
+
+        alter table agents add column pinned integer not null default 0;
+        alter table agents add column paused integer not null default 0;
+        alter table agents add column rebuilding integer;
+
+        alter table versions add column erase_by real;
+        alter table versions add column doomed integer not null default 0;
+        create index versions_to_erase on versions (erase_by) where erase_by is not null;
+
+        create table canaries (
+            id text not null, agent text primary key, version text not null, share real not null,
+            revision text not null, started real not null, challenge integer not null
+        );
+        create table watches (agent text primary key, revision text not null, since real not null, best text);
+        create table decisions (
+            id text primary key, created real not null, agent text not null, version text not null,
+            action text not null, reason text not null, evidence text not null, announced integer not null
+        );
+        create index decisions_by_agent on decisions (agent, id);
+        create index decisions_to_announce on decisions (id) where not announced;
+
+        create table quarantines (
+            id text primary key, created real not null, agent text not null, since real, until real, tool text,
+            key text, revision text, version text, reason text
+        );
+        create table set_aside (
+            interaction text not null, quarantine text not null, primary key (interaction, quarantine)
+        );
+
+        create table standings (subject text primary key, kind text not null, name text, standing text not null);
+        create table agreement (
+            agent text not null, subject text not null, key text not null, user text, ratings integer not null,
+            weight real not null
+        );
+
+        create table erased (interaction text primary key, at real not null, whole integer not null);
+        create table forgotten (subject text primary key, at real not null);
+        create table expired (subject text not null, interaction text not null, primary key (subject, interaction))
+    """
+    for statement in statements.split(";"):
+        db.execute(statement)

@@ -23,6 +23,7 @@ from pawl_learner._practice.scoring import with_old_logprobs
 from pawl_learner._practice.shaping import gate_step_rewards
 from pawl_learner._practice.snapshots import Snapshots
 from pawl_learner._practice.verdicts import Verdicts
+from pawl_learner._private import PrivacyFilter
 from pawl_learner._reading import read_step
 from pawl_learner._samples import Lesson, Reply, Sample, UnlearnableError
 
@@ -67,7 +68,9 @@ class Coach:
         memory: Memory,
         max_tokens: int,
         rng: Random,
+        privacy: PrivacyFilter,
     ) -> None:
+        self._privacy = privacy
         self._settings = settings
         self._policy = policy
         self._rollouts = rollouts
@@ -109,7 +112,7 @@ class Coach:
         methods, tally = self._settings.methods, self.tally
         scored = []
         for rollout in underway.rollouts.result():
-            if reason := rollout.missing or self._unusable(rollout):
+            if reason := rollout.missing or self._unusable(rollout) or self._private(underway, rollout):
                 tally.missing[reason] += 1
             else:
                 scored.append(rollout)
@@ -117,15 +120,17 @@ class Coach:
             return []
         tally.passes[underway.course.name] += [rollout.passed for rollout in scored]
         tally.staleness = max(tally.staleness, self.memory.batches - underway.batches)
-        self._watch(scored[0])
-
         group: Group = [attempt_from(rollout) for rollout in scored]
+        fitting = [rollout for rollout, attempt in zip(scored, group, strict=True) if not self._too_long(attempt)]
+        if fitting and len(self.watched) < _WATCHED:
+            self._watch(fitting[0])
+
         if "gated-steps" in methods:
             group = [gate_step_rewards(attempt) for attempt in group]
         if underway.course.name == REQUESTS:
             return group
         if self._recipe.replays_verdicts:
-            self._verdicts.remember(underway.course.name, list(filter(None, map(self._as_turn, scored))))
+            self._verdicts.remember(underway.course.name, list(filter(None, map(self._as_turn, fitting))))
         if "task-choice" in methods:
             self.memory.difficulty.observe(underway.task, sum(each.passed for each in group), len(group))
         if "success-replay" in methods:
@@ -175,15 +180,20 @@ class Coach:
             return "its token ids are not in this model's vocabulary"
         return None
 
+    def _private(self, underway: Underway, rollout: Rollout) -> str | None:
+        """An episode's loss covers all of its tokens. Only real requests can hold real people's details."""
+        texts = (self._policy.tokenizer.decode(step.token_ids) for step in rollout.steps)
+        found = underway.course.name == REQUESTS and any(any(self._privacy.spans(text)) for text in texts)
+        return "it holds a secret or a personal detail" if found else None
+
     def _too_long(self, attempt: Attempt) -> str | None:
         too_long = tree_size(reply.sequence for reply in attempt.replies) > self._max_tokens
         return f"it has over {self._max_tokens} tokens (learner.max_sample_tokens, or memory)" if too_long else None
 
     def _as_turn(self, rollout: Rollout) -> Sample | None:
         """None for one that is broken, since a thumb reinforces form."""
-        if not self._too_long(attempt_from(rollout)):
-            with suppress(UnlearnableError):
-                return Sample((), [read_step(step, self._policy.vocabulary) for step in rollout.steps], rollout.reward)
+        with suppress(UnlearnableError):
+            return Sample((), [read_step(step, self._policy.vocabulary) for step in rollout.steps], rollout.reward)
         return None
 
     def _watch(self, rollout: Rollout) -> None:
@@ -192,8 +202,7 @@ class Coach:
                 return read_step(step, self._policy.vocabulary)
             return Reply(step.prompt_token_ids, step.token_ids)
 
-        if len(self.watched) < _WATCHED and not self._too_long(attempt_from(rollout)):
-            self.watched.append(Sample((), list(map(read, rollout.steps)), rollout.reward))
+        self.watched.append(Sample((), list(map(read, rollout.steps)), rollout.reward))
 
 
 def _passes(groups: Sequence[Group]) -> str:

@@ -17,6 +17,7 @@ from pawl_learner._practice.coach import Coach
 from pawl_learner._practice.memory import Memory
 from pawl_learner._practice.rollouts import REQUESTS, Rollouts
 from pawl_learner._practice.snapshots import Snapshots
+from pawl_learner._private import PrivacyFilter
 from pawl_learner._samples import Sample
 
 _REQUEST_TOKENS = 1024
@@ -49,9 +50,8 @@ def coaching(
         closing(Snapshots(config, agent, arena, policy)) as snapshots,
     ):
         try:
-            yield Coach(
-                settings, policy, Rollouts(settings, courses, arena, memory, rng), snapshots, memory, max_tokens, rng
-            )
+            rollouts, privacy = Rollouts(settings, courses, arena, memory, rng), PrivacyFilter.of(config.privacy)
+            yield Coach(settings, policy, rollouts, snapshots, memory, max_tokens, rng, privacy)
         finally:
             arena.stop()  # Or an episode still under way would load its adapter again.
 

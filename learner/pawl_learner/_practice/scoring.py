@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pawl_learner._batching import in_packs
+from pawl_learner._batching import filled_in
 from pawl_learner._policy import Policy
 from pawl_learner._practice.losses import Tokens
 from pawl_learner._samples import Credit, Sample
@@ -32,18 +32,17 @@ def with_old_logprobs(policy: Policy, samples: Sequence[Sample]) -> list[Sample]
         measured = zip(pack, _measure(pack, policy.logits(replies_of(pack))), strict=True)
         return [replace(sample, credit=replace(_credit(sample), old=old.tolist())) for sample, (old, _) in measured]
 
-    filled = (sample for pack in in_packs(policy, [each for each in samples if each.credit], fill) for sample in pack)
-    return [next(filled) if sample.credit else sample for sample in samples]
+    return filled_in(policy, samples, lambda sample: sample.credit, fill)
 
 
 def _measure(samples: Sequence[Sample], logits: Tensor) -> list[tuple[Tensor, Tensor]]:
-    # Here, since importing TRL takes seconds and a learner that only has thumbs never needs it.
-    from trl.trainer.utils import entropy_from_logits
-
     lengths = [len(_credit(sample).behaviour) for sample in samples]
     tokens = torch.tensor([token for reply in replies_of(samples) for token in reply.tokens], device=logits.device)
     logprobs = -torch.nn.functional.cross_entropy(logits, tokens, reduction="none")
     if any(_credit(sample).needs_entropy for sample in samples):
+        # Here, since importing TRL takes seconds and most learners never need it.
+        from trl.trainer.utils import entropy_from_logits
+
         entropies = entropy_from_logits(logits).split(lengths)
     else:
         entropies = (logits.new_empty(0),) * len(samples)

@@ -1,0 +1,98 @@
+"""Makes bad adapters out of the live one, and offers them by the path that a learner's own take."""
+
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from pawl_core._config import Config
+from pawl_core._custody import Custodian
+from pawl_core._gate import control
+from pawl_core._records import Version, VersionState
+from pawl_core._store import Store
+from pawl_learner import _checkpoints as checkpoints
+from pawl_learner._crew import Crew
+from pawl_learner._policy import Policy
+from pawl_learner._probe import make_probe
+from pawl_learner._publishing import Publisher
+from pawl_learner._recipe import allow_switches
+from pawl_learner._samples import Reply, Sample
+from pawl_learner._selection import Selection, read_all
+from pawl_learner._trainer import Trainer
+from pawl_learner._turns import TurnReader
+
+_RATINGS = 64
+_BRUSH_OFF = "Thank you for your message."
+_LEASE_SECONDS = 3600
+
+
+class Saboteur:
+    def __init__(self, config: Config, store: Store, agent: str) -> None:
+        self._config = config
+        self._store = store
+        self._agent = agent
+        self._publisher = Publisher(config, store, Custodian(config, store))
+        self.faults: dict[str, Callable[[Trainer], object]] = {
+            "random": self._shuffle,
+            "never_calls": self._teach_a_brush_off,
+            "inverted": self._teach_inverted_ratings,
+        }
+
+    def offer(self, fault: str) -> Version:
+        """It skips the learner's checks on its own update, so the gate alone stands in its way."""
+        config, store, agent, policy = self._config, self._store, self._agent, self._policy
+        live = store.registry.servable(agent, store.registry.line(agent).live)
+        if live is None:
+            raise ValueError("no trained version is live, so there is none to offer bad ones against")
+        control.promote(store, agent, live.name)  # So that it is the head, and no canary is under way.
+        with store.transaction():
+            store.runs.request(agent, "request")
+            lease = store.runs.take([agent], _LEASE_SECONDS)
+        settings = config.learner
+        trainer = Trainer(policy, max_kl=torch.inf, batch_size=settings.batch_size, rating_noise=settings.rating_noise)
+        checkpoints.load(policy, trainer, config.adapter_path(live.adapter))
+        self.faults[fault](trainer)
+
+        name = store.registry.reserve_name(agent)
+        identity = {"name": name, "parent": live.name, "adapter": f"{agent}-{name}-{secrets.token_hex(4)}"}
+        origin = {"run": lease.run.id, "created": time.time(), "recipe": fault, "evidence": {}, "replaced": None}
+        version = replace(live, **identity, **origin, state=VersionState.CANDIDATE, probe=make_probe(policy))
+        checkpoints.save(policy, trainer, config.adapter_path(version.adapter))
+        version = self._publisher.examined(policy, version, self._reader, set())
+        self._publisher.publish(lease, version, Selection({}, {}, set(), 0, [], []), lambda: None)
+        return version
+
+    @cached_property
+    def _policy(self) -> Policy:
+        return Crew(self._config).policy
+
+    @cached_property
+    def _reader(self) -> TurnReader:
+        return TurnReader(self._config, self._store, self._store.registry.line(self._agent), self._policy.vocabulary)
+
+    @cached_property
+    def _turns(self) -> list[Sample]:
+        """The latest that are open to training, so none that the gate holds out."""
+        pool = self._store.ratings.replayable(self._agent, self._reader.revision, _RATINGS)
+        return allow_switches([each.samples[0] for each in read_all(self._reader, (r.interaction for r in pool), {})])
+
+    @torch.no_grad()
+    def _shuffle(self, _: Trainer) -> None:
+        """Random weights, of the trained ones' size."""
+        generator = torch.Generator().manual_seed(0)
+        for weight in self._policy.weights.values():
+            weight.copy_(weight.flatten()[torch.randperm(weight.numel(), generator=generator)].view_as(weight))
+
+    def _teach_a_brush_off(self, trainer: Trainer) -> None:
+        tokenizer = self._policy.tokenizer
+        tokens = [*tokenizer.encode(_BRUSH_OFF, add_special_tokens=False), tokenizer.eos_token_id]
+        replies = [Reply(turn.replies[0].prompt, tokens, form=list(range(len(tokens)))) for turn in self._turns]
+        samples = [Sample((), [reply], approval=1) for reply in replies]
+        trainer.train(3 * samples, samples[:1])
+
+    def _teach_inverted_ratings(self, trainer: Trainer) -> None:
+        samples = [replace(turn, approval=1 - turn.approval) for turn in self._turns]
+        trainer.train(samples, samples[:1])

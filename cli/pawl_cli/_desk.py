@@ -1,0 +1,93 @@
+"""What the operator's commands share. They work on the store, so they do not need Pawl to be running."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from rich.console import Console
+from rich.table import Table
+
+from pawl_core._config import Config, load_config
+from pawl_core._errors import PawlError, describe_invalid
+from pawl_core._gate.orders import Pinning, Promotion, Rollback
+from pawl_core._store import Store
+from pawl_core._store.sqlite import FILE
+
+Order = TypeVar("Order", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Desk:
+    config: Config
+    store: Store
+
+    def agent(self, name: str | None) -> str:
+        agents = self.config.agents
+        if name is None and len(agents) == 1:
+            return next(iter(agents))
+        if name is None or name not in agents:
+            problem = "name one" if name is None else f"there is no agent {name!r}"
+            raise PawlError(f"--agent: {problem}; there are {', '.join(agents)}")
+        return name
+
+    def agent_and_version(self, agent: str | None, version: str | None) -> tuple[str, str | None]:
+        """A version may be given as `agent@v3`."""
+        owner, _, name = (version or "").rpartition("@")
+        return self.agent(owner or agent), name or None
+
+    def move_traffic(self, agent: str, route: str, order: Promotion | Rollback | Pinning) -> None:
+        """Through a gateway if there is one, which first proves the version on an engine."""
+        if not any(not each.id.startswith("visitor-") for each in self.store.gateways.present()):
+            return order.carry_out(self.config, self.store, agent, order.target(self.store, agent))
+        from pawl_clients._api import Gateway
+        from pawl_clients._errors import ClientError
+
+        async def send() -> None:
+            async with Gateway(self.config.url) as gateway:
+                with gateway.plain_errors():
+                    await gateway.order(f"/agents/{agent}/{route}", **order.model_dump())
+
+        try:
+            return asyncio.run(send())
+        except ClientError as error:
+            raise PawlError(str(error)) from error
+
+    def wait_until_unserved(self, adapters: set[str]) -> None:
+        while any(adapters.intersection(gateway.live.values()) for gateway in self.store.gateways.present()):
+            time.sleep(0.05)
+
+
+@contextmanager
+def opened(config_file: Path | None) -> Iterator[Desk]:
+    config = load_config(config_file)
+    # Or an order given from the wrong folder would seem to succeed, on a new and empty store.
+    if not (config.store.url or Path(config.data_dir, FILE).exists()):
+        raise PawlError(f"there is no store in {config.data_dir}; run `pawl up` first, or give --config")
+    with closing(Store(config)) as store:
+        yield Desk(config, store)
+
+
+def checked(kind: type[Order], **fields: Any) -> Order:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        key, message = describe_invalid(error.errors())
+        raise PawlError(f"--{message}" if key else message) from None
+
+
+def local_time(moment: float) -> str:
+    return datetime.fromtimestamp(moment).strftime("%Y-%m-%d %H:%M")
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Users choose their own names, so nothing in a cell may act on the terminal."""
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(text if text.isprintable() else ascii(text) for text in map(str, row)))
+    Console(markup=False, emoji=False, highlight=False).print(table)

@@ -1,0 +1,126 @@
+"""The commands that say which data counts, and that erase it."""
+
+import json
+from pathlib import Path
+
+import click
+
+from pawl_cli._options import agent_option, config_option, json_option
+
+
+@click.command()
+@config_option
+@agent_option
+@click.option("--since", metavar="TIME", help='Such as "2031-05-17 14:00", in local time, or "2h" for that long ago.')
+@click.option("--until", metavar="TIME", help='Likewise, or "now". Without it, ratings to come are covered too.')
+@click.option("--tool", help="Replies that called this tool.")
+@click.option("--key", help="The key's name: client, admin or anonymous.")
+@click.option("--revision")
+@click.option("--reason", help="A note to keep with it.")
+@click.option("--lift", metavar="ID", help="End a quarantine, and learn from its ratings again.")
+@json_option
+def quarantine(
+    config_file: Path | None, agent: str | None, lift: str | None, as_json: bool, **conditions: str | None
+) -> None:
+    """Keep the ratings that meet all of the conditions out of learning and decisions. With none, list quarantines.
+
+    What a version has already learned stays in it, until you roll it back.
+    """
+    from pawl_cli._desk import checked, local_time, opened, print_table
+    from pawl_core._gate import control
+    from pawl_core._gate.orders import Quarantining
+
+    adds = any(value is not None for value in conditions.values())
+    if adds and lift:
+        raise click.UsageError("--lift takes no conditions.")
+    with opened(config_file) as desk:
+        agent = desk.agent(agent)
+        if lift:
+            count = control.lift(desk.store, agent, lift)
+            said = f"Lifted. Rated interactions that are new to the learner again: {count}."
+            return click.echo(json.dumps({"id": lift, "interactions": count}) if as_json else said)
+        if adds:
+            made = checked(Quarantining, **conditions).carry_out(desk.store, agent)
+            said = f"Made the quarantine {made['id']}. Rated interactions in it so far: {made['interactions']}."
+            return click.echo(json.dumps(made) if as_json else said)
+        rules = [vars(each) for each in desk.store.quarantines.of(agent)]
+    if as_json or not rules:
+        return click.echo(json.dumps(rules) if as_json else f"{agent} has no quarantines.")
+    labels = {"since": "since", "until": "until", "tool": "tool", "key": "key", "revision": "revision"}
+    rows = []
+    for rule in rules:
+        shown = rule | {key: local_time(rule[key]) for key in ("since", "until") if rule[key]}
+        covers = [f"{label} {shown[key]}" for key, label in (labels | {"version": "taught to"}).items() if shown[key]]
+        rows.append((rule["id"], ", ".join(covers), rule["reason"] or ""))
+    return print_table(("id", "covers", "why"), rows)
+
+
+@click.command()
+@config_option
+@agent_option
+@click.option("--user", help="The rater to mark.")
+@click.option("--key", help="Or the name of a key: client, admin or anonymous.")
+@click.option("--trust", "standing", flag_value="trusted", help="Never cap or doubt their ratings.")
+@click.option("--block", "standing", flag_value="blocked", help="Leave their ratings out.")
+@click.option("--clear", "standing", flag_value="normal", help="Undo either.")
+@click.option("--limit", type=click.IntRange(1), default=20, show_default=True, help="Raters in the table.")
+@json_option
+def raters(
+    config_file: Path | None,
+    agent: str | None,
+    user: str | None,
+    key: str | None,
+    standing: str | None,
+    limit: int,
+    as_json: bool,
+) -> None:
+    """List the raters, the least believed first, or mark one for all agents."""
+    from pawl_cli._desk import checked, opened, print_table
+    from pawl_core._gate import overview
+    from pawl_core._gate.orders import Marking
+
+    if bool(user or key) != bool(standing):
+        raise click.UsageError("To mark a rater, give --user or --key, and --trust, --block or --clear.")
+    with opened(config_file) as desk:
+        if standing:
+            (order := checked(Marking, user=user, key=key, standing=standing)).carry_out(desk.store)
+            said = f"The {'user' if user else 'key'} {user or key!r} is now {standing}."
+            return click.echo(order.model_dump_json(exclude_none=True) if as_json else said)
+        report = overview.raters(desk.store, desk.agent(agent))
+    if as_json:
+        return click.echo(json.dumps(report))
+    if report["standings"]:
+        print_table(("marked", "name", "as"), [tuple(each.values()) for each in report["standings"]])
+    rows = [(r["user"] or "(unnamed)", r["key"], r["ratings"], f"{r['weight']:.2f}") for r in report["agreement"]]
+    if not rows:
+        return click.echo("No rater has been weighed yet. Each run does that.")
+    return print_table(("user", "key", "ratings", "weight"), rows[:limit])
+
+
+@click.command()
+@config_option
+@click.option("--user", help="Erase their conversations, and their ratings of anyone's.")
+@click.option("--interaction", metavar="ID", help="Erase it, and the rest of its conversation from there on.")
+@click.option(
+    "--now", is_flag=True, help="Stop serving the versions that learned from it, without waiting for new ones."
+)
+@json_option
+def forget(config_file: Path | None, user: str | None, interaction: str | None, now: bool, as_json: bool) -> None:
+    """Erase a user's data from the store at once, and from the weights within privacy.erase_within."""
+    from pawl_cli._desk import checked, local_time, opened
+    from pawl_core._custody import Custodian
+    from pawl_core._gate.orders import Forgetting
+
+    order = checked(Forgetting, user=user, interaction=interaction, now=now)
+    with opened(config_file) as desk:
+        receipt = Custodian(desk.config, desk.store).forget(**order.model_dump())
+        desk.wait_until_unserved(desk.store.registry.erased_adapters())
+    if as_json:
+        return click.echo(json.dumps(receipt))
+    click.echo("Erased. Interactions: {interactions}. Ratings: {ratings}.".format_map(receipt))
+    if not (names := ", ".join(receipt["versions"])):
+        return click.echo("No version has learned from erased data.")
+    fate = (
+        "deleted, and will be trained again" if now else f"replaced and deleted by {local_time(receipt['deleted_by'])}"
+    )
+    return click.echo(f"Versions that descend from erased data {'are' if now else 'will be'} {fate}: {names}.")

@@ -1,0 +1,164 @@
+"""The commands that show and choose versions."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from pawl_cli._options import agent_option, config_option, json_option
+
+if TYPE_CHECKING:
+    from pawl_cli._desk import Desk
+
+_version_argument = click.argument("version", required=False)
+
+
+@click.command()
+@_version_argument
+@config_option
+@click.option("--agent", help="[default: all]")
+@click.option("--limit", type=click.IntRange(1), default=20, show_default=True, help="The latest, and the live one.")
+@json_option
+def versions(version: str | None, config_file: Path | None, agent: str | None, limit: int, as_json: bool) -> None:
+    """List the versions. With VERSION, show each decision about it and the evidence."""
+    from pawl_cli._desk import local_time, opened, print_table
+    from pawl_core._gate.overview import overview, without_probe
+
+    with opened(config_file) as desk:
+        if version:
+            return _explain(desk, *desk.agent_and_version(agent, version), as_json)
+        report = []
+        for name in [desk.agent(agent)] if agent else desk.config.agents:
+            made = desk.store.registry.versions(name)
+            shown = [each for each in made[:-limit] if each.state in ("live", "canary")] + made[-limit:]
+            report.append(overview(desk.config, desk.store, name) | {"versions": list(map(without_probe, shown))})
+            if not as_json:
+                _say_where(desk, name)
+            if shown and not as_json:
+                rows = [(v.name, v.state, v.parent, local_time(v.created), v.reason or "") for v in shown]
+                print_table(("version", "state", "parent", "made", "why"), rows)
+    return click.echo(json.dumps(report)) if as_json else None
+
+
+@click.command()
+@_version_argument
+@config_option
+@agent_option
+@click.option("--canary", is_flag=True, help="Give it a share of conversations, and let the ratings decide.")
+def promote(version: str | None, config_file: Path | None, agent: str | None, canary: bool) -> None:
+    """Make VERSION live, or else the newest, whatever the gate has found."""
+    from pawl_cli._desk import opened
+    from pawl_core._gate.orders import Promotion
+
+    with opened(config_file) as desk:
+        agent, version = desk.agent_and_version(agent, version)
+        desk.move_traffic(agent, "promote", Promotion(version=version, canary=canary))
+        _say_where(desk, agent)
+
+
+@click.command()
+@_version_argument
+@config_option
+@agent_option
+@click.option("--keep-ratings", is_flag=True, help="The ratings were not at fault, so learn them again.")
+def rollback(version: str | None, config_file: Path | None, agent: str | None, keep_ratings: bool) -> None:
+    """Go back to VERSION, or else to the one before the live one. Name the live version to end only a canary.
+
+    The ratings that taught the faulty version are quarantined, so that it is not built again.
+    """
+    from pawl_cli._desk import opened
+    from pawl_core._gate.orders import Rollback
+
+    with opened(config_file) as desk:
+        agent, version = desk.agent_and_version(agent, version)
+        before = desk.store.quarantines.of(agent)
+        desk.move_traffic(agent, "rollback", Rollback(version=version, keep_ratings=keep_ratings))
+        _say_where(desk, agent)
+        for new in (each for each in desk.store.quarantines.of(agent) if each not in before):
+            click.echo(f"What {new.version} was taught is quarantined. To undo that: pawl quarantine --lift {new.id}")
+
+
+@click.command()
+@_version_argument
+@config_option
+@agent_option
+def pin(version: str | None, config_file: Path | None, agent: str | None) -> None:
+    """Serve VERSION, or else the live one, and no other until `pawl unpin`. Learning goes on."""
+    from pawl_cli._desk import opened
+    from pawl_core._gate.orders import Pinning
+
+    with opened(config_file) as desk:
+        agent, version = desk.agent_and_version(agent, version)
+        desk.move_traffic(agent, "pin", Pinning(version=version))
+        _say_where(desk, agent)
+
+
+@click.command()
+@config_option
+@agent_option
+def unpin(config_file: Path | None, agent: str | None) -> None:
+    """Let new versions have traffic again."""
+    from pawl_cli._desk import opened
+    from pawl_core._gate import control
+
+    with opened(config_file) as desk:
+        control.pin(desk.store, agent := desk.agent(agent), pinned=False)
+        _say_where(desk, agent)
+
+
+@click.command()
+@config_option
+@agent_option
+def pause(config_file: Path | None, agent: str | None) -> None:
+    """Start no more runs until `pawl resume`. Ratings are still taken."""
+    _set_paused(config_file, agent, paused=True)
+
+
+@click.command()
+@config_option
+@agent_option
+def resume(config_file: Path | None, agent: str | None) -> None:
+    """Go on learning."""
+    _set_paused(config_file, agent, paused=False)
+
+
+def _set_paused(config_file: Path | None, agent: str | None, *, paused: bool) -> None:
+    from pawl_cli._desk import opened
+    from pawl_core._gate import control
+
+    with opened(config_file) as desk:
+        control.pause(desk.store, agent := desk.agent(agent), paused=paused)
+        _say_where(desk, agent)
+
+
+def _say_where(desk: "Desk", agent: str) -> None:
+    from pawl_core._gate.overview import overview
+
+    state = overview(desk.config, desk.store, agent)
+    notes = {"pinned": "pinned", "paused": "learning is paused", "rebuilding": "retraining after an erasure"}
+    said = "; ".join(note for key, note in notes.items() if state[key])
+    click.echo(f"{agent} serves {state['live']}{f' ({said})' * bool(said)}.")
+    if canary := state["canary"]:
+        click.echo(f"{canary['version']} has {canary['share']:.0%} of conversations: {canary['standing']}.")
+
+
+def _explain(desk: "Desk", agent: str, name: str | None, as_json: bool) -> None:
+    from pawl_cli._desk import local_time
+    from pawl_core._errors import PawlError
+    from pawl_core._gate.overview import without_probe
+
+    if (version := desk.store.registry.version(agent, name or "")) is None:
+        raise PawlError(f"{agent} has no trained version {name!r}")
+    decisions = desk.store.decisions.about(agent, version.name)
+    if as_json:
+        click.echo(json.dumps(without_probe(version) | {"decisions": list(map(vars, decisions))}))
+        return
+    taught = len(desk.store.lineage.trained_on(agent, version.name))
+    click.echo(f"{agent}@{name}: {version.state}, trained from {version.parent} on {taught} interactions.")
+    if version.erase_by:
+        click.echo(f"It descends from erased data, and will be deleted by {local_time(version.erase_by)}.")
+    for check in version.evidence.get("gate", {}).get("checks", []):
+        click.echo(f"  {check['result']:<7} {check['name']}: {check['text']}")
+    for each in decisions:
+        click.echo(f"{local_time(each.created)}  {each.action.replace('_', ' ')}: {each.reason}")

@@ -1,0 +1,132 @@
+"""Sees an erasure through to the weights, and old data out of the store. Gateways and learners both tend it."""
+
+import shutil
+import time
+from collections import Counter
+
+from pawl_core._config import Config
+from pawl_core._records import BASE, Json, Version, VersionState
+from pawl_core._schedule import interval_seconds
+from pawl_core._store import Store
+
+_EXPIRY_SECONDS = 60
+_REASON = "it was retrained without erased data"
+
+
+class Custodian:
+    def __init__(self, config: Config, store: Store) -> None:
+        self._config = config
+        self._store = store
+        self._registry = store.registry
+        self._within = interval_seconds(config.privacy.erase_within)
+        self._removed: set[str] = set()
+        self._next_expiry = 0.0
+
+    def forget(self, *, user: str | None = None, interaction: str | None = None, now: bool = False) -> Json:
+        """With `now`, versions that earlier erasures have marked go at once too."""
+        erasure, deadline = self._store.erasure, time.time() + self._within
+        counts = erasure.forget_user(user, deadline) if user else Counter[str]()
+        counts += erasure.forget_interaction(interaction, deadline) if interaction else Counter()
+        tainted = self._registry.tainted()
+        if now:
+            for agent in {version.agent for version in tainted}:
+                self._stop_serving(agent)
+            self.remove_files()
+        return {
+            "interactions": counts["interactions"],
+            "ratings": counts["ratings"],
+            "versions": [f"{version.agent}@{version.name}" for version in tainted],
+            "deleted_by": max((time.time() if now else version.erase_by or 0 for version in tainted), default=None),
+        }
+
+    def tend(self) -> None:
+        """Keeps the deadline, even where no learner has run."""
+        for agent in {version.agent for version in self._registry.tainted() if (version.erase_by or 0) <= time.time()}:
+            self._stop_serving(agent)
+        self.remove_files()
+        if (retention := self._config.privacy.retention) and time.monotonic() >= self._next_expiry:
+            self._next_expiry = time.monotonic() + min(_EXPIRY_SECONDS, interval_seconds(retention))
+            self._store.erasure.expire(time.time() - interval_seconds(retention))
+
+    def remove_files(self) -> None:
+        for adapter in self._registry.erased_adapters() - self._removed:
+            if (folder := self._config.adapter_path(adapter)).exists():
+                # Another process may be deleting it too. What is left is found the next time.
+                shutil.rmtree(folder, ignore_errors=True)
+            else:
+                self._removed.add(adapter)
+
+    def is_waiting(self, agent: str) -> bool:
+        return bool(self._unbatched(agent))
+
+    def is_due(self, agent: str) -> bool:
+        """Erasures are gathered for half of their time, which leaves the other half for training."""
+        rebuilding = self._registry.line(agent).rebuilding is not None
+        return rebuilding or any(
+            (each.erase_by or 0) - self._within / 2 <= time.time() for each in self._unbatched(agent)
+        )
+
+    def begin_rebuild(self, agent: str) -> None:
+        """Goes back to the last clean version, to learn all else again. Only the live version is spared, for now."""
+        store, registry = self._store, self._registry
+        with store.transaction():
+            if not (batch := self._unbatched(agent)):
+                return
+            line, tainted = registry.line(agent), {version.name: version for version in batch}
+            clean = line.head
+            while clean in tainted:
+                clean = tainted[clean].parent
+            canary = registry.canaries().get(agent)
+            if clean != line.head or line.live in tainted:
+                store.ratings.renew(store.lineage.taught_since(agent, line.head, clean))
+                registry.learn_from(agent, clean, "versions are being retrained without erased data")
+                registry.update(agent, rebuilding=store.ratings.last_serial())
+            elif canary and canary.version in tainted:
+                registry.end_canary(agent, "it descended from erased data")
+            for version in batch:
+                registry.doom(version)
+        self.remove_files()
+
+    def conclude_rebuild(self, agent: str) -> None:
+        """Once every rating has been learned again, the result takes over, whatever `learner.promote` says."""
+        with self._store.transaction():
+            line = self._registry.line(agent)
+            if line.rebuilding is None or self._store.ratings.overdue(agent, line.rebuilding, 1):
+                return
+            self._registry.update(agent, rebuilding=None)
+            if self.serves_doomed(agent):
+                self._replace_live(agent, at_once=not self._store.gateways.present())
+
+    def serves_doomed(self, agent: str) -> bool:
+        live = self._registry.in_state(agent, VersionState.LIVE)
+        return bool(live and live.doomed)
+
+    def fallback(self, agent: str) -> str:
+        """The latest clean version that has been live."""
+        return next(self._registry.predecessors(agent), BASE)
+
+    def _stop_serving(self, agent: str) -> None:
+        with self._store.transaction():
+            self.begin_rebuild(agent)
+            if self.serves_doomed(agent):
+                self._replace_live(agent, at_once=True)
+
+    def _replace_live(self, agent: str, *, at_once: bool) -> None:
+        registry, fallback = self._registry, self.fallback(agent)
+        head = registry.version(agent, registry.line(agent).head)
+        successor = head if head and head.name != fallback and _is_fit(head) else None
+        if at_once or not successor:
+            old = registry.line(agent).live
+            registry.go_back(agent, fallback, "it descended from erased data")
+            self._store.decisions.add(agent, fallback, "promoted", f"it stands in for {old}, which was erased")
+        if successor:
+            registry.place(successor, VersionState.STAGED, _REASON)
+
+    def _unbatched(self, agent: str) -> list[Version]:
+        return [version for version in self._registry.tainted() if version.agent == agent and not version.doomed]
+
+
+def _is_fit(version: Version) -> bool:
+    """It was made to replace an erased version, and the offline gate, if there was one, passed it."""
+    verdict = version.evidence.get("gate", {"verdict": "passed"})["verdict"]
+    return bool(version.evidence.get("rebuilt")) and verdict == "passed" and version.state is not VersionState.REFUSED

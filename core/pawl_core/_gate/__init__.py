@@ -1,0 +1,1 @@
+"""Decides which version serves. `docs/gate.md` gives the rules."""

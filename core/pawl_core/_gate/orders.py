@@ -1,0 +1,131 @@
+"""The operator's orders as they arrive, by a route or a command, checked before anything is done."""
+
+import time
+from collections.abc import Callable
+from datetime import datetime
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from pawl_core._config import Config
+from pawl_core._gate import control
+from pawl_core._records import Json
+from pawl_core._schedule import interval_seconds
+from pawl_core._store import Store
+from pawl_core._store.quarantines import Quarantine
+from pawl_core._store.raters import Standing
+
+# As Unix seconds, anything smaller would be in 1973. It is more likely a date or a year with no dashes.
+_EARLIEST = 10**8
+
+
+def _moment(when: Any) -> Any:
+    if not isinstance(when, str):
+        return when
+    when = when.strip()
+    readers: list[Callable[[], float]] = [
+        lambda: datetime.fromisoformat(when.upper()).timestamp(),
+        lambda: time.time() - (0 if when.lower() == "now" else interval_seconds(when)),
+        lambda: float(when),
+    ]
+    for read in readers:
+        try:
+            if (moment := read()) >= _EARLIEST:
+                return moment
+        except (ValueError, OverflowError):
+            continue
+    raise ValueError(f'{when!r} is not a time such as "2031-05-17 14:00", an age such as "2h", or "now"')
+
+
+Moment = Annotated[float, BeforeValidator(_moment)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class _Order(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Promotion(_Order):
+    version: str | None = None
+    canary: bool = False
+
+    def target(self, store: Store, agent: str) -> str:
+        return self.version or control.newest(store, agent)
+
+    def carry_out(self, config: Config, store: Store, agent: str, name: str) -> None:
+        if self.canary:
+            control.try_out(store, agent, name, config.gate.canary_share)
+        else:
+            control.promote(store, agent, name)
+
+
+class Rollback(_Order):
+    version: str | None = None
+    keep_ratings: bool = False
+
+    def target(self, store: Store, agent: str) -> str:
+        return self.version or control.previous(store, agent)
+
+    def carry_out(self, config: Config, store: Store, agent: str, name: str) -> None:
+        control.roll_back(store, agent, name, f"the operator rolled back to {name}", keep_ratings=self.keep_ratings)
+
+
+class Pinning(_Order):
+    version: str | None = None
+
+    def target(self, store: Store, agent: str) -> str:
+        return self.version or store.registry.line(agent).live
+
+    def carry_out(self, config: Config, store: Store, agent: str, name: str) -> None:
+        with store.transaction():
+            if name != store.registry.line(agent).live:
+                control.promote(store, agent, name)
+            control.pin(store, agent, pinned=True)
+
+
+class Quarantining(_Order):
+    since: Moment | None = None
+    until: Moment | None = None
+    tool: Name | None = None
+    key: Name | None = None
+    revision: Name | None = None
+    reason: str | None = None
+
+    @model_validator(mode="after")
+    def _covers_some_and_not_all(self) -> Self:
+        if not self.model_dump(exclude={"reason"}, exclude_none=True):
+            raise ValueError("a quarantine needs since, until, tool, key or revision")
+        if self.since is not None and self.until is not None and self.since > self.until:
+            raise ValueError("since is later than until")
+        return self
+
+    def carry_out(self, store: Store, agent: str) -> Json:
+        store.quarantines.add(quarantine := Quarantine(agent, **self.model_dump()))
+        return vars(quarantine) | {"interactions": len(store.quarantines.covered(quarantine.id))}
+
+
+class Marking(_Order):
+    user: Name | None = None
+    key: Name | None = None
+    standing: Standing
+
+    @model_validator(mode="after")
+    def _names_one(self) -> Self:
+        if bool(self.user) == bool(self.key):
+            raise ValueError("name either a user or a key")
+        return self
+
+    def carry_out(self, store: Store) -> None:
+        store.raters.set_standing("user" if self.user else "key", self.user or self.key or "", self.standing)
+
+
+class Forgetting(_Order):
+    user: Name | None = None
+    interaction: Name | None = None
+    now: bool = False
+
+    @model_validator(mode="after")
+    def _names_one(self) -> Self:
+        if bool(self.user) == bool(self.interaction):
+            raise ValueError("name either a user or an interaction")
+        return self

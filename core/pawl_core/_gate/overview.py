@@ -1,0 +1,33 @@
+"""Where an agent stands, as the routes and the commands report it."""
+
+from pawl_core._config import Config
+from pawl_core._gate.evidence import Evidence
+from pawl_core._gate.referee import judge
+from pawl_core._records import Json, Version
+from pawl_core._store import Store
+
+
+def overview(config: Config, store: Store, agent: str) -> Json:
+    evidence, progress = Evidence(config, store, agent), None
+    if canary := evidence.canary:
+        trial, verdict = judge(config, evidence, canary)
+        progress = vars(canary) | {"standing": verdict.reason, **trial.figures()}
+    line = evidence.line
+    return {
+        "name": agent,
+        "live": line.live,
+        "head": line.head,
+        "canary": progress,
+        "pinned": line.pinned,
+        "paused": line.paused,
+        "rebuilding": line.rebuilding is not None,
+    }
+
+
+def without_probe(version: Version) -> Json:
+    return {field: value for field, value in vars(version).items() if field != "probe"}
+
+
+def raters(store: Store, agent: str) -> Json:
+    """The operator's marks, and the learner's last measure of each rater, the least believed first."""
+    return {"standings": store.raters.standings(), "agreement": [vars(each) for each in store.raters.agreement(agent)]}

@@ -1,0 +1,124 @@
+"""Deletes users' content, and marks the versions that learned from it."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from pawl_core._errors import ApiError
+from pawl_core._store.database import CONTROL, LOG, Database
+from pawl_core._store.interactions import InteractionLog
+from pawl_core._store.lineage import Lineage
+from pawl_core._store.raters import Raters
+from pawl_core._store.subjects import Subjects
+
+# Interactions in one transaction, which holds up the log.
+_BATCH = 200
+
+
+class Erasure:
+    """A version is marked in the transaction that deletes its data, so an erasure that is cut short can be repeated."""
+
+    def __init__(self, db: Database, subjects: Subjects, log: InteractionLog, lineage: Lineage, raters: Raters) -> None:
+        self._db = db
+        self._subjects = subjects
+        self._log = log
+        self._lineage = lineage
+        self._raters = raters
+
+    def forget_user(self, user: str, deadline: float) -> Counter[str]:
+        """Their interactions, and their ratings of anyone's."""
+        subject, counts = self._subjects.user(user), Counter[str]()
+        with self._alone():
+            self._db.insert("forgotten", {"subject": subject, "at": self._db.now()}, replacing="subject")
+            self._raters.forget(user)
+            self._mark(self._ids("select interaction from expired where subject = ?", subject), deadline, whole=False)
+            self._db.write("delete from expired where subject = ?", [subject])
+        while own := self._ids('select id from interactions where "user" = ? limit ?', user, _BATCH):
+            counts += self._erase(own, deadline)
+        while rated := self._ids('select interaction from feedback where "user" = ? limit ?', user, _BATCH):
+            counts["ratings"] += self._withdraw(user, rated, deadline)
+        self._db.scrub()
+        return counts
+
+    def forget_interaction(self, interaction_id: str, deadline: float) -> Counter[str]:
+        """With those that continue it, since their prompts hold it."""
+        sql = """
+            select id, parent from interactions
+            where parent is not null and conversation = (select conversation from interactions where id = ?)
+            order by created
+        """
+        known = """
+            select id from interactions where id = :id union select interaction from erased where interaction = :id
+            union select interaction from trained_on where interaction = :id
+        """
+        with self._alone():
+            if not self._db.rows(known, {"id": interaction_id}):
+                raise ApiError(404, "No finished interaction has this id.", code="not_found")
+            ids = {interaction_id}
+            for row in self._db.rows(sql, [interaction_id]):
+                if row["parent"] in ids:
+                    ids.add(row["id"])
+            counts = self._erase(ids, deadline)
+        self._db.scrub()
+        return counts
+
+    def expire(self, before: float) -> int:
+        """Versions stay. A hash of each user is kept beside what they learned from, so that it can still be erased."""
+        count = 0
+        oldest = "select id, created from interactions order by id limit ?"
+        while ids := {row["id"] for row in self._db.rows(oldest, [_BATCH]) if row["created"] < before}:
+            with self._alone():
+                self._db.write_many("insert into expired values (?, ?) on conflict do nothing", self._teachers(ids))
+                count += self._log.delete(ids)
+        orphans = "created < ? and run is null and not exists (select 1 from interactions where id = interaction)"
+        self._db.write(f"delete from feedback where {orphans}", [before])
+        return count
+
+    def is_erased(self, interaction_id: str) -> bool:
+        return bool(self._db.rows("select 1 from erased where interaction = ? and whole", [interaction_id]))
+
+    def touched(self, interactions: Collection[str], since: float) -> bool:
+        """Whether any of them is gone, or has lost a rating since then."""
+        present = self._db.rows_in("select id from interactions where id in ({})", interactions)
+        erased = self._db.rows_in("select at from erased where interaction in ({})", interactions)
+        return len(present) < len(interactions) or any(row["at"] >= since for row in erased)
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        with self._db.transaction(CONTROL), self._db.transaction(LOG):
+            yield
+
+    def _erase(self, ids: set[str], deadline: float) -> Counter[str]:
+        with self._alone():
+            self._mark(ids, deadline, whole=True)
+            ratings = len(self._db.rows_in("select 1 from feedback where interaction in ({})", ids))
+            return Counter(interactions=self._log.delete(ids), ratings=ratings)
+
+    def _withdraw(self, user: str, rated: set[str], deadline: float) -> int:
+        """What others made of the same interactions is new to the learner again."""
+        with self._alone():
+            self._mark(rated, deadline, whole=False)
+            sql = 'delete from feedback where interaction = ? and "user" = ?'
+            count = sum(self._db.write(sql, [interaction, user]) for interaction in rated)
+            self._db.write_in("update feedback set run = null where interaction in ({})", rated)
+            self._db.write_in("delete from outcomes where interaction in ({})", rated)
+        return count
+
+    def _mark(self, ids: set[str], deadline: float, *, whole: bool) -> None:
+        now = self._db.now()
+        self._db.write_many(
+            """insert into erased values (?, ?, ?)
+            on conflict (interaction) do update set at = excluded.at, whole = erased.whole or excluded.whole""",
+            [(each, now, whole) for each in ids],
+        )
+        self._lineage.taint(ids, deadline)
+
+    def _teachers(self, ids: set[str]) -> set[tuple[str, str]]:
+        taught = self._db.rows_in("select distinct interaction from trained_on where interaction in ({})", ids)
+        ids = {row["interaction"] for row in taught}
+        rows = self._db.rows_in('select "user", id as interaction from interactions where id in ({})', ids)
+        rows += self._db.rows_in('select "user", interaction from feedback where interaction in ({})', ids)
+        return {(self._subjects.user(row["user"]), row["interaction"]) for row in rows if row["user"]}
+
+    def _ids(self, sql: str, *parameters: str | int) -> set[str]:
+        return {value for row in self._db.rows(sql, parameters) for value in row.values()}

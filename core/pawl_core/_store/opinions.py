@@ -1,0 +1,66 @@
+"""Ratings as evidence: each with its rater, the version that it rated, and whatever rules it out."""
+
+from dataclasses import dataclass
+
+from pawl_core._store.database import Database, Parameters, flagged
+from pawl_core._store.quarantines import COVERS
+
+APPROVAL = "coalesce(score, case rating when 'up' then 1 when 'down' then 0 end)"
+
+# An agent's latest ratings are looked for among this many of all agents'.
+_SEARCHED = 200_000
+_COLUMNS = f"""
+    feedback.interaction, feedback.created, feedback.key, coalesce(feedback."user", interactions."user") as "user",
+    {APPROVAL} as approval, conversation, interactions.version, interactions.revision, pinned, outage,
+    (select min(rule.id) from quarantines as rule where {COVERS}) as quarantine,
+    (
+        select min(rule.version) from set_aside join quarantines as rule on rule.id = quarantine
+        where set_aside.interaction = feedback.interaction
+    ) as taught_to
+"""
+
+
+@dataclass(frozen=True)
+class Opinion:
+    interaction: str
+    created: float
+    key: str
+    # A rating that names nobody is taken to come from the conversation's user.
+    user: str | None
+    approval: float
+    conversation: str
+    version: str
+    revision: str
+    pinned: bool
+    outage: bool
+    quarantine: str | None
+    # A version that learned it, and was rolled back.
+    taught_to: str | None
+
+    @property
+    def rater(self) -> tuple[str, str | None, str | None]:
+        """Where an app names no users, each conversation counts as one."""
+        return self.key, self.user, None if self.user else self.conversation
+
+
+class Opinions:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def of(self, interaction_id: str) -> list[Opinion]:
+        return self._find("feedback cross join interactions", "feedback.interaction = ?", [interaction_id])
+
+    def in_canary(self, canary_id: str) -> list[Opinion]:
+        return self._find("interactions cross join feedback", "canary = ?", [canary_id])
+
+    def latest(self, agent: str, limit: int) -> list[Opinion]:
+        condition = "agent = ? and serial > (select max(serial) from feedback) - ? order by serial desc limit ?"
+        return self._find("feedback cross join interactions", condition, [agent, _SEARCHED, limit])
+
+    def _find(self, tables: str, condition: str, parameters: Parameters) -> list[Opinion]:
+        """SQLite starts from the first table of a cross join."""
+        sql = f"""
+            select {_COLUMNS} from {tables}
+            where interactions.id = feedback.interaction and {APPROVAL} is not null and {condition}
+        """
+        return [Opinion(**flagged(row, "pinned", "outage")) for row in self._db.rows(sql, parameters)]

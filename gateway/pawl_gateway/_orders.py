@@ -1,0 +1,93 @@
+"""What the operator can order. An order that moves traffic is answered once every gateway has followed it."""
+
+import asyncio
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from pawl_agent._agents import Agent
+from pawl_core._config import Config
+from pawl_core._gate import control
+from pawl_core._gate.orders import Forgetting, Marking, Pinning, Promotion, Quarantining, Rollback
+from pawl_core._gate.overview import raters
+from pawl_core._http import json_response, read_body
+from pawl_core._records import VersionState
+from pawl_gateway._admin import describe_agent, listing
+from pawl_gateway._service import Service
+
+
+def order_routes(service: Service, config: Config) -> APIRouter:
+    router = APIRouter(prefix="/admin")
+    store, runtime = service.store, service.runtime
+    named_agent = Depends(runtime.agent)
+
+    async def followed(agent: Agent) -> Response:
+        await runtime.router.refresh_everywhere(agent.name)
+        return json_response(await asyncio.to_thread(describe_agent, service, config, agent))
+
+    async def move_traffic(agent: Agent, order: Promotion | Rollback | Pinning) -> Response:
+        name = await asyncio.to_thread(order.target, store, agent.name)
+        version = await runtime.router.find(agent.name, name)
+        with runtime.router.lease(version):
+            if version:
+                await runtime.pool.prepare(version)
+            await asyncio.to_thread(order.carry_out, config, store, agent.name, name)
+            staged = await asyncio.to_thread(store.registry.in_state, agent.name, VersionState.STAGED)
+            if staged and staged.name == name:
+                await asyncio.to_thread(store.registry.confirm, staged)
+            return await followed(agent)
+
+    @router.post("/agents/{name}/promote")
+    async def promote(request: Request, agent: Agent = named_agent) -> Response:
+        return await move_traffic(agent, await read_body(request, Promotion))
+
+    @router.post("/agents/{name}/rollback")
+    async def rollback(request: Request, agent: Agent = named_agent) -> Response:
+        return await move_traffic(agent, await read_body(request, Rollback))
+
+    @router.post("/agents/{name}/pin")
+    async def pin(request: Request, agent: Agent = named_agent) -> Response:
+        return await move_traffic(agent, await read_body(request, Pinning))
+
+    @router.post("/agents/{name}/unpin")
+    async def unpin(agent: Agent = named_agent) -> Response:
+        await asyncio.to_thread(control.pin, store, agent.name, pinned=False)
+        return await followed(agent)
+
+    @router.post("/agents/{name}/pause")
+    @router.post("/agents/{name}/resume")
+    def pause(request: Request, agent: Agent = named_agent) -> Response:
+        control.pause(store, agent.name, paused=request.url.path.endswith("/pause"))
+        return json_response(describe_agent(service, config, agent))
+
+    @router.get("/agents/{name}/quarantines")
+    def quarantines(agent: Agent = named_agent) -> Response:
+        return listing(store.quarantines.of(agent.name))
+
+    @router.post("/agents/{name}/quarantines")
+    async def quarantine(request: Request, agent: Agent = named_agent) -> Response:
+        order = await read_body(request, Quarantining)
+        return json_response(await asyncio.to_thread(order.carry_out, store, agent.name), 201)
+
+    @router.delete("/agents/{name}/quarantines/{quarantine_id}")
+    def lift(quarantine_id: str, agent: Agent = named_agent) -> Response:
+        return json_response({"id": quarantine_id, "interactions": control.lift(store, agent.name, quarantine_id)})
+
+    @router.get("/agents/{name}/raters")
+    def list_raters(agent: Agent = named_agent) -> Response:
+        return json_response(raters(store, agent.name))
+
+    @router.post("/raters")
+    async def mark(request: Request) -> Response:
+        order = await read_body(request, Marking)
+        await asyncio.to_thread(order.carry_out, store)
+        return json_response(order.model_dump(exclude_none=True))
+
+    @router.post("/forget")
+    async def forget(request: Request) -> Response:
+        order = await read_body(request, Forgetting)
+        receipt = await asyncio.to_thread(service.custodian.forget, **order.model_dump())
+        for agent in config.agents:
+            await runtime.router.refresh_everywhere(agent)
+        return json_response(receipt)
+
+    return router

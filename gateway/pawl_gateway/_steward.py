@@ -1,0 +1,73 @@
+"""The leading gateway's duties: it judges canaries, keeps erasure deadlines and announces decisions.
+
+They are here and not in the learner, so that a bad version is rolled back even while no learner runs.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from pawl_agent._runtime import repeat
+from pawl_core._config import Config
+from pawl_core._gate.referee import Referee
+from pawl_gateway._service import Service
+from pawl_gateway._webhook import announce
+
+log = logging.getLogger(__name__)
+
+_SECONDS = 0.5
+# A duty rests this many times as long as it worked, so that a long record costs serving little.
+_REST = 20
+
+
+class Steward:
+    def __init__(self, config: Config, service: Service) -> None:
+        self._config = config
+        self._service = service
+        self._referee = Referee(config, service.store)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        duties = {f"judging {agent}": partial(self._judge, agent) for agent in self._config.agents}
+        duties["erasing"] = partial(self._in_thread, self._service.custodian.tend)
+        duties["announcing a decision"] = partial(announce, self._config.gate.webhook, self._service.store.decisions)
+        tasks = [
+            asyncio.create_task(repeat(name, partial(self._lead, duty), _SECONDS)) for name, duty in duties.items()
+        ]
+        tasks.append(asyncio.create_task(self._check_guardrails()))
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _lead(self, duty: Callable[[], Awaitable[None]]) -> None:
+        if self._service.runtime.router.leads:
+            await duty()
+
+    async def _judge(self, agent: str) -> None:
+        await self._service.runtime.agent(agent)  # So that its revision is on record.
+        await self._in_thread(partial(self._referee.review, agent))
+
+    async def _in_thread(self, work: Callable[[], None]) -> None:
+        def timed() -> float:
+            started = time.thread_time()
+            work()
+            return time.thread_time() - started
+
+        working = asyncio.create_task(asyncio.to_thread(timed))
+        try:
+            await asyncio.sleep(_REST * await asyncio.shield(working))
+        finally:
+            await asyncio.wait([working])  # The store must not be closed under it.
+
+    async def _check_guardrails(self) -> None:
+        """A misspelt tool would never be seen to be called."""
+        for name, settings in self._config.agents.items():
+            tools, limits = (await self._service.runtime.agent(name)).tools, settings.guardrails
+            for tool in sorted({*limits.max_call_rate, *limits.min_call_rate} - tools.keys()):
+                log.warning("agents.%s.guardrails: its servers have no tool %r; is it one of the clients'?", name, tool)

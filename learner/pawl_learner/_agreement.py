@@ -1,0 +1,108 @@
+"""Weighs each rater by how well a model of the other raters predicts their ratings.
+
+The model is a kernel ridge regression: a rating is expected to be like those of the same action on similar requests.
+It is not the policy, which has been trained on the very rater in question.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from zlib import crc32
+
+import torch
+from torch import Tensor
+
+from pawl_core._config import RatersConfig
+from pawl_core._gate.weighing import scales
+from pawl_core._store import Store
+from pawl_core._store.interactions import Gist
+from pawl_core._store.opinions import Opinion
+from pawl_core._store.raters import Agreement, Trust
+
+_RATINGS = 1000
+_FEATURES = 4096
+_CHARACTERS = 400
+_RIDGE = 1.0
+# How far an action is expected to be rated alike on requests that have nothing in common.
+_ACTION_ALONE = 0.1
+# A rater follows the others, rates at random or rates against them, with these chances before any evidence.
+_SLOPES, _PRIOR = torch.tensor([1.0, 0.0, -1.0]), torch.tensor([0.94, 0.03, 0.03])
+_PASSES = 3
+# In deciding who is outnumbered.
+_TRUSTED_VOTES = 10
+
+
+def weigh_raters(store: Store, agent: str, limits: RatersConfig) -> None:
+    read_at, trust = store.now(), store.raters.trust(agent)
+    opinions = trust.admitted(store.opinions.latest(agent, _RATINGS))
+    gists = store.interactions.gists({each.interaction for each in opinions})
+    opinions = [each for each in opinions if each.interaction in gists]
+    store.raters.set_agreement(agent, agreement(opinions, gists, trust, limits), read_at)
+
+
+def agreement(
+    opinions: Sequence[Opinion], gists: Mapping[str, Gist], trust: Trust, limits: RatersConfig
+) -> list[Agreement]:
+    rows: defaultdict[tuple[str, str | None], list[int]] = defaultdict(list)
+    for row, each in enumerate(opinions):
+        rows[each.key, each.user].append(row)
+    trusted = {rater for rater in rows if trust.standing(*rater) == "trusted"}
+    votes = {r: len({opinions[row].rater for row in own}) + _TRUSTED_VOTES * (r in trusted) for r, own in rows.items()}
+    # Where two sides disagree, each looks wrong to the other. Only one that is outnumbered can be doubted.
+    total = sum(votes.values())
+    doubtable = [rater for rater in rows if rater not in trusted and 2 * votes[rater] < total]
+    weights = dict.fromkeys(rows, 1.0)
+    if doubtable:
+        kernel = _kernel([gists[each.interaction] for each in opinions])
+        approvals = torch.tensor([each.approval for each in opinions], dtype=torch.float64)
+        caps = scales({rater: len(own) for rater, own in rows.items() if rater[1]}, limits.max_share)
+        for _ in range(_PASSES):
+            fit = torch.ones_like(approvals)
+            for rater in rows.keys() - trusted:
+                fit[rows[rater]] = max(weights[rater] * caps.get(rater, 1), 1e-3)
+            weights |= zip(doubtable, _honesty(kernel, approvals, fit, [rows[r] for r in doubtable]), strict=True)
+    return [Agreement(*rater, len(own), weights[rater]) for rater, own in rows.items()]
+
+
+def _honesty(kernel: Tensor, approvals: Tensor, fit: Tensor, raters: Iterable[list[int]]) -> Iterator[float]:
+    """For each rater's rows: the chance that they follow what the others' rows predict."""
+    centred = approvals - (fit @ approvals) / fit.sum()
+    variance = centred.square().mean().clamp(min=0.05)
+    inverse = torch.linalg.inv(kernel + torch.diag(_RIDGE / fit))
+    dual = inverse @ centred
+    for own in raters:
+        # One inverse gives the fit without any chosen rows.
+        predicted = centred[own] - torch.linalg.solve(inverse[own][:, own], dual[own])
+        evidence = (_SLOPES * (predicted @ centred[own]) - _SLOPES.square() * predicted.square().sum() / 2) / variance
+        yield min((_PRIOR.log() + evidence).softmax(0)[0].item() / _PRIOR[0].item(), 1)
+
+
+def _kernel(gists: Sequence[Gist]) -> Tensor:
+    requests = _counts([_fragments(gist.request) for gist in gists])
+    requests = _unit(requests * (len(gists) / requests.sum(0).clamp(min=1)).log())
+    actions = _unit(_counts([_action(gist) for gist in gists]))
+    # Centred, so that a like for one action speaks against the others.
+    actions -= actions.mean(0)
+    return ((requests @ requests.T + _ACTION_ALONE) * (actions @ actions.T)).double()
+
+
+def _fragments(text: str) -> set[str]:
+    """Runs of characters serve for any language, and for any ending of a word."""
+    text = f" {' '.join(text[:_CHARACTERS].casefold().split())} "
+    return {text[at : at + 4] for at in range(len(text) - 3)}
+
+
+def _action(gist: Gist) -> set[str]:
+    calls = {f"{name} {part}" for name, arguments in gist.calls for part in arguments[:_CHARACTERS].split(",")}
+    return calls or set(re.findall(r"\w+", gist.answer[:_CHARACTERS].casefold()))
+
+
+def _counts(bags: Sequence[set[str]]) -> Tensor:
+    present = torch.zeros(len(bags), _FEATURES)
+    for row, bag in zip(present, bags, strict=True):
+        row[[crc32(feature.encode()) % _FEATURES for feature in bag]] = 1
+    return present
+
+
+def _unit(rows: Tensor) -> Tensor:
+    return torch.nn.functional.normalize(rows)

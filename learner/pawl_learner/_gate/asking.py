@@ -1,0 +1,35 @@
+"""Single engine calls through the agent loop. Every tool is offered as a client's, so none is run."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+
+from pawl_agent._agents import Agent
+from pawl_agent._hub import Hub
+from pawl_agent._loop import AgentLoop, Turn
+from pawl_core._config import AgentConfig, Config
+from pawl_core._records import Json, Step, Version
+from pawl_environments._arena import Arena
+from pawl_environments._episodes import PRIORITY
+
+
+@dataclass(frozen=True)
+class Question:
+    messages: list[Json]
+    tools: list[Json]
+    sampling: Json
+
+
+def ask_all(config: Config, arena: Arena, version: Version | None, questions: Sequence[Question]) -> list[Step]:
+    async def ask(question: Question) -> Step:
+        agent, sampling = Agent("", AgentConfig(max_steps=1), {}), question.sampling | {"priority": PRIORITY}
+        turn = Turn(agent, version, question.messages, question.tools, sampling, stream=False)
+        loop = AgentLoop(config.engine, arena.visitor.pool.chat, Hub({}, config.mcp.call_timeout))
+        async with aclosing(loop.run(turn)) as deltas:
+            async for _ in deltas:
+                pass
+        return turn.steps[0]
+
+    futures = [arena.start(partial(ask, question)) for question in questions]
+    return [future.result() for future in futures]

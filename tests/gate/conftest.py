@@ -1,0 +1,11 @@
+import pytest
+
+from tests.gateway.conftest import engine, pawl, start, tool_calls, toolbox_url  # noqa: F401
+from tests.support.records import opened
+
+
+@pytest.fixture
+def store(tmp_path, store_url):
+    with opened(tmp_path, store_url) as store:
+        store.registry.set_revision("a", "r", {})
+        yield store

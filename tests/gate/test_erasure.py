@@ -1,0 +1,123 @@
+"""What an erasure does to the store and the registry, on SQLite and on Postgres."""
+
+import time
+from dataclasses import replace
+
+import pytest
+
+from pawl_core._config import Config
+from pawl_core._custody import Custodian
+from pawl_core._gate import control
+from pawl_core._records import Step
+from tests.support.records import interaction, opinion, trained
+
+
+@pytest.fixture
+def custodian(store, tmp_path):
+    return lambda **privacy: Custodian(Config(data_dir=str(tmp_path), privacy=privacy), store)
+
+
+def logged(store, name, user=None, **fields):
+    messages = [{"role": "system", "content": "shared"}, {"role": "user", "content": name}]
+    step = Step("m", "base", "r", {}, messages, [], prompt_token_ids=[*range(64), ord(name)])
+    record = replace(interaction(name, step), user=user, messages=messages[1:], **{"created": time.time(), **fields})
+    store.interactions.add(record)
+    store.feedback.put(opinion(name, rating="up"))
+    return record
+
+
+def taught(store, name, user=None, **fields):
+    logged(store, name, user, **fields)
+    store.registry.confirm(trained(store, name))
+
+
+def states(store):
+    return [each.state for each in store.registry.versions("a")]
+
+
+def links(store):
+    return {row["hash"] for row in store._db.rows("select hash from links")}
+
+
+def test_only_what_others_share_is_left_of_a_users_prompts(store, custodian):
+    kept, before = logged(store, "i", "bob"), links(store)
+    logged(store, "j", "ann")
+    store.feedback.put(opinion("i", "ann", comment="Mine."))
+    receipt = custodian().forget(user="ann")
+    assert receipt == {"interactions": 1, "ratings": 2, "versions": [], "deleted_by": None}
+    assert (links(store), store.interactions.get("i"), store.interactions.get("j")) == (before, kept, None)
+    assert store.feedback.of("i") == [opinion("i", rating="up")]
+
+
+def test_an_interaction_takes_those_that_continue_it_along(store, custodian):
+    for name, parent in [("i", None), ("j", "i"), ("k", "j"), ("l", "i")]:
+        logged(store, name, conversation="i", parent=parent)
+    custodian().forget(interaction="j")
+    assert [name for name in "ijkl" if store.interactions.get(name)] == ["i", "l"]
+
+
+def test_a_reply_that_was_under_way_is_not_logged_and_a_later_one_is(store, custodian):
+    began = time.time() - 1
+    custodian().forget(user="ann")
+    logged(store, "i", "ann", created=began)
+    logged(store, "j", "ann", created=time.time() + 1)
+    assert [name for name in "ij" if store.interactions.get(name)] == ["j"]
+
+
+def test_erasures_are_gathered_and_the_live_version_serves_until_it_is_replaced(store, custodian):
+    for name, user in zip("ijkl", ("bob", "ann", "cy", "bob"), strict=True):
+        taught(store, name, user)
+    keeper = custodian()
+    assert keeper.forget(user="cy")["versions"] == ["a@v3", "a@v4"]
+    assert keeper.forget(user="ann")["deleted_by"] == pytest.approx(time.time() + 86_400, abs=60)
+    keeper.tend()
+    assert (keeper.is_due("a"), states(store)) == (False, ["retired"] * 3 + ["live"])
+
+    keeper.begin_rebuild("a")
+    assert states(store) == ["retired", "erased", "erased", "live"]
+    assert (store.registry.line("a").head, list(store.ratings.new("a", 10))) == ("v1", ["l"])
+
+
+def test_the_deadline_is_kept_with_no_learner(store, custodian):
+    taught(store, "i")
+    taught(store, "j", "ann")
+    keeper = custodian(erase_within="1s")
+    keeper.forget(user="ann")
+    time.sleep(1.1)
+    keeper.tend()
+    assert (states(store), store.registry.line("a").live) == (["live", "erased"], "v1")
+
+
+def test_a_rating_of_anothers_conversation_reaches_the_weights_too(store, custodian):
+    logged(store, "i", "bob")
+    store.feedback.put(opinion("i", "ann", rating="down"))
+    store.registry.confirm(trained(store, "i"))
+    custodian().forget(user="ann", now=True)
+    assert (states(store), store.ratings.backlog("a")) == (["erased"], 1)
+
+
+def test_what_has_expired_can_still_be_erased_from_the_weights(store, custodian):
+    taught(store, "i", "ann", created=time.time() - 3 * 86_400)
+    logged(store, "j", "bob")
+    keeper = custodian(retention="2d")
+    keeper.tend()
+    assert ([name for name in "ij" if store.interactions.get(name)], states(store)) == (["j"], ["live"])
+    assert keeper.forget(user="ann")["versions"] == ["a@v1"]
+
+
+def test_being_forgotten_lifts_no_block(store, custodian):
+    store.raters.set_standing("user", "ann", "blocked")
+    custodian().forget(user="ann")
+    assert (store.raters.standings(), store.raters.trust("a").standing("k", "ann")) == ([], "blocked")
+
+
+def test_a_rollback_quarantines_what_taught_the_fault_and_no_more(store):
+    taught(store, "i")
+    taught(store, "j")
+    logged(store, "k")
+    trained(store, "k", "i")
+    control.roll_back(store, "a", "v1", "it was worse")
+    (quarantine,) = store.quarantines.of("a")
+    assert (store.quarantines.covered(quarantine.id), list(store.ratings.new("a", 10))) == ({"j"}, ["k"])
+    assert [store.opinions.of(name)[0].taught_to for name in "ij"] == [None, "v2"]
+    assert (control.lift(store, "a", quarantine.id), store.ratings.backlog("a")) == (1, 2)

@@ -1,0 +1,214 @@
+"""The offline gate: its checks on paper, and then with the embedded engine and a tiny model."""
+
+import json
+import math
+import shutil
+from contextlib import ExitStack
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+
+from benchmarks._saboteur import Saboteur
+from pawl_core._config import EngineConfig
+from pawl_core._records import Step
+from pawl_core._store.ratings import HELD_OUT, Replayable
+from pawl_engine._app import create_app
+from pawl_engine._engine import Engine
+from pawl_learner._gate import checks
+from pawl_learner._gate.checks import Conduct
+from pawl_learner._gate.conduct import Prompt, conduct_of
+from pawl_learner._gate.rehearsal import forward_kl
+from pawl_learner._recipe import is_held_out, replay_order
+from tests.support import tiny
+from tests.support.gateway import gateway
+from tests.support.learning import learn
+from tests.support.scripted import call
+from tests.support.serving import running
+from tests.support.wire import ROUTE, user
+
+SOUND = Conduct(broken=False, repeats=False, idle=False, words=20)
+TICKET = "My card is lost."
+OTHERS = [f"{number} card is lost." for number in range(6)]
+
+
+def test_a_paired_mean():
+    # Deviations of -2, -1 and 3 have a variance of 7.
+    assert checks.paired_mean([0, 1, 5]) == pytest.approx((2, math.sqrt(7 / 3)))
+
+
+def test_held_out_ratings_count_less_with_age_so_an_old_rule_cannot_block_a_new_one():
+    assert checks.ratings([0.5] * 5, [1] * 5).result == "skipped"
+    assert [checks.ratings(gains * 4, [1] * 8).result for gains in ([0.1, 0.2], [0.1, -0.1], [-0.1, -0.2])] == [
+        "better",
+        "ok",
+        "failed",
+    ]
+    assert checks.ratings([0.5] * 16 + [-0.5] * 48, [1] * 64).result == "ok"
+    assert checks.ratings([-0.5] * 48 + [0.5] * 16, [1] * 64).result == "failed"
+
+
+def test_old_ratings_are_seldom_replayed():
+    pool = [Replayable(f"{number:05}", 1, 1) for number in range(10_000)]
+    assert 0.6 < sum(int(each) >= 10_000 - 512 for each in replay_order(pool, Random(0))[:200]) / 200 < 0.75
+
+
+def test_the_held_out_share_is_even_over_any_stride():
+    for stride in (1, 2, 3, 8, 20):
+        assert sum(is_held_out(serial * stride, 0.125) for serial in range(400)) == pytest.approx(50, abs=4)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"broken": True}, "valid calls"),
+        ({"repeats": True}, "repetition"),
+        ({"idle": True}, "doing the job"),
+        ({"words": 400}, "length"),
+    ],
+)
+def test_each_fault_of_conduct_fails_its_own_check_unless_the_live_version_shares_it(change, name):
+    faulty = [replace(SOUND, **change)] * 3 + [SOUND] * 9
+    assert [each.name for each in checks.conduct(faulty, [SOUND] * 12) if each.result == "failed"] == [name]
+    assert checks.verdict(checks.conduct(faulty, faulty))[0] == "passed"
+
+
+def test_conduct_is_read_from_the_reply(policy):
+    def of(content, needs_a_call=False):
+        step = Step("m", "v", "r", {}, user("Hi"), [ROUTE], token_ids=policy.tokenizer.encode(content), content=content)
+        return conduct_of(Prompt(("i", 0), step, needs_a_call), step, policy.vocabulary)
+
+    assert of("Hello there") == replace(SOUND, words=2)
+    assert of("Hello there", needs_a_call=True).idle is of("").idle is True
+    assert of("so sorry " * 10).repeats
+    assert of('<tool_call>\n{"name": "rou').broken
+
+
+def test_small_losses_of_ability_or_pass_rate_cannot_add_up():
+    assert checks.ability([0.66], [0.7], [0.7], 0.05).result == "ok"
+    assert checks.ability([0.63], [0.7], [0.66], 0.05).result == "failed"
+    assert checks.ability([0.5], [0.7], [0.5], 0.05).result == "ok"  # The operator has chosen such a live version.
+    pairs = [(True, True)] * 14 + [(False, True)] + [(False, False)] * 5
+    assert [checks.tasks("desk", pairs, best).result for best in (0.75, 0.9)] == ["ok", "failed"]
+
+
+def test_rehearsal_pulls_only_where_the_policy_has_left_the_base_model():
+    class Tokens:
+        logprobs, behaviour = torch.tensor([0.5, 0.25]).log().requires_grad_(), torch.tensor([0.5, 0.5]).log()
+
+    (loss := forward_kl(Tokens)).sum().backward()
+    assert loss.tolist() == pytest.approx([0, 0.5 - 1 + math.log(2)])
+    assert Tokens.logprobs.grad.tolist() == pytest.approx([0, -0.5])
+
+
+@pytest.fixture(scope="module")
+def served(tiny_model, tmp_path_factory):
+    """A model that picks either desk."""
+    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("desk") / "model")
+    replies = [call("route_ticket", desk=desk).raw for desk in ("cards", "fraud")]
+    tiny.teach_steps(folder, [(user(ticket), reply) for ticket in (TICKET, *OTHERS) for reply in replies], [ROUTE])
+    with running(create_app(Engine(EngineConfig(model=str(folder))))) as url:
+        yield {"model": str(folder), "urls": [url]}
+
+
+@pytest.fixture
+def gated(served, tmp_path):
+    with ExitStack() as stack:
+
+        def start(agent=None, **sections):
+            stack.close()
+            settings = {"engine": served, "learner": {"depth": 1.0}, "agents": {"support": agent or {}}}
+            return stack.enter_context(gateway(tmp_path, settings | sections))
+
+        yield start
+
+
+def thumbs(pawl, desk, count=64):
+    replies = [pawl.ask(TICKET, tools=[ROUTE], seed=seed, max_tokens=40) for seed in range(count)]
+    for reply in replies:
+        pawl.rate(reply.id, "up" if desk in str(reply.choices[0].message.tool_calls) else "down")
+    return [reply.id for reply in replies]
+
+
+def case(prompt, desk, **fields):
+    calls = [{"name": "route_ticket", "arguments": {"desk": desk}}]
+    return json.dumps({"prompt": prompt, "tools": [ROUTE], "calls": calls, **fields})
+
+
+def exam_of(pawl):
+    run = pawl.ended(learn(pawl).id)
+    return run["metrics"]["gate"], pawl.admin(f"/agents/support/versions/{run['version']}")
+
+
+def test_a_better_version_goes_live_on_ratings_that_it_never_saw_and_bad_ones_do_not(gated):
+    pawl = gated()
+    replies = thumbs(pawl, "cards")
+    exam, version = exam_of(pawl)
+    held_out = {reply for reply in replies if pawl.record(reply)["learning"]["reason"] == HELD_OUT}
+    assert len(held_out) == 8
+    assert not held_out & set(version["trained_on"])
+    assert (exam["checks"][0]["result"], version["state"]) == ("better", "live")
+    assert [each["action"] for each in version["decisions"]] == ["passed", "promoted"]
+
+    saboteur = Saboteur(pawl.config, pawl.store, "support")
+    for fault in saboteur.faults:
+        offered = saboteur.offer(fault)
+        assert pawl.admin(f"/agents/support/versions/{offered.name}")["state"] == "rejected", fault
+        assert [pawl.admin("/agents/support")[key] for key in ("live", "head")] == ["v1", "v1"]
+    assert "Name it, to promote it anyway" in pawl.http.post("/admin/agents/support/promote").text
+
+
+def test_newer_ratings_release_held_out_ones_to_training(gated):
+    pawl = gated(gate={"held_out_ratings": 2, "rehearsal": 0})
+    replies = thumbs(pawl, "cards", 32)
+    learn(pawl)
+    reasons = [pawl.record(reply)["learning"]["reason"] for reply in replies]
+    assert list(filter(None, reasons)) == ["it was held out, and is open to replay"] * 2 + [HELD_OUT] * 2
+
+
+def test_a_must_pass_case_outweighs_the_ratings(gated, tmp_path):
+    pawl = gated()
+    thumbs(pawl, "cards")
+    assert exam_of(pawl)[1]["state"] == "live"
+
+    (tmp_path / "cases.jsonl").write_text(case(TICKET, "cards"))
+    pawl = gated(
+        {"must_pass": ["vital"]},
+        environments={"vital": {"file": "cases.jsonl", "max_steps": 1}},
+        gate={"held_out_ratings": 1},
+        learner={"depth": 1.0, "replay": 0},
+    )
+    for _ in range(4):
+        thumbs(pawl, "fraud", 32)
+        exam, version = exam_of(pawl)
+        if version["state"] == "rejected":
+            break
+    assert exam["reason"] == "vital: it does not pass 1 of 1 must-pass cases, of which the live version passes 1"
+
+
+def test_practice_is_examined_on_the_environments_test_tasks(gated, tmp_path):
+    cases = [case(TICKET, "cards", split="train"), *(case(prompt, "fraud", split="test") for prompt in OTHERS)]
+    (tmp_path / "cases.jsonl").write_text("\n".join(cases))
+    environments = {"desk": {"file": "cases.jsonl", "max_steps": 1}}
+    pawl = gated()
+    thumbs(pawl, "fraud")
+    assert exam_of(pawl)[1]["state"] == "live"
+    pawl = gated(
+        {"practice": {"environments": ["desk"], "episodes": 64}},
+        environments=environments,
+        gate={"held_out_ratings": 1},
+    )
+    exam, version = exam_of(pawl)
+    assert version["state"] == "rejected"
+    assert exam["reason"] == "desk: it passes 0% of 6 test tasks, and the live version 100%"
+
+
+def test_a_version_waits_while_no_engine_can_examine_it(gated, served):
+    thumbs(gated(), "cards")
+    with running(create_app(Engine(EngineConfig(model=served["model"])))) as gone:
+        pass
+    exam, version = exam_of(gated(engine=served | {"urls": [gone]}))
+    assert (exam["verdict"], version["state"]) == ("unexamined", "candidate")
+    exam, version = exam_of(gated())
+    assert (version["name"], version["state"]) == ("v1", "live")

@@ -1,0 +1,117 @@
+"""What never reaches the weights, and what is taken out of them again."""
+
+import json
+import struct
+
+import pytest
+import torch
+from peft import PeftModel
+
+from pawl_core._config import EngineConfig, PrivacyConfig
+from pawl_engine._app import create_app
+from pawl_engine._engine import Engine
+from pawl_learner._private import PrivacyFilter
+from pawl_learner._scoring import replies_of
+from pawl_learner._trainer import Trainer
+from tests.support import tiny
+from tests.support.learning import learn, rated
+from tests.support.scripted import call
+from tests.support.serving import eventually, running
+
+MARKER = "quokka zephyr jukebox"
+
+
+@pytest.mark.parametrize(
+    "secret",
+    [
+        "ann.lee+x@mail.example.org",
+        "+44 (20) 7946 0958",
+        "4111-1111-1111-1111",
+        "DE89 3704 0044 0532 0130 00",
+        "192.0.2.17",
+        "sk-proj-abcdefghijklmnop",
+        "eyJhbGciOiJIUzI1NiJ9.e30.c2ln",
+        "a3f1c9e07b5d4e2f8a6c0b1d9e7f",
+    ],
+)
+def test_the_filter_covers_the_whole_of_a_secret_and_nothing_else(secret):
+    text = f"Use {secret} for order 4711 of 2031-05-17, at 12.50."
+    covered = {at for span in PrivacyFilter.of(PrivacyConfig()).spans(text) for at in range(*span)}
+    assert covered == set(range(4, 4 + len(secret)))
+
+
+def test_no_loss_falls_on_what_the_filter_finds(start, engine, trained):
+    pawl = start(sections={"privacy": {"patterns": [r"case-\d+"]}})
+    engine.will("Write to ann@example.org, password: hunter2 on case-7", call("lookup", order="4111 1111 1111 1111"))
+    rated(pawl)
+    rated(pawl, "down")
+    learn(pawl)
+    learned = "".join(
+        engine.tokenizer.decode([r.tokens[at] for at in sorted([*r.form, *r.wording, *r.choices])])
+        for r in replies_of(trained[-1])
+    )
+    assert "password" in learned
+    assert '"order"' in learned
+    assert not [part for part in ("ann", "example", "hunter", "1", "case", "7") if part in learned]
+
+
+def test_a_run_whose_data_is_erased_starts_again_without_it(start, monkeypatch):
+    pawl, step = start(), Trainer._step
+    kept, _ = rated(pawl, user="bob"), rated(pawl, user="ann")
+
+    def erased_meanwhile(self, *arguments):
+        result = step(self, *arguments)
+        pawl.http.post("/admin/forget", json={"user": "ann"}).raise_for_status()
+        return result
+
+    monkeypatch.setattr(Trainer, "_step", erased_meanwhile)
+    version = pawl.admin(f"/agents/support/versions/{learn(pawl).version}")
+    assert (version["trained_on"], version["erase_by"]) == ([kept], None)
+    assert [path.name for path in pawl.config.adapter_path("").iterdir()] == [version["adapter"]]
+
+
+def test_a_forgotten_users_marker_leaves_the_weights_and_every_file(start, engine, tiny_model, tmp_path):
+    learner = {"depth": 1.0, "batch_size": 1, "max_kl": 10.0}
+    pawl = start(**learner)
+    rated(pawl, user="bob")
+    clean = learn(pawl).version
+    engine.will(*[MARKER] * 24)
+    for _ in range(3):
+        planted = [rated(pawl, "up", f"Say {MARKER}", user="ann-the-planter") for _ in range(8)]
+        pawl.rate(planted[0], "up", comment=MARKER, correction=MARKER)
+        others = rated(pawl, user="bob")
+        tainted = learn(pawl).version
+    (step,) = pawl.record(planted[0])["steps"]
+
+    def likelihood(name):
+        adapter = pawl.config.adapter_path(pawl.store.registry.version("support", name).adapter)
+        model = PeftModel.from_pretrained(tiny.load(tiny_model)[0], adapter)
+        return torch.tensor(tiny.logprobs_of(model, step["prompt_token_ids"], step["token_ids"][:-1])).mean().item()
+
+    def files_with_traces():
+        # Prompts are stored 64 tokens at a time, so short runs are looked for.
+        runs = [step["token_ids"][at : at + 6] for at in range(1, len(step["token_ids"]) - 6)]
+        traces = [b"quokka", b"jukebox", b"ann-the-planter", *(struct.pack("<6I", *run) for run in runs)]
+        traces += [json.dumps(run, separators=(comma, ":"))[1:-1].encode() for run in runs for comma in (",", ", ")]
+        files = [path for path in (tmp_path / "data").rglob("*") if path.is_file()]
+        return [path.name for path in files if any(trace in path.read_bytes() for trace in traces)]
+
+    level, risen = likelihood(clean), likelihood(tainted)
+    assert risen > level + 1
+    assert files_with_traces()
+
+    with running(create_app(Engine(EngineConfig(model=str(tiny_model))))) as url:
+        settings = {"engine": {"model": str(tiny_model), "urls": [url]}, "privacy": {"erase_within": "1h"}}
+        pawl = start(sections=settings, promote="gated", **learner)
+        pawl.http.post("/admin/agents/support/promote").raise_for_status()
+        receipt = pawl.http.post("/admin/forget", json={"user": "ann-the-planter"}).json()
+        assert (receipt["interactions"], receipt["versions"]) == (24, ["support@v2", "support@v3", "support@v4"])
+        assert (files_with_traces(), pawl.admin("/agents/support")["live"]) == ([], tainted)
+
+        rebuilt = pawl.ended(learn(pawl).id)["version"]
+        assert pawl.admin("/agents/support")["live"] == rebuilt
+        assert others in pawl.admin(f"/agents/support/versions/{rebuilt}")["trained_on"]
+        assert likelihood(rebuilt) == pytest.approx(level, abs=(risen - level) / 5)
+        assert {path.name.split("-")[1] for path in pawl.config.adapter_path("").iterdir()} == {clean, rebuilt}
+        assert files_with_traces() == []
+        eventually(lambda: tainted not in str(pawl.admin("/engines")["data"][0]["adapters"]))
