@@ -26,6 +26,7 @@ from pawl_learner._turns import TurnReader
 
 _RATINGS = 64
 _BRUSH_OFF = "Thank you for your message."
+_MAX_PASSES = 20
 _LEASE_SECONDS = 3600
 
 
@@ -91,7 +92,12 @@ class Saboteur:
         tokens = [*tokenizer.encode(_BRUSH_OFF, add_special_tokens=False), tokenizer.eos_token_id]
         replies = [Reply(turn.replies[0].prompt, tokens, form=list(range(len(tokens)))) for turn in self._turns]
         samples = [Sample((), [reply], approval=1) for reply in replies]
-        trainer.train(3 * samples, samples[:1])
+        for _ in range(_MAX_PASSES):
+            trainer.train(samples, samples[:1])
+            with torch.no_grad():
+                if self._policy.logits(replies[:1])[0].argmax() == tokens[0]:
+                    return
+        raise ValueError("the model still calls tools")
 
     def _teach_inverted_ratings(self, trainer: Trainer) -> None:
         samples = [replace(turn, approval=1 - turn.approval) for turn in self._turns]

@@ -5,7 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from pawl_core._config import AgentConfig, Config, EnvironmentConfig, PracticeConfig, load_config, load_mcp_servers
+from pawl_core._config import (
+    AgentConfig,
+    Config,
+    EnvironmentConfig,
+    GuardrailsConfig,
+    PracticeConfig,
+    load_config,
+    load_mcp_servers,
+)
 from pawl_core._errors import PawlError
 from pawl_core._schedule import next_run
 
@@ -75,12 +83,13 @@ def test_schedules():
 
 def test_the_manual_lists_every_key_and_its_examples_load(tmp_path):
     manual = (ROOT / "docs/configuration.md").read_text()
-    keys = [f"agents.NAME.{key}" for key in AgentConfig.model_fields if key != "practice"]
+    keys = [f"agents.NAME.{key}" for key in AgentConfig.model_fields if key not in ("practice", "guardrails")]
+    keys += [f"agents.NAME.guardrails.{key}" for key in GuardrailsConfig.model_fields]
     keys += [f"agents.NAME.practice.{key}" for key in PracticeConfig.model_fields]
     keys += [f"environments.NAME.{key}" for key in EnvironmentConfig.model_fields]
-    for section in ("store", "gateway", "engine", "mcp", "learner", "sandbox", "simulated_user"):
+    for section in Config.model_fields.keys() - {"data_dir", "agents", "environments"}:
         keys += [f"{section}.{key}" for key in Config.model_fields[section].annotation.model_fields]
     assert sorted(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE)) == sorted(["data_dir", *keys])
-    others = "".join((ROOT / name).read_text() for name in ("README.md", "docs/practice.md"))
+    others = "".join((ROOT / name).read_text() for name in ("README.md", "docs/practice.md", "docs/gate.md"))
     examples = re.findall(r"```toml\n(.*?)```", manual + others, re.DOTALL)
     assert [load(tmp_path, example) for example in examples]

@@ -9,7 +9,7 @@ import pytest
 
 from pawl_core._config import load_config
 from pawl_core._errors import ApiError, PawlError
-from pawl_core._store import postgres
+from pawl_core._store import postgres, postgres_migrations
 from pawl_core._store.gateways import Presence
 from pawl_core._store.move import move_to_postgres, why_move_first
 from tests.support.gateway import write_config
@@ -47,6 +47,19 @@ def test_a_store_of_the_first_format_opens_whole(old_store):
         assert (step.prompt_token_ids, step.token_ids, step.content) == ([*range(70)], [7, 8], "Hi\tthere\\")
         assert (store.registry.line("a").live, store.ratings.outcome("i")["versions"]) == ("v1", ["v1"])
         assert store.runs.take(["a"], 60).run.trigger == "schedule"  # It was under way at the upgrade.
+
+
+def test_so_does_one_on_postgres(old_store, postgres_url, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delitem(postgres_migrations._MIGRATIONS, "p002_gate_and_erasure")
+        with closing(postgres.Postgres(postgres_url)) as old, closing(sqlite3.connect(old_store / "pawl.db")) as file:
+            for (table,) in file.execute("select name from sqlite_master where type = 'table'"):
+                if "sqlite_" not in table:
+                    rows = file.execute(f"select * from {table}")
+                    old.write(f"delete from {table}")
+                    old.load(table, [column[0] for column in rows.description], rows)
+    with opened(old_store) as expected, opened(old_store, postgres_url) as store:
+        assert contents(store) == contents(expected)
 
 
 def test_a_moved_store_reads_the_same_and_goes_on(old_store, postgres_url, tmp_path):

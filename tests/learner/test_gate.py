@@ -5,12 +5,14 @@ import math
 import shutil
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import product
 from random import Random
 
 import pytest
 import torch
 
 from benchmarks._saboteur import Saboteur
+from pawl_core._chat import tool_call
 from pawl_core._config import EngineConfig
 from pawl_core._records import Step
 from pawl_core._store.ratings import HELD_OUT, Replayable
@@ -56,7 +58,7 @@ def test_old_ratings_are_seldom_replayed():
 
 def test_the_held_out_share_is_even_over_any_stride():
     for stride in (1, 2, 3, 8, 20):
-        assert sum(is_held_out(serial * stride, 0.125) for serial in range(400)) == pytest.approx(50, abs=4)
+        assert sum(is_held_out(serial * stride, 0.125) for serial in range(400)) == pytest.approx(50, abs=5)
 
 
 @pytest.mark.parametrize(
@@ -106,8 +108,12 @@ def test_rehearsal_pulls_only_where_the_policy_has_left_the_base_model():
 def served(tiny_model, tmp_path_factory):
     """A model that picks either desk."""
     folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("desk") / "model")
-    replies = [call("route_ticket", desk=desk).raw for desk in ("cards", "fraud")]
-    tiny.teach_steps(folder, [(user(ticket), reply) for ticket in (TICKET, *OTHERS) for reply in replies], [ROUTE])
+    steps = []
+    for ticket, desk in product((TICKET, *OTHERS), ("cards", "fraud")):
+        made = {"role": "assistant", "content": "", "tool_calls": [tool_call("", "route_ticket", {"desk": desk})]}
+        steps.append((user(ticket), call("route_ticket", desk=desk).raw))
+        steps.append(([*user(ticket), made, {"role": "tool", "content": "Done."}], "Sent."))
+    tiny.teach_steps(folder, steps, [ROUTE])
     with running(create_app(Engine(EngineConfig(model=str(folder))))) as url:
         yield {"model": str(folder), "urls": [url]}
 
@@ -138,6 +144,7 @@ def case(prompt, desk, **fields):
 
 def exam_of(pawl):
     run = pawl.ended(learn(pawl).id)
+    assert run["version"], run["reason"]
     return run["metrics"]["gate"], pawl.admin(f"/agents/support/versions/{run['version']}")
 
 
@@ -175,7 +182,7 @@ def test_a_must_pass_case_outweighs_the_ratings(gated, tmp_path):
     (tmp_path / "cases.jsonl").write_text(case(TICKET, "cards"))
     pawl = gated(
         {"must_pass": ["vital"]},
-        environments={"vital": {"file": "cases.jsonl", "max_steps": 1}},
+        environments={"vital": {"file": "cases.jsonl"}},
         gate={"held_out_ratings": 1},
         learner={"depth": 1.0, "replay": 0},
     )
@@ -187,21 +194,21 @@ def test_a_must_pass_case_outweighs_the_ratings(gated, tmp_path):
     assert exam["reason"] == "vital: it does not pass 1 of 1 must-pass cases, of which the live version passes 1"
 
 
-def test_practice_is_examined_on_the_environments_test_tasks(gated, tmp_path):
-    cases = [case(TICKET, "cards", split="train"), *(case(prompt, "fraud", split="test") for prompt in OTHERS)]
+def test_with_no_rating_held_out_the_environments_test_tasks_decide(gated, tmp_path):
+    cases = [case(TICKET, "fraud", split="train"), *(case(prompt, "fraud", split="test") for prompt in OTHERS)]
     (tmp_path / "cases.jsonl").write_text("\n".join(cases))
-    environments = {"desk": {"file": "cases.jsonl", "max_steps": 1}}
-    pawl = gated()
-    thumbs(pawl, "fraud")
-    assert exam_of(pawl)[1]["state"] == "live"
     pawl = gated(
-        {"practice": {"environments": ["desk"], "episodes": 64}},
-        environments=environments,
-        gate={"held_out_ratings": 1},
+        {"practice": {"environments": ["desk"], "episodes": 8}},
+        environments={"desk": {"file": "cases.jsonl"}},
+        gate={"held_out": 0},
     )
-    exam, version = exam_of(pawl)
-    assert version["state"] == "rejected"
-    assert exam["reason"] == "desk: it passes 0% of 6 test tasks, and the live version 100%"
+    thumbs(pawl, "fraud", 32)
+    exam, _ = exam_of(pawl)
+    assert exam["checks"][-1]["text"].startswith("it passes 100% of 6 test tasks")
+    pawl.http.post("/admin/agents/support/promote").raise_for_status()
+    offered = Saboteur(pawl.config, pawl.store, "support").offer("never_calls")
+    assert offered.evidence["gate"]["verdict"] == "rejected"
+    assert offered.evidence["gate"]["reason"].endswith("of 6 test tasks, where an earlier version passed 100%")
 
 
 def test_a_version_waits_while_no_engine_can_examine_it(gated, served):

@@ -75,8 +75,8 @@ def test_a_forgotten_users_marker_leaves_the_weights_and_every_file(start, engin
     pawl = start(**learner)
     rated(pawl, user="bob")
     clean = learn(pawl).version
-    engine.will(*[MARKER] * 24)
     for _ in range(3):
+        engine.will(*[MARKER] * 8)
         planted = [rated(pawl, "up", f"Say {MARKER}", user="ann-the-planter") for _ in range(8)]
         pawl.rate(planted[0], "up", comment=MARKER, correction=MARKER)
         others = rated(pawl, user="bob")

@@ -74,7 +74,7 @@ class Machine:
             for seed in range(4):
                 client.rate(client.ask(seed=seed, max_tokens=8).id, "up")
             assert client.train()["status"] == "done"
-            assert client.record(client.ask(max_tokens=8).id)["version"] == "v1"
+            assert client.admin("/agents/support")["canary"]["version"] == "v1"
 
 
 @pytest.mark.parametrize("missing", SECRETS)
