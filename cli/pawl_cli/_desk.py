@@ -41,6 +41,9 @@ class Desk:
         owner, _, name = (version or "").rpartition("@")
         return self.agent(owner or agent), name or None
 
+    def lift_command(self, agent: str, quarantine_id: str) -> str:
+        return f"pawl quarantine --lift {quarantine_id}" + f" --agent {agent}" * (len(self.config.agents) > 1)
+
     def move_traffic(self, agent: str, route: str, order: Promotion | Rollback | Pinning) -> None:
         """Through a gateway if there is one, which first proves the version on an engine."""
         if not any(not each.id.startswith("visitor-") for each in self.store.gateways.present()):

@@ -7,6 +7,8 @@ import click
 
 from pawl_cli._options import agent_option, config_option, json_option
 
+_UNKNOWN_USER = "The store holds nothing of that user's; names are matched exactly."
+
 
 @click.command()
 @config_option
@@ -42,6 +44,7 @@ def quarantine(
         if adds:
             made = checked(Quarantining, **conditions).carry_out(desk.store, agent)
             said = f"Made the quarantine {made['id']}. Rated interactions in it so far: {made['interactions']}."
+            said += "" if made["interactions"] else f" If that is a mistake: {desk.lift_command(agent, made['id'])}"
             return click.echo(json.dumps(made) if as_json else said)
         rules = [vars(each) for each in desk.store.quarantines.of(agent)]
     if as_json or not rules:
@@ -60,9 +63,9 @@ def quarantine(
 @agent_option
 @click.option("--user", help="The rater to mark.")
 @click.option("--key", help="Or the name of a key: client, admin or anonymous.")
-@click.option("--trust", "standing", flag_value="trusted", help="Never cap or doubt their ratings.")
-@click.option("--block", "standing", flag_value="blocked", help="Leave their ratings out.")
-@click.option("--clear", "standing", flag_value="normal", help="Undo either.")
+@click.option("--trust", "trusted", is_flag=True, help="Never cap or doubt their ratings.")
+@click.option("--block", "blocked", is_flag=True, help="Leave their ratings out.")
+@click.option("--clear", "normal", is_flag=True, help="Undo either.")
 @click.option("--limit", type=click.IntRange(1), default=20, show_default=True, help="Raters in the table.")
 @json_option
 def raters(
@@ -70,21 +73,23 @@ def raters(
     agent: str | None,
     user: str | None,
     key: str | None,
-    standing: str | None,
     limit: int,
     as_json: bool,
+    **marks: bool,
 ) -> None:
     """List the raters, the least believed first, or mark one for all agents."""
     from pawl_cli._desk import checked, opened, print_table
     from pawl_core._gate import overview
     from pawl_core._gate.orders import Marking
 
-    if bool(user or key) != bool(standing):
-        raise click.UsageError("To mark a rater, give --user or --key, and --trust, --block or --clear.")
+    standings = [standing for standing, given in marks.items() if given]
+    if len(standings) != bool(user or key):
+        raise click.UsageError("To mark a rater, give --user or --key, and one of --trust, --block and --clear.")
     with opened(config_file) as desk:
-        if standing:
+        for standing in standings:
             (order := checked(Marking, user=user, key=key, standing=standing)).carry_out(desk.store)
             said = f"The {'user' if user else 'key'} {user or key!r} is now {standing}."
+            said += f" {_UNKNOWN_USER}" if user and not desk.store.raters.is_known(user) else ""
             return click.echo(order.model_dump_json(exclude_none=True) if as_json else said)
         report = overview.raters(desk.store, desk.agent(agent))
     if as_json:
@@ -117,10 +122,13 @@ def forget(config_file: Path | None, user: str | None, interaction: str | None, 
         desk.wait_until_unserved(desk.store.registry.erased_adapters())
     if as_json:
         return click.echo(json.dumps(receipt))
-    click.echo("Erased. Interactions: {interactions}. Ratings: {ratings}.".format_map(receipt))
+    erased = "Erased. Interactions: {interactions}. Ratings: {ratings}.".format_map(receipt)
+    click.echo(_UNKNOWN_USER if user and not (receipt["interactions"] or receipt["ratings"]) else erased)
     if not (names := ", ".join(receipt["versions"])):
         return click.echo("No version has learned from erased data.")
     fate = (
         "deleted, and will be trained again" if now else f"replaced and deleted by {local_time(receipt['deleted_by'])}"
     )
-    return click.echo(f"Versions that descend from erased data {'are' if now else 'will be'} {fate}: {names}.")
+    return click.echo(
+        f"Versions that descend from this or an earlier erasure {'are' if now else 'will be'} {fate}: {names}."
+    )

@@ -10,6 +10,7 @@ from pawl_cli._options import agent_option, config_option, json_option
 
 if TYPE_CHECKING:
     from pawl_cli._desk import Desk
+    from pawl_core._records import Version
 
 _version_argument = click.argument("version", required=False)
 
@@ -36,7 +37,7 @@ def versions(version: str | None, config_file: Path | None, agent: str | None, l
             if not as_json:
                 _say_where(desk, name)
             if shown and not as_json:
-                rows = [(v.name, v.state, v.parent, local_time(v.created), v.reason or "") for v in shown]
+                rows = [(v.name, v.state, v.parent, local_time(v.created), _why(desk, v)) for v in shown]
                 print_table(("version", "state", "parent", "made", "why"), rows)
     return click.echo(json.dumps(report)) if as_json else None
 
@@ -63,7 +64,7 @@ def promote(version: str | None, config_file: Path | None, agent: str | None, ca
 @agent_option
 @click.option("--keep-ratings", is_flag=True, help="The ratings were not at fault, so learn them again.")
 def rollback(version: str | None, config_file: Path | None, agent: str | None, keep_ratings: bool) -> None:
-    """Go back to VERSION, or else to the one before the live one. Name the live version to end only a canary.
+    """Go back to VERSION, or else to the one before the live one. Name the live version to roll a canary back.
 
     The ratings that taught the faulty version are quarantined, so that it is not built again.
     """
@@ -76,7 +77,8 @@ def rollback(version: str | None, config_file: Path | None, agent: str | None, k
         desk.move_traffic(agent, "rollback", Rollback(version=version, keep_ratings=keep_ratings))
         _say_where(desk, agent)
         for new in (each for each in desk.store.quarantines.of(agent) if each not in before):
-            click.echo(f"What {new.version} was taught is quarantined. To undo that: pawl quarantine --lift {new.id}")
+            undo = desk.lift_command(agent, new.id)
+            click.echo(f"What {new.version} was taught is quarantined. To undo that: {undo}")
 
 
 @click.command()
@@ -130,6 +132,11 @@ def _set_paused(config_file: Path | None, agent: str | None, *, paused: bool) ->
     with opened(config_file) as desk:
         control.pause(desk.store, agent := desk.agent(agent), paused=paused)
         _say_where(desk, agent)
+
+
+def _why(desk: "Desk", version: "Version") -> str:
+    promotions = [each for each in desk.store.decisions.about(version.agent, version.name) if each.action == "promoted"]
+    return version.reason or (promotions[-1].reason if promotions else "")
 
 
 def _say_where(desk: "Desk", agent: str) -> None:

@@ -10,6 +10,8 @@ from pawl_core._schedule import interval_seconds
 from pawl_core._store import Store
 
 _EXPIRY_SECONDS = 60
+_DECISIONS = 1000
+_STANDS_IN = "stands_in_for"
 _REASON = "it was retrained without erased data"
 
 
@@ -96,6 +98,8 @@ class Custodian:
             self._registry.update(agent, rebuilding=None)
             if self.serves_doomed(agent):
                 self._replace_live(agent, at_once=not self._store.gateways.present())
+            elif self._serves_a_stand_in(agent) and (successor := self._successor(agent, line.live)):
+                self._registry.place(successor, VersionState.STAGED, _REASON)
 
     def serves_doomed(self, agent: str) -> bool:
         live = self._registry.in_state(agent, VersionState.LIVE)
@@ -113,14 +117,24 @@ class Custodian:
 
     def _replace_live(self, agent: str, *, at_once: bool) -> None:
         registry, fallback = self._registry, self.fallback(agent)
-        head = registry.version(agent, registry.line(agent).head)
-        successor = head if head and head.name != fallback and _is_fit(head) else None
+        successor = self._successor(agent, fallback)
         if at_once or not successor:
             old = registry.line(agent).live
             registry.go_back(agent, fallback, "it descended from erased data")
-            self._store.decisions.add(agent, fallback, "promoted", f"it stands in for {old}, which was erased")
+            reason = f"it stands in for {old}, which was erased"
+            self._store.decisions.add(agent, fallback, "promoted", reason, {_STANDS_IN: old})
         if successor:
             registry.place(successor, VersionState.STAGED, _REASON)
+
+    def _successor(self, agent: str, clean: str) -> Version | None:
+        head = self._registry.version(agent, self._registry.line(agent).head)
+        return head if head and head.name != clean and _is_fit(head) else None
+
+    def _serves_a_stand_in(self, agent: str) -> bool:
+        """Nobody has chosen the live version since an erasure put it there."""
+        latest = self._store.decisions.newest(agent, _DECISIONS)
+        choices = (each for each in latest if each.action in ("promoted", "rolled_back", "pinned"))
+        return next((_STANDS_IN in each.evidence for each in choices), False)
 
     def _unbatched(self, agent: str) -> list[Version]:
         return [version for version in self._registry.tainted() if version.agent == agent and not version.doomed]

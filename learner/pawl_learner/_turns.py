@@ -8,6 +8,7 @@ from pawl_core._config import Config
 from pawl_core._records import Interaction, Step
 from pawl_core._store import Store
 from pawl_core._store.opinions import Opinion
+from pawl_core._store.ratings import OPTED_OUT
 from pawl_core._store.registry import Line
 from pawl_learner._importing import imported
 from pawl_learner._packing import tree_size
@@ -116,7 +117,7 @@ class TurnReader:
         if interaction.status != "completed":
             raise UnlearnableError(f"the reply was not finished ({interaction.status})")
         if interaction.opted_out:
-            raise UnlearnableError("its request opted out of training")
+            raise UnlearnableError(OPTED_OUT)
         if interaction.outage:
             raise UnlearnableError("a tool's server was down")
         if interaction.revision != self.revision:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from datetime import datetime
+from datetime import date, datetime, timedelta
 
 import pytest
 import tomli_w
@@ -85,8 +85,13 @@ def test_a_time_may_be_typed_in_several_ways_and_an_ambiguous_one_is_refused(paw
     moment = datetime(2031, 5, 17, 14).timestamp()
     for typed in ("2031-05-17 14:00", " 2031-05-17t14:00:00 ", "20310517T1400", str(moment)):
         assert Quarantining(since=typed).since == moment
-    assert Quarantining(since="2h").since == pytest.approx(time.time() - 7200, abs=60)
-    for typed in ("05/06/2031", "2031", "nan", ""):
+    for typed in ("2031-05-07 9:00", "2031/5/7  09:00", "2031.05.07T9:00"):
+        assert Quarantining(since=typed).since == datetime(2031, 5, 7, 9).timestamp()
+    for typed in ("2h", "2 Hours ago", "120 min"):
+        assert Quarantining(since=typed).since == pytest.approx(time.time() - 7200, abs=60)
+    assert Quarantining(since="9:30").since == Quarantining(since=f"{date.today()} 09:30").since
+    assert Quarantining(since="Yesterday").since == Quarantining(since=str(date.today() - timedelta(1))).since
+    for typed in ("05/06/2031", "2031", "nan", "", "2 months ago"):
         assert f"--since: {typed!r} is not a time" in command("quarantine", "--since", typed, fails=True)
 
 
@@ -96,7 +101,12 @@ def test_raters_are_marked_and_their_names_stay_text(pawl, command):
     assert r"key admin trusted user '\x1b[2J[bold]' blocked" in command("raters")
     command("raters", "--key", "admin", "--clear")
     assert len(pawl.admin("/agents/support/raters")["standings"]) == 1
-    assert "give --user or --key" in command("raters", "--block", fails=True)
+    assert "give --user or --key," in command("raters", "--block", fails=True)
+    assert "one of --trust" in command("raters", "--user", "u", "--trust", "--block", fails=True)
+    assert "'client', 'admin' or 'anonymous'" in command("raters", "--key", "clinet", "--block", fails=True)
+    pawl.rate(pawl.ask(user="ann").id, "up")
+    said = [command("raters", "--user", name, "--block") for name in ("ann", "Ann")]
+    assert ["holds nothing of" in each for each in said] == [False, True]
 
 
 def test_forget_now_returns_once_no_gateway_serves_what_was_learned(pawl, engine, command):
@@ -109,5 +119,6 @@ def test_forget_now_returns_once_no_gateway_serves_what_was_learned(pawl, engine
     assert (pawl.answering(), engine.requests[-1]["model"]) == ("base", MODEL)
     assert pawl.post_chat(model="support@v1").status_code == 404
     assert pawl.http.post("/v1/feedback", json={"id": reply, "rating": "up"}).status_code == 404
+    assert "holds nothing of that user's" in command("forget", "--user", "anne")
     assert "name either a user or an interaction" in command("forget", fails=True)
     assert "No finished interaction has this id" in command("forget", "--interaction", "x", fails=True)

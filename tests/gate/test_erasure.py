@@ -8,7 +8,7 @@ import pytest
 from pawl_core._config import Config
 from pawl_core._custody import Custodian
 from pawl_core._gate import control
-from pawl_core._records import Step
+from pawl_core._records import Step, VersionState
 from tests.support.records import interaction, opinion, trained
 
 
@@ -86,6 +86,17 @@ def test_the_deadline_is_kept_with_no_learner(store, custodian):
     time.sleep(1.1)
     keeper.tend()
     assert (states(store), store.registry.line("a").live) == (["live", "erased"], "v1")
+
+
+@pytest.mark.parametrize(("pinned_since", "state"), [(False, "staged"), (True, "candidate")])
+def test_a_stand_in_gives_way_to_the_retrained_version_unless_it_was_chosen(store, custodian, pinned_since, state):
+    taught(store, "i", "ann")
+    control.pin(store, "a", pinned=not pinned_since)
+    custodian().forget(user="ann", now=True)
+    control.pin(store, "a", pinned=True)
+    store.registry.place(trained(store), VersionState.CANDIDATE, "waiting", {"rebuilt": True})
+    custodian().conclude_rebuild("a")
+    assert states(store) == ["erased", state]
 
 
 def test_a_rating_of_anothers_conversation_reaches_the_weights_too(store, custodian):

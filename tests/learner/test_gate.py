@@ -191,7 +191,7 @@ def test_a_must_pass_case_outweighs_the_ratings(gated, tmp_path):
         exam, version = exam_of(pawl)
         if version["state"] == "rejected":
             break
-    assert exam["reason"] == "vital: it does not pass 1 of 1 must-pass cases, of which the live version passes 1"
+    assert exam["reason"] == "vital: it fails 1 of 1 must-pass cases, of which the live version passes 1"
 
 
 def test_with_no_rating_held_out_the_environments_test_tasks_decide(gated, tmp_path):

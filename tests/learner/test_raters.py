@@ -75,7 +75,7 @@ def test_what_is_blocked_quarantined_or_opted_out_says_why(start, engine, store_
 def test_an_opt_out_holds_for_the_rest_of_its_conversation(start):
     pawl, history = start(), [{"role": "user", "content": "Between us."}]
     history += [pawl.ask(history, store=False).choices[0].message.model_dump(), {"role": "user", "content": "And?"}]
-    rated(pawl, "up", history)
+    assert pawl.record(rated(pawl, "up", history))["learning"]["status"] == "skipped"
     assert "opted out" in learn(pawl).reason
 
 

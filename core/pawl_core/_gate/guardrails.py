@@ -34,15 +34,15 @@ class Guardrail:
         if len(canary) < MIN_REPLIES:
             return Reading("open", f"{self.key} needs {MIN_REPLIES} replies, and has {len(canary)}")
         (mean, error), (live_mean, live_error) = self._estimate(canary), self._estimate(live)
-        text = f"{self.key} is {self.limit:{self.style}}, and {len(canary)} replies come to {mean:{self.style}}"
+        text = f"{self.key} is {self.limit:{self.style}}, and {len(canary)} replies average {mean:{self.style}}"
         excess = self.sign * (mean - self.limit)
         if len(live) >= MIN_REPLIES and self.sign * (live_mean - self.limit) > 0:
             excess, error = self.sign * (mean - live_mean), math.hypot(error, live_error)
-            text += f" against the live version's {live_mean:{self.style}}"
+            text += f"; the live version is past it too, so its {live_mean:{self.style}} is the bar"
         ample = len(canary) >= AMPLE_REPLIES
         if excess <= (0 if ample else -error):
             return Reading("kept", text)
-        return Reading("broken" if excess > _CLEARLY * error else "open", text)
+        return Reading("broken", text) if excess > _CLEARLY * error else Reading("open", f"{text}: too close to call")
 
     def _estimate(self, replies: Sequence[Reply]) -> tuple[float, float]:
         """The mean, and its standard error."""

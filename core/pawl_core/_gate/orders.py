@@ -1,44 +1,20 @@
 """The operator's orders as they arrive, by a route or a command, checked before anything is done."""
 
-import time
-from collections.abc import Callable
-from datetime import datetime
-from typing import Annotated, Any, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from pawl_core._config import Config
 from pawl_core._gate import control
+from pawl_core._moments import read_moment
 from pawl_core._records import Json
-from pawl_core._schedule import interval_seconds
 from pawl_core._store import Store
 from pawl_core._store.quarantines import Quarantine
 from pawl_core._store.raters import Standing
 
-# As Unix seconds, anything smaller would be in 1973. It is more likely a date or a year with no dashes.
-_EARLIEST = 10**8
-
-
-def _moment(when: Any) -> Any:
-    if not isinstance(when, str):
-        return when
-    when = when.strip()
-    readers: list[Callable[[], float]] = [
-        lambda: datetime.fromisoformat(when.upper()).timestamp(),
-        lambda: time.time() - (0 if when.lower() == "now" else interval_seconds(when)),
-        lambda: float(when),
-    ]
-    for read in readers:
-        try:
-            if (moment := read()) >= _EARLIEST:
-                return moment
-        except (ValueError, OverflowError):
-            continue
-    raise ValueError(f'{when!r} is not a time such as "2031-05-17 14:00", an age such as "2h", or "now"')
-
-
-Moment = Annotated[float, BeforeValidator(_moment)]
+Moment = Annotated[float, BeforeValidator(read_moment)]
 Name = Annotated[str, Field(min_length=1)]
+KeyName = Literal["client", "admin", "anonymous"]
 
 
 class _Order(BaseModel):
@@ -87,7 +63,7 @@ class Quarantining(_Order):
     since: Moment | None = None
     until: Moment | None = None
     tool: Name | None = None
-    key: Name | None = None
+    key: KeyName | None = None
     revision: Name | None = None
     reason: str | None = None
 
@@ -106,7 +82,7 @@ class Quarantining(_Order):
 
 class Marking(_Order):
     user: Name | None = None
-    key: Name | None = None
+    key: KeyName | None = None
     standing: Standing
 
     @model_validator(mode="after")

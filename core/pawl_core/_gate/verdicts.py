@@ -129,7 +129,8 @@ def _approval(arms: Arms, gap: Difference | None) -> str:
     canary, live = arms
     if gap is None:
         return f"it has {canary.size:.0f} ratings from {canary.raters:.0f} raters, too few to compare"
+    low, high = max(100 * gap.low, -100), min(100 * gap.high, 100)
     return (
         f"its approval is {canary.mean:.0%} in {canary.size:.0f} ratings from {canary.raters:.0f} raters, against "
-        f"{live.mean:.0%} for the live version: between {100 * gap.low:+.0f} and {100 * gap.high:+.0f} points"
+        f"{live.mean:.0%} for the live version: between {low:+.0f} and {high:+.0f} points"
     )

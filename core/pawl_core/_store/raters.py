@@ -76,6 +76,10 @@ class Raters:
             kept = [row for row in rows if row[1] not in gone]
             self._db.write_many("insert into agreement values (?, ?, ?, ?, ?, ?)", kept)
 
+    def is_known(self, user: str) -> bool:
+        tables = ("interactions", "feedback")
+        return any(self._db.rows(f'select 1 from {table} where "user" = ? limit 1', [user]) for table in tables)
+
     def standings(self) -> list[Json]:
         return self._db.rows("select kind, name, standing from standings where name is not null order by kind, name")
 

@@ -14,6 +14,7 @@ _NEW = """
 """
 
 HELD_OUT = "it is held out, to test new versions on"
+OPTED_OUT = "its request opted out of training"
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,9 @@ class Ratings:
         )
         runs = [row["run"] for row in self._db.rows("select run from feedback where interaction = ?", [interaction])]
         outcomes = self._db.rows("select run, reason from outcomes where interaction = ?", [interaction])
-        if None in runs:
+        if runs and self._db.rows("select 1 from interactions where id = ? and opted_out", [interaction]):
+            status, outcomes = "skipped", outcomes or [{"run": None, "reason": OPTED_OUT}]
+        elif None in runs:
             status, outcomes = "waiting", []
         elif versions:
             status = "learned"

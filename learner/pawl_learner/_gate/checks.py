@@ -103,7 +103,7 @@ def must_pass(name: str, pairs: Sequence[tuple[bool | None, bool | None]]) -> Ch
     if not failed:
         return Check(name, "ok", f"it passes all {len(pairs)} must-pass cases")
     lost = sum(own is False and other is True for own, other in pairs)
-    text = f"it does not pass {len(failed)} of {len(pairs)} must-pass cases, of which the live version passes {lost}"
+    text = f"it fails {len(failed)} of {len(pairs)} must-pass cases, of which the live version passes {lost}"
     return Check(name, "failed" if lost else "unmet", text)
 
 
