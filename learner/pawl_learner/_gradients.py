@@ -1,6 +1,7 @@
 """The gradient of the loss over some samples, in one process."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.nn.utils import parameters_to_vector
 
 from pawl_learner._batching import in_packs
 from pawl_learner._loss import thumb_loss
+from pawl_learner._monitor import divergence
 from pawl_learner._policy import Policy
 from pawl_learner._practice.scoring import episode_losses
 from pawl_learner._samples import Sample
@@ -32,16 +34,30 @@ def summed_gradient(policy: Policy, samples: Sequence[Sample], noise: float) -> 
 
 def _loss(policy: Policy, pack: Sequence[Sample], noise: float) -> Tensor:
     """The logits, its largest tensor, are freed on return. The backward pass does not need them."""
-    episodes, rated = [each for each in pack if each.credit], [each for each in pack if not each.credit]
-    logits = policy.logits(replies_of(episodes + rated))
-    lengths = [sum(len(reply.tokens) for reply in replies_of(kind)) for kind in (episodes, rated)]
+
+    def thumb_losses(rated: Sequence[Sample], logits: Tensor) -> list[Tensor]:
+        scores = score(rated, logits.log_softmax(-1), policy.vocabulary)
+        return [thumb_loss(each, sample, noise) for each, sample in zip(scores, rated, strict=True)]
+
+    kinds: dict[Callable[[Sequence[Sample], Tensor], list[Tensor]], list[Sample]] = defaultdict(list)
+    for each in pack:
+        kinds[episode_losses if each.credit else rehearsal_losses if each.teacher else thumb_losses].append(each)
+    logits = policy.logits([reply for samples in kinds.values() for reply in replies_of(samples)])
+    lengths = [sum(len(reply.tokens) for reply in replies_of(samples)) for samples in kinds.values()]
     # The backward pass of a split makes a copy.
-    episode_logits, rated_logits = logits.split(lengths) if episodes and rated else (logits, logits)
-    losses = episode_losses(episodes, episode_logits) if episodes else []
-    if rated:
-        scores = score(rated, rated_logits.log_softmax(-1), policy.vocabulary)
-        losses += [thumb_loss(each, sample, noise) for each, sample in zip(scores, rated, strict=True)]
-    return torch.stack(losses).sum()
+    parts = zip(kinds.items(), logits.split(lengths) if len(kinds) > 1 else [logits], strict=True)
+    return torch.stack([loss for (losses, samples), part in parts for loss in losses(samples, part)]).sum()
+
+
+def rehearsal_losses(samples: Sequence[Sample], logits: Tensor) -> list[Tensor]:
+    """KL(base || policy), which has no gradient while the two agree."""
+    teachers = [(sample.weight, sample.teacher) for sample in samples if sample.teacher]
+    by_sample = logits.log_softmax(-1).split([len(teacher.tokens) for _, teacher in teachers])
+    losses = []
+    for (weight, teacher), rows in zip(teachers, by_sample, strict=True):
+        own = rows.gather(1, torch.tensor(teacher.tokens, device=rows.device)).cpu()
+        losses.append(weight * divergence(own, torch.tensor(teacher.logprobs)).sum().float().to(rows.device))
+    return losses
 
 
 def pieces(policy: Policy, vector: Tensor) -> list[tuple[Tensor, Tensor]]:

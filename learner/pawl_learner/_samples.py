@@ -74,6 +74,14 @@ class Credit:
 
 
 @dataclass(frozen=True)
+class Teacher:
+    """What a rehearsed answer has in place of a thumb: the base model's likeliest tokens at each sampled one."""
+
+    tokens: list[list[int]]
+    logprobs: list[list[float]]
+
+
+@dataclass(frozen=True)
 class Sample:
     """One turn of an agent, from a user's message to the answer, and how well it was liked. Or a whole episode."""
 
@@ -86,6 +94,7 @@ class Sample:
     noise: float | None = None
     # Whether a thumbs-down also lifts the alternatives to choices that the model is sure of.
     explores: bool = False
+    teacher: Teacher | None = None
 
     @property
     def has_choices(self) -> bool:

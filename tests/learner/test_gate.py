@@ -21,8 +21,9 @@ from pawl_engine._engine import Engine
 from pawl_learner._gate import checks
 from pawl_learner._gate.checks import Conduct
 from pawl_learner._gate.conduct import Prompt, conduct_of
-from pawl_learner._gate.rehearsal import forward_kl
+from pawl_learner._gradients import rehearsal_losses
 from pawl_learner._recipe import is_held_out, replay_order
+from pawl_learner._samples import Sample, Teacher
 from tests.support import tiny
 from tests.support.gateway import gateway
 from tests.support.learning import learn
@@ -96,12 +97,13 @@ def test_small_losses_of_ability_or_pass_rate_cannot_add_up():
 
 
 def test_rehearsal_pulls_only_where_the_policy_has_left_the_base_model():
-    class Tokens:
-        logprobs, behaviour = torch.tensor([0.5, 0.25]).log().requires_grad_(), torch.tensor([0.5, 0.5]).log()
-
-    (loss := forward_kl(Tokens)).sum().backward()
-    assert loss.tolist() == pytest.approx([0, 0.5 - 1 + math.log(2)])
-    assert Tokens.logprobs.grad.tolist() == pytest.approx([0, -0.5])
+    # The base model gave its likeliest of three tokens a half. At the second position the policy gives it a quarter.
+    logits = torch.tensor([[0.5, 0.25, 0.25], [0.25, 0.25, 0.5]]).log().requires_grad_()
+    sample = Sample((), [], approval=1, teacher=Teacher([[0], [0]], [[math.log(0.5)]] * 2))
+    (loss,) = rehearsal_losses([sample], logits)
+    loss.backward()
+    assert loss.item() == pytest.approx(0.5 * math.log(2) + 0.5 * math.log(2 / 3))
+    assert logits.grad.flatten().tolist() == pytest.approx([0, 0, 0, -1 / 4, 1 / 12, 1 / 6], abs=1e-6)
 
 
 @pytest.fixture(scope="module")

@@ -55,7 +55,7 @@ class Examiner:
         if count and not self._rehearsal:
             try:
                 with open_arena(self._config, self._store, agent, _CONCURRENCY) as arena:
-                    self._rehearsal = base_answers(self._config, arena, policy.vocabulary)
+                    self._rehearsal = base_answers(self._config, arena, policy)
             except ApiError as error:
                 log.warning("%s: training without rehearsal: %s", agent, error)
         return lambda: rng.sample(self._rehearsal, min(count, len(self._rehearsal)))
