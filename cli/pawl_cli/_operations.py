@@ -32,6 +32,7 @@ def doctor(config_file: Path | None) -> None:
         return failures
 
     logging.disable(logging.WARNING)  # The findings say the same, once.
+    click.get_current_context().call_on_close(lambda: logging.disable(logging.NOTSET))
     if asyncio.run(report()):
         sys.exit(1)
 

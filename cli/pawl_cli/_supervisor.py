@@ -18,7 +18,7 @@ from pawl_core._errors import PawlError
 from pawl_core._http import DRAIN_SECONDS, listen
 from pawl_core._records import Json
 from pawl_core._store import Store
-from pawl_environments._catalogue import named_courses
+from pawl_environments._catalogue import named_courses, practice_copies
 from pawl_gateway._guard import Keys
 
 # Each child gets only the secrets that it needs.
@@ -52,6 +52,7 @@ class Supervisor:
         Store(config).close()
         for agent in config.agents:
             named_courses(config, agent, [])
+            practice_copies(config, agent)
 
     def __enter__(self) -> Self:
         self._handlers = {number: signal.signal(number, signal.default_int_handler) for number in _STOP_SIGNALS}

@@ -6,7 +6,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from inspect import isabstract
 from pathlib import Path
 
-from pawl_core._config import Config, EnvironmentConfig, load_practice_servers
+from pawl_core._config import Config, EnvironmentConfig, McpServer, load_practice_servers
 from pawl_core._errors import PawlError, first_line
 from pawl_core._records import Json
 from pawl_environments._bundled import BUNDLED
@@ -22,6 +22,11 @@ def practised_courses(config: Config, agent: str, agent_tools: list[Json]) -> li
         if not course.train:
             raise PawlError(f'environments.{course.name}: it has no training tasks; add some, or set a "split"')
     return courses
+
+
+def practice_copies(config: Config, agent: str) -> dict[str, McpServer]:
+    practice = config.agents[agent].practice
+    return load_practice_servers(config, practice.copies if practice else [], f"agents.{agent}.practice.copies")
 
 
 def named_courses(config: Config, agent: str, agent_tools: list[Json]) -> list[Course]:

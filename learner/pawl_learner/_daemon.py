@@ -14,7 +14,7 @@ from pawl_core._records import Run
 from pawl_core._schedule import next_run
 from pawl_core._store import Store
 from pawl_core._store.runs import Lease, LeaseLostError
-from pawl_environments._catalogue import named_courses
+from pawl_environments._catalogue import named_courses, practice_copies
 from pawl_learner._crew import Crew
 from pawl_learner._publishing import unexamined
 from pawl_learner._round import Learner
@@ -41,6 +41,7 @@ class Daemon:
         # So that a fault in one is reported now, and not at the first run.
         for agent in config.agents:
             named_courses(config, agent, store.registry.tools(agent))
+            practice_copies(config, agent)
 
     def run_forever(self) -> None:
         schedule = self._config.learner.schedule

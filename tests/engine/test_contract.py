@@ -67,7 +67,8 @@ def settings(engine, model, tmp_path_factory):
     write_config(folder, {"engine": shared | {"port": port, "context_tokens": 512, "vllm_command": command}})
     url = f"http://127.0.0.1:{port}"
     with serving([*PAWL, "engine"], folder, url, 800, env=os.environ | {"PAWL_ENGINE_KEY": KEY}):
-        yield {"engine": shared | {"urls": [url]}, "agents": {"support": {"max_tokens": 60}}}
+        agents = {"support": {"max_tokens": 60}}
+        yield {"engine": shared | {"urls": [url]}, "learner": {"promote": "always"}, "agents": agents}
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 
 import docker
 import psutil
@@ -50,9 +50,10 @@ def test_nothing_is_left_when_the_owner_is_killed(backend):
     with subprocess.Popen([sys.executable, "-c", OWNER, backend.name, IMAGE]) as owner:
 
         def busy():
-            found = wardens(backend, owner.pid)
-            commands = [child for warden in found for child in warden.children() if child.name() == "sleep"]
-            return len(found) == 2 and commands and found + commands
+            with suppress(psutil.NoSuchProcess):  # Starting a sandbox takes some short-lived ones.
+                found = wardens(backend, owner.pid)
+                commands = [child for warden in found for child in warden.children() if child.name() == "sleep"]
+                return len(found) == 2 and commands and found + commands
 
         try:
             inside = eventually(busy, 60)

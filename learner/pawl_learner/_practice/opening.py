@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from random import Random
 
-from pawl_core._config import Config, PracticeConfig, load_practice_servers
+from pawl_core._config import Config, PracticeConfig
 from pawl_core._records import Json
 from pawl_core._store import Store
 from pawl_environments._arena import open_arena
 from pawl_environments._cases import Cases
-from pawl_environments._catalogue import practised_courses
+from pawl_environments._catalogue import practice_copies, practised_courses
 from pawl_environments._course import Course, make_course
 from pawl_environments._requests import case_from
 from pawl_learner._policy import Policy
@@ -28,13 +28,12 @@ def courses_of(config: Config, store: Store, agent: str, rated: Sequence[Sample]
     if (settings := config.agents[agent].practice) is None:
         return []
     courses = practised_courses(config, agent, store.registry.tools(agent))
-    copies = load_practice_servers(config, settings.copies, f"agents.{agent}.practice.copies")
     # A turn with a lesser weight has only a share of a later turn's rating.
     liked = [each.interactions[-1] for each in rated if settings.requests and each.approval > 0.5 and each.weight == 1]
     if cases := [case for each in map(store.interactions.get, liked) if each and (case := case_from(each))]:
         requests = Cases(cases)
         requests.system, requests.max_steps, requests.max_tokens = "", config.agents[agent].max_steps, _REQUEST_TOKENS
-        courses.append(make_course(REQUESTS, requests, copies))
+        courses.append(make_course(REQUESTS, requests, practice_copies(config, agent)))
     return courses
 
 
