@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from pawl_cli._clients import chat, sync_open_webui
 from pawl_cli._evaluation import evaluate
 from pawl_cli._operations import doctor, move_store
 from pawl_cli._processes import engine, learn, serve, up
@@ -28,15 +29,17 @@ class _Pawl(click.Group):
 
 
 _RUNNING = [up, serve, learn, engine, demo, simulate, evaluate, doctor, move_store]
+_CONNECTING = [chat, sync_open_webui]
 _CONTROLLING = [versions, promote, rollback, pin, unpin, pause, resume, quarantine, raters, forget]
 
 
-@click.group(cls=_Pawl, commands=_RUNNING + _CONTROLLING)
+@click.group(cls=_Pawl, commands=_RUNNING + _CONNECTING + _CONTROLLING)
 @click.version_option(package_name="pawl-gateway")
 def main() -> None:
     """Serve an agent behind the OpenAI API, and train it on its users' thumbs.
 
     \b
     pawl up      serve, and print a snippet to paste
+    pawl chat    talk to the agent, and rate its replies
     pawl demo    watch an agent learn a house rule
     """

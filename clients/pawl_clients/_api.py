@@ -1,29 +1,23 @@
-"""Pawl's routes beyond OpenAI's, called through the OpenAI SDK."""
+"""The client as the commands and the benchmarks use it: patient, without retries, and with any admin route."""
 
-import asyncio
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
+import httpx2
 import openai
 
+from pawl_clients._client import AsyncPawl, Pawl, root_of
 from pawl_clients._errors import ClientError
 
-_POLL_SECONDS = 0.5
-# A busy laptop answers a full batch slowly.
-_REPLY_SECONDS = 1800
+# No retries, so that every failure is seen and counted. A busy laptop answers a full batch slowly.
+_OPTIONS: dict[str, Any] = {"max_retries": 0, "timeout": 1800}
 
 
 class Gateway:
     def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
-        client_key, admin_key = os.environ.get("PAWL_API_KEY"), os.environ.get("PAWL_ADMIN_KEY")
-        # No retries, so that every failure is seen and counted.
-        self.openai = openai.AsyncOpenAI(
-            base_url=f"{self.url}/v1", api_key=client_key or admin_key or "none", max_retries=0, timeout=_REPLY_SECONDS
-        )
-        self._admin = self.openai.with_options(base_url=f"{self.url}/admin", api_key=admin_key or client_key or "none")
+        self.url = root_of(url)
+        self.openai = AsyncPawl(url, **_OPTIONS)
 
     async def __aenter__(self) -> Self:
         return self
@@ -32,34 +26,60 @@ class Gateway:
         await self.openai.close()
 
     async def rate(self, reply_id: str, *, up: bool) -> None:
-        await self.openai.post("/feedback", cast_to=object, body={"id": reply_id, "rating": "up" if up else "down"})
+        await self.openai.rate(reply_id, "up" if up else "down")
 
     async def order(self, path: str, **fields: Any) -> Any:
-        return await self._admin.post(path, cast_to=object, body=fields)
+        return await self.openai._order(object, path, **fields)
 
     async def admin(self, path: str) -> Any:
-        return await self._admin.get(path, cast_to=object)
+        return await self.openai._read(object, path)
 
     async def train(self, agent: str) -> dict[str, Any]:
         """Asks for a run, and returns it once it has ended."""
-        return await self.ended((await self.order(f"/agents/{agent}/train"))["id"])
+        return (await self.openai.train(agent)).to_dict()
 
     async def ended(self, run_id: str) -> dict[str, Any]:
-        while True:
-            run = await self.admin(f"/runs/{run_id}")
-            if run["status"] not in ("queued", "running"):
-                return dict(run)
-            await asyncio.sleep(_POLL_SECONDS)
+        return (await self.openai._ended(run_id)).to_dict()
 
-    @contextmanager
-    def plain_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except openai.APIConnectionError as error:
-            raise ClientError(f"no gateway answers at {self.url}; start one with `pawl up`") from error
-        except openai.APIStatusError as error:
-            raise ClientError(cause(error)) from error
+    def plain_errors(self) -> AbstractContextManager[None]:
+        return plain_errors(self.url)
+
+
+@contextmanager
+def connected(url: str) -> Iterator[Pawl]:
+    """For a command that does one thing at a time."""
+    with plain_errors(web_address(url)), Pawl(url, **_OPTIONS) as pawl:
+        yield pawl
+
+
+def web_address(url: str) -> httpx2.URL:
+    try:
+        address = httpx2.URL(url)
+    except httpx2.InvalidURL as error:
+        raise ClientError(f"the URL cannot be read: {error}") from None
+    if address.scheme not in ("http", "https") or not address.host:
+        raise ClientError("the URL should start with http:// or https://, and name a host")
+    return address
+
+
+def without_password(url: str | httpx2.URL) -> str:
+    return str(httpx2.URL(url).copy_with(userinfo=b""))
+
+
+@contextmanager
+def plain_errors(url: str | httpx2.URL) -> Iterator[None]:
+    gateway = root_of(without_password(url))
+    try:
+        yield
+    except openai.APITimeoutError as error:
+        raise ClientError(f"the gateway at {gateway} did not answer in time") from error
+    except openai.APIConnectionError as error:
+        raise ClientError(f"no gateway answers at {gateway}; start one with `pawl up`") from error
+    except openai.AuthenticationError as error:
+        raise ClientError(f"{cause(error)} It is read from PAWL_API_KEY or PAWL_ADMIN_KEY.") from error
+    except openai.APIError as error:
+        raise ClientError(cause(error)) from error
 
 
 def cause(error: openai.APIError) -> str:
-    return str(error.body.get("message")) if isinstance(error.body, dict) else error.message
+    return str(error.body.get("message", error.message)) if isinstance(error.body, dict) else error.message

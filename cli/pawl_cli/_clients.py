@@ -1,0 +1,51 @@
+"""The commands that bring real users' messages and ratings to a running gateway."""
+
+from pathlib import Path
+
+import click
+
+from pawl_cli._options import config_option
+from pawl_cli._traffic import _one_line_errors
+
+_url_option = click.option("--url", "gateway", metavar="URL", help="The gateway. [default: the one in the config]")
+
+
+@click.command()
+@click.argument("agent", required=False)
+@config_option
+@_url_option
+@click.option("--user", help="Who is chatting and rating. [default: nobody is named]")
+def chat(agent: str | None, config_file: Path | None, gateway: str | None, user: str | None) -> None:
+    """Chat with an agent, and rate its replies.
+
+    AGENT is the gateway's first by default, and may name a version, as in support@v3. Each line, typed or piped, is
+    a message or one of /up, /down, /comment TEXT, /fix TEXT, /new, /help and /quit.
+    """
+    from pawl_clients._api import connected
+    from pawl_clients._chat import Chat
+
+    with _one_line_errors(), connected(gateway or _configured_url(config_file)) as pawl:
+        Chat(pawl, agent, user).run()
+
+
+@click.command("sync-open-webui")
+@click.argument("url")
+@config_option
+@_url_option
+def sync_open_webui(url: str, config_file: Path | None, gateway: str | None) -> None:
+    """Copy the ratings from the Open WebUI at URL.
+
+    OPEN_WEBUI_API_KEY must hold the API key of one of its admins. Run this as often as you like: only new and changed
+    ratings have any effect.
+    """
+    from pawl_clients._api import connected
+    from pawl_clients._sync import sync
+
+    with _one_line_errors(), connected(gateway or _configured_url(config_file)) as pawl:
+        click.echo("\n".join(sync(url, pawl).lines()))
+
+
+def _configured_url(config_file: Path | None) -> str:
+    from pawl_core._config import load_config
+
+    return load_config(config_file).url

@@ -1,0 +1,262 @@
+"""OpenAI's two clients, with Pawl's own routes added. They differ only in `await`."""
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx2
+import openai
+
+from pawl_clients._records import (
+    Agent,
+    Agents,
+    Erasure,
+    Feedback,
+    Interaction,
+    Json,
+    Rating,
+    Run,
+    Runs,
+    Version,
+    Versions,
+)
+
+T = TypeVar("T")
+
+_DEFAULT_URL = "http://127.0.0.1:8400"
+_POLL_SECONDS = 0.5
+
+
+class Pawl(openai.OpenAI):
+    """`base_url` is the gateway's, with or without `/v1`. Other options are the SDK's.
+
+    The keys default to `PAWL_API_KEY` and `PAWL_ADMIN_KEY`, never to OpenAI's variables.
+    """
+
+    def __init__(
+        self,
+        base_url: str | httpx2.URL = _DEFAULT_URL,
+        *,
+        api_key: str | Callable[[], str] | None = None,
+        admin_api_key: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**_connection(base_url, api_key, admin_api_key), **options)
+
+    def rate(
+        self,
+        reply_id: str,
+        rating: Rating | None = None,
+        *,
+        score: float | None = None,
+        comment: str | None = None,
+        correction: str | Json | None = None,
+        user: str | None = None,
+    ) -> Feedback:
+        """Takes a completion's, a response's or an external id. Wholly replaces this rater's last opinion of it."""
+        body = _given(id=reply_id, rating=rating, score=score, comment=comment, correction=correction, user=user)
+        return self.post("/feedback", cast_to=Feedback, body=body)
+
+    def interaction(self, reply_id: str) -> Interaction:
+        """The log of one reply: its steps, its feedback, and whether it was learned from."""
+        return self._read(Interaction, _path("interactions", reply_id))
+
+    def agents(self) -> list[Agent]:
+        """Where each agent stands."""
+        return self._read(Agents, "/agents").data
+
+    def agent(self, agent: str) -> Agent:
+        """Its live version, its canary, and the ratings that wait."""
+        return self._read(Agent, _path("agents", agent))
+
+    def versions(self, agent: str) -> list[Version]:
+        """The oldest first."""
+        return self._read(Versions, _path("agents", agent, "versions")).data
+
+    def runs(self, agent: str, *, limit: int = 50) -> list[Run]:
+        """The newest first."""
+        return self._read(Runs, _path("agents", agent, "runs"), limit=limit).data
+
+    def run(self, run_id: str) -> Run:
+        """Once it is `done`, any change to traffic is in effect."""
+        return self._read(Run, _path("runs", run_id))
+
+    def train(self, agent: str, *, wait: bool = True, timeout: float | None = None) -> Run:
+        """Asks for a run, and returns it once it has ended, even if it `failed`.
+
+        After `timeout` seconds this raises `TimeoutError`, and the run goes on.
+        """
+        run = self._order(Run, _path("agents", agent, "train"))
+        return self._ended(run.id, timeout) if wait else run
+
+    def promote(self, agent: str, version: str | None = None, *, canary: bool = False) -> Agent:
+        """Makes a version live, or the canary; by default the newest."""
+        return self._order(Agent, _path("agents", agent, "promote"), version=version, canary=canary)
+
+    def rollback(self, agent: str, version: str | None = None, *, keep_ratings: bool = False) -> Agent:
+        """Goes back to a version; by default the one that the live one replaced."""
+        return self._order(Agent, _path("agents", agent, "rollback"), version=version, keep_ratings=keep_ratings)
+
+    def pin(self, agent: str, version: str | None = None) -> Agent:
+        """Keeps a version live until `unpin`; by default the live one."""
+        return self._order(Agent, _path("agents", agent, "pin"), version=version)
+
+    def unpin(self, agent: str) -> Agent:
+        """Lets new versions have traffic again."""
+        return self._order(Agent, _path("agents", agent, "unpin"))
+
+    def pause(self, agent: str) -> Agent:
+        """Stops learning until `resume`."""
+        return self._order(Agent, _path("agents", agent, "pause"))
+
+    def resume(self, agent: str) -> Agent:
+        """Starts learning again."""
+        return self._order(Agent, _path("agents", agent, "resume"))
+
+    def forget(self, *, user: str | None = None, interaction: str | None = None, now: bool = False) -> Erasure:
+        """Erases a user or one interaction. With `now`, the versions that learned from it go at once."""
+        return self._order(Erasure, "/forget", user=user, interaction=interaction, now=now)
+
+    def _read(self, kind: type[T], path: str, /, **query: Any) -> T:
+        options: openai.RequestOptions = {"headers": _admin_headers(self), "params": query}
+        return self.get(_admin_url(self, path), cast_to=kind, options=options)
+
+    def _order(self, kind: type[T], path: str, /, **fields: Any) -> T:
+        # Never sent twice: if only the answer was lost, a second rollback would go back two versions.
+        options: openai.RequestOptions = {"headers": _admin_headers(self), "max_retries": 0}
+        return self.post(_admin_url(self, path), cast_to=kind, body=_given(**fields), options=options)
+
+    def _ended(self, run_id: str, seconds: float | None = None) -> Run:
+        started = time.monotonic()
+        while _worth_waiting(run := self.run(run_id), started, seconds):
+            time.sleep(_POLL_SECONDS)
+        return run
+
+
+class AsyncPawl(openai.AsyncOpenAI):
+    """`Pawl`, with every method awaited."""
+
+    def __init__(
+        self,
+        base_url: str | httpx2.URL = _DEFAULT_URL,
+        *,
+        api_key: str | Callable[[], Awaitable[str]] | None = None,
+        admin_api_key: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**_connection(base_url, api_key, admin_api_key), **options)
+
+    async def rate(
+        self,
+        reply_id: str,
+        rating: Rating | None = None,
+        *,
+        score: float | None = None,
+        comment: str | None = None,
+        correction: str | Json | None = None,
+        user: str | None = None,
+    ) -> Feedback:
+        body = _given(id=reply_id, rating=rating, score=score, comment=comment, correction=correction, user=user)
+        return await self.post("/feedback", cast_to=Feedback, body=body)
+
+    async def interaction(self, reply_id: str) -> Interaction:
+        return await self._read(Interaction, _path("interactions", reply_id))
+
+    async def agents(self) -> list[Agent]:
+        return (await self._read(Agents, "/agents")).data
+
+    async def agent(self, agent: str) -> Agent:
+        return await self._read(Agent, _path("agents", agent))
+
+    async def versions(self, agent: str) -> list[Version]:
+        return (await self._read(Versions, _path("agents", agent, "versions"))).data
+
+    async def runs(self, agent: str, *, limit: int = 50) -> list[Run]:
+        return (await self._read(Runs, _path("agents", agent, "runs"), limit=limit)).data
+
+    async def run(self, run_id: str) -> Run:
+        return await self._read(Run, _path("runs", run_id))
+
+    async def train(self, agent: str, *, wait: bool = True, timeout: float | None = None) -> Run:  # noqa: ASYNC109
+        run = await self._order(Run, _path("agents", agent, "train"))
+        return await self._ended(run.id, timeout) if wait else run
+
+    async def promote(self, agent: str, version: str | None = None, *, canary: bool = False) -> Agent:
+        return await self._order(Agent, _path("agents", agent, "promote"), version=version, canary=canary)
+
+    async def rollback(self, agent: str, version: str | None = None, *, keep_ratings: bool = False) -> Agent:
+        return await self._order(Agent, _path("agents", agent, "rollback"), version=version, keep_ratings=keep_ratings)
+
+    async def pin(self, agent: str, version: str | None = None) -> Agent:
+        return await self._order(Agent, _path("agents", agent, "pin"), version=version)
+
+    async def unpin(self, agent: str) -> Agent:
+        return await self._order(Agent, _path("agents", agent, "unpin"))
+
+    async def pause(self, agent: str) -> Agent:
+        return await self._order(Agent, _path("agents", agent, "pause"))
+
+    async def resume(self, agent: str) -> Agent:
+        return await self._order(Agent, _path("agents", agent, "resume"))
+
+    async def forget(self, *, user: str | None = None, interaction: str | None = None, now: bool = False) -> Erasure:
+        return await self._order(Erasure, "/forget", user=user, interaction=interaction, now=now)
+
+    async def _read(self, kind: type[T], path: str, /, **query: Any) -> T:
+        options: openai.RequestOptions = {"headers": _admin_headers(self), "params": query}
+        return await self.get(_admin_url(self, path), cast_to=kind, options=options)
+
+    async def _order(self, kind: type[T], path: str, /, **fields: Any) -> T:
+        # Never sent twice: if only the answer was lost, a second rollback would go back two versions.
+        options: openai.RequestOptions = {"headers": _admin_headers(self), "max_retries": 0}
+        return await self.post(_admin_url(self, path), cast_to=kind, body=_given(**fields), options=options)
+
+    async def _ended(self, run_id: str, seconds: float | None = None) -> Run:
+        started = time.monotonic()
+        while _worth_waiting(run := await self.run(run_id), started, seconds):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        return run
+
+
+def root_of(url: str | httpx2.URL) -> str:
+    return str(url).rstrip("/").removesuffix("/v1")
+
+
+def _connection(url: str | httpx2.URL, key: object, admin_key: str | None) -> Json:
+    # Neither key is ever None, or the SDK would send the user's OpenAI key in its place.
+    if admin_key is None:
+        admin_key = os.environ.get("PAWL_ADMIN_KEY", "").strip()
+    key = key or os.environ.get("PAWL_API_KEY", "").strip() or admin_key or "none"
+    return {"base_url": f"{root_of(url)}/v1", "api_key": key, "admin_api_key": admin_key}
+
+
+def _admin_url(client: Pawl | AsyncPawl, path: str) -> str:
+    return f"{root_of(client.base_url)}/admin{path}"
+
+
+def _admin_headers(client: Pawl | AsyncPawl) -> dict[str, str]:
+    """Without an admin key the other one is sent, and the gateway says which it needs."""
+    return {"Authorization": f"Bearer {client.admin_api_key}"} if client.admin_api_key else {}
+
+
+def _path(*parts: str) -> str:
+    for part in parts:
+        if part in ("", ".", ".."):
+            raise ValueError(f"{part!r} is not a name or an id")
+    return "".join(f"/{quote(part, safe='')}" for part in parts)
+
+
+def _given(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _worth_waiting(run: Run, started: float, seconds: float | None) -> bool:
+    if run.status not in ("queued", "running"):
+        return False
+    if seconds is not None and time.monotonic() - started >= seconds:
+        hint = "; is a learner running?" if run.status == "queued" else ""
+        raise TimeoutError(f"the run {run.id} is still {run.status} after {seconds:g} s{hint}")
+    return True
