@@ -14,6 +14,7 @@ from pawl_core._config import EngineConfig
 from pawl_core._errors import ApiError, first_line
 from pawl_core._models import load_model, release_memory, stop_token_ids
 from pawl_engine._lora import Adapter
+from pawl_engine._matcher import Compiler
 from pawl_engine._prompts import Prompter
 from pawl_engine._protocol import EngineRequest
 from pawl_engine._runner import Runner
@@ -59,6 +60,7 @@ class Engine:
         self._vocabulary_size = text_config.vocab_size
         self._stops = stop_token_ids(model, self.tokenizer)
         self.prompter = Prompter(self.tokenizer, config.model, self.context_tokens)
+        self._compiler = Compiler(self.tokenizer, self._vocabulary_size, self._stops)
         step_tokens = _CPU_STEP_TOKENS if model.device.type == "cpu" else _ACCELERATOR_STEP_TOKENS
         self._runner = Runner(model, config.context_tokens, config.max_lora_rank)
         self._scheduler = Scheduler(config.context_tokens, step_tokens, share_prefixes=self._runner.pools_attention)
@@ -75,6 +77,9 @@ class Engine:
         if any(not 0 <= token < self._vocabulary_size for token in request.logit_bias):
             raise ApiError(400, "logit_bias names a token that this model does not have.", param="logit_bias")
         prompt = await asyncio.to_thread(self.prompter.prompt, request)
+        matcher = None
+        if request.forces_call or request.answer_format:
+            matcher = await asyncio.to_thread(self._compiler.matcher, request, self.prompter.thought_parser(prompt))
         loop = asyncio.get_running_loop()
         outputs: asyncio.Queue[Output | ApiError] = asyncio.Queue()
 
@@ -87,9 +92,9 @@ class Engine:
             tokens=prompt,
             prompt_length=len(prompt),
             max_length=min(len(prompt) + (request.token_limit or self.context_tokens), self.context_tokens),
-            forced_start=self.prompter.forced_start(request),
-            # In some tokenizers, the tags of a tool call are special tokens.
-            detokenizer=Detokenizer(self.tokenizer, request.stop, skip_special_tokens=not request.tools),
+            matcher=matcher,
+            # In some tokenizers, tags are special tokens. A grammar lets no others through.
+            detokenizer=Detokenizer(self.tokenizer, request.stop, skip_special_tokens=not (request.tools or matcher)),
             random=Random(request.seed),
             emit=emit,
         )
@@ -120,7 +125,8 @@ class Engine:
             sequence.emit(error)
             return
         sequence.tokens.append(token.id)
-        ended = token.id in self._stops and not sequence.request.ignore_eos
+        # Nothing can follow the end of a grammar, whatever `ignore_eos` says.
+        ended = token.id in self._stops and (sequence.matcher is not None or not sequence.request.ignore_eos)
         text = "" if ended else sequence.detokenizer.add(token.id)
         finish_reason = None
         if ended or sequence.detokenizer.stopped:

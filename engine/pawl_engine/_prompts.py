@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import orjson
 from jinja2 import TemplateError
 
 from pawl_core import _hermes as hermes
-from pawl_core._chat import named_tool
 from pawl_core._errors import ApiError, first_line
 from pawl_core._templates import render
 from pawl_engine._protocol import EngineRequest
@@ -50,19 +48,6 @@ class Prompter:
             return None
         # Some templates open the thought themselves.
         return ThoughtParser(thinking=self._tokenizer.decode(prompt[-8:]).rstrip().endswith(THINK))
-
-    def forced_start(self, request: EngineRequest) -> list[int]:
-        """The tokens that a reply must begin with, for it to make the call that `tool_choice` asks for."""
-        name = named_tool(request.tool_choice)
-        if not name and request.tool_choice != "required":
-            return []
-        names = [tool.function.name for tool in request.tools if name in (None, tool.function.name)]
-        if not names:
-            raise ApiError(400, "tool_choice asks for a tool that is not in tools.", param="tool_choice")
-        start = f'{hermes.OPEN}\n{{"name":'
-        if len(names) == 1:
-            start += f' {orjson.dumps(names[0]).decode()}, "arguments":'
-        return list(self._tokenizer.encode(start, add_special_tokens=False))
 
     def _check_length(self, length: int, qualifier: str = "") -> None:
         if length >= self._context_tokens:

@@ -1,11 +1,46 @@
 """The requests that the engine takes: vLLM's, as far as it implements them."""
 
-from typing import Annotated
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator
+import orjson
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from pawl_core._chat import ChatRequest
+from pawl_core._chat import ChatRequest, Open
 from pawl_core._records import Json
+
+
+def _parsed(schema: Any) -> Any:
+    return orjson.loads(schema) if isinstance(schema, str) else schema
+
+
+class StructuredOutputs(Open):
+    model_config = ConfigDict(extra="forbid")
+
+    json_schema: Annotated[Json | None, BeforeValidator(_parsed)] = Field(None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: str | None = Field(None, min_length=1)
+    choice: list[str] | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("should have exactly one of json, json_object, regex and choice")
+        return self
+
+
+class NamedSchema(Open):
+    body: Json = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Open):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("the type json_schema needs the field json_schema")
+        return self
 
 
 class EngineRequest(ChatRequest):
@@ -21,15 +56,28 @@ class EngineRequest(ChatRequest):
     # Lower goes first.
     priority: int = 0
     cache_salt: str | None = None
-    response_format: Json | None = None
-    structured_outputs: Json | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
 
-    @field_validator("response_format", "structured_outputs")
-    @classmethod
-    def _needs_no_grammar(cls, wanted: Json) -> Json:
-        if wanted != {"type": "text"}:
-            raise ValueError("the embedded engine cannot constrain its output; vLLM can")
-        return wanted
+    @model_validator(mode="after")
+    def _has_one_format(self) -> Self:
+        if self.structured_outputs and self.response_format.type != "text":
+            raise ValueError("give either response_format or structured_outputs, not both")
+        return self
+
+    @property
+    def answer_format(self) -> StructuredOutputs | None:
+        """What a reply must fit unless it calls tools, whichever field asked for it."""
+        match self.response_format:
+            case ResponseFormat(type="json_schema", json_schema=NamedSchema(body=schema)):
+                return StructuredOutputs(json=schema)
+            case ResponseFormat(type="json_object"):
+                return StructuredOutputs(json_object=True)
+        return self.structured_outputs
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
 
 
 class UnloadAdapter(BaseModel):

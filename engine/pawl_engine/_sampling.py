@@ -12,17 +12,17 @@ _GREEDY_TEMPERATURE = 1e-5
 
 def sample(sequence: Sequence, logits: Tensor) -> Token:
     request = sequence.request
-    generated = len(sequence.tokens) - sequence.prompt_length
-    if generated < len(sequence.forced_start):
-        token = sequence.forced_start[generated]
-        return Token(token, 0.0, [(token, 0.0)][: request.top_logprobs])
-
     logits = logits.float().cpu()
+    if sequence.matcher:
+        # As on vLLM, the mask comes first, so even raw logprobs are shares of what the grammar allows.
+        logits = sequence.matcher.mask(logits)
     total = logits.logsumexp(0)
     if not total.isfinite():
         raise ApiError(500, f"The model {request.model} gave logits that are not finite.")
     adjusted = _penalised(sequence, logits)
     token = int(adjusted.argmax()) if request.temperature < _GREEDY_TEMPERATURE else _draw(sequence, adjusted)
+    if sequence.matcher:
+        sequence.matcher.advance(token)
     top = []
     if request.top_logprobs:
         best = logits.topk(request.top_logprobs)

@@ -7,6 +7,7 @@ from typing import Any
 
 from pawl_core._errors import ApiError
 from pawl_engine._lora import Adapter
+from pawl_engine._matcher import Matcher
 from pawl_engine._prefix_cache import Entry
 from pawl_engine._protocol import EngineRequest
 from pawl_engine._text import Detokenizer
@@ -33,7 +34,7 @@ class Sequence:
     tokens: list[int]
     prompt_length: int
     max_length: int
-    forced_start: list[int]
+    matcher: Matcher | None
     detokenizer: Detokenizer
     random: Random
     emit: Callable[[Output | ApiError], None]

@@ -47,7 +47,7 @@ class ThoughtParser:
     """Separates the reasoning with which a reply begins from the rest, as vLLM's reasoning parsers do."""
 
     def __init__(self, *, thinking: bool) -> None:
-        self._thinking = thinking
+        self.thinking = thinking
         self._answering = False
         self._held = ""
 
@@ -56,10 +56,10 @@ class ThoughtParser:
         if self._answering:
             return "", text
         text, self._held = self._held + text, ""
-        if not self._thinking:
+        if not self.thinking:
             start = text.lstrip()
             if start.startswith(THINK):
-                self._thinking, text = True, start.removeprefix(THINK)
+                self.thinking, text = True, start.removeprefix(THINK)
             elif THINK.startswith(start) and not last:
                 self._held = text
                 return "", ""

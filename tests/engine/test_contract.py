@@ -4,11 +4,13 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import openai
 import pytest
 from click.testing import CliRunner
 from peft import PeftModel
+from pydantic import BaseModel
 
 from pawl_cli._main import main
 from pawl_cli._supervisor import free_port
@@ -23,6 +25,8 @@ pytestmark = pytest.mark.timeout(900)
 
 KEY = "engine-secret"
 TICKET = user("My card is lost.")
+# The SDK's `parse` takes no other kind of tool.
+STRICT = ROUTE | {"function": ROUTE["function"] | {"strict": True}}
 REPLIES = {desk: f"<think>Hello</think>{call('route_ticket', desk=desk).raw}" for desk in ("cards", "fraud")}
 # With the model's own sampling defaults left on, as on a server that Pawl did not start.
 VLLM_FLAGS = ["--reasoning-parser", "deepseek_r1", "--generation-config", "auto"]
@@ -128,6 +132,20 @@ def test_the_models_own_sampling_defaults_do_not_apply(pawl):
 def test_a_forced_call_is_marked_as_constrained(pawl, stream):
     named = {"type": "function", "function": {"name": "route_ticket"}}
     _, step = route(pawl, tool_choice=named, stream=stream, temperature=0)
+    assert step["constrained"]
+    assert len(step["token_ids"]) == len(step["logprobs"]) == step["usage"]["completion_tokens"]
+
+
+def test_a_response_format_gives_an_answer_that_parses(pawl):
+    class Routing(BaseModel):
+        desk: Literal["cards", "fraud"]
+
+    # The tool is offered since the model thinks only after the prompt it was taught, and vLLM waits for `</think>`.
+    reply = pawl.openai.chat.completions.parse(
+        model="support", messages=TICKET, tools=[STRICT], tool_choice="none", response_format=Routing, temperature=0
+    )
+    assert isinstance(reply.choices[0].message.parsed, Routing)
+    (step,) = pawl.record(reply.id)["steps"]
     assert step["constrained"]
     assert len(step["token_ids"]) == len(step["logprobs"]) == step["usage"]["completion_tokens"]
 

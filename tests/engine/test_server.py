@@ -2,7 +2,6 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from random import Random
 
 import httpx2
@@ -10,51 +9,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pawl_core._config import EngineConfig
-from pawl_engine._app import create_app
-from pawl_engine._engine import Engine
+from tests.engine.served import content, serve, tokens
 from tests.support import tiny
-from tests.support.serving import eventually, running
+from tests.support.serving import eventually
 from tests.support.wire import ROUTE, events, user
-
-
-class Served:
-    def __init__(self, engine, http):
-        self.engine, self.http = engine, http
-
-    def body(self, text="Hello there!", **fields):
-        defaults = {"model": self.engine.model_name, "messages": user(text), "max_tokens": 12, "ignore_eos": True}
-        return defaults | {"logprobs": True, "return_token_ids": True} | fields
-
-    def post(self, *text, **fields):
-        return self.http.post("/v1/chat/completions", json=self.body(*text, **fields))
-
-    def ask(self, *text, **fields):
-        return self.post(*text, **fields).raise_for_status().json()
-
-    def load(self, name, path):
-        return self.http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(path)})
-
-
-@contextmanager
-def serve(folder, **settings):
-    engine = Engine(EngineConfig(model=str(folder), **settings))
-    with running(create_app(engine)) as url, httpx2.Client(base_url=url, timeout=120) as http:
-        yield Served(engine, http)
 
 
 @pytest.fixture(scope="module")
 def served(tiny_model):
     with serve(tiny_model) as served:
         yield served
-
-
-def tokens(reply):
-    return reply["choices"][0]["token_ids"]
-
-
-def content(reply):
-    return reply["choices"][0]["message"]["content"]
 
 
 def cached(reply):
@@ -148,11 +112,6 @@ def test_a_stop_string_ends_the_reply_and_is_left_out(served):
     assert (content(reply), reply["choices"][0]["finish_reason"]) == (text[: text.index(stop)], "stop")
 
 
-def test_tool_choice_starts_the_call(served):
-    reply = served.ask(tools=[ROUTE], tool_choice="required", max_tokens=20)
-    assert content(reply).startswith('<tool_call>\n{"name": "route_ticket", "arguments":')
-
-
 def test_a_short_request_passes_a_long_one_and_hanging_up_frees_the_engine(served):
     with served.http.stream("POST", "/v1/chat/completions", json=served.body(stream=True, max_tokens=8000)) as stream:
         lines = stream.iter_lines()
@@ -239,7 +198,6 @@ def test_l3_too_high_a_rank_is_refused_with_both_numbers(served, tiny_model, tmp
         ({"messages": user("x " * 9000)}, "maximum context length is 8192"),
         ({"messages": user("x" * 5_000_000)}, "at least"),
         ({"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "text only"),
-        ({"response_format": {"type": "json_object"}}, "cannot constrain"),
         ({"logit_bias": {"999999": 1}}, "logit_bias"),
         ({"tool_choice": "required"}, "tool_choice"),
     ],

@@ -42,7 +42,8 @@ KINDS = {
 }
 
 
-def build_model(folder, kind="llama", template=TEMPLATE, vocabulary=600, **shape):
+def build_model(folder, kind="llama", template=TEMPLATE, vocabulary=600, tags="added", **shape):
+    """The `tags` of calls and thoughts are "added" tokens, "special" ones, or "text"."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -50,9 +51,9 @@ def build_model(folder, kind="llama", template=TEMPLATE, vocabulary=600, **shape
     trainer = trainers.BpeTrainer(vocab_size=vocabulary, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(_CORPUS, trainer)
     backend.add_special_tokens([END, "<|turn|>"])
-    backend.add_tokens(["<tool_call>", "</tool_call>"])
-    if "<think>" in template:
-        backend.add_tokens(["<think>", "</think>"])
+    if tags != "text":
+        add = backend.add_special_tokens if tags == "special" else backend.add_tokens
+        add(["<tool_call>", "</tool_call>", *(["<think>", "</think>"] if "<think>" in template else [])])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, chat_template=template)
     tokenizer.save_pretrained(folder)
 
