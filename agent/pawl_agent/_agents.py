@@ -1,12 +1,13 @@
 """An agent as it stands now: its config, with the tools that its servers list."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import blake2b
 
 import orjson
 
-from pawl_agent._hub import ServerTool
+from pawl_agent._hub import by_name
+from pawl_agent._tools import ServerTool
 from pawl_core._config import AgentConfig
 from pawl_core._records import Json
 
@@ -24,7 +25,8 @@ class Agent:
     @property
     def definition(self) -> Json:
         tools = [self.tools[name].definition for name in sorted(self.tools)]
-        return {"system": self.config.system, "tools": tools, "sampling": self.sampling_defaults}
+        searches = {"tool_search": True} if len(tools) > self.config.search_tools_above else {}
+        return {"system": self.config.system, "tools": tools, "sampling": self.sampling_defaults, **searches}
 
     @cached_property
     def revision(self) -> str:
@@ -37,3 +39,18 @@ class Agent:
         while rest and rest[0]["role"] == "system" and isinstance(rest[0]["content"], str):
             prompts.append(rest.pop(0)["content"])
         return [{"role": "system", "content": "\n\n".join(prompts)}, *rest] if prompts else rest
+
+
+def permitted(config: AgentConfig, listed: list[ServerTool]) -> dict[str, ServerTool]:
+    allowed = [tool for tool in listed if tool.matches(config.allow_tools) and not tool.matches(config.deny_tools)]
+    return by_name([replace(t, needs_approval=True) if t.matches(config.require_approval) else t for t in allowed])
+
+
+def idle_patterns(name: str, config: AgentConfig, listed: list[ServerTool]) -> list[str]:
+    """A mistyped one would let through what it was meant to stop."""
+    return [
+        f"agents.{name}.{key}: {pattern!r} matches no tool"
+        for key in ("allow_tools", "deny_tools", "require_approval")
+        for pattern in getattr(config, key)
+        if pattern != "*" and not any(tool.matches([pattern]) for tool in listed)
+    ]

@@ -15,6 +15,8 @@ class Delta:
     content: str
     reasoning: str
     logprobs: list[Json]
+    # What parts it from an earlier step's text, in a dialect that has one text for all steps.
+    gap: str = ""
 
 
 class StepAssembler:
@@ -22,7 +24,9 @@ class StepAssembler:
         self._step = step
         self._calls: dict[int, Json] = {}
         # Logprobs of tokens that have shown no text yet. They go out with the next that does.
-        self.held_logprobs: list[Json] = []
+        self._held_logprobs: list[Json] = []
+        # White space with which the step begins. It is dropped if only calls follow.
+        self._held_space: str | None = ""
 
     def add(self, chunk: Json) -> Delta:
         step = self._step
@@ -42,16 +46,20 @@ class StepAssembler:
         for number, fragment in enumerate(message.get("tool_calls") or []):
             self._add_fragment(fragment.get("index", number), fragment)
 
-        self.held_logprobs += logprobs
+        self._held_logprobs += logprobs
+        if self._held_space is not None:
+            content = self._held_space + content
+            content, self._held_space = (content, None) if content.strip() else ("", content)
         if not content:
             return Delta("", reasoning, [])
-        logprobs, self.held_logprobs = self.held_logprobs, []
+        logprobs, self._held_logprobs = self._held_logprobs, []
         return Delta(content, reasoning, logprobs)
 
-    def finish(self) -> None:
+    def finish(self) -> Delta:
         if self._step.finish_reason not in ("stop", "length", "tool_calls", "content_filter"):
             raise ApiError(502, "The engine ended its reply before it was finished.")
         self._step.tool_calls = [self._calls[index] for index in sorted(self._calls)]
+        return Delta("", "", []) if self._calls else Delta(self._held_space or "", "", self._held_logprobs)
 
     def _add_fragment(self, index: int, fragment: Json) -> None:
         call = self._calls.setdefault(index, tool_call(f"call_{secrets.token_hex(12)}", "", ""))

@@ -2,18 +2,23 @@
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack, suppress
+import re
+import time
+from contextlib import AsyncExitStack, nullcontext, suppress
 from typing import Any
 
-import httpx2
-from mcp import Client, StdioServerParameters
-from mcp.client.streamable_http import streamable_http_client
+from mcp import Client
 from mcp.server import MCPServer
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
-from mcp.types import CallToolResult, Tool, ToolListChangedNotification
+from mcp.types import CallToolResult, ToolListChangedNotification
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from pawl_core._config import McpServer
+from pawl_agent._listing import Offer, list_offers, use_resources
+from pawl_agent._results import harmless
+from pawl_agent._tools import Caller
+from pawl_agent._transports import acting_for, transports
 from pawl_core._errors import PawlError, first_line
+from pawl_core._mcp_file import McpServer
 from pawl_core._records import Json
 
 log = logging.getLogger(__name__)
@@ -23,21 +28,52 @@ START_SECONDS = 10
 _CONNECT_SECONDS = 120
 _REFRESH_SECONDS = 30
 _MAX_BACKOFF_SECONDS = 30
+_MAX_ERROR_CHARACTERS = 300
+# However often a server says that its tools have changed, listing them takes one part in this many of the time.
+_REFRESH_PACE = 10
 
 
 class Connection:
     def __init__(self, name: str, server: McpServer | MCPServer) -> None:
         self.name = name
+        self.server = server
         # The last good list. It outlives a lost connection, so that the agent's revision does not flap.
-        self.tools: list[Tool] = []
+        self.tools: dict[str, Offer] = {}
+        self.left_out: list[str] = []
         self.error: str | None = "it has not listed its tools yet"
         self.tried = asyncio.Event()
-        self._server = server
         self._client: Client | None = None
         self._connected = asyncio.Event()
         self._wake = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._calls: set[asyncio.Future[None]] = set()
 
-    async def run(self) -> None:
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return self.server.secrets if isinstance(self.server, McpServer) else ()
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._run())
+
+    async def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        self._drop(self._client)
+
+    async def finish_calls(self) -> None:
+        """Those under way now."""
+        if self._calls:
+            await asyncio.wait(self._calls)
+
+    async def call(self, tool: str, arguments: Json, caller: Caller) -> CallToolResult:
+        try:
+            return await self._call(tool, arguments, caller)
+        except SessionNotFoundError:
+            # The server restarted and refused the call unread. Only then is it safe to send it again.
+            return await self._call(tool, arguments, caller)
+
+    async def _run(self) -> None:
         """Owns the connection, because the SDK must open and close it in one task."""
         backoff = 0.5
         while True:
@@ -50,19 +86,14 @@ class Connection:
                 self._drop(self._client)
                 self.error = self._cause(error)
                 self.tried.set()
+                if (task := asyncio.current_task()) and task.cancelling():  # Closing failed, and hid the cancellation.
+                    return
                 log.warning("MCP server %s: %s; trying again in %g s", self.name, self.error, backoff)
                 self._wake.clear()
                 await self._sleep(backoff)
                 backoff = min(backoff * 2, _MAX_BACKOFF_SECONDS)
 
-    async def call(self, tool: str, arguments: Json) -> CallToolResult:
-        try:
-            return await self._call(tool, arguments)
-        except SessionNotFoundError:
-            # The server restarted and refused the call unread. Only then is it safe to send it again.
-            return await self._call(tool, arguments)
-
-    async def _call(self, tool: str, arguments: Json) -> CallToolResult:
+    async def _call(self, tool: str, arguments: Json, caller: Caller) -> CallToolResult:
         if self._client is None:
             self._wake.set()
             with suppress(TimeoutError):
@@ -70,11 +101,19 @@ class Connection:
                     await self._connected.wait()
         if (client := self._client) is None:
             raise PawlError(f"the server {self.name} is not connected")
+        self._calls.add(ended := asyncio.get_running_loop().create_future())
         try:
-            return await client.call_tool(tool, arguments)
+            with acting_for(caller, self.server) if isinstance(self.server, McpServer) else nullcontext() as known:
+                meta: Any = known or None
+                if tool in self.tools and self.tools[tool].stands_in:
+                    return await use_resources(client, tool, arguments, meta)
+                return await client.call_tool(tool, arguments, meta=meta)
         except (ConnectionClosedError, SessionNotFoundError):
             self._drop(client)
             raise
+        finally:
+            self._calls.remove(ended)
+            ended.set_result(None)
 
     def _drop(self, client: Client | None) -> None:
         if self._client is client:
@@ -83,21 +122,11 @@ class Connection:
             self._wake.set()
 
     async def _connect(self, stack: AsyncExitStack) -> None:
-        server = self._server
-        transport: Any
-        if isinstance(server, MCPServer):
-            transport = server
-        elif server.url:
-            http = httpx2.AsyncClient(headers=server.headers, timeout=httpx2.Timeout(START_SECONDS, read=None))
-            await stack.enter_async_context(http)
-            transport = streamable_http_client(server.url, http_client=http, keep_open_on_network_error=True)
-        else:
-            transport = StdioServerParameters(
-                command=server.command or "", args=server.args, env=server.env, cwd=server.cwd
-            )
         async with asyncio.timeout(_CONNECT_SECONDS):
-            client = await stack.enter_async_context(Client(transport, message_handler=self._on_message, cache=None))
-            self.tools = await _list_tools(client)
+            client = await self._open(stack)
+            await self._list(client)
+        if client.protocol_version in MODERN_PROTOCOL_VERSIONS and isinstance(self.server, McpServer):
+            stack.callback(asyncio.create_task(self._listen(client)).cancel)
         if self.error and self.tried.is_set():
             log.info("MCP server %s: connected; tools: %d", self.name, len(self.tools))
         self._client, self.error = client, None
@@ -105,15 +134,45 @@ class Connection:
         self._connected.set()
         self.tried.set()
 
+    async def _open(self, stack: AsyncExitStack) -> Client:
+        server, errors = self.server, []
+        for transport in transports(server) if isinstance(server, McpServer) else [lambda _: server]:
+            try:
+                client = Client(transport(stack), message_handler=self._on_message, cache=None)
+                return await stack.enter_async_context(client)
+            except Exception as error:  # noqa: BLE001  The first is raised if no other way works.
+                errors.append(error)
+        raise errors[0]
+
+    async def _list(self, client: Client) -> None:
+        self.tools, left_out = await list_offers(client)
+        if left_out and left_out != self.left_out:
+            log.warning("MCP server %s: %s (%d in all)", self.name, left_out[0], len(left_out))
+        self.left_out = left_out
+
     async def _keep_tools_fresh(self) -> None:
         while True:
             await self._sleep(_REFRESH_SECONDS)
-            if self._client is None:
+            if (client := self._client) is None:
                 return
-            # A busy server may be slow to list. That is no reason to cut off its calls.
-            with suppress(TimeoutError):
+            started = time.monotonic()
+            try:
                 async with asyncio.timeout(START_SECONDS):
-                    self.tools = await _list_tools(self._client)
+                    await self._list(client)
+            except (ConnectionClosedError, SessionNotFoundError):
+                raise
+            except Exception as error:  # noqa: BLE001  That it cannot list is no reason to cut off its calls.
+                log.warning("MCP server %s: %s; keeping the tools it had", self.name, self._cause(error, START_SECONDS))
+            await asyncio.sleep(min(_REFRESH_PACE * (time.monotonic() - started), START_SECONDS / 4))
+
+    async def _listen(self, client: Client) -> None:
+        """The stateless protocol sends changes only to those who ask."""
+        while (tools := client.server_capabilities.tools) and tools.list_changed:
+            with suppress(Exception):  # The list is read every so often anyway.
+                async with client.listen(tools_list_changed=True) as changes:
+                    async for _ in changes:
+                        self._wake.set()
+            await asyncio.sleep(START_SECONDS)
 
     async def _sleep(self, seconds: float) -> None:
         with suppress(TimeoutError):
@@ -121,22 +180,14 @@ class Connection:
                 await self._wake.wait()
         self._wake.clear()
 
-    def _cause(self, error: Exception) -> str:
+    def _cause(self, error: Exception, deadline: float = _CONNECT_SECONDS) -> str:
         if isinstance(error, TimeoutError):
-            return f"no answer in {_CONNECT_SECONDS} s"
-        if isinstance(error, OSError) and isinstance(self._server, McpServer) and self._server.command:
-            return f"cannot start {self._server.command!r} in {self._server.cwd}: {error.strerror}"
-        return first_line(error)
+            return f"no answer in {deadline} s"
+        if isinstance(error, OSError) and isinstance(self.server, McpServer) and self.server.command:
+            return f"cannot start {self.server.command!r} in {self.server.cwd}: {error.strerror}"
+        cause = re.sub(r"https?://[^\s']+", "its URL", first_line(error))  # Many URLs hold a key.
+        return " ".join(harmless(cause, self.secrets, _MAX_ERROR_CHARACTERS).split())
 
     async def _on_message(self, message: Any) -> None:
         if isinstance(message, ToolListChangedNotification):
             self._wake.set()
-
-
-async def _list_tools(client: Client) -> list[Tool]:
-    page = await client.list_tools()
-    tools = list(page.tools)
-    while page.next_cursor:
-        page = await client.list_tools(cursor=page.next_cursor)
-        tools += page.tools
-    return tools

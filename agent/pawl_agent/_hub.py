@@ -3,61 +3,67 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import replace
 
 import orjson
 from mcp.server import MCPServer
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
-from mcp.types import CallToolResult, ContentBlock, EmbeddedResource, ResourceLink, TextContent, TextResourceContents
 
 from pawl_agent._connection import START_SECONDS, Connection
-from pawl_core._config import McpServer
+from pawl_agent._results import as_text, harmless
+from pawl_agent._tools import Caller, ServerTool
 from pawl_core._errors import PawlError, first_line
+from pawl_core._mcp_file import McpServer
 from pawl_core._records import Json, ToolResult
-
-MAX_RESULT_CHARACTERS = 32_000
-
-
-class Callee(Protocol):
-    async def call(self, tool: str, arguments: Json) -> CallToolResult: ...
-
-
-@dataclass(frozen=True)
-class ServerTool:
-    connection: Callee
-    name_on_server: str
-    definition: Json
 
 
 class Hub:
     def __init__(self, servers: Mapping[str, McpServer | MCPServer], call_timeout: float) -> None:
         self.connections = {name: Connection(name, server) for name, server in servers.items()}
-        self._call_timeout = call_timeout
+        self.call_timeout = call_timeout
         # Set once each server has listed its tools, failed or missed the deadline.
         self.ready = asyncio.Event()
         # The last call that went wrong through no fault of its arguments: a server was gone, or too slow.
         self.fault: str | None = None
+        self._retiring: dict[Connection, asyncio.Task[None]] = {}
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(connection.run()) for connection in self.connections.values()]
-        tasks.append(asyncio.create_task(self._await_servers()))
+        for connection in self.connections.values():
+            connection.start()
+        starting = asyncio.create_task(_all_tried(self.connections.values()))
+        starting.add_done_callback(lambda _: self.ready.set())
         try:
             yield
         finally:
-            for task in tasks:
+            for task in (starting, *self._retiring.values()):
                 task.cancel()
-            await asyncio.wait(tasks)
+            closing = [connection.stop() for connection in (*self.connections.values(), *self._retiring)]
+            await asyncio.gather(starting, *closing, return_exceptions=True)
 
-    async def _await_servers(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(START_SECONDS):
-                for connection in self.connections.values():
-                    await connection.tried.wait()
-        self.ready.set()
+    async def update(self, servers: Mapping[str, McpServer]) -> None:
+        """A new or changed server takes over once it has been tried. Turns under way keep the connection they had."""
+        kept = {name: each for name, each in self.connections.items() if each.server == servers.get(name)}
+        new = {name: Connection(name, server) for name, server in servers.items() if name not in kept}
+        for connection in new.values():
+            connection.start()
+        try:
+            await _all_tried(new.values())
+        finally:
+            for name, old in self.connections.items():
+                if name not in kept:
+                    self._retiring[old] = asyncio.create_task(self._retire(old))
+                if name in new and new[name].error:
+                    new[name].tools = old.tools
+            self.connections = kept | new
+
+    async def _retire(self, connection: Connection) -> None:
+        await asyncio.sleep(self.call_timeout)
+        await connection.finish_calls()
+        await connection.stop()
+        del self._retiring[connection]
 
     async def require_all(self) -> None:
         """For an episode, which means nothing with some of its tools missing."""
@@ -66,36 +72,52 @@ class Hub:
             if connection.error:
                 raise PawlError(f"MCP server {connection.name}: {connection.error}")
 
-    def tools(self, servers: Sequence[str]) -> dict[str, ServerTool]:
-        """A name that two of the servers use becomes `server__name`."""
-        offered = [(self.connections[s], tool) for s in dict.fromkeys(servers) for tool in self.connections[s].tools]
-        uses = Counter(tool.name for _, tool in offered)
-        tools = {}
-        for connection, tool in offered:
-            name = tool.name if uses[tool.name] == 1 else f"{connection.name}__{tool.name}"
-            function = {"name": name, "description": tool.description or "", "parameters": tool.input_schema}
-            tools[name] = ServerTool(connection, tool.name, {"type": "function", "function": function})
+    def listed(self, servers: Sequence[str]) -> list[ServerTool]:
+        tools = []
+        for connection in (self.connections[name] for name in dict.fromkeys(servers) if name in self.connections):
+            server, secrets = connection.name, connection.secrets
+            for name, offer in connection.tools.items():
+                function = {"name": name, "description": offer.description, "parameters": offer.parameters}
+                definition = {"type": "function", "function": function}
+                tools.append(ServerTool(connection, name, definition, server, False, offer.read_only, secrets))
         return tools
 
-    async def call(self, tool: ServerTool | None, call: Json) -> ToolResult:
+    def tools(self, servers: Sequence[str]) -> dict[str, ServerTool]:
+        return by_name(self.listed(servers))
+
+    async def call(self, tool: ServerTool | None, call: Json, caller: Caller) -> ToolResult:
         """Never raises: a failure is a result, which the model can act on."""
         started = time.monotonic()
+        if tool is None:
+            return failure(call, f"there is no tool named {call['function']['name']}")
+        secrets = (*tool.secrets, *caller.headers.values())
         try:
-            if tool is None:
-                raise ValueError(f"there is no tool named {call['function']['name']}")
-            async with asyncio.timeout(self._call_timeout):
-                result = await tool.connection.call(tool.name_on_server, _arguments(call))
+            async with asyncio.timeout(self.call_timeout):
+                result = await tool.connection.call(tool.name_on_server, _arguments(call), caller)
+            text = harmless(as_text(result), secrets)
         except TimeoutError:
-            self.fault = f"no result in {self._call_timeout:g} s"
+            self.fault = f"no result in {self.call_timeout:g} s"
             return failure(call, f"{self.fault}; the tool may still have run", started, outage=True)
         except (ConnectionClosedError, SessionNotFoundError, PawlError) as error:
-            self.fault = first_line(error)
+            self.fault = harmless(first_line(error), secrets)
             return failure(call, self.fault, started, outage=True)
         except Exception as error:  # noqa: BLE001  The SDK raises several kinds for a server that misbehaves.
-            return failure(call, first_line(error), started)
+            return failure(call, harmless(first_line(error), secrets), started)
         if result.is_error:
-            return failure(call, _as_text(result), started)
-        return ToolResult(call["id"], call["function"]["name"], _as_text(result), False, time.monotonic() - started)
+            return failure(call, text, started)
+        return ToolResult(call["id"], call["function"]["name"], text, False, time.monotonic() - started)
+
+
+def by_name(tools: Sequence[ServerTool]) -> dict[str, ServerTool]:
+    """By the name that a model sees. One that two servers use becomes `server__name`."""
+    uses, named = Counter(tool.name_on_server for tool in tools), {}
+    # The prefixed last, so that no server can take such a name for a tool of its own.
+    for tool in sorted(tools, key=lambda tool: uses[tool.name_on_server] > 1):
+        name = tool.name_on_server if uses[tool.name_on_server] == 1 else f"{tool.server}__{tool.name_on_server}"
+        if (function := tool.definition["function"])["name"] != name:
+            tool = replace(tool, definition=tool.definition | {"function": function | {"name": name}})
+        named[name] = tool
+    return named
 
 
 def failure(call: Json, cause: str, started: float | None = None, *, outage: bool = False) -> ToolResult:
@@ -103,31 +125,15 @@ def failure(call: Json, cause: str, started: float | None = None, *, outage: boo
     return ToolResult(call["id"], call["function"]["name"], f"Error: {cause}", True, seconds, outage)
 
 
+async def _all_tried(connections: Iterable[Connection]) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(START_SECONDS):
+            for connection in connections:
+                await connection.tried.wait()
+
+
 def _arguments(call: Json) -> Json:
     with suppress(orjson.JSONDecodeError):
         if isinstance(arguments := orjson.loads(call["function"]["arguments"] or "{}"), dict):
             return arguments
     raise ValueError("the arguments are not a JSON object")
-
-
-def _as_text(result: CallToolResult) -> str:
-    parts = [_block_as_text(block) for block in result.content]
-    # Servers are told to repeat structured data as text, so it is added only where there is no text.
-    if result.structured_content is not None and not any(isinstance(b, TextContent) for b in result.content):
-        parts.append(orjson.dumps(result.structured_content).decode())
-    text = "\n".join(parts) or "(the tool returned nothing)"
-    if len(text) > MAX_RESULT_CHARACTERS:
-        return f"{text[:MAX_RESULT_CHARACTERS]}\n[{len(text) - MAX_RESULT_CHARACTERS} more characters were cut]"
-    return text
-
-
-def _block_as_text(block: ContentBlock) -> str:
-    match block:
-        case TextContent(text=text) | EmbeddedResource(resource=TextResourceContents(text=text)):
-            return text
-        case EmbeddedResource():
-            return f"[binary resource {block.resource.uri}]"
-        case ResourceLink():
-            return f"[link to {block.uri}]"
-        case _:
-            return f"[{block.type}, {block.mime_type}]"

@@ -4,53 +4,28 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
-from pawl_agent._agents import Agent
+import orjson
+
 from pawl_agent._assembly import Delta, StepAssembler
 from pawl_agent._engine import NEUTRAL_SAMPLING
 from pawl_agent._hub import Hub, failure
+from pawl_agent._turn import Called, Calling, Event, Turn
+from pawl_agent._window import Window
 from pawl_core._chat import named_tool
 from pawl_core._config import EngineConfig
 from pawl_core._errors import ApiError
-from pawl_core._records import BASE, Json, Step, Version, transcript
+from pawl_core._records import Json, Step, ToolResult, Version, acts, tool_message, transcript
 
 # One engine call, as `Pool.chat` makes it.
 Chat: TypeAlias = Callable[[Version | None, Json, str | None], AsyncGenerator[tuple[str, Json]]]
 
-
-@dataclass
-class Turn:
-    """What is asked of an agent, and what has come of it so far. It stays readable if the loop is cut short."""
-
-    agent: Agent
-    version: Version | None
-    messages: list[Json]
-    client_tools: list[Json]
-    sampling: Json
-    stream: bool
-    # The replica that served the conversation last.
-    replica: str | None = None
-    steps: list[Step] = field(default_factory=list)
-    content: str = ""
-    client_calls: list[Json] = field(default_factory=list)
-    finish_reason: str | None = None
-
-    @property
-    def version_name(self) -> str:
-        return self.version.name if self.version else BASE
-
-    @cached_property
-    def client_tool_names(self) -> set[str]:
-        return {tool["function"]["name"] for tool in self.client_tools}
-
-    @property
-    def tokens_left(self) -> int | None:
-        """A limit on tokens holds for all steps together."""
-        limit = (self.agent.sampling_defaults | self.sampling).get("max_tokens")
-        return limit and max(limit - sum(step.usage.get("completion_tokens", 0) for step in self.steps), 0)
+_PARAGRAPH = "\n\n"
+# Thinking would use up a summary's tokens before it began.
+_SUMMARY_SAMPLING = NEUTRAL_SAMPLING | {"temperature": 0.3, "chat_template_kwargs": {"enable_thinking": False}}
 
 
 class AgentLoop:
@@ -59,103 +34,161 @@ class AgentLoop:
         self._chat = chat
         self._hub = hub
 
-    async def run(self, turn: Turn) -> AsyncGenerator[Delta]:
-        """Yields at least once, as soon as the engine has taken the request. The caller keeps the version loaded."""
-        messages = turn.agent.with_system_prompt(turn.messages)
+    async def run(self, turn: Turn) -> AsyncGenerator[Event]:
+        """Yields at least once, and only when a tool or the engine has begun. The caller keeps the version loaded."""
+        async with aclosing(self._run_tools(turn, turn.approved, turn.approved_results)) as events:
+            async for event in events:
+                yield event
+        results = {each.call_id: tool_message(each.call_id, each.content) for each in turn.approved_results}
+        messages = [results.get(message.get("tool_call_id", ""), message) for message in turn.messages]
+        window = Window(turn.agent.with_system_prompt(_format_notice(turn) + messages), turn.memory)
+        for step in acts(turn.steps):
+            window.messages += transcript(step.content, step.tool_calls, step.tool_results)
         while turn.finish_reason is None:
-            step = self._new_step(turn, messages)
-            turn.steps.append(step)
-            async with aclosing(self._generate(turn, step)) as deltas:
-                async for delta in deltas:
-                    turn.content += delta.content
-                    yield delta
+            for part in (self._speak, self._act):
+                async with aclosing(part(turn, window)) as events:
+                    async for event in events:
+                        yield event
 
-            turn.client_calls = [c for c in step.tool_calls if c["function"]["name"] in turn.client_tool_names]
-            server_calls = [call for call in step.tool_calls if call not in turn.client_calls]
-            cut_off = step.finish_reason == "length"
-            if cut_off:
-                step.tool_results = [failure(call, "not run: the reply was cut off") for call in server_calls]
+    async def _speak(self, turn: Turn, window: Window) -> AsyncGenerator[Event]:
+        while True:
+            tools = turn.shown_tools(window.messages)
+            sampling = _sampling(turn, tools)
+            await window.fit(tools, turn.tokens_left, partial(self._summarise, turn))
+            step = self._new_step(turn, sampling, window.view(), tools)
+            try:
+                async with aclosing(self._generate(turn, step, stream=turn.stream)) as deltas:
+                    has_begun = False
+                    async for delta in deltas:
+                        yield _say(turn, delta, begins=not has_begun)
+                        has_begun |= bool(delta.content)
+            except ApiError as error:
+                if step.replica or not window.can_recover(error, step):
+                    raise
+                turn.steps.pop()
             else:
-                await self._run_tools(turn, step, server_calls)
-            messages = [*messages, *transcript(step.content, step.tool_calls, step.tool_results)]
+                window.measure(step)
+                return
 
-            if turn.client_calls and not cut_off:
-                turn.finish_reason = "tool_calls"
-            elif not server_calls:
-                turn.finish_reason = step.finish_reason
-            elif cut_off or turn.tokens_left == 0:
-                turn.finish_reason = "length"
-            elif len(turn.steps) == turn.agent.config.max_steps:
-                turn.finish_reason = "length"
-                note = _paragraph(turn, f"[Stopped at the agent's limit of {len(turn.steps)} steps.]")
-                turn.content += note
-                yield Delta(note, "", [])
+    async def _act(self, turn: Turn, window: Window) -> AsyncGenerator[Event]:
+        step = turn.steps[-1]
+        turn.client_calls = [call for call in step.tool_calls if call["function"]["name"] in turn.client_tool_names]
+        server_calls = [call for call in step.tool_calls if call not in turn.client_calls]
+        if cut_off := step.finish_reason == "length":
+            step.tool_results = [failure(call, "not run: the reply was cut off") for call in server_calls]
+        else:
+            guarded = {name for name, tool in turn.server_tools.items() if tool.needs_approval}
+            turn.awaiting_approval = [call for call in server_calls if call["function"]["name"] in guarded]
+            free = [call for call in server_calls if call["function"]["name"] not in guarded]
+            async with aclosing(self._run_tools(turn, free, step.tool_results)) as events:
+                async for event in events:
+                    yield event
+        window.messages += transcript(step.content, step.tool_calls, step.tool_results)
 
-    def _new_step(self, turn: Turn, messages: list[Json]) -> Step:
-        served = [tool.definition for name, tool in turn.agent.tools.items() if name not in turn.client_tool_names]
-        tools = served + turn.client_tools
-        sampling = NEUTRAL_SAMPLING | turn.agent.sampling_defaults | turn.sampling
-        if turn.tokens_left:
-            sampling["max_tokens"] = turn.tokens_left
+        if (turn.client_calls or turn.awaiting_approval) and not cut_off:
+            turn.finish_reason = "tool_calls"
+        elif not server_calls:
+            turn.finish_reason = step.finish_reason
+        elif cut_off or turn.tokens_left == 0:
+            turn.finish_reason = "length"
+        elif (count := len(acts(turn.steps))) >= turn.agent.config.max_steps:
+            turn.finish_reason = "length"
+            yield _say(turn, Delta(f"[Stopped at the agent's limit of {count} steps.]", "", []), begins=True)
 
-        choice = sampling.get("tool_choice")
-        forced = choice == "required" or named_tool(choice) is not None
-        if forced and not any(named_tool(choice) in (None, tool["function"]["name"]) for tool in tools):
-            raise ApiError(400, "tool_choice asks for a tool that is not offered.", param="tool_choice")
-        if forced and turn.steps:
-            # Forcing every step would leave no way to answer.
-            sampling["tool_choice"], forced = "auto", False
-        if not tools:
-            sampling = {
-                key: value for key, value in sampling.items() if key not in ("tool_choice", "parallel_tool_calls")
-            }
+    async def _summarise(self, turn: Turn, prompt: str, max_tokens: int) -> Step:
+        sampling = _SUMMARY_SAMPLING | {"max_tokens": max_tokens}
+        step = self._new_step(turn, sampling, [{"role": "user", "content": prompt}], [])
+        step.purpose = "summary"
+        try:
+            async with aclosing(self._generate(turn, step, stream=False)) as deltas:
+                async for _ in deltas:
+                    pass
+        except ApiError:
+            turn.steps.pop()
+            raise
+        return step
 
-        return Step(
+    def _new_step(self, turn: Turn, sampling: Json, messages: list[Json], tools: list[Json]) -> Step:
+        step = Step(
             base_model=self._engine.model,
             version=turn.version_name,
             revision=turn.agent.revision,
             sampling=sampling,
             messages=messages,
             tools=tools,
-            constrained=forced or _may_apply_grammar(sampling, tools),
+            constrained=_may_apply_grammar(sampling, tools),
             logprobs_mode=self._engine.logprobs_mode,
         )
+        turn.steps.append(step)
+        return step
 
-    async def _generate(self, turn: Turn, step: Step) -> AsyncGenerator[Delta]:
+    async def _generate(self, turn: Turn, step: Step, *, stream: bool) -> AsyncGenerator[Delta]:
         body = step.sampling | {"messages": step.messages, "logprobs": True, "return_token_ids": True}
         if step.tools:
             body["tools"] = step.tools
-        if turn.stream:
+        if stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         assembler = StepAssembler(step)
         async with aclosing(self._chat(turn.version, body, turn.replica)) as chunks:
             async for replica, chunk in chunks:
                 step.replica = turn.replica = replica
-                delta = assembler.add(chunk)
-                begins_text = delta.content and delta.content == step.content
-                yield replace(delta, content=_paragraph(turn, delta.content)) if begins_text else delta
-        assembler.finish()
-        if not step.tool_calls:
-            yield Delta("", "", assembler.held_logprobs)
+                yield assembler.add(chunk)
+        yield assembler.finish()
 
-    async def _run_tools(self, turn: Turn, step: Step, calls: list[Json]) -> None:
+    async def _run_tools(self, turn: Turn, calls: list[Json], results: list[ToolResult]) -> AsyncGenerator[Event]:
         """In order, since one call may depend on the effect of the last."""
         for call in calls:
-            started = time.monotonic()
-            try:
-                step.tool_results.append(await self._hub.call(turn.agent.tools.get(call["function"]["name"]), call))
-            except asyncio.CancelledError:
-                step.tool_results.append(failure(call, "cancelled; the tool may still have run", started))
-                raise
+            tool, started = turn.server_tools.get(call["function"]["name"]), time.monotonic()
+            yield Calling(call, tool)
+            if turn.max_calls is not None and sum(len(step.tool_results) for step in turn.steps) >= turn.max_calls:
+                results.append(failure(call, f"not run: the request allows {turn.max_calls} calls"))
+            else:
+                try:
+                    results.append(await self._hub.call(tool, call, turn.caller))
+                except asyncio.CancelledError:
+                    results.append(failure(call, "cancelled; the tool may still have run", started))
+                    raise
+            yield Called(results[-1])
+
+
+def _say(turn: Turn, delta: Delta, *, begins: bool) -> Delta:
+    if begins and delta.content and turn.content:
+        delta = replace(delta, gap=_PARAGRAPH)
+    turn.content += delta.gap + delta.content
+    return delta
+
+
+def _format_notice(turn: Turn) -> list[Json]:
+    """Under a grammar of calls or JSON, a model that was not told of the format calls a tool whenever it would talk."""
+    if not (turn.wants_json and (turn.server_tools or turn.client_tools)):
+        return []
+    schema = turn.sampling["response_format"].get("json_schema", {}).get("schema")
+    fitting = f" that fits this schema: {orjson.dumps(schema).decode()}" if schema else "."
+    return [{"role": "system", "content": f"Give your final answer as JSON{fitting}"}]
+
+
+def _sampling(turn: Turn, tools: list[Json]) -> Json:
+    sampling = NEUTRAL_SAMPLING | turn.agent.sampling_defaults | turn.sampling
+    if turn.tokens_left:
+        sampling["max_tokens"] = turn.tokens_left
+    if _is_forced(choice := sampling.get("tool_choice")):
+        if acts(turn.steps) or turn.approved:
+            sampling["tool_choice"] = "auto"  # Forcing every step would leave no way to answer.
+        elif not any(named_tool(choice) in (None, tool["function"]["name"]) for tool in tools):
+            raise ApiError(400, "tool_choice asks for a tool that is not offered.", param="tool_choice")
+    if not tools:
+        return {key: value for key, value in sampling.items() if key not in ("tool_choice", "parallel_tool_calls")}
+    return sampling
+
+
+def _is_forced(choice: str | Json | None) -> bool:
+    return choice == "required" or named_tool(choice) is not None
 
 
 def _may_apply_grammar(sampling: Json, tools: list[Json]) -> bool:
     """Under a grammar, even raw logprobs are renormalised. Some of vLLM's parsers apply one to unforced calls too."""
     if sampling.get("response_format", {"type": "text"}) != {"type": "text"} or "structured_outputs" in sampling:
         return True
+    choice = sampling.get("tool_choice")
     strict = any(tool["function"].get("strict") for tool in tools) or sampling.get("parallel_tool_calls") is False
-    return strict and sampling.get("tool_choice") != "none"
-
-
-def _paragraph(turn: Turn, text: str) -> str:
-    return f"\n\n{text}" if turn.content else text
+    return _is_forced(choice) or (strict and choice != "none")

@@ -23,6 +23,11 @@ class Pool:
         # The least recently chosen first, so that idle replicas take turns.
         self._queue = list(self.replicas)
 
+    @property
+    def context_tokens(self) -> int | None:
+        """What every replica can take, as far as they say."""
+        return min((replica.context_tokens for replica in self.replicas if replica.context_tokens), default=None)
+
     async def prepare(self, version: Version) -> None:
         """Returns once some replica serves this version."""
         untried = list(self.replicas)

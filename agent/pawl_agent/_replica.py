@@ -33,6 +33,7 @@ class Replica:
         self.answers = False
         self.problem: str | None = _UNCHECKED
         self.requests = 0
+        self.context_tokens: int | None = None
         # Pawl's adapters on it, those that this gateway has proved, and those that another one has.
         self.loaded: set[str] = set()
         self.proven: set[str] = set()
@@ -66,6 +67,8 @@ class Replica:
             return
         self._report(model_problem(self.name, models, self._config.engine.model))
         listed = {model["id"] for model in models}
+        lengths = [model.get("max_model_len") for model in models if model["id"] == self._config.engine.model]
+        self.context_tokens = next((length for length in lengths if isinstance(length, int)), None)
         self.proven -= proven_before - listed
         # By path too, so that what an earlier gateway left behind is found, and nobody else's adapters are.
         folder = self._config.adapter_path_on_engine("")

@@ -14,8 +14,8 @@ from pawl_agent._pool import Pool
 from pawl_core._config import Config
 from pawl_core._records import BASE, Canary, Version, VersionState
 from pawl_core._store import Store
+from pawl_core._store.conversations import Match
 from pawl_core._store.gateways import Presence
-from pawl_core._store.interactions import Match
 
 # A gateway that is silent for this long is taken to be gone.
 PRESENCE_SECONDS = 5

@@ -5,19 +5,22 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 
-from pawl_agent._agents import Agent
+from pawl_agent._agents import Agent, idle_patterns, permitted
 from pawl_agent._hub import Hub
 from pawl_agent._loop import AgentLoop
 from pawl_agent._pool import Pool
 from pawl_agent._reconciler import Reconciler
+from pawl_agent._reloading import Reloader
 from pawl_agent._router import Router
-from pawl_core._config import Config, McpServer
+from pawl_core._config import Config
 from pawl_core._errors import ApiError, first_line
+from pawl_core._mcp_file import McpServer
 from pawl_core._store import Store
 
 log = logging.getLogger(__name__)
 
 _SYNC_SECONDS = 0.25
+_RELOAD_SECONDS = 0.5
 CHECK_SECONDS = 1
 
 
@@ -26,10 +29,12 @@ class Runtime:
         self._config = config
         self._registry = store.registry
         self._agents: dict[str, Agent] = {}
+        self._made_from: dict[str, list[object]] = {}
         self.hub = Hub(servers, config.mcp.call_timeout)
         self.pool = Pool(config)
         self.router = Router(config, store, self.pool)
         self.loop = AgentLoop(config.engine, self.pool.chat, self.hub)
+        self._reloader = Reloader(config, self.hub)
         self._reconciler = Reconciler(store.registry, self.router, self.pool, config.engine.max_adapters)
 
     @asynccontextmanager
@@ -41,6 +46,7 @@ class Runtime:
             repeat("syncing adapters", self._reconciler.sync, _SYNC_SECONDS),
             repeat("noting erasures", self._reconciler.note_erasures, CHECK_SECONDS),
             repeat("recording revisions", self._record_revisions, CHECK_SECONDS),
+            repeat("reloading the tools", self._reloader.check, _RELOAD_SECONDS),
             *(repeat(f"checking {replica.name}", replica.check, CHECK_SECONDS) for replica in self.pool.replicas),
         ]
         async with self.hub.running():
@@ -63,11 +69,16 @@ class Runtime:
             raise ApiError(404, f"There is no agent {name!r}. Agents: {known}.", code="model_not_found", param="model")
         await self.hub.ready.wait()
         config = self._config.agents[name]
-        agent = Agent(name, config, self.hub.tools(config.mcp_servers))
+        connections = [self.hub.connections.get(server) for server in config.mcp_servers]
+        made_from = [config, connections, [each and each.tools for each in connections]]
         # Comparing costs far less than hashing every schema again.
-        if agent != self._agents.get(name):
+        if made_from != self._made_from.get(name):
+            listed = self.hub.listed(config.mcp_servers)
+            agent = Agent(name, config, permitted(config, listed))
             await asyncio.to_thread(self._registry.set_revision, name, agent.revision, agent.definition)
-            self._agents[name] = agent
+            self._agents[name], self._made_from[name] = agent, made_from
+            for warning in idle_patterns(name, config, listed):
+                log.warning("%s", warning)
         return self._agents[name]
 
     async def _record_revisions(self) -> None:

@@ -11,8 +11,9 @@ from tempfile import TemporaryDirectory
 from pawl_agent._checkup import Checkup, Finding, finding
 from pawl_agent._engine import EngineClient
 from pawl_agent._hub import Hub
-from pawl_core._config import Config, load_mcp_servers
+from pawl_core._config import Config
 from pawl_core._errors import PawlError
+from pawl_core._mcp_file import load_mcp_servers
 from pawl_core._records import Json
 from pawl_core._store import Store
 from pawl_core._store.move import why_move_first

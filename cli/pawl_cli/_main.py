@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from pawl_cli._bridge import mcp
 from pawl_cli._clients import chat, sync_open_webui
 from pawl_cli._evaluation import evaluate
 from pawl_cli._operations import doctor, move_store
@@ -29,7 +30,7 @@ class _Pawl(click.Group):
 
 
 _RUNNING = [up, serve, learn, engine, demo, simulate, evaluate, doctor, move_store]
-_CONNECTING = [chat, sync_open_webui]
+_CONNECTING = [chat, sync_open_webui, mcp]
 _CONTROLLING = [versions, promote, rollback, pin, unpin, pause, resume, quarantine, raters, forget]
 
 

@@ -46,7 +46,7 @@ def up(config_file: Path | None) -> None:
 def serve(config_file: Path | None, engine_port: int | None, supervised: bool) -> None:
     """Run the gateway alone."""
     from pawl_core import _http as http
-    from pawl_core._config import load_mcp_servers
+    from pawl_core._mcp_file import load_mcp_servers
     from pawl_core._store import Store
     from pawl_core._store.move import why_move_first
     from pawl_gateway._app import create_app
@@ -132,6 +132,8 @@ def _start(process: str, config_file: Path | None, supervised: bool) -> "Config"
     logging.basicConfig(format=f"%(asctime)s {process:<7} %(message)s", datefmt="%H:%M:%S")
     for package in ("pawl_agent", "pawl_cli", "pawl_engine", "pawl_gateway", "pawl_learner"):
         logging.getLogger(package).setLevel(logging.INFO)
+    # The SDK logs whatever a server sent, and URLs with their secrets. Pawl reports each failure itself.
+    logging.getLogger("mcp.client").setLevel(logging.CRITICAL)
     if supervised:
         threading.Thread(target=_stop_with_supervisor, daemon=True).start()
     return load_config(config_file)

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import IO, Self
 from urllib.parse import urlsplit
 
-from pawl_core._config import USER_KEY, WEBHOOK_SECRET, Config, EngineConfig, load_config, load_mcp_servers
+from pawl_core._config import USER_KEY, WEBHOOK_SECRET, Config, EngineConfig, load_config
 from pawl_core._errors import PawlError
 from pawl_core._http import DRAIN_SECONDS, listen
+from pawl_core._mcp_file import load_mcp_servers
 from pawl_core._records import Json
 from pawl_core._store import Store
 from pawl_environments._catalogue import named_courses, practice_copies

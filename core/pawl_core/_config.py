@@ -1,10 +1,8 @@
 """`pawl.toml`, checked in full at start-up."""
 
-import json
 import os
 import re
 import shlex
-import sys
 import tomllib
 from collections.abc import Callable
 from pathlib import Path, PurePath
@@ -19,6 +17,7 @@ DEFAULT_FILE = Path("pawl.toml")
 ENGINE_KEY = "PAWL_ENGINE_KEY"
 USER_KEY = "PAWL_SIMULATED_USER_KEY"
 WEBHOOK_SECRET = "PAWL_WEBHOOK_SECRET"
+KEYS = ("PAWL_API_KEY", "PAWL_ADMIN_KEY", ENGINE_KEY, USER_KEY, WEBHOOK_SECRET)
 
 _SHARE_BESIDE_VLLM = 0.45
 
@@ -64,6 +63,24 @@ def _agent_name(name: str) -> str:
     return name
 
 
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        raise ValueError("should be a header's name: letters, digits, dashes and underscores")
+    return name.lower()
+
+
+def _not_the_key(header: str) -> str:
+    if header == "authorization":
+        raise ValueError('authorization holds Pawl\'s own key; rename another, as in {x-token = "authorization"}')
+    return header
+
+
+def _each_as_itself(names: Any) -> Any:
+    return {str(name): name for name in names} if isinstance(names, list) else names
+
+
+HeaderName = Annotated[str, AfterValidator(_header_name)]
+ClientHeader = Annotated[HeaderName, AfterValidator(_not_the_key)]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 Interval = Annotated[str, AfterValidator(_interval)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -127,9 +144,24 @@ class EngineConfig(_Section):
         return list(dict.fromkeys(self.urls)) or [_local_url(self.host, self.port)]
 
 
+class HeadersConfig(_Section):
+    user: ClientHeader = "x-pawl-user"
+    conversation: ClientHeader = "x-pawl-conversation"
+    external_id: ClientHeader = "x-pawl-external-id"
+    background: ClientHeader = "x-pawl-background"
+
+
+class ForwardConfig(_Section):
+    user: bool = False
+    # By the name that the client gives each, the name that the server gets.
+    headers: Annotated[dict[ClientHeader, HeaderName], BeforeValidator(_each_as_itself)] = {}
+
+
 class McpConfig(_Section):
     config: str = "mcp.json"
     call_timeout: float = Field(60, gt=0)
+    allowed_urls: list[HttpUrl] = []
+    forward: dict[str, ForwardConfig] = {}
 
 
 class LearnerConfig(_Section):
@@ -245,6 +277,12 @@ class GuardrailsConfig(_Section):
 class AgentConfig(_Section):
     system: str = ""
     mcp_servers: list[str] = []
+    allow_tools: list[str] = ["*"]
+    deny_tools: list[str] = []
+    require_approval: list[str] = []
+    search_tools_above: int = Field(40, ge=1)
+    summarise: bool = True
+    always_store: bool = False
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, gt=0, le=1)
     max_tokens: int | None = Field(None, ge=1)
@@ -254,35 +292,14 @@ class AgentConfig(_Section):
     practice: PracticeConfig | None = None
 
 
-class McpServer(BaseModel):
-    """One entry of `mcp.json`. Other hosts' keys are let through."""
-
-    command: str | None = None
-    args: list[str] = []
-    env: dict[str, str] = Field({}, repr=False)
-    cwd: str = "."
-    url: HttpUrl | None = None
-    headers: dict[str, str] = Field({}, repr=False)
-
-    @model_validator(mode="after")
-    def _has_one_transport(self) -> Self:
-        if bool(self.command) == bool(self.url):
-            raise ValueError('needs either "command" or "url"')
-        return self
-
-
-class _McpFile(BaseModel):
-    servers: dict[str, McpServer] = Field(alias="mcpServers")
-
-
 STARTER_AGENT = AgentConfig(system="Route every ticket with the route_ticket tool.", mcp_servers=["helpdesk"])
-_BUNDLED_SERVERS = {"helpdesk": McpServer(command=sys.executable, args=["-P", "-m", "pawl_mcp_servers.helpdesk"])}
 
 
 class Config(_Section):
     data_dir: str = "data"
     store: StoreConfig = Field(default_factory=StoreConfig)
     gateway: GatewayConfig = Field(default_factory=GatewayConfig)
+    headers: HeadersConfig = Field(default_factory=HeadersConfig)
     engine: EngineConfig = Field(default_factory=EngineConfig)
     mcp: McpConfig = Field(default_factory=McpConfig)
     learner: LearnerConfig = Field(default_factory=LearnerConfig)
@@ -295,6 +312,8 @@ class Config(_Section):
     agents: dict[Annotated[str, AfterValidator(_agent_name)], AgentConfig] = Field(
         {"support": STARTER_AGENT}, min_length=1
     )
+
+    _file: Path = DEFAULT_FILE
 
     @model_validator(mode="after")
     def _engine_can_serve_the_rank(self) -> Self:
@@ -325,6 +344,11 @@ class Config(_Section):
             if self.learner.promote == "always" and (settings.must_pass or settings.guardrails != GuardrailsConfig()):
                 raise ValueError(f'agents.{agent}: learner.promote = "always" would ignore its must_pass or guardrails')
         return self
+
+    @property
+    def file(self) -> Path:
+        """Where it was read from, or would have been."""
+        return self._file
 
     @property
     def gated(self) -> bool:
@@ -358,10 +382,11 @@ def engine_key() -> str:
 
 def load_config(path: Path | None) -> Config:
     """With no path: `pawl.toml` in the working folder if there is one, or else the defaults."""
-    settings = _read(path or DEFAULT_FILE, tomllib.loads) if path or DEFAULT_FILE.exists() else {}
+    settings = read_file(path or DEFAULT_FILE, tomllib.loads) if path or DEFAULT_FILE.exists() else {}
     path = path or DEFAULT_FILE
-    config = _validate(Config, settings, path)
-    folder = path.absolute().parent
+    config = validated(Config, settings, path)
+    config._file = path.absolute()
+    folder = config.file.parent
     config.data_dir = str(folder / Path(config.data_dir).expanduser())
     config.mcp.config = str(folder / Path(config.mcp.config).expanduser())
     config.engine._relative_to = folder
@@ -370,40 +395,7 @@ def load_config(path: Path | None) -> Config:
     return config
 
 
-def load_mcp_servers(config: Config) -> dict[str, McpServer]:
-    """The servers that some agent uses."""
-    servers: dict[str, McpServer] = {}
-    for agent, settings in config.agents.items():
-        servers |= _named_servers(config, settings.mcp_servers, f"agents.{agent}.mcp_servers")
-    return servers
-
-
-def load_practice_servers(config: Config, names: list[str], key: str) -> dict[str, McpServer]:
-    """Practice makes many calls, most of them wrong. They must not reach a server that an agent uses for real."""
-    servers = _named_servers(config, names, key)
-    for live_name, live in load_mcp_servers(config).items() if servers else ():
-        for name, server in servers.items():
-            if name == live_name or (server.url and server == live):
-                advice = "add a copy that has no real effects to mcp.json, and name that"
-                raise PawlError(f"{key}: {name!r} is a server that an agent uses for real; {advice}")
-    return servers
-
-
-def _named_servers(config: Config, names: list[str], key: str) -> dict[str, McpServer]:
-    """From `mcp.json`, or else the bundled ones."""
-    path = Path(config.mcp.config)
-    servers = dict(_BUNDLED_SERVERS)
-    if path.exists():
-        for name, server in _validate(_McpFile, _read(path, json.loads), path).servers.items():
-            servers[name] = server.model_copy(update={"cwd": str(path.parent / server.cwd)})
-    for name in names:
-        if name not in servers:
-            hint = f"; there are {', '.join(servers)}" if path.exists() else ", which does not exist"
-            raise PawlError(f"{key}: no server named {name!r} in {path}{hint}")
-    return {name: servers[name] for name in names}
-
-
-def _read(path: Path, parse: Callable[[str], Any]) -> Any:
+def read_file(path: Path, parse: Callable[[str], Any]) -> Any:
     try:
         return parse(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -414,8 +406,9 @@ def _read(path: Path, parse: Callable[[str], Any]) -> Any:
         raise PawlError(f"{path}: {error}") from error
 
 
-def _validate(model: type[Model], settings: Any, path: Path) -> Model:
+def validated(model: type[Model], settings: Any, path: Path, within: str = "") -> Model:
     try:
         return model.model_validate(settings)
     except ValidationError as error:
-        raise PawlError(f"{path}: {describe_invalid(error.errors())[1]}") from None
+        key, problem = describe_invalid(error.errors())
+        raise PawlError(f"{path}: {within}{within and ('.' if key else ': ')}{problem}") from None

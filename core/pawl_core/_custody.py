@@ -41,6 +41,9 @@ class Custodian:
             "deleted_by": max((time.time() if now else version.erase_by or 0 for version in tainted), default=None),
         }
 
+    def delete(self, interaction: str) -> None:
+        self._store.erasure.delete(interaction, time.time() + self._within)
+
     def tend(self) -> None:
         """Keeps the deadline, even where no learner has run."""
         for agent in {version.agent for version in self._registry.tainted() if (version.erase_by or 0) <= time.time()}:

@@ -46,6 +46,9 @@ class Step:
     finish_reason: str | None = None
     # The engine's address, without any user or password.
     replica: str | None = None
+    purpose: Literal["act", "summary"] = "act"
+    # For a finished summary: a hash of the messages that it stands for.
+    covers: str | None = None
 
     def tokens_are_complete(self) -> bool:
         return 0 < len(self.prompt_token_ids) == self.usage.get("prompt_tokens") and len(self.token_ids) == len(
@@ -58,7 +61,16 @@ def transcript(content: str, tool_calls: list[Json], results: list[ToolResult]) 
     reply: Json = {"role": "assistant", "content": content}
     if tool_calls:
         reply["tool_calls"] = tool_calls
-    return [reply, *({"role": "tool", "tool_call_id": r.call_id, "content": r.content} for r in results)]
+    return [reply, *(tool_message(result.call_id, result.content) for result in results)]
+
+
+def tool_message(call_id: str, content: str) -> Json:
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+def acts(steps: list[Step]) -> list[Step]:
+    """The steps that are part of the conversation, which a summary is not."""
+    return [step for step in steps if step.purpose == "act"]
 
 
 @dataclass
@@ -90,22 +102,47 @@ class Interaction:
     # The canary in which its conversation was drawn for one arm or the other.
     canary: str | None = None
     opted_out: bool = False
+    # False: only its usage is kept.
+    stored: bool = True
+    # A front end's own job, such as a title for the chat.
+    background: bool = False
+    external_id: str | None = None
+    # Where a request asked for several choices: the first, of which this is another.
+    choice_of: str | None = None
+    # The results of calls that an earlier interaction made, and this request approved.
+    approved: list[ToolResult] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
 
     @property
+    def results(self) -> list[ToolResult]:
+        return [*self.approved, *(result for step in self.steps for result in step.tool_results)]
+
+    @property
     def ran_tools(self) -> bool:
-        return any(step.tool_results for step in self.steps)
+        return bool(self.results)
 
     @property
     def outage(self) -> bool:
-        return self.status == "failed" or any(result.outage for step in self.steps for result in step.tool_results)
+        return self.status == "failed" or any(result.outage for result in self.results)
 
     @property
     def faulty(self) -> bool:
         """It failed, was cut off or came out empty, or one of its tool calls failed."""
-        empty = self.status == "completed" and not any(step.content.strip() or step.tool_calls for step in self.steps)
-        failed_call = any(result.failed for step in self.steps for result in step.tool_results)
+        did_something = any(step.content.strip() or step.tool_calls for step in acts(self.steps))
+        empty = self.status == "completed" and not did_something
+        failed_call = any(result.failed for result in self.results)
         return self.status == "failed" or self.finish_reason == "length" or empty or failed_call
+
+
+@dataclass(frozen=True)
+class Items:
+    """An interaction as the Responses API shows it."""
+
+    settings: Json
+    # With those of the responses before it.
+    input: list[Json]
+    output: list[Json]
+    user: str | None
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from importlib.util import module_from_spec, spec_from_file_location
 from inspect import isabstract
 from pathlib import Path
 
-from pawl_core._config import Config, EnvironmentConfig, McpServer, load_practice_servers
+from pawl_core._config import Config, EnvironmentConfig
 from pawl_core._errors import PawlError, first_line
+from pawl_core._mcp_file import McpServer, load_practice_servers
 from pawl_core._records import Json
 from pawl_environments._bundled import BUNDLED
 from pawl_environments._cases import Cases, read_cases

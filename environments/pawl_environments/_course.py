@@ -6,8 +6,8 @@ from itertools import islice
 
 import orjson
 
-from pawl_core._config import McpServer
 from pawl_core._errors import PawlError
+from pawl_core._mcp_file import McpServer
 from pawl_environments._types import Environment, Task
 
 MAX_TASKS = 100_000

@@ -11,7 +11,8 @@ import orjson
 
 from pawl_agent._agents import Agent
 from pawl_agent._hub import Hub
-from pawl_agent._loop import AgentLoop, Chat, Turn
+from pawl_agent._loop import AgentLoop, Chat
+from pawl_agent._turn import Turn
 from pawl_core._config import AgentConfig, Config
 from pawl_core._errors import PawlError, first_line
 from pawl_core._records import Json, Step, Version, transcript
@@ -90,8 +91,10 @@ class Player:
         loop = AgentLoop(self.config.engine, Fork(self.engine, assignment.start).chat, hub)
         sampling = {"temperature": assignment.temperature, "max_tokens": environment.max_tokens, "priority": PRIORITY}
         messages, replica = [*task.history, {"role": "user", "content": task.prompt}], None
+        search_above = self.config.agents[self.agent].search_tools_above
         while steps_left := (assignment.max_steps or environment.max_steps) - len(rollout.steps):
-            agent = Agent(self.agent, AgentConfig(system=system, max_steps=steps_left), tools)
+            settings = AgentConfig(system=system, max_steps=steps_left, search_tools_above=search_above)
+            agent = Agent(self.agent, settings, tools)
             turn = Turn(agent, assignment.version, messages, [], sampling, stream=False, replica=replica)
             async with aclosing(loop.run(turn)) as deltas:
                 async for _ in deltas:

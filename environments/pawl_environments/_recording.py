@@ -8,7 +8,7 @@ from typing import Any
 
 from mcp.types import CallToolResult, TextContent
 
-from pawl_agent._hub import ServerTool
+from pawl_agent._tools import Caller, ServerTool
 from pawl_core._errors import PawlError
 from pawl_core._records import Json
 from pawl_environments._types import Call, World
@@ -26,7 +26,7 @@ class _Player:
         for call in calls:
             self._results[call_key(call.name, call.arguments)].append(call.result)
 
-    async def call(self, tool: str, arguments: Json) -> CallToolResult:
+    async def call(self, tool: str, arguments: Json, caller: Caller) -> CallToolResult:
         if not (results := self._results[call_key(tool, arguments)]):
             return CallToolResult(content=[TextContent(text="there is no result for this call")], is_error=True)
         # A repeated call gets each of its results in turn, and then the last again.

@@ -25,7 +25,10 @@ def describe_agent(service: Service, config: Config, agent: Agent) -> Json:
         "base_model": config.engine.model,
         "revision": agent.revision,
         "tools": list(agent.tools),
-        "mcp_servers": {name: connections[name].error or "ok" for name in agent.config.mcp_servers},
+        "mcp_servers": {
+            name: connections[name].error or "ok" if name in connections else "disabled"
+            for name in agent.config.mcp_servers
+        },
         "backlog": store.ratings.backlog(agent.name),
         "last_run": next(iter(store.runs.newest(agent.name, 1)), None),
     }
@@ -51,6 +54,12 @@ def admin_routes(service: Service, config: Config) -> APIRouter:
             raise ApiError(404, "No finished interaction has this id.", code="not_found")
         feedback = [{k: v for k, v in vars(f).items() if v is not None} for f in store.feedback.of(interaction_id)]
         return json_response(vars(record) | {"feedback": feedback, "learning": store.ratings.outcome(interaction_id)})
+
+    @router.get("/images/{name}")
+    def image(name: str) -> Response:
+        if (url := store.interactions.image(name.removeprefix("pawl-image:"))) is None:
+            raise ApiError(404, "No image is stored under this name.", code="not_found")
+        return json_response({"url": url.decode()})
 
     @router.get("/agents")
     async def agents() -> Response:

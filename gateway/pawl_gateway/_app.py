@@ -7,36 +7,41 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI, Response
 
 from pawl_agent._runtime import Runtime
-from pawl_core._config import Config, McpServer
-from pawl_core._custody import Custodian
+from pawl_core._config import Config
 from pawl_core._errors import ApiError
 from pawl_core._http import json_response, new_app
+from pawl_core._mcp_file import McpServer
 from pawl_core._store import Store
 from pawl_gateway._admin import admin_routes
 from pawl_gateway._chat import chat_routes
 from pawl_gateway._feedback import feedback_routes
 from pawl_gateway._guard import Guard, Keys
+from pawl_gateway._mcp_server import create_mcp_server
 from pawl_gateway._orders import order_routes
+from pawl_gateway._responses.routes import response_routes
 from pawl_gateway._service import Service
 from pawl_gateway._steward import Steward
 
 
 def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, keys: Keys) -> FastAPI:
     runtime = Runtime(config, servers, store)
-    service = Service(runtime, store, Custodian(config, store))
+    service = Service(config, runtime, store)
     steward = Steward(config, service)
+    mcp_server, mcp_routes = create_mcp_server(service)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with runtime.running(), steward.running():
+        async with runtime.running(), steward.running(), mcp_server.session_manager.run():
             yield
             await service.drain()
 
     app = new_app(lifespan=lifespan)
     app.add_middleware(Guard, keys=keys)
     app.include_router(feedback_routes(service))
+    app.include_router(response_routes(service))
     for routes in (chat_routes, admin_routes, order_routes):
         app.include_router(routes(service, config))
+    app.router.routes.extend(mcp_routes)
 
     @app.get("/health")
     async def health() -> Response:

@@ -11,7 +11,13 @@ from pawl_core._chat import Message
 from pawl_core._errors import ApiError, describe_invalid
 from pawl_core._http import json_response, read_body
 from pawl_core._records import Feedback, Json
+from pawl_gateway._asking import named_in, visible_to
 from pawl_gateway._service import Service
+
+_UNSTORED = (
+    "Its request had store: false, so only its usage was kept, and it cannot be learned from. "
+    "A rating or score still counts for its version; a comment or correction is not kept."
+)
 
 
 def _text_or_reply(correction: Any) -> Any:
@@ -43,19 +49,30 @@ class FeedbackRequest(BaseModel):
         return self
 
 
+async def record_feedback(service: Service, request: Request, body: FeedbackRequest) -> Json:
+    key, user = request.state.key, named_in(request, service.config.headers.user) or body.user or None
+
+    def record() -> Json:
+        ids, store = service.ids, service.store
+        target = body.id if ids.is_ours(body.id) else store.interactions.id_for(body.id, visible_to(key))
+        if target is None or store.erasure.is_erased(target):
+            advice = "Send the `id` of a completion or a response, or the external id of a finished one."
+            raise ApiError(404, f"No reply has this id. {advice}", code="not_found", param="id")
+        is_unstored = ids.is_unstored(target)
+        opinion = body.model_dump(exclude={"id", "user"} | ({"comment", "correction"} if is_unstored else set()))
+        if any(each is not None for each in opinion.values()):
+            store.feedback.put(Feedback(target, key, user, time.time(), **opinion))
+        note = {"note": _UNSTORED} if is_unstored else {}
+        return {"object": "feedback", **body.model_dump(exclude_none=True), **note}
+
+    return await asyncio.to_thread(record)
+
+
 def feedback_routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
     @router.post("/feedback")
     async def post(request: Request) -> Response:
-        body = await read_body(request, FeedbackRequest)
-        if not service.ids.is_ours(body.id) or await asyncio.to_thread(service.store.erasure.is_erased, body.id):
-            raise ApiError(
-                404, "No reply has this id. Send the `id` of a chat completion.", code="not_found", param="id"
-            )
-        opinion = body.model_dump(exclude={"id", "user"})
-        feedback = Feedback(body.id, request.state.key, body.user or None, time.time(), **opinion)
-        await asyncio.to_thread(service.store.feedback.put, feedback)
-        return json_response({"object": "feedback", **body.model_dump(exclude_none=True)})
+        return json_response(await record_feedback(service, request, await read_body(request, FeedbackRequest)))
 
     return router

@@ -4,11 +4,13 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import groupby
 
 import orjson
 
 from pawl_core._records import Json
-from pawl_core._store.interactions import InteractionLog, Match
+from pawl_core._store.conversations import Conversations, Match
+from pawl_gateway._asking import Ask
 
 
 @dataclass(frozen=True)
@@ -20,46 +22,66 @@ class Linked:
 
 
 class History:
-    def __init__(self, agent: str, key: str, user: str | None, messages: list[Json]) -> None:
-        self._messages = messages
-        self._hash = blake2b(orjson.dumps([agent, key, user]), digest_size=16)
+    def __init__(self, agent: str, ask: Ask) -> None:
+        origin = ask.origin
+        self._messages, self._seen = ask.messages, ask.seen
+        self.owner = orjson.dumps([agent, origin.key, origin.user, *filter(None, [origin.conversation])])
+        self._hash = blake2b(self.owner, digest_size=16)
         # For each of the client's assistant messages, by position: a hash of everything up to and including it.
         self._replies: dict[int, str] = {}
-        for position, message in enumerate(messages):
+        self._claimed: set[str] = set()
+        for position, message in enumerate(ask.messages):
             self._hash.update(_essence(message))
             if message["role"] == "assistant":
                 self._replies[position] = self._hash.hexdigest()
 
-    def fingerprint(self, reply: Json) -> str:
-        """What a later request's history will hash to, if it continues from this reply."""
+    def claim_fingerprint(self, reply: Json) -> str | None:
+        """What a later request's history will hash to, if it continues from this reply.
+
+        Of a request's choices that say the same, only the first gets it, or none of them could be found.
+        """
         continued = self._hash.copy()
         continued.update(_essence(reply))
-        return continued.hexdigest()
+        is_new = (fingerprint := continued.hexdigest()) not in self._claimed
+        self._claimed.add(fingerprint)
+        return fingerprint if is_new else None
 
-    async def link(self, log: InteractionLog) -> Linked:
-        matches = await asyncio.to_thread(log.matches, list(self._replies.values())) if self._replies else {}
+    async def link(self, conversations: Conversations) -> Linked:
+        wanted = {each: self._seen[at].interaction if at in self._seen else None for at, each in self._replies.items()}
+        matches = await asyncio.to_thread(conversations.matches, wanted) if wanted else {}
         found = {position: matches[each] for position, each in self._replies.items() if each in matches}
-        messages = [
-            restored
-            for position, message in enumerate(self._messages)
-            for restored in (found[position].transcript if position in found else [message])
-        ]
+        messages = []
+        for position, message in enumerate(self._messages):
+            known = [source[position].transcript for source in (found, self._seen) if position in source]
+            messages += next(filter(None, known), [message])
         last = max(self._replies, default=-1)
         parent = found.get(last)
         return Linked(messages, parent, self._messages[last + 1 :] if parent else self._messages)
+
+
+def in_call_order(messages: list[Json]) -> list[Json]:
+    """Most templates show no ids, so a model can tell results apart only by their order."""
+    ordered: list[Json] = []
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results and ordered:
+            places = {call["id"]: at for at, call in enumerate(ordered[-1].get("tool_calls", ()))}
+            ordered += sorted(group, key=lambda result: places.get(result["tool_call_id"], len(places)))
+        else:
+            ordered += group
+    return ordered
 
 
 def _essence(message: Json) -> bytes:
     """A message without what clients change when they send it back: outer white space and the layout of JSON."""
     content = message.get("content") or ""
     calls = [
-        (call["id"], call["function"]["name"], _canonical(call["function"]["arguments"]))
+        (call["id"], call["function"]["name"], canonical(call["function"]["arguments"]))
         for call in message.get("tool_calls", ())
     ]
     return orjson.dumps([message["role"], content.strip() if isinstance(content, str) else content, calls])
 
 
-def _canonical(arguments: str) -> str:
+def canonical(arguments: str) -> str:
     with suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
         return orjson.dumps(orjson.loads(arguments), option=orjson.OPT_SORT_KEYS).decode()
     return arguments

@@ -53,11 +53,16 @@ class Retries:
             earlier = await self._find(attempt)
             if earlier and earlier.status != "completed":
                 raise _already_ran(earlier.id)
+            if earlier and not earlier.stored:
+                raise _already_ran(earlier.id, "had store: false, and its reply was not kept")
             yield earlier
 
     def note(self, attempt: Attempt, interaction: Interaction) -> None:
         """Call it before the interaction is stored. One that failed and ran no tool may simply be tried again."""
-        must_not_repeat = attempt.has_key if interaction.status == "completed" else interaction.ran_tools
+        if interaction.status == "completed":
+            must_not_repeat = attempt.has_key and (interaction.stored or interaction.ran_tools)
+        else:
+            must_not_repeat = interaction.ran_tools
         if must_not_repeat:
             interaction.idempotency_key = attempt.digest
 
@@ -65,8 +70,8 @@ class Retries:
         return await asyncio.to_thread(self._log.by_idempotency_key, attempt.digest)
 
 
-def _already_ran(interaction_id: str) -> ApiError:
-    message = f"This request broke off after its tools had run (as {interaction_id}), so it was not run again."
+def _already_ran(interaction_id: str, how: str = "broke off") -> ApiError:
+    message = f"This request {how} after its tools had run (as {interaction_id}), so it was not run again."
     error = ApiError(409, message, code="tools_already_ran")
     error.headers["x-should-retry"] = "false"
     return error

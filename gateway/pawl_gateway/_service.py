@@ -1,72 +1,74 @@
-"""Serves one interaction, in no particular API dialect: links it, runs the agent and logs it."""
+"""Serves one request, in no particular API dialect: links it, runs the agent and logs it."""
 
 import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
 
 from pawl_agent._agents import Agent
 from pawl_agent._assembly import Delta
-from pawl_agent._loop import Turn
 from pawl_agent._runtime import Runtime
+from pawl_agent._turn import Event, Turn
+from pawl_agent._window import Memory
+from pawl_core._config import Config
 from pawl_core._custody import Custodian
 from pawl_core._errors import ApiError, first_line
-from pawl_core._records import Interaction, Json, Version
+from pawl_core._records import Interaction, Items, Version, acts
 from pawl_core._store import Store
-from pawl_gateway._history import History
+from pawl_gateway._approvals import Approvals, is_involved
+from pawl_gateway._asking import Ask
+from pawl_gateway._choices import another_choice
+from pawl_gateway._history import History, Linked, in_call_order
 from pawl_gateway._ids import Ids
-from pawl_gateway._retries import Attempt, Retries
+from pawl_gateway._retries import Retries
+from pawl_gateway._toolset import Toolset, opened_toolset
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Ask:
-    model: str
-    key: str
-    user: str | None
-    messages: list[Json]
-    tools: list[Json]
-    sampling: Json
-    metadata: Json
-    stream: bool
-    attempt: Attempt
-    opts_out: bool
+Answer: TypeAlias = AsyncGenerator[tuple[Interaction, Event | Toolset]]
 
 
 class Service:
-    def __init__(self, runtime: Runtime, store: Store, custodian: Custodian) -> None:
+    def __init__(self, config: Config, runtime: Runtime, store: Store) -> None:
+        self.config = config
         self.runtime = runtime
         self.store = store
-        self.custodian = custodian
+        self.custodian = Custodian(config, store)
         self.ids = Ids(store.id_secret)
+        self._approvals = Approvals(self.ids, store)
         self._retries = Retries(store.interactions)
         self._unlogged: set[asyncio.Future[None]] = set()
 
-    async def answer(self, ask: Ask) -> AsyncGenerator[tuple[Interaction, Delta]]:
-        """Yields at least once. When it ends without an error, the interaction is complete and stored."""
+    async def answer(self, ask: Ask) -> Answer:
+        """Yields at least once for each choice. When it ends without an error, all are complete and stored.
+
+        Its first event is the toolset, unless the request has been answered before.
+        """
         async with self._retries.once(ask.attempt) as earlier:
             if earlier:
-                yield earlier, Delta(earlier.reply["content"] or "", "", [])
+                for choice in [earlier, *await asyncio.to_thread(self.store.interactions.other_choices, earlier.id)]:
+                    yield choice, Delta(choice.reply["content"] or "", choice.reply.get("reasoning", ""), [])
                 return
-            turn, interaction, history = await self._begin(ask)
-            logged = asyncio.get_running_loop().create_future()
-            self._unlogged.add(logged)
-            try:
+            agent, version = await self.resolve(ask.model)
+            if ask.origin.background:
+                agent = Agent(agent.name, agent.config.model_copy(update={"system": "", "mcp_servers": []}), {})
+            async with opened_toolset(agent, self.runtime.hub, self.config.mcp, ask.servers) as toolset:
+                history = History(agent.name, ask)
+                turn, first = await self._begin(ask, agent, version, history, toolset)
+                has_begun = False
                 with self.runtime.router.lease(turn.version):
-                    async with aclosing(self.runtime.loop.run(turn)) as deltas:
-                        async for delta in deltas:
-                            yield interaction, delta
-                interaction.status = "completed"
-            except Exception as error:
-                interaction.status, interaction.error = "failed", first_line(error)
-                raise _for_client(error, interaction) from error
-            finally:
-                _conclude(interaction, turn, history)
-                self._retries.note(ask.attempt, interaction)
-                await asyncio.shield(self._log(interaction, logged))
+                    async with aclosing(self._run(ask, turn, first, history)) as events:
+                        async for event in events:
+                            if not has_begun:
+                                has_begun = True
+                                yield first, toolset
+                            yield first, event
+                    for choice, events_of_choice in await self._other_choices(ask, turn, first, history):
+                        for event in events_of_choice:
+                            yield choice, event
 
     async def resolve(self, model: str) -> tuple[Agent, Version | None]:
         """`model` is `agent`, `agent@v3` or `agent@base`."""
@@ -78,56 +80,118 @@ class Service:
         """Waits until every interaction that began is in the log."""
         await asyncio.gather(*self._unlogged)
 
-    async def _begin(self, ask: Ask) -> tuple[Turn, Interaction, History]:
-        created = time.time()
-        agent, version = await self.resolve(ask.model)
-        history = History(agent.name, ask.key, ask.user, ask.messages)
-        linked = await history.link(self.store.interactions)
-        parent, interaction_id, canary = linked.parent, self.ids.new(), None
-        if not (pinned := "@" in ask.model):
-            version, canary = self.runtime.router.draw(agent.name, (ask.key, ask.user or interaction_id), parent)
-        replica = parent.replica if parent else None
-        turn = Turn(agent, version, linked.messages, ask.tools, ask.sampling, ask.stream, replica)
+    async def _begin(
+        self, ask: Ask, agent: Agent, version: Version | None, history: History, toolset: Toolset
+    ) -> tuple[Turn, Interaction]:
+        origin, stored = ask.origin, ask.store or agent.config.always_store
+        created, linked = time.time(), await history.link(self.store.conversations)
+        parent, interaction_id, canary = linked.parent, self.ids.new(ask.id_prefix, stored=stored), None
+        conversation = origin.conversation or (parent.conversation if parent else interaction_id)
+        if not (pinned := "@" in ask.model) and not origin.background:
+            version, canary = self.runtime.router.draw(agent.name, (origin.key, origin.user or conversation), parent)
+        turn = self._new_turn(ask, agent, version, linked, toolset, history.owner)
         interaction = Interaction(
             id=interaction_id,
             created=created,
             agent=agent.name,
             version=turn.version_name,
             revision=agent.revision,
-            key=ask.key,
-            user=ask.user,
-            conversation=parent.conversation if parent else interaction_id,
+            key=origin.key,
+            user=origin.user,
+            conversation=conversation,
             parent=parent.id if parent else None,
             messages=linked.new_messages,
             metadata=ask.metadata,
             pinned=pinned,
             canary=canary,
-            # Its prompt holds the earlier turns.
-            opted_out=ask.opts_out or bool(parent and parent.opted_out),
-            steps=turn.steps,
+            # The parent's choice holds too, since this prompt holds the earlier turns.
+            opted_out=origin.opts_out or origin.background or not stored or bool(parent and parent.opted_out),
+            stored=stored,
+            background=origin.background,
+            external_id=None if origin.background else origin.external_id,
         )
-        return turn, interaction, history
+        if is_involved(ask.messages):
+            settle = partial(self._approvals.settle, interaction, ask.messages, turn.messages, toolset.tools)
+            settled = await asyncio.to_thread(settle)
+            turn.messages, turn.approved, turn.approved_results = settled.messages, settled.to_run, settled.results
+        instructions = [{"role": "system", "content": ask.instructions}] if ask.instructions else []
+        turn.messages = instructions + in_call_order(turn.messages)
+        return turn, interaction
 
-    async def _log(self, interaction: Interaction, logged: asyncio.Future[None]) -> None:
+    def _new_turn(
+        self, ask: Ask, agent: Agent, version: Version | None, linked: Linked, toolset: Toolset, owner: bytes
+    ) -> Turn:
+        tools, own, parent = toolset.tools, ask.tools, linked.parent
+        if (picks := ask.picks) is not None:
+            tools = {name: tool for name, tool in tools.items() if any(pick.takes(name, tool) for pick in picks)}
+            own = [tool for tool in own if any(pick.takes(tool["function"]["name"]) for pick in picks)]
+        turn = Turn(agent, version, linked.messages, own, ask.sampling, ask.stream)
+        turn.replica = parent.replica if parent else None
+        turn.caller, turn.tools, turn.max_calls = ask.origin.caller, tools, ask.max_calls
+        if ask.summarise and agent.config.summarise:
+            recall = partial(asyncio.to_thread, self.store.conversations.summaries)
+            known = (parent.tokens, len(linked.new_messages)) if parent else ()
+            said = self.runtime.pool.context_tokens
+            turn.memory = Memory(said or self.config.engine.context_tokens, bool(said), owner, recall, *known)
+        return turn
+
+    async def _run(self, ask: Ask, turn: Turn, interaction: Interaction, history: History) -> AsyncGenerator[Event]:
+        interaction.steps, interaction.approved = turn.steps, turn.approved_results
+        logged = asyncio.get_running_loop().create_future()
+        self._unlogged.add(logged)
         try:
-            await asyncio.to_thread(self.store.interactions.add, interaction)
+            async with aclosing(self.runtime.loop.run(turn)) as events:
+                async for event in events:
+                    yield event
+            interaction.status = "completed"
+        except Exception as error:
+            interaction.status, interaction.error = "failed", first_line(error)
+            raise _for_client(error, interaction) from error
+        finally:
+            self._conclude(interaction, turn, history)
+            if not interaction.choice_of:
+                self._retries.note(ask.attempt, interaction)
+            await asyncio.shield(self._log(interaction, ask.items and ask.items(interaction), logged))
+
+    async def _other_choices(
+        self, ask: Ask, turn: Turn, first: Interaction, history: History
+    ) -> list[tuple[Interaction, list[Event]]]:
+        async def choose(number: int) -> tuple[Interaction, list[Event]]:
+            other, choice = another_choice(turn, first, number, self.ids.new(stored=first.stored))
+            shared = Delta(other.content, "", [])
+            async with aclosing(self._run(ask, other, choice, history)) as events:
+                return choice, [shared, *[event async for event in events]]
+
+        tasks = [asyncio.create_task(choose(number)) for number in range(1, ask.choices)]
+        try:
+            return sorted(await asyncio.gather(*tasks), key=lambda pair: pair[0].id)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def _conclude(self, interaction: Interaction, turn: Turn, history: History) -> None:
+        interaction.seconds = time.time() - interaction.created
+        interaction.finish_reason = turn.finish_reason
+        interaction.reply = {"role": "assistant", "content": turn.content}
+        requests = [
+            self._approvals.request(interaction, call, turn.server_tools[call["function"]["name"]])
+            for call in turn.awaiting_approval
+        ]
+        if calls := requests + turn.client_calls:
+            interaction.reply |= {"content": turn.content or None, "tool_calls": calls}
+        if reasoning := "".join(step.reasoning for step in acts(turn.steps)):
+            interaction.reply["reasoning"] = reasoning
+        if interaction.status == "completed" and not interaction.background:
+            interaction.fingerprint = history.claim_fingerprint(interaction.reply)
+
+    async def _log(self, interaction: Interaction, items: Items | None, logged: asyncio.Future[None]) -> None:
+        try:
+            await asyncio.to_thread(self.store.interactions.add, interaction, items)
         except Exception as error:
             raise _for_client(error, interaction) from error
         finally:
             self._unlogged.discard(logged)
             logged.set_result(None)
-
-
-def _conclude(interaction: Interaction, turn: Turn, history: History) -> None:
-    interaction.seconds = time.time() - interaction.created
-    interaction.finish_reason = turn.finish_reason
-    interaction.reply = {"role": "assistant", "content": turn.content}
-    if turn.client_calls:
-        interaction.reply |= {"content": turn.content or None, "tool_calls": turn.client_calls}
-    if reasoning := "".join(step.reasoning for step in turn.steps):
-        interaction.reply["reasoning"] = reasoning
-    if interaction.status == "completed":
-        interaction.fingerprint = history.fingerprint(interaction.reply)
 
 
 def _for_client(cause: Exception, interaction: Interaction) -> ApiError:

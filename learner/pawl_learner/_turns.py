@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from pawl_core._config import Config
-from pawl_core._records import Interaction, Step
+from pawl_core._records import Interaction, Step, acts
 from pawl_core._store import Store
 from pawl_core._store.opinions import Opinion
-from pawl_core._store.ratings import OPTED_OUT
+from pawl_core._store.ratings import why_opted_out
 from pawl_core._store.registry import Line
 from pawl_learner._importing import imported
 from pawl_learner._packing import tree_size
@@ -97,7 +97,9 @@ class TurnReader:
         for interaction in turn:
             self._check(interaction)
         steps = [_without_long_prose(self._for_this_model(each, step)) for each in turn for step in each.steps]
-        if (size := tree_size(step.prompt_token_ids + step.token_ids for step in steps)) > self.max_tokens:
+        if _size(steps) > self.max_tokens:
+            steps = acts(steps)  # A summary shares the turn's rating only where there is room for its long prompt.
+        if (size := _size(steps)) > self.max_tokens:
             raise UnlearnableError(f"it has {size} tokens, and {self._limit}")
         sound, faults = [], []
         for step in steps:
@@ -109,7 +111,7 @@ class TurnReader:
         # A broken step explains a thumbs-down. After a thumbs-up, the sound steps are still worth learning.
         if faults and approval <= 0.5:
             replies = start_of_loop(sound)
-        if not replies:
+        if not replies or not acts([step for step, _ in sound]):
             raise faults[0]
         return Sample(tuple(interaction.id for interaction in turn), replies, approval, weight)
 
@@ -117,13 +119,13 @@ class TurnReader:
         if interaction.status != "completed":
             raise UnlearnableError(f"the reply was not finished ({interaction.status})")
         if interaction.opted_out:
-            raise UnlearnableError(OPTED_OUT)
+            raise UnlearnableError(why_opted_out(stored=interaction.stored, background=interaction.background))
         if interaction.outage:
             raise UnlearnableError("a tool's server was down")
         if interaction.revision != self.revision:
             raise UnlearnableError("the agent's prompt, tools or sampling defaults have changed since")
         if not all(isinstance(message["content"], str) for step in interaction.steps for message in step.messages):
-            raise UnlearnableError("its prompt holds more than text")
+            raise UnlearnableError("its prompt holds an image or other media, which cannot be trained on yet")
 
     def _for_this_model(self, interaction: Interaction, step: Step) -> Step:
         if step.base_model != self._base_model:
@@ -134,6 +136,10 @@ class TurnReader:
         if not self._vocabulary.knows(step.prompt_token_ids + step.token_ids):
             raise UnlearnableError("its token ids are not in this model's vocabulary")
         return step
+
+
+def _size(steps: list[Step]) -> int:
+    return tree_size(step.prompt_token_ids + step.token_ids for step in steps)
 
 
 def _without_long_prose(step: Step) -> Step:

@@ -5,16 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from pawl_core._config import (
-    AgentConfig,
-    Config,
-    EnvironmentConfig,
-    GuardrailsConfig,
-    PracticeConfig,
-    load_config,
-    load_mcp_servers,
-)
+from pawl_core._config import AgentConfig, Config, EnvironmentConfig, GuardrailsConfig, PracticeConfig, load_config
 from pawl_core._errors import PawlError
+from pawl_core._mcp_file import load_mcp_servers
 from pawl_core._schedule import next_run
 
 ROOT = Path(__file__).parents[2]

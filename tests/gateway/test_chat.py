@@ -55,6 +55,8 @@ def test_w4_a_server_tool_runs_unseen_and_both_steps_are_logged(pawl, engine, to
         "tool_results": [],
         "finish_reason": "stop",
         "replica": engine.url.removeprefix("http://"),
+        "purpose": "act",
+        "covers": None,
     }
 
 
@@ -224,7 +226,11 @@ def test_a_token_limit_holds_for_all_steps_together(pawl, engine, tool_calls):
     [
         ({"model": "nobody"}, 404, "no agent 'nobody'. Agents: support, plain"),
         ({"model": "support@v9"}, 404, "no version 'v9'"),
-        ({"n": 2, "stream": True}, 400, "n: only one choice"),  # W7
+        ({"n": 17}, 400, "n: Input should be less than or equal to 16"),
+        ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, 400, "function tools only, not custom"),
+        ({"web_search_options": {}}, 400, "web_search_options: Pawl has no web search"),
+        ({"modalities": ["text", "audio"]}, 400, "modalities"),
+        ({"response_format": {"type": "json_schema"}}, 400, "response_format: should have"),
         ({"messages": []}, 400, "messages: "),
         ({"messages": [{"role": "robot", "content": ""}]}, 400, "messages.0.role"),
         ({"messages": [{"role": "user", "content": 3}]}, 400, "messages.0.content: should be text"),

@@ -9,7 +9,8 @@ import openai
 import tomli_w
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from pawl_core._config import load_config, load_mcp_servers
+from pawl_core._config import load_config
+from pawl_core._mcp_file import load_mcp_servers
 from pawl_core._records import Probe, Version, VersionState
 from pawl_core._store import Store
 from pawl_gateway._app import create_app

@@ -24,6 +24,7 @@ class Say:
     deltas: list | None = None
     # The reply stalls, after its first word if streamed, until this is set.
     gate: threading.Event | None = None
+    reasoning: str = ""
     loses_a_token: bool = False
     breaks_off: bool = False
 
@@ -53,11 +54,13 @@ class ScriptedEngine:
         self.improvises = lambda _: Say("Done.")
         self.requests = []
         self.adapters = {}
-        self.hang_ups = 0
+        self.hang_ups = self.overflows = 0
         self.probe_logprobs = ADAPTER_LOGPROBS
         self.base_logprobs = BASE_LOGPROBS
         self.refuses_loads = False
         self.healthy = True
+        # Longer prompts are refused. It says so beforehand only if `tells_context`.
+        self.context_tokens, self.tells_context = None, True
         self.on_load = lambda: None
         self.app = FastAPI()
         self.app.get("/health")(lambda: Response(status_code=200 if self.healthy else 503))
@@ -72,7 +75,8 @@ class ScriptedEngine:
 
     async def _models(self):
         adapters = [{"id": name, "root": path, "parent": self.model} for name, path in list(self.adapters.items())]
-        return {"data": [{"id": self.model}, *adapters]}
+        told = self.context_tokens if self.tells_context else None
+        return {"data": [{"id": self.model, "max_model_len": told}, *adapters]}
 
     def _load(self, body: dict):
         self.on_load()
@@ -92,6 +96,9 @@ class ScriptedEngine:
             logprobs = self.base_logprobs if body["model"] == self.model else self.probe_logprobs
             top = [{"logprob": logprob} for logprob in logprobs]
             return {"prompt_token_ids": [1], "choices": [{"logprobs": {"content": [{"top_logprobs": top}]}}]}
+        if self.context_tokens and len(self._tokens(body, Say())[0]) + body.get("max_tokens", 1) > self.context_tokens:
+            self.overflows += 1
+            return _error(400, f"This model's maximum context length is {self.context_tokens} tokens. However, ...")
         self.requests.append(body)
         say = self.script.popleft() if self.script else self.improvises(body)
         if isinstance(say, Fail):
@@ -116,7 +123,7 @@ class ScriptedEngine:
                 self.hang_ups += 1
                 return Response()
             await asyncio.sleep(0.01)
-        message = {"role": "assistant", "content": say.content or None, "tool_calls": calls}
+        message = {"role": "assistant", "content": say.content or None, "reasoning": say.reasoning, "tool_calls": calls}
         choice = {"message": message, "finish_reason": finish, **_sampled(tokens)}
         return {"id": None, "prompt_token_ids": prompt, "choices": [choice], "usage": usage}
 
@@ -131,6 +138,7 @@ class ScriptedEngine:
 
     async def _stream(self, say, prompt, tokens, calls, finish, usage):
         words = [{"content": " " * bool(at) + word} for at, word in enumerate(say.content.split(" "))]
+        words = [{"reasoning": say.reasoning}] * bool(say.reasoning) + words
         deltas = say.deltas or words + [{"tool_calls": [{"index": at, **each}]} for at, each in enumerate(calls)]
         yield _event({"prompt_token_ids": prompt, "choices": [{"delta": {"role": "assistant"}}]})
         try:

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from pawl_core._config import Config
+from pawl_core._store.conversations import Conversations
 from pawl_core._store.database import CONTROL, Database
 from pawl_core._store.decisions import Decisions
 from pawl_core._store.erasure import Erasure
@@ -31,6 +32,7 @@ class Store:
         self.id_secret: bytes = self._db.rows("select value from settings where name = 'id_secret'")[0]["value"]
         subjects = Subjects(self.id_secret)
         self.interactions = InteractionLog(self._db, subjects)
+        self.conversations = Conversations(self._db)
         self.feedback = FeedbackLog(self._db)
         self.ratings = Ratings(self._db)
         self.opinions = Opinions(self._db)

@@ -2,9 +2,10 @@
 
 A list is a chain of links, each named by a hash of itself and all before it. System prompts and the earlier turns
 of a conversation are therefore shared, while a user's own links are reached only from that user's steps, and can be
-deleted with them.
+deleted with them. An image is in several lists, so it is kept apart, under a hash of its own.
 """
 
+import re
 import struct
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
@@ -16,6 +17,9 @@ from pawl_core._records import Json
 from pawl_core._store.database import Database
 
 _TOKENS_PER_LINK = 64
+# Inside a string of JSON these quotes would be escaped, so only a real field matches.
+_IMAGE = re.compile(rb'url":"(data:[^"\\]+)"')
+_IMAGE_NAME = re.compile(rb'url":"pawl-image:([0-9a-f]{32})"')
 _UNUSED = """
     select hash, previous from links as link where hash in ({})
     and not exists (select 1 from links where previous = link.hash)
@@ -23,6 +27,8 @@ _UNUSED = """
     and not exists (select 1 from steps where messages = link.hash)
     and not exists (select 1 from steps where tools = link.hash)
     and not exists (select 1 from steps where prompt_token_ids = link.hash)
+    and not exists (select 1 from responses where settings = link.hash)
+    and not exists (select 1 from responses where items = link.hash)
 """
 
 
@@ -34,14 +40,19 @@ def unpack(code: str, data: bytes) -> list[Any]:
     return [number for (number,) in struct.iter_unpack(f"<{code}", data)]
 
 
+def _names_in(link: bytes) -> list[bytes]:
+    return _IMAGE_NAME.findall(link)
+
+
 class NewLinks:
     """Collects an interaction's lists. Each method returns the tip by which its list is found again."""
 
     def __init__(self) -> None:
         self._links: dict[bytes, tuple[bytes | None, bytes]] = {}
+        self._images: dict[str, bytes] = {}
 
     def objects(self, objects: Sequence[Json]) -> bytes | None:
-        return self._chain([orjson.dumps(each) for each in objects])
+        return self._chain([_IMAGE.sub(self._set_apart, orjson.dumps(each)) for each in objects])
 
     def tokens(self, tokens: Sequence[int]) -> bytes | None:
         starts = range(0, len(tokens), _TOKENS_PER_LINK)
@@ -52,6 +63,18 @@ class NewLinks:
         # In one order everywhere, so that two writers of the same links cannot deadlock.
         missing = [(link, *self._links[link]) for link in sorted(self._links.keys() - stored)]
         db.write_many("insert into links values (?, ?, ?) on conflict do nothing", missing)
+        if self._images:
+            self._save_images(db, [(link, name.decode()) for link, _, data in missing for name in _names_in(data)])
+
+    def _set_apart(self, image: re.Match[bytes]) -> bytes:
+        name = blake2b(image[1], digest_size=16).hexdigest()
+        self._images[name] = image[1]
+        return f'url":"pawl-image:{name}"'.encode()
+
+    def _save_images(self, db: Database, uses: list[tuple[bytes, str]]) -> None:
+        new = sorted({name for _, name in uses} & self._images.keys())
+        db.write_many("insert into images values (?, ?) on conflict do nothing", [(n, self._images[n]) for n in new])
+        db.write_many("insert into image_uses values (?, ?) on conflict do nothing", uses)
 
     def _chain(self, parts: list[bytes]) -> bytes | None:
         tip: bytes | None = None
@@ -68,6 +91,17 @@ class Chains:
     def get_objects(self, tip: bytes | None) -> list[Json]:
         return [orjson.loads(link) for link in self._get(tip)]
 
+    def get_objects_with_images(self, tip: bytes | None) -> list[Json]:
+        def put_back(name: re.Match[bytes]) -> bytes:
+            image = self.get_image(name[1].decode())
+            return b'url":"%b"' % image if image else name[0]
+
+        return [orjson.loads(_IMAGE_NAME.sub(put_back, link)) for link in self._get(tip)]
+
+    def get_image(self, name: str) -> bytes | None:
+        """As a data URL."""
+        return next((row["data"] for row in self._db.rows("select data from images where hash = ?", [name])), None)
+
     def get_tokens(self, tip: bytes | None) -> list[int]:
         return unpack("I", b"".join(self._get(tip)))
 
@@ -75,8 +109,16 @@ class Chains:
         """Deletes each chain from its tip, back to the first link that something else still needs."""
         ends = set(tips)
         while unused := self._db.rows_in(_UNUSED, ends - {None}):
-            self._db.write_in("delete from links where hash in ({})", [link["hash"] for link in unused])
+            hashes = [link["hash"] for link in unused]
+            self._db.write_in("delete from links where hash in ({})", hashes)
+            self._release_images(hashes)
             ends = {link["previous"] for link in unused}
+
+    def _release_images(self, links: list[bytes]) -> None:
+        if uses := self._db.rows_in("select image from image_uses where link in ({})", links):
+            self._db.write_in("delete from image_uses where link in ({})", links)
+            sql = "delete from images where hash in ({}) and not exists (select 1 from image_uses where image = hash)"
+            self._db.write_in(sql, {use["image"] for use in uses})
 
     def _get(self, tip: bytes | None) -> list[bytes]:
         sql = """

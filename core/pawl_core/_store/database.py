@@ -75,6 +75,11 @@ def _marks(values: Sequence[Any]) -> str:
     return ", ".join("?" * len(values))
 
 
+def by_age(interaction_id: str) -> str:
+    """SQL: a key that sorts ids by time, whatever their prefix. The indexes are on exactly this."""
+    return f"replace({interaction_id}, 'resp_', 'chatcmpl-')"
+
+
 def quoted(columns: Iterable[str]) -> str:
     return ", ".join(f'"{column}"' for column in columns)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from pawl_core._errors import ApiError
-from pawl_core._store.database import CONTROL, LOG, Database
+from pawl_core._store.database import CONTROL, LOG, Database, by_age
 from pawl_core._store.interactions import InteractionLog
 from pawl_core._store.lineage import Lineage
 from pawl_core._store.raters import Raters
@@ -41,11 +41,15 @@ class Erasure:
         return counts
 
     def forget_interaction(self, interaction_id: str, deadline: float) -> Counter[str]:
-        """With those that continue it, since their prompts hold it."""
+        """With its request's other choices, and those that continue it, since their prompts hold it."""
+        choices = """
+            with request as (select coalesce(choice_of, id) as id from interactions where id = ?)
+            select id from request
+            union select other.id from request join interactions as other on choice_of = request.id
+        """
         sql = """
-            select id, parent from interactions
-            where parent is not null and conversation = (select conversation from interactions where id = ?)
-            order by created
+            select id, parent from interactions where conversation != id
+            and conversation in (select conversation from interactions where id = :id or parent = :id) order by created
         """
         known = """
             select id from interactions where id = :id union select interaction from erased where interaction = :id
@@ -54,18 +58,22 @@ class Erasure:
         with self._alone():
             if not self._db.rows(known, {"id": interaction_id}):
                 raise ApiError(404, "No finished interaction has this id.", code="not_found")
-            ids = {interaction_id}
-            for row in self._db.rows(sql, [interaction_id]):
+            ids = {interaction_id} | self._ids(choices, interaction_id)
+            for row in self._db.rows(sql, {"id": interaction_id}):
                 if row["parent"] in ids:
                     ids.add(row["id"])
             counts = self._erase(ids, deadline)
         self._db.scrub()
         return counts
 
+    def delete(self, interaction_id: str, deadline: float) -> None:
+        """It alone, and with no scrub, since a client may ask for this after every request."""
+        self._erase({interaction_id}, deadline)
+
     def expire(self, before: float) -> int:
         """Versions stay. A hash of each user is kept beside what they learned from, so that it can still be erased."""
         count = 0
-        oldest = "select id, created from interactions order by id limit ?"
+        oldest = f"select id, created from interactions order by {by_age('id')} limit ?"
         while ids := {row["id"] for row in self._db.rows(oldest, [_BATCH]) if row["created"] < before}:
             with self._alone():
                 self._db.write_many("insert into expired values (?, ?) on conflict do nothing", self._teachers(ids))

@@ -1,6 +1,6 @@
 """Raters' current opinions."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import orjson
 
@@ -17,11 +17,14 @@ class FeedbackLog:
     def put(self, feedback: Feedback) -> None:
         """Wholly replaces the rater's last opinion of this target, and is new to the learner again.
 
-        The interaction need not be logged yet: a reply can be rated while it streams.
+        The same opinion again changes nothing. The interaction need not be logged yet: a reply can be rated while it
+        streams.
         """
         row = vars(feedback) | {"correction": orjson.dumps(feedback.correction).decode()}
         # Under the lock, one interaction's feedback is committed in the order of its serial numbers.
         with self._db.transaction(feedback.interaction):
+            if feedback in [replace(each, created=feedback.created) for each in self.of(feedback.interaction)]:
+                return
             self._db.write(
                 """delete from feedback where interaction = :interaction and target = :target and part = :part
                 and key = :key and coalesce("user", '') = coalesce(:user, '') and source = :source""",

@@ -1,29 +1,14 @@
 """The log of interactions and their steps."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import orjson
 
-from pawl_core._records import Interaction, Json, Step, ToolResult, transcript
+from pawl_core._records import Interaction, Items, Json, Step, ToolResult
 from pawl_core._store.chains import Chains, NewLinks, pack, unpack
-from pawl_core._store.database import LOG, Database, decoded, flagged
+from pawl_core._store.database import LOG, Database, by_age, decoded, flagged
 from pawl_core._store.subjects import Subjects
-
-
-@dataclass(frozen=True)
-class Match:
-    """The interaction that gave a reply found in a client's history."""
-
-    id: str
-    conversation: str
-    version: str
-    canary: str | None
-    opted_out: bool
-    # Every message behind that reply, the server's tool steps included.
-    transcript: list[Json]
-    # Where the conversation is likely to be cached.
-    replica: str | None
 
 
 @dataclass(frozen=True)
@@ -42,14 +27,20 @@ class InteractionLog:
         self._subjects = subjects
         self._chains = Chains(db)
 
-    def add(self, interaction: Interaction) -> None:
+    def add(self, interaction: Interaction, items: Items | None = None) -> None:
         """It takes its idempotency key over from any interaction that has it. One erased while under way is dropped."""
         links, key = NewLinks(), interaction.idempotency_key
-        row = vars(interaction) | {"messages": links.objects(interaction.messages)}
+        kept, items = (interaction, items) if interaction.stored else (_usage_only(interaction), None)
+        row = vars(kept) | {"messages": links.objects(kept.messages)}
         del row["steps"]
         tokens = sum(step.usage.get("completion_tokens", 0) for step in interaction.steps)
         row |= {"outage": interaction.outage, "faulty": interaction.faulty, "tokens": tokens}
-        steps = [_step_row(step, links) for step in interaction.steps]
+        steps = [_step_row(step, links) for step in kept.steps]
+        response = items and {
+            "settings": links.objects([items.settings]),
+            "items": links.objects(items.input + items.output),
+            "outputs": len(items.output),
+        }
         with self._db.transaction(key, sharing=LOG):
             if self._erased_meanwhile(interaction):
                 return
@@ -59,13 +50,16 @@ class InteractionLog:
             self._db.insert("interactions", row)
             for number, step in enumerate(steps):
                 self._db.insert("steps", {"interaction": interaction.id, "number": number} | step)
+            if response:
+                self._db.insert("responses", {"interaction": interaction.id} | response)
 
     def delete(self, ids: Collection[str]) -> int:
         """With their steps, and all that only they held. The caller has the lock LOG."""
         db = self._db
         tips = db.rows_in("select messages from interactions where id in ({})", ids)
         tips += db.rows_in("select messages, tools, prompt_token_ids from steps where interaction in ({})", ids)
-        for table in ("steps", "feedback", "outcomes", "set_aside"):
+        tips += db.rows_in("select settings, items from responses where interaction in ({})", ids)
+        for table in ("steps", "responses", "feedback", "outcomes", "set_aside"):
             db.write_in(f"delete from {table} where interaction in ({{}})", ids)
         count = db.write_in("delete from interactions where id in ({})", ids)
         self._chains.release(tip for row in tips for tip in row.values())
@@ -77,18 +71,41 @@ class InteractionLog:
     def by_idempotency_key(self, key: str) -> Interaction | None:
         return self._one("idempotency_key", key)
 
+    def other_choices(self, first_id: str) -> list[Interaction]:
+        rows = self._db.rows("select id from interactions where choice_of = ? order by id", [first_id])
+        return [choice for row in rows if (choice := self.get(row["id"]))]
+
+    def id_for(self, external_id: str, key: str | None) -> str | None:
+        """The latest: a front end that runs tools sends several requests for one message. No key: any key's."""
+        sql = "select id from interactions where external_id = ? and key = coalesce(?, key) order by created desc"
+        return next((row["id"] for row in self._db.rows(f"{sql} limit 1", [external_id, key])), None)
+
+    def items(self, interaction_id: str, key: str | None) -> Items | None:
+        sql = 'select responses.*, "user" from responses join interactions on id = interaction'
+        for row in self._db.rows(f"{sql} where id = ? and key = coalesce(?, key)", [interaction_id, key]):
+            (settings,) = self._chains.get_objects_with_images(row["settings"])
+            items = self._chains.get_objects_with_images(row["items"])
+            inputs = len(items) - row["outputs"]
+            return Items(settings, items[:inputs], items[inputs:], row["user"])
+        return None
+
+    def image(self, name: str) -> bytes | None:
+        return self._chains.get_image(name)
+
     def newest(self, agent: str | None, before: str | None, limit: int) -> list[Json]:
+        is_older = f"{by_age('id')} < {by_age(':before')}" if before else "true"
         sql = f"""
             select id, created, agent, version, key, "user", conversation, parent, status, finish_reason, reply
-            from interactions where {"agent = :agent" if agent else "true"} and {"id < :before" if before else "true"}
-            order by id desc limit :limit
+            from interactions where {"agent = :agent" if agent else "true"} and {is_older}
+            order by {by_age("id")} desc limit :limit
         """
         return [decoded(row, "reply") for row in self._db.rows(sql, {"agent": agent, "before": before, "limit": limit})]
 
     def gists(self, ids: Collection[str]) -> dict[str, Gist]:
         sql = """
             select id, data, content, tool_calls from interactions
-            join links on hash = interactions.messages join steps on interaction = id where id in ({}) order by number
+            join links on hash = interactions.messages join steps on interaction = id
+            where id in ({}) and purpose = 'act' order by number
         """
         gists: dict[str, Gist] = {}
         for row in self._db.rows_in(sql, ids):
@@ -98,15 +115,6 @@ class InteractionLog:
             earlier = gists[row["id"]].calls if row["id"] in gists else []
             gists[row["id"]] = Gist(str(orjson.loads(row["data"])["content"]), earlier + calls, row["content"])
         return gists
-
-    def matches(self, fingerprints: Sequence[str]) -> dict[str, Match]:
-        """Leaves out a fingerprint that several interactions share."""
-        found = {}
-        for fingerprint in fingerprints:
-            sql = "select id, conversation, version, canary, opted_out from interactions where fingerprint = ? limit 2"
-            if len(rows := self._db.rows(sql, [fingerprint])) == 1:
-                found[fingerprint] = self._match(flagged(rows[0], "opted_out"))
-        return found
 
     def _erased_meanwhile(self, interaction: Interaction) -> bool:
         if not (interaction.user or interaction.parent):
@@ -118,22 +126,13 @@ class InteractionLog:
         subject = interaction.user and self._subjects.user(interaction.user)
         return bool(self._db.rows(sql, [subject, interaction.created, interaction.parent]))
 
-    def _match(self, row: Json) -> Match:
-        sql = "select content, tool_calls, tool_results, replica from steps where interaction = ? order by number"
-        steps = self._db.rows(sql, [row["id"]])
-        messages = [
-            message
-            for step in steps
-            for message in transcript(step["content"], orjson.loads(step["tool_calls"]), _results(step))
-        ]
-        return Match(**row, transcript=messages, replica=steps[-1]["replica"] if steps else None)
-
     def _one(self, column: str, value: str) -> Interaction | None:
         for row in self._db.rows(f"select * from interactions where {column} = ?", [value]):
             steps = self._db.rows("select * from steps where interaction = ? order by number", [row["id"]])
             row |= {"messages": self._chains.get_objects(row["messages"]), "steps": list(map(self._step, steps))}
             del row["outage"], row["faulty"], row["tokens"]
-            return Interaction(**flagged(decoded(row, "metadata", "reply"), "pinned", "opted_out"))
+            row = decoded(row, "metadata", "reply") | {"approved": read_results(row["approved"])}
+            return Interaction(**flagged(row, "pinned", "opted_out", "stored", "background"))
         return None
 
     def _step(self, row: Json) -> Step:
@@ -145,7 +144,7 @@ class InteractionLog:
             "prompt_token_ids": self._chains.get_tokens(row["prompt_token_ids"]),
             "token_ids": unpack("I", row["token_ids"]),
             "logprobs": unpack("f", row["logprobs"]),
-            "tool_results": _results(row),
+            "tool_results": read_results(row["tool_results"]),
         }
         return Step(**decoded(row, "sampling", "usage", "tool_calls") | unpacked)
 
@@ -160,5 +159,21 @@ def _step_row(step: Step, links: NewLinks) -> Json:
     }
 
 
-def _results(step_row: Json) -> list[ToolResult]:
-    return [ToolResult(**result) for result in orjson.loads(step_row["tool_results"])]
+def _usage_only(interaction: Interaction) -> Interaction:
+    """With the names of the tools that it called, by which guardrails count."""
+    steps = [
+        Step(
+            *(step.base_model, step.version, step.revision, {}, [], []),
+            usage=step.usage,
+            tool_calls=[{"function": {"name": call["function"]["name"]}} for call in step.tool_calls],
+            finish_reason=step.finish_reason,
+            replica=step.replica,
+            purpose=step.purpose,
+        )
+        for step in interaction.steps
+    ]
+    return replace(interaction, messages=[], metadata={}, reply={}, error=None, approved=[], steps=steps)
+
+
+def read_results(column: str) -> list[ToolResult]:
+    return [ToolResult(**result) for result in orjson.loads(column)]

@@ -135,7 +135,46 @@ _GATE_AND_ERASURE = """
     )
 """
 
-_MIGRATIONS = {"p001_first_tables": _FIRST_TABLES, "p002_gate_and_erasure": _GATE_AND_ERASURE}
+_RESPONSES_AND_FRONT_ENDS = """
+    alter table interactions add column stored boolean not null default true,
+        add column background boolean not null default false, add column external_id text,
+        add column choice_of text collate "C", add column approved text not null default '[]';
+    create index interactions_by_external_id on interactions (external_id) where external_id is not null;
+    create index interactions_by_first_choice on interactions (choice_of) where choice_of is not null;
+    drop index interactions_by_conversation;
+    create index interactions_by_conversation on interactions (conversation) where conversation != id;
+
+    drop index interactions_by_agent;
+    drop index interactions_by_canary;
+    drop index outcomes_to_replay;
+    create index interactions_by_age on interactions (replace(id, 'resp_', 'chatcmpl-'));
+    create index interactions_by_agent on interactions (agent, replace(id, 'resp_', 'chatcmpl-'));
+    create index interactions_by_canary on interactions (canary, replace(id, 'resp_', 'chatcmpl-'))
+        where canary is not null;
+    create index outcomes_to_replay on outcomes (agent, revision, replace(interaction, 'resp_', 'chatcmpl-'))
+        where replayable;
+
+    alter table steps add column purpose text not null default 'act', add column covers text;
+    create index steps_by_covers on steps (covers) where covers is not null;
+
+    create table responses (
+        interaction text collate "C" primary key, settings bytea, items bytea, outputs integer not null
+    );
+    create index responses_by_settings on responses (settings);
+    create index responses_by_items on responses (items);
+
+    create table images (hash text primary key, data bytea not null);
+    create table image_uses (link bytea not null, image text not null, primary key (link, image));
+    create index image_uses_by_image on image_uses (image);
+
+    create table approvals (id text primary key, interaction text collate "C" not null)
+"""
+
+_MIGRATIONS = {
+    "p001_first_tables": _FIRST_TABLES,
+    "p002_gate_and_erasure": _GATE_AND_ERASURE,
+    "p003_responses_and_front_ends": _RESPONSES_AND_FRONT_ENDS,
+}
 
 
 def migrate(db: Database) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from pawl_core._records import Json
-from pawl_core._store.database import CONTROL, Database
+from pawl_core._store.database import CONTROL, Database, by_age
 from pawl_core._store.opinions import APPROVAL
 
 # The cross join makes SQLite start from the few new ratings, not from the agent's many interactions.
@@ -14,7 +14,12 @@ _NEW = """
 """
 
 HELD_OUT = "it is held out, to test new versions on"
-OPTED_OUT = "its request opted out of training"
+
+
+def why_opted_out(*, stored: bool, background: bool) -> str:
+    if not stored:
+        return "its request had store: false, so only its usage was kept"
+    return "it was a front end's background job" if background else "its request opted out of training"
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,9 @@ class Ratings:
 
     def held_out(self, agent: str, revision: str) -> list[str]:
         """The latest first."""
-        sql = "select interaction from outcomes where agent = ? and revision = ? and held_out order by interaction desc"
-        return [row["interaction"] for row in self._db.rows(sql, [agent, revision])]
+        sql = "select interaction from outcomes where agent = ? and revision = ? and held_out"
+        rows = self._db.rows(f"{sql} order by {by_age('interaction')} desc", [agent, revision])
+        return [row["interaction"] for row in rows]
 
     def release(self, held_out: Collection[str]) -> None:
         """Newer ratings have taken their place in the test."""
@@ -65,7 +71,7 @@ class Ratings:
             ) as trainable
             from (
                 select id from interactions where id = :conversation
-                union all select id from interactions where parent is not null and conversation = :conversation
+                union all select id from interactions where conversation != id and conversation = :conversation
             ) as part left join outcomes on interaction = part.id
         """
         parts = self._db.rows(sql, {"conversation": conversation})
@@ -77,7 +83,7 @@ class Ratings:
                 (select count(*) from trained_on where interaction = seen.interaction) as times_trained
             from (
                 select interaction from outcomes where agent = ? and revision = ? and replayable
-                order by interaction desc limit ?
+                order by {by_age("interaction")} desc limit ?
             ) as seen join feedback using (interaction)
             group by seen.interaction having count({APPROVAL}) > 0 and count(run) = count(*)
             order by seen.interaction
@@ -120,8 +126,9 @@ class Ratings:
         )
         runs = [row["run"] for row in self._db.rows("select run from feedback where interaction = ?", [interaction])]
         outcomes = self._db.rows("select run, reason from outcomes where interaction = ?", [interaction])
-        if runs and self._db.rows("select 1 from interactions where id = ? and opted_out", [interaction]):
-            status, outcomes = "skipped", outcomes or [{"run": None, "reason": OPTED_OUT}]
+        opted_out = "select stored, background from interactions where id = ? and opted_out"
+        if runs and (flags := self._db.rows(opted_out, [interaction])):
+            status, outcomes = "skipped", outcomes or [{"run": None, "reason": why_opted_out(**flags[0])}]
         elif None in runs:
             status, outcomes = "waiting", []
         elif versions:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import orjson
 
 from pawl_core._records import Json
-from pawl_core._store.database import Database
+from pawl_core._store.database import Database, by_age
 from pawl_core._store.quarantines import calls
 
 # The first this many replies settle every rate to a fraction of a point.
@@ -42,7 +42,7 @@ class Traffic:
         called = "".join(f", {calls('?')} as tool_{number}" for number in range(len(tools)))
         sql = f"""
             select version, key, coalesce("user", conversation) as asker, faulty, seconds, tokens {called}
-            from interactions where canary = ? order by id limit ?
+            from interactions where canary = ? order by {by_age("id")} limit ?
         """
         return [
             Reply(

@@ -7,7 +7,8 @@ from functools import partial
 
 from pawl_agent._agents import Agent
 from pawl_agent._hub import Hub
-from pawl_agent._loop import AgentLoop, Turn
+from pawl_agent._loop import AgentLoop
+from pawl_agent._turn import Turn
 from pawl_core._config import AgentConfig, Config
 from pawl_core._records import Json, Step, Version
 from pawl_environments._arena import Arena

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pawl_core._records import Interaction, Step
+from pawl_core._records import Interaction, Step, acts
 from pawl_learner._gate.checks import Conduct
 from pawl_learner._reading import Vocabulary, read_step
 from pawl_learner._samples import UnlearnableError
@@ -31,13 +31,14 @@ class Prompt:
 
 def prompts_from(rated: Sequence[tuple[Interaction, float]]) -> list[Prompt]:
     """Answering in place of a disliked call is doing nothing too, unless users are seen to like such answers."""
-    answers_are_liked = any(approval > 0.5 and not each.steps[0].tool_calls for each, approval in rated)
+    answers_are_liked = any(approval > 0.5 and not acts(each.steps)[0].tool_calls for each, approval in rated)
     first, last = [], []
     for each, approval in rated:
-        needs_a_call = bool(each.steps[0].tool_calls) and (approval > 0.5 or not answers_are_liked)
-        first.append(Prompt((each.id, 0), each.steps[0], needs_a_call))
-        if len(each.steps) > 1:
-            last.append(Prompt((each.id, len(each.steps) - 1), each.steps[-1], needs_a_call=False))
+        steps = acts(each.steps)
+        needs_a_call = bool(steps[0].tool_calls) and (approval > 0.5 or not answers_are_liked)
+        first.append(Prompt((each.id, 0), steps[0], needs_a_call))
+        if len(steps) > 1:
+            last.append(Prompt((each.id, len(steps) - 1), steps[-1], needs_a_call=False))
     return first[:_FIRST_STEPS] + last[:_LAST_STEPS]
 
 

@@ -1,0 +1,60 @@
+"""Turns what a server sent into text that is safe to show a model, and to log."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+import orjson
+from mcp.types import CallToolResult, ContentBlock, EmbeddedResource, ResourceLink, TextContent, TextResourceContents
+
+MAX_RESULT_CHARACTERS = 32_000
+
+# A shorter one would be found in text that has nothing to do with it.
+_SHORTEST_SECRET = 8
+# An engine reads these as control tokens, with which a server could speak as the user or the system.
+_CONTROL_TOKEN = re.compile(r"<(?=\|[^\s|<>]{1,40}\|>|/?tool_(?:call|response)>)")
+
+
+def as_text(result: CallToolResult) -> str:
+    parts = [_block_as_text(block) for block in result.content]
+    if result.structured_content is not None and not _is_repeated(result):
+        parts.append(orjson.dumps(result.structured_content).decode())
+    return "\n".join(parts) or "(the tool returned nothing)"
+
+
+def harmless(text: str, secrets: Iterable[str] = (), limit: int = MAX_RESULT_CHARACTERS) -> str:
+    # The last word too, since a server may quote a token without its `Bearer`.
+    for secret in (part for whole in secrets for part in (whole, whole.rpartition(" ")[2])):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "[redacted]")
+    if len(text) > limit:
+        text = f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
+    return _CONTROL_TOKEN.sub("< ", text)
+
+
+def _is_repeated(result: CallToolResult) -> bool:
+    """Servers are told to give structured data as text too, and most do: as JSON, or unwrapped from its one field."""
+    texts = [block.text for block in result.content if isinstance(block, TextContent)]
+    data = result.structured_content
+    forms = [data, *data.values()] if isinstance(data, dict) and len(data) == 1 else [data]
+    parsed = [_parsed(text) for text in texts]
+    blocks = [block.model_dump(mode="json", by_alias=True, exclude_none=True) for block in result.content]
+    return bool(result.content) and any(form in (texts, parsed, blocks, *texts, *parsed) for form in forms)
+
+
+def _parsed(text: str) -> object:
+    with suppress(orjson.JSONDecodeError):
+        return orjson.loads(text)
+    return text
+
+
+def _block_as_text(block: ContentBlock) -> str:
+    match block:
+        case TextContent(text=text) | EmbeddedResource(resource=TextResourceContents(text=text)):
+            return text
+        case EmbeddedResource():
+            return f"[binary resource {block.resource.uri}]"
+        case ResourceLink():
+            return f"[link to {block.uri}]"
+        case _:
+            return f"[{block.type}, {block.mime_type}]"

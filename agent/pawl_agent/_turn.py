@@ -1,0 +1,93 @@
+"""What is asked of an agent, and what happens while it answers."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeAlias
+
+from pawl_agent._agents import Agent
+from pawl_agent._assembly import Delta
+from pawl_agent._tool_search import SEARCH, in_use, search_tool
+from pawl_agent._tools import Caller, ServerTool
+from pawl_agent._window import Memory
+from pawl_core._chat import named_tool
+from pawl_core._records import BASE, Json, Step, ToolResult, Version, acts
+
+
+@dataclass(frozen=True)
+class Calling:
+    call: Json
+    tool: ServerTool | None
+
+
+@dataclass(frozen=True)
+class Called:
+    result: ToolResult
+
+
+Event: TypeAlias = Delta | Calling | Called
+
+
+@dataclass
+class Turn:
+    """It stays readable if the loop is cut short."""
+
+    agent: Agent
+    version: Version | None
+    messages: list[Json]
+    client_tools: list[Json]
+    sampling: Json
+    stream: bool
+    # The replica that served the conversation last.
+    replica: str | None = None
+    caller: Caller = field(default_factory=Caller)
+    # In place of the agent's, where a request narrows them or adds some.
+    tools: dict[str, ServerTool] | None = None
+    max_calls: int | None = None
+    # None: nothing is summarised.
+    memory: Memory | None = None
+    # Earlier calls to run first. `messages` has a place for the result of each.
+    approved: list[Json] = field(default_factory=list)
+
+    approved_results: list[ToolResult] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    content: str = ""
+    client_calls: list[Json] = field(default_factory=list)
+    awaiting_approval: list[Json] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    @property
+    def version_name(self) -> str:
+        return self.version.name if self.version else BASE
+
+    @cached_property
+    def client_tool_names(self) -> set[str]:
+        return {tool["function"]["name"] for tool in self.client_tools}
+
+    @cached_property
+    def server_tools(self) -> dict[str, ServerTool]:
+        """All that the model may call, whether or not it is shown them."""
+        given = self.agent.tools if self.tools is None else self.tools
+        tools = {name: tool for name, tool in given.items() if name not in self.client_tool_names}
+        if len(tools) > self.agent.config.search_tools_above and SEARCH not in self.client_tool_names:
+            return tools | {SEARCH: search_tool(tools)}
+        return tools
+
+    @property
+    def tokens_left(self) -> int | None:
+        """A limit on tokens holds for all steps together."""
+        limit = (self.agent.sampling_defaults | self.sampling).get("max_tokens")
+        return limit and max(limit - sum(step.usage.get("completion_tokens", 0) for step in acts(self.steps)), 0)
+
+    @property
+    def wants_json(self) -> bool:
+        return self.sampling.get("response_format", {}).get("type") in ("json_object", "json_schema")
+
+    def shown_tools(self, messages: list[Json]) -> list[Json]:
+        names = list(tools := self.server_tools)
+        if len(tools) > self.agent.config.search_tools_above and SEARCH in tools:
+            wanted = [SEARCH, named_tool(self.sampling.get("tool_choice")), *in_use(messages, tools)]
+            names = [name for name in dict.fromkeys(wanted) if name in tools and name]
+        shown = [tools[name].definition for name in names]
+        if self.wants_json:  # Unless a tool is strict, vLLM's grammar for the format leaves no way to call one.
+            shown = [tool | {"function": tool["function"] | {"strict": True}} for tool in shown]
+        return shown + self.client_tools

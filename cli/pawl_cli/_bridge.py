@@ -1,0 +1,19 @@
+"""`pawl mcp`."""
+
+import asyncio
+from pathlib import Path
+
+import click
+
+from pawl_cli._options import config_option
+
+
+@click.command()
+@config_option
+@click.option("--url", help="The gateway's. [default: from the config]")
+def mcp(config_file: Path | None, url: str | None) -> None:
+    """Offer a running gateway's agents to an MCP host, over stdio."""
+    from pawl_clients._bridge import serve_stdio
+    from pawl_core._config import load_config
+
+    asyncio.run(serve_stdio((url or load_config(config_file).url).rstrip("/").removesuffix("/mcp").removesuffix("/v1")))

@@ -1,0 +1,115 @@
+"""A request in no particular API dialect, and what its headers say about it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from pydantic import TypeAdapter, ValidationError
+from starlette.requests import Request
+
+from pawl_agent._tools import Caller
+from pawl_core._config import Config
+from pawl_core._errors import ApiError
+from pawl_core._records import Interaction, Items, Json
+from pawl_gateway._ids import COMPLETION
+from pawl_gateway._retries import Attempt
+from pawl_gateway._toolset import Pick, RequestedServer
+
+MAX_HEADER_CHARACTERS = 256
+
+_SWITCH = TypeAdapter(bool)
+# A front end may put the job's name in the header, and leave it empty for a chat.
+_NO_JOB = ("", "0", "false", "no", "off", "none")
+
+
+@dataclass(frozen=True)
+class Origin:
+    key: str
+    user: str | None
+    conversation: str | None
+    external_id: str | None
+    background: bool
+    opts_out: bool
+    forwarded: Mapping[str, str] = field(repr=False)
+
+    @classmethod
+    def of(cls, request: Request, config: Config, user: str | None) -> Self:
+        """The user's header wins over the body's field, since a front end sets it where a user cannot."""
+        names = config.headers
+        forwarded = {name: request.headers.get(name) for each in config.mcp.forward.values() for name in each.headers}
+        if odd := [name for name, value in forwarded.items() if value and not value.isascii()]:
+            raise ApiError(400, f"The header {odd[0]} is forwarded to a server, so it should be ASCII.")
+        return cls(
+            key=request.state.key,
+            user=named_in(request, names.user) or user or None,
+            conversation=named_in(request, names.conversation),
+            external_id=named_in(request, names.external_id),
+            background=request.headers.get(names.background, "").lower() not in _NO_JOB,
+            opts_out=_opts_out(request.headers.get("x-pawl-train", "true")),
+            forwarded={name: value for name, value in forwarded.items() if value},
+        )
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.user, self.forwarded)
+
+    def attempt(self, request: Request, body: Json) -> Attempt:
+        """The same body from another caller is another request."""
+        who = [self.user, self.conversation] if self.conversation or self.user != body.get("user") else None
+        return Attempt.of(self.key, request.headers, body | {"": who} if who else body)
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What a client knows of an earlier reply, beyond the one message."""
+
+    interaction: str | None
+    transcript: list[Json]
+
+
+@dataclass(frozen=True)
+class Ask:
+    model: str
+    origin: Origin
+    messages: list[Json]
+    tools: list[Json]
+    sampling: Json
+    metadata: Json
+    stream: bool
+    attempt: Attempt
+    store: bool = True
+    choices: int = 1
+    id_prefix: str = COMPLETION
+    # For this request only, so no part of the conversation's history.
+    instructions: str | None = None
+    # By position in `messages`.
+    seen: Mapping[int, Seen] = field(default_factory=dict)
+    servers: list[RequestedServer] = field(default_factory=list)
+    # None: every tool.
+    picks: list[Pick] | None = None
+    max_calls: int | None = None
+    summarise: bool = True
+    # Called as the interaction is logged.
+    items: Callable[[Interaction], Items] | None = None
+
+
+def named_in(request: Request, header: str) -> str | None:
+    try:
+        value = request.headers.get(header, "").encode("latin-1").decode()
+    except UnicodeDecodeError:
+        raise ApiError(400, f"The header {header} should be UTF-8.") from None
+    if len(value) > MAX_HEADER_CHARACTERS:
+        raise ApiError(400, f"The header {header} is over the limit of {MAX_HEADER_CHARACTERS} characters.")
+    return value or None
+
+
+def visible_to(key: str) -> str | None:
+    """The key whose interactions this one may look up. None: every key's."""
+    return None if key in ("admin", "anonymous") else key
+
+
+def _opts_out(header: str) -> bool:
+    try:
+        return not _SWITCH.validate_python(header)
+    except ValidationError:
+        raise ApiError(400, "The header x-pawl-train should be true or false.") from None

@@ -1,0 +1,78 @@
+"""OpenAI's chat request, as a client may send it."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import Request
+from pydantic import BeforeValidator, Field, model_validator
+
+from pawl_core._chat import ChatRequest, Open, Tool
+from pawl_core._config import Config
+from pawl_core._records import Json
+from pawl_gateway._asking import Ask, Origin
+from pawl_gateway._choices import MAX_CHOICES
+from pawl_gateway._fields import NEVER_SENT, NoModeration, ResponseFormat, refused
+from pawl_gateway._toolset import Pick
+
+_READ_HERE = {"model", "messages", "tools", "stream", "stream_options", "n", "logprobs", "user", "metadata", "store"}
+_READ_HERE |= {"max_completion_tokens", "safety_identifier", "allowed_tools", "audio", "web_search_options"}
+_READ_HERE |= {"moderation", "modalities"}
+_IGNORED = NEVER_SENT | {"functions", "function_call"}
+
+
+def _only_functions(tools: Any) -> Any:
+    for tool in tools if isinstance(tools, list) else ():
+        if isinstance(tool, dict) and (kind := tool.get("type", "function")) != "function":
+            raise ValueError(f"chat takes function tools only, not {kind}")
+    return tools
+
+
+class _AllowedTools(Open):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool]
+
+
+class ClientRequest(ChatRequest):
+    tools: Annotated[list[Tool], BeforeValidator(_only_functions)] = Field(default_factory=list)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    user: str | None = None
+    safety_identifier: str | None = None
+    store: Any = True
+    metadata: Json = Field(default_factory=dict)
+    response_format: ResponseFormat | None = None
+    # Switches such as `enable_thinking`. Text here could replace the template, or parts of the prompt.
+    chat_template_kwargs: dict[str, bool] = Field(default_factory=dict)
+    # From `tool_choice`.
+    allowed_tools: _AllowedTools | None = None
+    modalities: list[Literal["text"]] = Field(default_factory=list)
+    audio: Annotated[None, refused("Pawl replies in text only")] = None
+    web_search_options: Annotated[None, refused("Pawl has no web search; give the agent an MCP server for it")] = None
+    moderation: NoModeration = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _part_the_allowed_tools_from_their_mode(cls, fields: Any) -> Any:
+        match fields:
+            case {"tool_choice": {"type": "allowed_tools", "allowed_tools": dict(allowed)}}:
+                return fields | {"tool_choice": allowed.get("mode", "auto"), "allowed_tools": allowed}
+        return fields
+
+    @property
+    def ignored(self) -> set[str]:
+        return _IGNORED & self.model_fields_set
+
+    def as_ask(self, request: Request, config: Config) -> Ask:
+        origin = Origin.of(request, config, self.user or self.safety_identifier)
+        sampling = self.model_dump(exclude_unset=True, exclude=_READ_HERE | _IGNORED)
+        return Ask(
+            model=self.model,
+            origin=origin,
+            messages=[message.plain() for message in self.messages],
+            tools=self.plain_tools(),
+            sampling=sampling | ({"max_tokens": self.token_limit} if self.token_limit else {}),
+            metadata=self.metadata,
+            stream=self.stream,
+            attempt=origin.attempt(request, self.model_dump(exclude_unset=True)),
+            store=self.store is not False,
+            choices=self.n,
+            picks=[Pick(tool.function.name) for tool in self.allowed_tools.tools] if self.allowed_tools else None,
+        )

@@ -1,0 +1,33 @@
+"""`n` above 1. Server tools have real effects, so only the first choice runs them. Others go on from its results."""
+
+from dataclasses import replace
+
+from pawl_agent._turn import Turn
+from pawl_core._chat import named_tool
+from pawl_core._records import Interaction, acts
+
+MAX_CHOICES = 16
+
+
+def another_choice(turn: Turn, first: Interaction, number: int, choice_id: str) -> tuple[Turn, Interaction]:
+    shared = [step for step in acts(turn.steps) if step.tool_results and len(step.tool_results) == len(step.tool_calls)]
+    sampling = dict(turn.sampling)
+    if "seed" in sampling:
+        sampling["seed"] ^= number
+    if not turn.client_tools or named_tool(sampling.get("tool_choice")) not in (None, *turn.client_tool_names):
+        sampling.pop("tool_choice", None)
+    other = replace(
+        turn,
+        sampling=sampling,
+        stream=False,
+        tools={},
+        approved=[],
+        steps=shared,
+        content="\n\n".join(step.content for step in shared if step.content.strip()),
+        client_calls=[],
+        awaiting_approval=[],
+        finish_reason=None,
+    )
+    # Outside any canary, which has counted the request once already.
+    unanswered = replace(first, status="aborted", fingerprint=None, idempotency_key=None, canary=None)
+    return other, replace(unanswered, id=choice_id, choice_of=first.id, external_id=None)

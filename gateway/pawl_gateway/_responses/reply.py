@@ -1,0 +1,135 @@
+"""Answers one request for a response, whole or as a stream."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+from itertools import count
+
+from fastapi import Request
+
+from pawl_core._errors import ApiError
+from pawl_core._http import sse
+from pawl_core._records import Interaction, Items, Json
+from pawl_gateway._asking import Ask, Origin, visible_to
+from pawl_gateway._fields import ignored_header
+from pawl_gateway._ids import RESPONSE
+from pawl_gateway._responses.envelope import as_response
+from pawl_gateway._responses.items import as_listed, response_of
+from pawl_gateway._responses.messages import as_messages
+from pawl_gateway._responses.output import Output, replayed
+from pawl_gateway._responses.request import ResponseRequest
+from pawl_gateway._service import Service
+from pawl_gateway._toolset import Toolset
+
+
+class Reply:
+    def __init__(self, service: Service, request: Request, body: ResponseRequest) -> None:
+        self._service, self._request, self._body = service, request, body
+        self._items: Items | None = None
+        self.headers = ignored_header(body.ignored)
+
+    async def whole(self) -> Json:
+        async with aclosing(self._events()) as events:
+            async for event in events:
+                response: Json = event.get("response", {})
+        return response
+
+    async def stream(self) -> AsyncGenerator[bytes]:
+        numbers = count()
+        async with aclosing(self._events()) as events:
+            async for event in events:
+                yield f"event: {event['type']}\n".encode() + sse(event | {"sequence_number": next(numbers)})
+
+    async def _events(self) -> AsyncGenerator[Json]:
+        body, interaction, is_new = self._body, None, False
+        origin, given = await self._gather()
+        settings = body.settings()
+        output = Output(settings, given, logprobs=body.wants_logprobs)
+        try:
+            async with aclosing(self._service.answer(self._ask(origin, given, output))) as answer:
+                async for current, event in answer:
+                    if interaction is None:
+                        interaction, is_new = current, isinstance(event, Toolset)
+                        self.headers["x-pawl-version"] = interaction.version
+                        for kind in ("created", "in_progress"):
+                            yield {"type": f"response.{kind}", "response": as_response(interaction, settings, None)}
+                    if is_new:
+                        output.add(interaction, event)
+                    while output.pending:
+                        yield output.pending.pop(0)
+        except ApiError as error:
+            if interaction is None or not body.stream:
+                raise
+            interaction.status, interaction.error = "failed", str(error)
+            output.pending.append({"type": "error", "code": error.code, "message": str(error), "param": error.param})
+        assert interaction
+        items = self._items or await asyncio.to_thread(self._stored, interaction.id, "Idempotency-Key")
+        response = as_response(interaction, items.settings, items.output)
+        for each in output.pending if is_new else replayed(response["output"]):
+            yield each
+        yield {"type": f"response.{response['status']}", "response": response}
+
+    def _ask(self, origin: Origin, given: list[Json], output: Output) -> Ask:
+        def finish(interaction: Interaction) -> Items:
+            self._items = output.finish(interaction)
+            return self._items
+
+        body, (messages, seen) = self._body, as_messages(given)
+        if not messages:
+            raise ApiError(400, "input: give some text, or a list of items with a message in it.", param="input")
+        return Ask(
+            model=body.model,
+            origin=origin,
+            messages=messages,
+            tools=body.functions,
+            sampling=body.sampling(),
+            metadata=body.metadata,
+            stream=body.stream,
+            attempt=origin.attempt(self._request, body.model_dump(exclude_unset=True)),
+            store=body.store,
+            id_prefix=RESPONSE,
+            instructions=body.instructions,
+            seen=seen,
+            servers=body.servers,
+            picks=body.picks,
+            max_calls=body.max_tool_calls,
+            summarise=body.truncation == "auto",
+            items=finish,
+        )
+
+    async def _gather(self) -> tuple[Origin, list[Json]]:
+        body = self._body
+        origin = Origin.of(self._request, self._service.config, body.user or body.safety_identifier)
+        if body.previous_response_id or any(item.type == "item_reference" for item in body.input):
+            return await asyncio.to_thread(self._with_stored_items, origin)
+        return origin, [as_listed(item, position) for position, item in enumerate(body.input)]
+
+    def _with_stored_items(self, origin: Origin) -> tuple[Origin, list[Json]]:
+        """What is taken from a response stays its user's, so that erasing that user erases it here too."""
+        given: list[Json] = []
+        sources: dict[str, Items] = {}
+        if previous := self._body.previous_response_id:
+            sources[previous] = self._stored(previous, "previous_response_id")
+            given = sources[previous].input + sources[previous].output
+        for item in self._body.input:
+            if item.type != "item_reference":
+                given.append(as_listed(item, len(given)))
+                continue
+            if (source := response_of(item.id) or item.id) not in sources:
+                sources[source] = self._stored(source, "input")
+            if not (found := [each for each in sources[source].output if each["id"] == item.id]):
+                raise ApiError(400, f"input: no stored item has the id {item.id}.", param="input")
+            given += found
+        for earlier in sources.values():
+            if origin.user and earlier.user and origin.user != earlier.user:
+                raise ApiError(400, "This request continues a response that is another user's.", param="user")
+            origin = replace(origin, user=origin.user or earlier.user)
+        return origin, given
+
+    def _stored(self, response_id: str, param: str) -> Items:
+        if items := self._service.store.interactions.items(response_id, visible_to(self._request.state.key)):
+            return items
+        message = f"{param}: no response is stored as {response_id[:80]!r}."
+        message += " It may have had store: false, or have been deleted."
+        raise ApiError(400, message, code="previous_response_not_found", param=param)
