@@ -58,7 +58,8 @@ class Supervisor:
     def __enter__(self) -> Self:
         self._handlers = {number: signal.signal(number, signal.default_int_handler) for number in _STOP_SIGNALS}
         engine = self.config.engine
-        port = str(_own_port(engine))
+        engine.port = _own_port(engine)
+        port = str(engine.port)
         self._start("gateway", "serve", "--engine-port", port)
         self._start("learner", "learn", "--engine-port", port)
         if not engine.urls:

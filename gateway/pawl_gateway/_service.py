@@ -129,11 +129,13 @@ class Service:
         turn.replica = parent.replica if parent else None
         turn.caller, turn.tools, turn.max_calls = ask.origin.caller, tools, ask.max_calls
         if ask.summarise and agent.config.summarise:
-            recall = partial(asyncio.to_thread, self.store.conversations.summaries)
             known = (parent.tokens, len(linked.new_messages)) if parent else ()
             said = self.runtime.pool.context_tokens
-            turn.memory = Memory(said or self.config.engine.context_tokens, bool(said), owner, recall, *known)
+            turn.memory = Memory(said or self.config.engine.context_tokens, bool(said), owner, self._recall, *known)
         return turn
+
+    async def _recall(self, digests: list[str]) -> dict[str, str]:
+        return await asyncio.to_thread(self.store.conversations.summaries, digests)
 
     async def _run(self, ask: Ask, turn: Turn, interaction: Interaction, history: History) -> AsyncGenerator[Event]:
         interaction.steps, interaction.approved = turn.steps, turn.approved_results
