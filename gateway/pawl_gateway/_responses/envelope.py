@@ -33,15 +33,15 @@ def as_response(interaction: Interaction, settings: Json, output: list[Json] | N
 
 
 def _usage(interaction: Interaction) -> Json:
-    def total(count: str, detail: str | None = None) -> int:
-        counts = [step.usage.get(count) or 0 for step in interaction.steps]
-        return sum(each and (each.get(detail) or 0) for each in counts) if detail else sum(counts)
+    def total(count: str, within: str | None = None) -> int:
+        usages: list[Json] = [(step.usage.get(within) or {}) if within else step.usage for step in interaction.steps]
+        return sum(usage.get(count) or 0 for usage in usages)
 
-    cached = total("prompt_tokens_details", "cached_tokens")
+    cached = total("cached_tokens", within="prompt_tokens_details")
     return {
         "input_tokens": total("prompt_tokens"),
         "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
         "output_tokens": total("completion_tokens"),
-        "output_tokens_details": {"reasoning_tokens": total("completion_tokens_details", "reasoning_tokens")},
+        "output_tokens_details": {"reasoning_tokens": total("reasoning_tokens", within="completion_tokens_details")},
         "total_tokens": total("prompt_tokens") + total("completion_tokens"),
     }
