@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 
+from pawl_agent._agents import idle_patterns
 from pawl_agent._checkup import Checkup, Finding, finding
 from pawl_agent._engine import EngineClient
 from pawl_agent._hub import Hub
@@ -76,14 +77,19 @@ async def _mcp_servers(config: Config) -> list[Finding]:
         return [finding("MCP servers", str(error))]
     async with hub.running():
         await hub.ready.wait()
-        return [
+        findings = [
             finding(
                 f"MCP server {name}",
                 server.error and f"{server.error}; check its entry in {config.mcp.config}",
-                f"tools: {len(server.tools)}",
+                "; ".join([f"tools: {len(server.tools)}", *server.left_out[:3]]),
             )
             for name, server in hub.connections.items()
         ]
+        for name, agent in config.agents.items():
+            findings += [
+                finding("tool rules", each) for each in idle_patterns(name, agent, hub.listed(agent.mcp_servers))
+            ]
+        return findings
 
 
 def _practised(config: Config) -> list[str]:

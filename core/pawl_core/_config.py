@@ -64,8 +64,8 @@ def _agent_name(name: str) -> str:
 
 
 def _header_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
-        raise ValueError("should be a header's name: letters, digits, dashes and underscores")
+    if not re.fullmatch(r"[A-Za-z0-9._-]+", name):
+        raise ValueError("should be a header's name: letters, digits, dots, dashes and underscores")
     return name.lower()
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 import json5
 from dotenv import dotenv_values
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
 from pawl_core._config import KEYS, Config, ForwardConfig, HeaderName, HttpUrl, read_file, validated
 from pawl_core._errors import PawlError
@@ -17,7 +17,7 @@ from pawl_core._records import Json
 
 _VARIABLE = re.compile(r"\$\{(?:(?P<kind>env|input):)?(?P<name>[\w./-]+?)(?::-(?P<default>[^}]*))?\}")
 _FILLED = {"command", "env", "envFile", "cwd", "url", "serverUrl", "headers"}
-_SECRET_NAME = re.compile("auth|key|token|secret|passw|cookie", re.IGNORECASE)
+_SECRET_NAME = re.compile("(auth|authorization|key|token|secret|password|cookie)$", re.IGNORECASE)
 
 
 def _text(value: Any) -> Any:
@@ -28,8 +28,14 @@ def _transport(name: Any) -> Any:
     return "http" if re.fullmatch("streamable[-_]?http", str(name).lower()) else name and str(name).lower()
 
 
+def _header_value(value: str) -> str:
+    if not ((value := value.strip()).isascii() and value.isprintable()):
+        raise ValueError("a header should be one line of ASCII")
+    return value
+
+
 Text = Annotated[str, BeforeValidator(_text)]
-HeaderValue = Annotated[Text, Field(pattern=r"^[ -~]*$")]
+HeaderValue = Annotated[Text, AfterValidator(_header_value)]
 
 
 class McpServer(BaseModel):
@@ -93,7 +99,7 @@ def load_practice_servers(config: Config, names: list[str], key: str) -> dict[st
 def _named_servers(config: Config, names: list[str], key: str) -> dict[str, McpServer]:
     """From the file, or else the bundled ones. Other entries are not read, so they may be for other hosts."""
     path, servers = Path(config.mcp.config), {}
-    section, file = _read(path) if path.exists() else ("", _File(servers={}))
+    section, file = _read(path) if names and path.exists() else ("", _File(servers={}))
     for name in names:
         if name not in file.servers and name not in _BUNDLED:
             hint = f"; there are {', '.join([*_BUNDLED, *file.servers])}" if path.exists() else ", which does not exist"

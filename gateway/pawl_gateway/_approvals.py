@@ -101,7 +101,7 @@ class Approvals:
         answers = {m["tool_call_id"]: m["content"] for m in sent if _ID.match(m.get("tool_call_id", ""))}
         if stray := answers.keys() - requests.keys():
             raise ApiError(400, f"There is an answer to the approval request {min(stray)}, but not the request itself.")
-        latest = next(message for message in reversed(sent) if message["role"] == "assistant")
+        latest = next((message for message in reversed(sent) if message["role"] == "assistant"), {})
         open_now = [requests[each] for each in _ids_in(latest) if each in requests and each in answers]
         for request in open_now:
             seal = self._seal(now, request.interaction, request.call_id, request.wanted)

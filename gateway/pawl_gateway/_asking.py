@@ -55,8 +55,8 @@ class Origin:
 
     def attempt(self, request: Request, body: Json) -> Attempt:
         """The same body from another caller is another request."""
-        who = [self.user, self.conversation] if self.conversation or self.user != body.get("user") else None
-        return Attempt.of(self.key, request.headers, body | {"": who} if who else body)
+        in_headers = [self.user != body.get("user") and self.user, self.conversation, self.forwarded]
+        return Attempt.of(self.key, request.headers, body | {"": in_headers} if any(in_headers) else body)
 
 
 @dataclass(frozen=True)

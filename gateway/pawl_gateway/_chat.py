@@ -69,7 +69,9 @@ class _Reply:
             try:
                 async for interaction, event in self._events:
                     if self._begins(interaction):
-                        yield self._chunk(len(self._choices) - 1, {"role": "assistant", "content": ""})
+                        # LangChain drops a chunk's own id, and keeps this one.
+                        opening = {"role": "assistant", "content": "", "id": interaction.id}
+                        yield self._chunk(len(self._choices) - 1, opening)
                     if isinstance(event, Delta):
                         fields = {"content": event.gap + event.content, "reasoning": event.reasoning}
                         if any(fields.values()) or (event.logprobs and self._request.logprobs):

@@ -65,7 +65,7 @@ def test_a_mistake_names_its_key_in_one_line(tmp_path, text, message):
 def test_a_mistake_in_mcp_json_names_the_server_and_not_its_secrets(tmp_path):
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"a": {"env": {"TOKEN": "hush"}}}}))
     with pytest.raises(PawlError, match=r'mcpServers\.a: needs either "command" or "url"$'):
-        load_mcp_servers(load(tmp_path, ""))
+        load_mcp_servers(load(tmp_path, 'agents.x.mcp_servers = ["a"]'))
 
 
 def test_schedules():
@@ -83,6 +83,8 @@ def test_the_manual_lists_every_key_and_its_examples_load(tmp_path):
     for section in Config.model_fields.keys() - {"data_dir", "agents", "environments"}:
         keys += [f"{section}.{key}" for key in Config.model_fields[section].annotation.model_fields]
     assert sorted(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE)) == sorted(["data_dir", *keys])
-    others = "".join((ROOT / name).read_text() for name in ("README.md", "docs/practice.md", "docs/gate.md"))
+    others = "".join(
+        (ROOT / name).read_text() for name in ("README.md", "docs/practice.md", "docs/gate.md", "docs/mcp.md")
+    )
     examples = re.findall(r"```toml\n(.*?)```", manual + others, re.DOTALL)
     assert [load(tmp_path, example) for example in examples]

@@ -64,7 +64,7 @@ def test_a_shell_script_keeps_its_own_variables(load):
         ({"command": "a", "env": {"K": "${PAWL_ADMIN_KEY}"}}, "", "Pawl's own key"),
         ({"command": "a", "envFile": "none"}, "", "mcpServers.a.envFile: there is no file"),
         ({"url": "http://localhost", "type": "ws"}, "", "mcpServers.a.type"),
-        ({"url": "http://localhost", "headers": {"a": "hush\n"}}, "", "mcpServers.a.headers.a"),
+        ({"url": "http://localhost", "headers": {"a": "hush\né"}}, "", "mcpServers.a.headers.a: a header should"),
         ({"command": "a"}, "mcp.forward.b.user = true", "mcp.forward.b: no agent has"),
         ({"command": "a"}, 'mcp.forward.a.headers = ["Authorization"]', "Pawl's own key"),
     ],

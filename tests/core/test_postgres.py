@@ -51,7 +51,7 @@ def test_a_store_of_the_first_format_opens_whole(old_store):
 
 def test_so_does_one_on_postgres(old_store, postgres_url, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.delitem(postgres_migrations._MIGRATIONS, "p002_gate_and_erasure")
+        patch.setattr(postgres_migrations, "_MIGRATIONS", {"p001_first_tables": postgres_migrations._FIRST_TABLES})
         with closing(postgres.Postgres(postgres_url)) as old, closing(sqlite3.connect(old_store / "pawl.db")) as file:
             for (table,) in file.execute("select name from sqlite_master where type = 'table'"):
                 if "sqlite_" not in table:

@@ -117,6 +117,13 @@ def test_settings_reach_the_engine_in_chats_terms(pawl, engine, respond):
     assert {entry.logprob for entry in response.output[-1].content[0].logprobs} == {-0.25}
 
 
+def test_what_is_dropped_is_named(pawl, engine):
+    fields = {"tools": [LOCATE | {"defer_loading": True}], "reasoning": {"summary": "auto"}, "priority": -1, "n": 2}
+    response = pawl.http.post("/v1/responses", json={"model": "plain", "input": "Hi", **fields})
+    assert response.headers["x-pawl-ignored"] == "n, priority, reasoning.summary, tools.defer_loading"
+    assert not engine.requests[0].keys() & {"n", "priority", "reasoning"}
+
+
 def test_w9_calls_are_capped_and_the_response_shows_it(engine, respond, tool_calls):
     engine.will(*[call("lookup", order="7")] * 3)
     response = respond(max_tool_calls=1)

@@ -62,7 +62,8 @@ def test_what_is_blocked_quarantined_or_opted_out_says_why(start, engine, store_
     reasons = {
         (quarantined := rated(pawl, tools=[ROUTE])): f"it is in the quarantine {rule}",
         rated(pawl, user="troll"): "its rater is blocked",
-        rated(pawl, store=False): "its request opted out of training",
+        rated(pawl, store=False): "its request had store: false, so only its usage was kept",
+        rated(pawl, extra_headers={"x-pawl-background": "1"}): "it was a front end's background job",
         rated(pawl, extra_headers={"x-pawl-train": "False"}): "its request opted out of training",
     }
     assert learn(pawl).status == "skipped"

@@ -49,6 +49,34 @@ def test_a_round_is_bounded_and_the_backlog_is_reported(start):
         assert pawl.admin("/agents/support")["backlog"] == backlog
 
 
+def test_training_is_exact_across_a_summary_and_on_responses(start, engine, trained):
+    engine.context_tokens = 1500
+    engine.improvises = lambda body: Say("Hello there!" if "tools" in body else "One moment.")
+    pawl, steps, previous = start(), [], None
+    while len(steps) < 2:
+        previous = pawl.openai.responses.create(model="support", input="Hi " * 60, previous_response_id=previous).id
+        steps = pawl.record(previous)["steps"]
+    pawl.rate(previous, "up")
+    learn(pawl)
+    (turn,) = [sample for sample in trained[-1] if sample.interactions == (previous,)]
+    assert [step["purpose"] for step in steps] == ["summary", "act"]
+    assert [(r.prompt, r.tokens) for r in turn.replies] == [(s["prompt_token_ids"], s["token_ids"]) for s in steps]
+    assert "One moment." in engine.tokenizer.decode(turn.replies[-1].prompt)
+
+
+def test_a_denied_call_is_learned_from_and_an_image_says_why_it_is_not(start, engine, trained):
+    pawl = start(sections={"agents": {"support": {"mcp_servers": ["toolbox"], "require_approval": ["lookup"]}}})
+    engine.will(call("lookup", order="7"))
+    asked = pawl.openai.responses.create(model="support", input="Hi")
+    denial = {"type": "mcp_approval_response", "approval_request_id": asked.output[-1].id, "approve": False}
+    pawl.openai.responses.create(model="support", input=[denial], previous_response_id=asked.id)
+    engine._tokens = lambda *_: ([1], [2])
+    pictured = rated(pawl, "up", user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}]))
+    learn(pawl)
+    assert [(sample.interactions, sample.approval) for sample in trained[-1]] == [((asked.id,), 0)]
+    assert "an image" in pawl.record(pictured)["learning"]["reason"]
+
+
 def test_r3_only_sampled_tokens_are_trained_not_tool_results(start, engine, trained, monkeypatch):
     monkeypatch.setattr(_recipe, "CLOSING_TEXT_SHARE", 1)
     pawl = start()

@@ -111,6 +111,7 @@ class ResponseRequest(Open):
     def ignored(self) -> set[str]:
         inner = {f"reasoning.{name}" for name in self.reasoning.model_extra or ()}
         inner |= {f"text.{name}" for name in self.text.model_extra or ()}
+        inner |= {f"tools.{name}" for tool in self.tools for name in tool.model_extra or ()}
         inner |= {"include"} if set(self.include) - {_LOGPROBS} else set()
         return (_IGNORED & self.model_fields_set) | inner
 

@@ -1,6 +1,5 @@
 from functools import reduce
 from operator import add
-from uuid import uuid4
 
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
@@ -37,8 +36,7 @@ def _converse(model, how):
 
 def _ask(model, messages, how):
     if how == "stream" and not model.use_responses_api:
-        # LangChain drops the id of a streamed completion, so the request names its own.
-        own_id = str(uuid4())
-        return reduce(add, model.stream(messages, extra_headers={"x-pawl-external-id": own_id})), own_id
+        reply = reduce(add, model.stream(messages))
+        return reply, reply.id
     reply = reduce(add, model.stream(messages)) if how == "stream" else model.invoke(messages)
     return reply, reply.response_metadata["id"]
