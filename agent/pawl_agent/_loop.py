@@ -11,14 +11,16 @@ from typing import TypeAlias
 import orjson
 
 from pawl_agent._assembly import Delta, StepAssembler
+from pawl_agent._endpoint import Endpoint
 from pawl_agent._engine import NEUTRAL_SAMPLING
 from pawl_agent._hub import Hub, failure
 from pawl_agent._turn import Called, Calling, Event, Turn
 from pawl_agent._window import Window
+from pawl_core._briefing import with_lessons
 from pawl_core._chat import named_tool
 from pawl_core._config import EngineConfig
 from pawl_core._errors import ApiError
-from pawl_core._records import Json, Step, ToolResult, Version, acts, tool_message, transcript
+from pawl_core._records import TEACHER, Json, Step, ToolResult, Version, acts, tool_message, transcript
 
 # One engine call, as `Pool.chat` makes it.
 Chat: TypeAlias = Callable[[Version | None, Json, str | None], AsyncGenerator[tuple[str, Json]]]
@@ -26,6 +28,10 @@ Chat: TypeAlias = Callable[[Version | None, Json, str | None], AsyncGenerator[tu
 _PARAGRAPH = "\n\n"
 # Thinking would use up a summary's tokens before it began.
 _SUMMARY_SAMPLING = NEUTRAL_SAMPLING | {"temperature": 0.3, "chat_template_kwargs": {"enable_thinking": False}}
+_TEACHER_FIELDS = (
+    *("messages", "tools", "tool_choice", "parallel_tool_calls", "response_format", "stream", "stream_options"),
+    *("temperature", "top_p", "presence_penalty", "frequency_penalty", "stop", "seed", "reasoning_effort"),
+)
 
 
 class AgentLoop:
@@ -56,6 +62,9 @@ class AgentLoop:
             sampling = _sampling(turn, tools)
             await window.fit(tools, turn.tokens_left, partial(self._summarise, turn))
             step = self._new_step(turn, sampling, window.view(), tools)
+            if turn.lessons:
+                step.messages = with_lessons(step.messages, [lesson.as_shown for lesson in turn.lessons])
+                step.lessons = [lesson.id for lesson in turn.lessons]
             try:
                 async with aclosing(self._generate(turn, step, stream=turn.stream)) as deltas:
                     has_begun = False
@@ -110,7 +119,8 @@ class AgentLoop:
 
     def _new_step(self, turn: Turn, sampling: Json, messages: list[Json], tools: list[Json]) -> Step:
         step = Step(
-            base_model=self._engine.model,
+            base_model=turn.teacher.model if turn.teacher else self._engine.model,
+            origin="teacher" if turn.teacher else "sampled",
             version=turn.version_name,
             revision=turn.agent.revision,
             sampling=sampling,
@@ -129,7 +139,8 @@ class AgentLoop:
         if stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         assembler = StepAssembler(step)
-        async with aclosing(self._chat(turn.version, body, turn.replica)) as chunks:
+        source = _taught(turn.teacher, body) if turn.teacher else self._chat(turn.version, body, turn.replica)
+        async with aclosing(source) as chunks:
             async for replica, chunk in chunks:
                 step.replica = turn.replica = replica
                 yield assembler.add(chunk)
@@ -149,6 +160,16 @@ class AgentLoop:
                     results.append(failure(call, "cancelled; the tool may still have run", started))
                     raise
             yield Called(results[-1])
+
+
+async def _taught(teacher: Endpoint, body: Json) -> AsyncGenerator[tuple[str, Json]]:
+    """Only OpenAI's own fields, and not at their defaults, which some of its models refuse."""
+    request = {key: body[key] for key in _TEACHER_FIELDS if key in body and body[key] != NEUTRAL_SAMPLING.get(key)}
+    if "max_tokens" in body:
+        request["max_completion_tokens"] = body["max_tokens"]
+    async with aclosing(teacher.chat(request)) as chunks:
+        async for chunk in chunks:
+            yield TEACHER, chunk
 
 
 def _say(turn: Turn, delta: Delta, *, begins: bool) -> Delta:

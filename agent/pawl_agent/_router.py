@@ -12,7 +12,7 @@ import orjson
 
 from pawl_agent._pool import Pool
 from pawl_core._config import Config
-from pawl_core._records import BASE, Canary, Version, VersionState
+from pawl_core._records import BASE, TEACHER, Canary, Version, VersionState
 from pawl_core._store import Store
 from pawl_core._store.conversations import Match
 from pawl_core._store.gateways import Presence
@@ -58,7 +58,7 @@ class Router:
             return live, None
         canary, challenger = self.canaries[agent]
         if parent:
-            version = challenger if parent.version == canary.version else live
+            version = challenger if canary.version == (BASE if parent.version == TEACHER else parent.version) else live
             return version, canary.id if parent.canary == canary.id else None
         # By the version too, so that it is not always the same users who try what is new.
         lot = int.from_bytes(blake2b(orjson.dumps([agent, canary.version, *asker]), digest_size=8).digest())

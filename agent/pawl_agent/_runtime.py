@@ -6,7 +6,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 
 from pawl_agent._agents import Agent, idle_patterns, permitted
+from pawl_agent._endpoint import Endpoint
 from pawl_agent._hub import Hub
+from pawl_agent._lesson_book import LessonBook
 from pawl_agent._loop import AgentLoop
 from pawl_agent._pool import Pool
 from pawl_agent._reconciler import Reconciler
@@ -34,18 +36,24 @@ class Runtime:
         self.pool = Pool(config)
         self.router = Router(config, store, self.pool)
         self.loop = AgentLoop(config.engine, self.pool.chat, self.hub)
+        self.lessons = LessonBook(config, store)
+        self.teachers = {
+            name: Endpoint("teacher", name, agent.teacher) for name, agent in config.agents.items() if agent.teacher
+        }
         self._reloader = Reloader(config, self.hub)
         self._reconciler = Reconciler(store.registry, self.router, self.pool, config.engine.max_adapters)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.router.refresh()
+        await self.lessons.refresh()
         # Each by itself, so that a replica that hangs holds up nothing else.
         chores = [
             repeat("following the registry", self.router.refresh, _SYNC_SECONDS),
             repeat("syncing adapters", self._reconciler.sync, _SYNC_SECONDS),
             repeat("noting erasures", self._reconciler.note_erasures, CHECK_SECONDS),
             repeat("recording revisions", self._record_revisions, CHECK_SECONDS),
+            repeat("reading the lessons", self.lessons.refresh, CHECK_SECONDS),
             repeat("reloading the tools", self._reloader.check, _RELOAD_SECONDS),
             *(repeat(f"checking {replica.name}", replica.check, CHECK_SECONDS) for replica in self.pool.replicas),
         ]
@@ -59,6 +67,8 @@ class Runtime:
                 await asyncio.wait(tasks)
                 for replica in self.pool.replicas:
                     await replica.close()
+                for teacher in self.teachers.values():
+                    await teacher.aclose()
                 with suppress(ApiError):  # Without the store, its presence lapses by itself.
                     await self.router.leave()
 

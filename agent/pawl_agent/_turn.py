@@ -6,11 +6,12 @@ from typing import TypeAlias
 
 from pawl_agent._agents import Agent
 from pawl_agent._assembly import Delta
+from pawl_agent._endpoint import Endpoint
 from pawl_agent._tool_search import SEARCH, in_use, search_tool
 from pawl_agent._tools import Caller, ServerTool
 from pawl_agent._window import Memory
 from pawl_core._chat import named_tool
-from pawl_core._records import BASE, Json, Step, ToolResult, Version, acts
+from pawl_core._records import BASE, TEACHER, Json, Lesson, Step, ToolResult, Version, acts
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Turn:
     memory: Memory | None = None
     # Earlier calls to run first. `messages` has a place for the result of each.
     approved: list[Json] = field(default_factory=list)
+    lessons: list[Lesson] = field(default_factory=list)
+    # It answers in place of the base model.
+    teacher: Endpoint | None = None
 
     approved_results: list[ToolResult] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
@@ -57,7 +61,7 @@ class Turn:
 
     @property
     def version_name(self) -> str:
-        return self.version.name if self.version else BASE
+        return self.version.name if self.version else TEACHER if self.teacher else BASE
 
     @cached_property
     def client_tool_names(self) -> set[str]:

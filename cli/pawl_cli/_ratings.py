@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -96,10 +97,17 @@ def raters(
         return click.echo(json.dumps(report))
     if report["standings"]:
         print_table(("marked", "name", "as"), [tuple(each.values()) for each in report["standings"]])
+    if judges := report["judges"]:
+        print_table(("judge", "compared", "agreement", "trusted", "calls today"), list(map(_judge_row, judges)))
     rows = [(r["user"] or "(unnamed)", r["key"], r["ratings"], f"{r['weight']:.2f}") for r in report["agreement"]]
     if not rows:
         return click.echo("No rater has been weighed yet. Each run does that.")
     return print_table(("user", "key", "ratings", "weight"), rows[:limit])
+
+
+def _judge_row(judge: dict[str, Any]) -> tuple[object, ...]:
+    agreement = "not yet known" if judge["agreement"] is None else f"{judge['agreement']:.2f}"
+    return judge["name"], judge["compared"], agreement, "yes" if judge["trusted"] else "no", judge["calls_today"]
 
 
 @click.command()

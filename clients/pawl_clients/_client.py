@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -18,6 +18,7 @@ from pawl_clients._records import (
     Interaction,
     Json,
     Rating,
+    Results,
     Run,
     Runs,
     Version,
@@ -55,10 +56,16 @@ class Pawl(openai.OpenAI):
         comment: str | None = None,
         correction: str | Json | None = None,
         user: str | None = None,
+        step: int | None = None,
+        call: str | None = None,
     ) -> Feedback:
         """Takes a completion's, a response's or an external id. Wholly replaces this rater's last opinion of it."""
         body = _given(id=reply_id, rating=rating, score=score, comment=comment, correction=correction, user=user)
-        return self.post("/feedback", cast_to=Feedback, body=body)
+        return self.post("/feedback", cast_to=Feedback, body=body | _given(step=step, call=call))
+
+    def rate_many(self, opinions: Sequence[Json]) -> list[Json]:
+        """Up to 1,000 bodies of `POST /v1/feedback`. Each result, in order, is the feedback or has an `error`."""
+        return self.post("/feedback/batch", cast_to=Results, body={"data": list(opinions)}).data
 
     def interaction(self, reply_id: str) -> Interaction:
         """The log of one reply: its steps, its feedback, and whether it was learned from."""
@@ -158,9 +165,14 @@ class AsyncPawl(openai.AsyncOpenAI):
         comment: str | None = None,
         correction: str | Json | None = None,
         user: str | None = None,
+        step: int | None = None,
+        call: str | None = None,
     ) -> Feedback:
         body = _given(id=reply_id, rating=rating, score=score, comment=comment, correction=correction, user=user)
-        return await self.post("/feedback", cast_to=Feedback, body=body)
+        return await self.post("/feedback", cast_to=Feedback, body=body | _given(step=step, call=call))
+
+    async def rate_many(self, opinions: Sequence[Json]) -> list[Json]:
+        return (await self.post("/feedback/batch", cast_to=Results, body={"data": list(opinions)})).data
 
     async def interaction(self, reply_id: str) -> Interaction:
         return await self._read(Interaction, _path("interactions", reply_id))

@@ -95,3 +95,7 @@ class Versions(BaseModel):
 
 class Runs(BaseModel):
     data: list[Run]
+
+
+class Results(BaseModel):
+    data: list[Json]

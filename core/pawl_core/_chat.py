@@ -1,5 +1,6 @@
 """The fields of OpenAI's chat request that both the gateway and the engine read. Others are kept as they came."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -66,6 +67,21 @@ class Message(Open):
         elif self.name:
             message["name"] = self.name
         return message
+
+
+def as_reply(correction: str | Json) -> Json:
+    """A correction as a plain assistant message. Its calls need no ids, and their arguments may be objects."""
+    message = {"content": correction} if isinstance(correction, str) else correction
+    if isinstance(calls := message.get("tool_calls"), list):
+        message = message | {"tool_calls": [_completed(call, number) for number, call in enumerate(calls)]}
+    return Message.model_validate(message | {"role": "assistant"}).plain()
+
+
+def _completed(call: Any, number: int) -> Any:
+    match call:
+        case {"function": {"arguments": dict(arguments)} as function}:
+            call = call | {"function": function | {"arguments": json.dumps(arguments, ensure_ascii=False)}}
+    return {"id": f"call_{number}"} | call if isinstance(call, dict) else call
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> Json:

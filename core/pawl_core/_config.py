@@ -17,7 +17,7 @@ DEFAULT_FILE = Path("pawl.toml")
 ENGINE_KEY = "PAWL_ENGINE_KEY"
 USER_KEY = "PAWL_SIMULATED_USER_KEY"
 WEBHOOK_SECRET = "PAWL_WEBHOOK_SECRET"
-KEYS = ("PAWL_API_KEY", "PAWL_ADMIN_KEY", ENGINE_KEY, USER_KEY, WEBHOOK_SECRET)
+_KEYS = ("PAWL_API_KEY", "PAWL_ADMIN_KEY", ENGINE_KEY, USER_KEY, WEBHOOK_SECRET)
 
 _SHARE_BESIDE_VLLM = 0.45
 
@@ -57,9 +57,9 @@ def _regular_expression(pattern: str) -> str:
     return pattern
 
 
-def _agent_name(name: str) -> str:
+def _name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
-        raise ValueError("an agent's name is up to 64 letters, digits, dots, dashes and underscores")
+        raise ValueError("a name is up to 64 letters, digits, dots, dashes and underscores")
     return name
 
 
@@ -79,11 +79,17 @@ def _each_as_itself(names: Any) -> Any:
     return {str(name): name for name in names} if isinstance(names, list) else names
 
 
+def _switch_as_weight(weight: Any) -> Any:
+    return float(weight) if isinstance(weight, bool) else weight
+
+
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 ClientHeader = Annotated[HeaderName, AfterValidator(_not_the_key)]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 Interval = Annotated[str, AfterValidator(_interval)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Weight = Annotated[Share, BeforeValidator(_switch_as_weight)]
+Name = Annotated[str, AfterValidator(_name)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 RecipeName = Literal[
@@ -229,6 +235,16 @@ class SimulatedUserConfig(_Section):
         return self
 
 
+class EndpointConfig(_Section):
+    url: HttpUrl = Field(repr=False)
+    model: str = Field(min_length=1)
+    timeout: float = Field(120, gt=0)
+
+
+class JudgeConfig(EndpointConfig):
+    daily_calls: int = Field(200, ge=0)
+
+
 class EnvironmentConfig(_Section):
     file: str = ""
     mcp_servers: list[str] = []
@@ -250,6 +266,7 @@ class PracticeConfig(_Section):
     max_staleness: int = Field(1, ge=0)
     concurrency: int = Field(32, ge=1, le=1024)
     seed: int = 0
+    judges_share: Share = 0
 
     @model_validator(mode="after")
     def _can_be_carried_out(self) -> Self:
@@ -274,6 +291,24 @@ class GuardrailsConfig(_Section):
     max_tokens: float | None = Field(None, gt=0)
 
 
+class SignalsConfig(_Section):
+    """Each one's weight, beside a thumb's 1. Those that guess at what a user meant are off unless asked for."""
+
+    correction: Weight = 1
+    comment: Weight = 1
+    denial: Weight = 1
+    outcome: Weight = 1
+    judge: Weight = 0.5
+    regenerated: Weight = 0
+    next_message: Weight = 0
+    tool_error: Weight = 0
+
+
+class LessonsConfig(_Section):
+    raters: Literal["trusted", "all", "none"] = "trusted"
+    per_request: int = Field(4, ge=0, le=64)
+
+
 class AgentConfig(_Section):
     system: str = ""
     mcp_servers: list[str] = []
@@ -290,6 +325,19 @@ class AgentConfig(_Section):
     must_pass: list[str] = []
     guardrails: GuardrailsConfig = Field(default_factory=GuardrailsConfig)
     practice: PracticeConfig | None = None
+    signals: SignalsConfig = Field(default_factory=SignalsConfig)
+    lessons: LessonsConfig = Field(default_factory=LessonsConfig)
+    rubric: list[Annotated[str, Field(pattern=r"\S")]] = Field([], max_length=32)
+    judges: list[str] = []
+    teacher: EndpointConfig | None = None
+
+    @model_validator(mode="after")
+    def _judging_is_complete(self) -> Self:
+        if bool(self.rubric) != bool(self.judges):
+            raise ValueError("needs both rubric and judges, or neither")
+        if self.practice and self.practice.judges_share and not self.judges:
+            raise ValueError("practice.judges_share needs a rubric and judges")
+        return self
 
 
 STARTER_AGENT = AgentConfig(system="Route every ticket with the route_ticket tool.", mcp_servers=["helpdesk"])
@@ -309,9 +357,8 @@ class Config(_Section):
     sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
     simulated_user: SimulatedUserConfig = Field(default_factory=SimulatedUserConfig)
     environments: dict[str, EnvironmentConfig] = {}
-    agents: dict[Annotated[str, AfterValidator(_agent_name)], AgentConfig] = Field(
-        {"support": STARTER_AGENT}, min_length=1
-    )
+    judges: dict[Name, JudgeConfig] = {}
+    agents: dict[Name, AgentConfig] = Field({"support": STARTER_AGENT}, min_length=1)
 
     _file: Path = DEFAULT_FILE
 
@@ -343,6 +390,15 @@ class Config(_Section):
         for agent, settings in self.agents.items():
             if self.learner.promote == "always" and (settings.must_pass or settings.guardrails != GuardrailsConfig()):
                 raise ValueError(f'agents.{agent}: learner.promote = "always" would ignore its must_pass or guardrails')
+            if self.learner.promote == "always" and settings.teacher:
+                raise ValueError(f'agents.{agent}: learner.promote = "always" would replace its teacher untested')
+        return self
+
+    @model_validator(mode="after")
+    def _judges_exist(self) -> Self:
+        for agent, settings in self.agents.items():
+            if unknown := [name for name in settings.judges if name not in self.judges]:
+                raise ValueError(f"agents.{agent}.judges: there is no section [judges.{unknown[0]}]")
         return self
 
     @property
@@ -378,6 +434,15 @@ def _local_url(host: str, port: int) -> str:
 
 def engine_key() -> str:
     return os.environ.get(ENGINE_KEY, "").strip()
+
+
+def key_variable(role: Literal["judge", "teacher"], name: str) -> str:
+    """`name` is the judge's, or that of the teacher's agent."""
+    return re.sub(r"[.-]", "_", f"pawl_{role}_{name}_key").upper()
+
+
+def holds_a_key(variable: str) -> bool:
+    return variable in _KEYS or bool(re.fullmatch(r"PAWL_(JUDGE|TEACHER)_.+_KEY", variable))
 
 
 def load_config(path: Path | None) -> Config:

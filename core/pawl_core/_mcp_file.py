@@ -11,7 +11,7 @@ import json5
 from dotenv import dotenv_values
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
-from pawl_core._config import KEYS, Config, ForwardConfig, HeaderName, HttpUrl, read_file, validated
+from pawl_core._config import Config, ForwardConfig, HeaderName, HttpUrl, holds_a_key, read_file, validated
 from pawl_core._errors import PawlError
 from pawl_core._records import Json
 
@@ -135,7 +135,7 @@ def _entry(file: _File, name: str, path: Path, key: str) -> McpServer:
         if not (env_file := folder / str(filled["envFile"])).is_file():
             raise PawlError(f"{path}: {key}.envFile: there is no file {env_file}")
         given = dotenv_values(env_file, interpolate=False, encoding="utf-8-sig")
-        server.env = {name: value for name, value in given.items() if value and name not in KEYS} | server.env
+        server.env = {name: value for name, value in given.items() if value and not holds_a_key(name)} | server.env
     return server
 
 
@@ -162,7 +162,7 @@ class _Variables:
             return self._built_in.get(name, found[0])
         if kind == "input":  # Nobody is there to be prompted.
             name, default = re.sub(r"\W", "_", name).upper(), self._inputs.get(name)
-        if name in KEYS:
+        if holds_a_key(name):
             raise PawlError(f"{self._where}: {name} is Pawl's own key, which no server is given")
         if (value := os.environ.get(name) or default) is None and name not in os.environ:
             raise PawlError(f"{self._where}: {found[0]} needs the environment variable {name}, which is not set")

@@ -5,9 +5,13 @@ from enum import StrEnum
 from statistics import fmean
 from typing import Any, Literal, TypeAlias
 
+from pawl_core._briefing import quoted, without_lessons
+
 Json: TypeAlias = dict[str, Any]
 
 BASE = "base"
+# In place of a version's name, for replies that no weights of Pawl's gave.
+TEACHER, IMPORTED = "teacher", "imported"
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,13 @@ class Step:
     purpose: Literal["act", "summary"] = "act"
     # For a finished summary: a hash of the messages that it stands for.
     covers: str | None = None
+    # The ids of those that its last user message begins with.
+    lessons: list[str] = field(default_factory=list)
+
+    @property
+    def own_messages(self) -> list[Json]:
+        """Without the lessons, which are other users' words."""
+        return without_lessons(self.messages) if self.lessons else self.messages
 
     def tokens_are_complete(self) -> bool:
         return 0 < len(self.prompt_token_ids) == self.usage.get("prompt_tokens") and len(self.token_ids) == len(
@@ -113,6 +124,16 @@ class Interaction:
     approved: list[ToolResult] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
 
+    def targeted(self, target: str, part: str) -> dict[int, Step]:
+        """By number, the steps that such feedback is about."""
+        return {
+            number: step
+            for number, step in enumerate(self.steps)
+            if step.purpose == "act"
+            and (target != "step" or part == str(number))
+            and (target != "call" or any(call["id"] == part for call in step.tool_calls))
+        }
+
     @property
     def results(self) -> list[ToolResult]:
         return [*self.approved, *(result for step in self.steps for result in step.tool_results)]
@@ -161,12 +182,46 @@ class Feedback:
     score: float | None = None
     comment: str | None = None
     correction: str | Json | None = None
+    # For an implicit one, its name in `signals`. For a judge's, a hash of the judge and the rubric.
+    signal: str | None = None
+    # The learner's notes on the comment: the approval that its tone shows, and what the model did with it as a hint.
+    tone: float | None = field(default=None, compare=False)
+    retry: Json | None = field(default=None, compare=False)
 
     @property
     def approval(self) -> float | None:
         if self.score is not None:
             return self.score
-        return None if self.rating is None else float(self.rating == "up")
+        if self.rating:
+            return float(self.rating == "up")
+        return self.tone if self.correction is None else 0
+
+    @property
+    def is_model_labelled(self) -> bool:
+        return self.source == "judge" or self.signal == "next_message" or self.tone is not None
+
+
+@dataclass(frozen=True)
+class Lesson:
+    id: str
+    agent: str
+    created: float
+    changed: float
+    # It is shown with requests like this one; without one, with all.
+    request: str | None = None
+    # None until its interaction has been logged.
+    text: str | None = None
+    # Where it comes from, unless the operator wrote it: the feedback's serial number, and its rater.
+    interaction: str | None = None
+    feedback: int | None = None
+    user: str | None = None
+    edited: bool = False
+    # A version that does as it says without being told.
+    learned_by: str | None = None
+
+    @property
+    def as_shown(self) -> str:
+        return f"For {quoted(self.request)}: {self.text}" if self.request else self.text or ""
 
 
 class VersionState(StrEnum):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
+from pawl_agent._judges import Panel
 from pawl_agent._visitor import Visitor
 from pawl_core._config import Config
 from pawl_core._store import Store
@@ -64,8 +65,9 @@ def open_arena(config: Config, store: Store, agent: str, concurrency: int) -> It
         # Every episode may be blocked in its verifier, and the visitor still needs a thread.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(concurrency + 2))
         visitor = Visitor(config, store)
-        async with visitor.running(), aclosing(Voice(config.simulated_user)) as voice:
-            player = Player(config, agent, visitor.pool.chat, sandboxes, voice)
+        voice, panel = Voice(config.simulated_user), Panel(config, store, agent)
+        async with visitor.running(), aclosing(voice), aclosing(panel):
+            player = Player(config, agent, visitor.pool.chat, sandboxes, voice, panel)
             yield Arena(visitor, player, asyncio.Semaphore(concurrency), portal)
 
     with (

@@ -11,6 +11,7 @@ import orjson
 
 from pawl_agent._agents import Agent
 from pawl_agent._hub import Hub
+from pawl_agent._judges import Panel
 from pawl_agent._loop import AgentLoop, Chat
 from pawl_agent._turn import Turn
 from pawl_core._config import AgentConfig, Config
@@ -39,6 +40,8 @@ class Assignment:
     max_steps: int | None = None
     # Steps to take over from an earlier episode of the task.
     start: Sequence[Step] = ()
+    # The share of its reward that the agent's judges give.
+    judges_share: float = 0
 
 
 @dataclass
@@ -62,6 +65,7 @@ class Player:
     engine: Chat
     sandboxes: Sandboxes
     voice: Voice
+    panel: Panel
 
     async def play(self, assignment: Assignment) -> Rollout:
         """Never raises: what fails through no fault of the agent's is missing data."""
@@ -76,6 +80,9 @@ class Player:
                     if hub.fault:
                         raise PawlError(f"a tool's server failed: {hub.fault}")
                     await asyncio.to_thread(_score, rollout, world, _episode(assignment.task, rollout.steps, messages))
+            if (share := assignment.judges_share) and rollout.ending == "answer" and rollout.steps[-1].content.strip():
+                judged = await self.panel.cautious_score(rollout.steps[-1].messages + messages[-1:])
+                rollout.reward += share * (judged - rollout.reward)
         except (PawlError, SandboxError) as error:
             rollout.missing = first_line(error)
         except Exception as error:  # noqa: BLE001  It is the team's own code.

@@ -14,7 +14,7 @@ def case_from(interaction: Interaction) -> Case | None:
     if interaction.status != "completed" or interaction.finish_reason == "length":
         return None
     last = interaction.steps[-1]
-    messages = [*last.messages, *transcript(last.content, last.tool_calls, last.tool_results)]
+    messages = [*last.own_messages, *transcript(last.content, last.tool_calls, last.tool_results)]
     asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
     if not asked or not all(isinstance(message["content"], str) for message in messages):
         return None

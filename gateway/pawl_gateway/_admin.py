@@ -12,7 +12,7 @@ from pawl_core._config import Config
 from pawl_core._errors import ApiError
 from pawl_core._gate.overview import overview, without_probe
 from pawl_core._http import json_response
-from pawl_core._records import Json
+from pawl_core._records import Feedback, Json
 from pawl_gateway._service import Service
 
 Limit = Annotated[int, Query(ge=1, le=1000)]
@@ -52,7 +52,7 @@ def admin_routes(service: Service, config: Config) -> APIRouter:
     def interaction(interaction_id: str) -> Response:
         if (record := store.interactions.get(interaction_id)) is None:
             raise ApiError(404, "No finished interaction has this id.", code="not_found")
-        feedback = [{k: v for k, v in vars(f).items() if v is not None} for f in store.feedback.of(interaction_id)]
+        feedback = list(map(_describe_feedback, store.feedback.of(interaction_id)))
         return json_response(vars(record) | {"feedback": feedback, "learning": store.ratings.outcome(interaction_id)})
 
     @router.get("/images/{name}")
@@ -110,6 +110,11 @@ def admin_routes(service: Service, config: Config) -> APIRouter:
 
 def listing(items: object) -> Response:
     return json_response({"object": "list", "data": items})
+
+
+def _describe_feedback(feedback: Feedback) -> Json:
+    posted = {name: value for name, value in vars(feedback).items() if value is not None}
+    return posted | ({"model_labelled": True} if feedback.is_model_labelled else {})
 
 
 def _describe_replica(replica: Replica) -> Json:

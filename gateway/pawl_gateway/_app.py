@@ -16,6 +16,7 @@ from pawl_gateway._admin import admin_routes
 from pawl_gateway._chat import chat_routes
 from pawl_gateway._feedback import feedback_routes
 from pawl_gateway._guard import Guard, Keys
+from pawl_gateway._lessons import lesson_routes
 from pawl_gateway._mcp_server import create_mcp_server
 from pawl_gateway._orders import order_routes
 from pawl_gateway._responses.routes import response_routes
@@ -39,6 +40,7 @@ def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, k
     app.add_middleware(Guard, keys=keys)
     app.include_router(feedback_routes(service))
     app.include_router(response_routes(service))
+    app.include_router(lesson_routes(service))
     for routes in (chat_routes, admin_routes, order_routes):
         app.include_router(routes(service, config))
     app.router.routes.extend(mcp_routes)

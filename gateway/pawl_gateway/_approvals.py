@@ -143,7 +143,9 @@ class Approvals:
         if not self._store.erasure.is_erased(request.interaction):
             reason = verdict.reason if now.stored and not self._ids.is_unstored(request.interaction) else None
             rater = (request.interaction, now.key, now.user, time.time())
-            self._store.feedback.put(Feedback(*rater, "user", "call", request.call_id, "down", comment=reason))
+            self._store.feedback.put(
+                Feedback(*rater, "implicit", "call", request.call_id, "down", comment=reason, signal="denial")
+            )
 
 
 def _verdict(content: object) -> _Answer | None:

@@ -1,4 +1,4 @@
-"""`POST /v1/feedback`."""
+"""`POST /v1/feedback`, for one opinion or for many."""
 
 import asyncio
 import time
@@ -7,13 +7,18 @@ from typing import Annotated, Any, Literal, Self
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from pawl_core._chat import Message
+from pawl_core._chat import as_reply
 from pawl_core._errors import ApiError, describe_invalid
 from pawl_core._http import json_response, read_body
+from pawl_core._lessons import note_feedback
 from pawl_core._records import Feedback, Json
+from pawl_gateway._approvals import call_id_in
 from pawl_gateway._asking import named_in, visible_to
 from pawl_gateway._service import Service
 
+MAX_BATCH = 1000
+
+_OPINION = {"rating", "score", "comment", "correction"}
 _UNSTORED = (
     "Its request had store: false, so only its usage was kept, and it cannot be learned from. "
     "A rating or score still counts for its version; a comment or correction is not kept."
@@ -26,7 +31,7 @@ def _text_or_reply(correction: Any) -> Any:
     if not isinstance(correction, dict) or correction.get("role", "assistant") != "assistant":
         raise ValueError("should be text or an assistant message")
     try:
-        Message.model_validate(correction | {"role": "assistant"})
+        as_reply(correction)
     except ValidationError as error:
         raise ValueError(describe_invalid(error.errors())[1]) from None
     return correction
@@ -35,37 +40,36 @@ def _text_or_reply(correction: Any) -> Any:
 class FeedbackRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    id: str
+    id: str | None = None
+    conversation: str | None = None
+    step: int | None = Field(None, ge=0)
+    call: str | None = Field(None, min_length=1, max_length=512)
     rating: Literal["up", "down"] | None = None
     score: float | None = Field(None, ge=0, le=1)
     comment: str | None = None
     correction: Annotated[str | Json | None, BeforeValidator(_text_or_reply)] = None
+    outcome: bool | None = None
     user: str | None = None
 
     @model_validator(mode="after")
-    def _has_an_opinion(self) -> Self:
-        if not self.model_dump(exclude={"id", "user"}, exclude_none=True):
+    def _has_a_target_and_an_opinion(self) -> Self:
+        if (self.id is None) == (self.conversation is None):
+            raise ValueError("feedback needs the id of a reply, or else a conversation")
+        if sum(each is not None for each in (self.conversation, self.step, self.call)) > 1:
+            raise ValueError("give only one of conversation, step and call")
+        if not self.model_dump(include=_OPINION, exclude_none=True):
             raise ValueError("feedback needs a rating, a score, a comment or a correction")
         return self
 
 
+class _Batch(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    data: list[Any] = Field(max_length=MAX_BATCH)
+
+
 async def record_feedback(service: Service, request: Request, body: FeedbackRequest) -> Json:
-    key, user = request.state.key, named_in(request, service.config.headers.user) or body.user or None
-
-    def record() -> Json:
-        ids, store = service.ids, service.store
-        target = body.id if ids.is_ours(body.id) else store.interactions.id_for(body.id, visible_to(key))
-        if target is None or store.erasure.is_erased(target):
-            advice = "Send the `id` of a completion or a response, or the external id of a finished one."
-            raise ApiError(404, f"No reply has this id. {advice}", code="not_found", param="id")
-        is_unstored = ids.is_unstored(target)
-        opinion = body.model_dump(exclude={"id", "user"} | ({"comment", "correction"} if is_unstored else set()))
-        if any(each is not None for each in opinion.values()):
-            store.feedback.put(Feedback(target, key, user, time.time(), **opinion))
-        note = {"note": _UNSTORED} if is_unstored else {}
-        return {"object": "feedback", **body.model_dump(exclude_none=True), **note}
-
-    return await asyncio.to_thread(record)
+    return await asyncio.to_thread(_record, service, request, body)
 
 
 def feedback_routes(service: Service) -> APIRouter:
@@ -75,4 +79,68 @@ def feedback_routes(service: Service) -> APIRouter:
     async def post(request: Request) -> Response:
         return json_response(await record_feedback(service, request, await read_body(request, FeedbackRequest)))
 
+    @router.post("/feedback/batch")
+    async def post_many(request: Request) -> Response:
+        def record(fields: Any) -> Json:
+            try:
+                return _record(service, request, FeedbackRequest.model_validate(fields))
+            except ValidationError as error:
+                param, message = describe_invalid(error.errors())
+                return ApiError(400, message, param=param or None).body()
+            except ApiError as error:
+                if error.status >= 500:
+                    raise
+                return error.body()
+
+        results = await asyncio.to_thread(list, map(record, (await read_body(request, _Batch)).data))
+        return json_response({"object": "list", "data": results, "failed": sum("error" in each for each in results)})
+
     return router
+
+
+def _record(service: Service, request: Request, body: FeedbackRequest) -> Json:
+    key, user = request.state.key, named_in(request, service.config.headers.user) or body.user or None
+    if body.conversation is None:
+        earlier, interaction = list[str](), _reply(service, key, body.id or "")
+    else:
+        *earlier, interaction = _conversation(service, key, body.conversation)
+    is_unstored = service.ids.is_unstored(interaction)
+    fields = body.model_dump(include={"rating", "score"} if is_unstored else _OPINION, exclude_none=True)
+    if fields:
+        fields |= {"target": "conversation"} if body.id is None else _part(service, interaction, body)
+        fields |= {"source": "implicit", "signal": "outcome"} if body.outcome else {}
+        feedback = Feedback(interaction, key, user, time.time(), **fields)
+        if serial := service.store.feedback.put(feedback, earlier):
+            note_feedback(service.config, service.store, feedback, serial)
+    return {"object": "feedback", **body.model_dump(exclude_none=True), **({"note": _UNSTORED} if is_unstored else {})}
+
+
+def _reply(service: Service, key: str, named: str) -> str:
+    store = service.store
+    found = named if service.ids.is_ours(named) else store.interactions.id_for(named, visible_to(key))
+    if found is None or store.erasure.is_erased(found):
+        advice = "Send the `id` of a completion or a response, or the external id of a finished one."
+        raise ApiError(404, f"No reply has this id. {advice}", code="not_found", param="id")
+    return found
+
+
+def _conversation(service: Service, key: str, named: str) -> list[str]:
+    """Its interactions, the earliest first."""
+    if not (parts := service.store.interactions.conversation(named, visible_to(key))):
+        advice = "Send the name that its requests gave it, or the `id` of a finished reply in it."
+        raise ApiError(404, f"No conversation has this name. {advice}", code="not_found", param="conversation")
+    if len({(part["key"], part["agent"]) for part in parts}) > 1:
+        message = "Several agents or keys have a conversation of this name. Send the `id` of a reply in the one meant."
+        raise ApiError(409, message, param="conversation")
+    return [part["id"] for part in parts]
+
+
+def _part(service: Service, interaction_id: str, body: FeedbackRequest) -> Json:
+    """A reply that is still under way cannot be checked, so its part is taken on trust."""
+    if body.step is None and body.call is None:
+        return {}
+    target, part = ("step", str(body.step)) if body.call is None else ("call", call_id_in(body.call))
+    logged = service.store.interactions.get(interaction_id)
+    if logged and logged.stored and not logged.targeted(target, part):
+        raise ApiError(404, f"This reply has no {target} {part}.", code="not_found", param=target)
+    return {"target": target, "part": part}

@@ -16,7 +16,7 @@ from pawl_agent._window import Memory
 from pawl_core._config import Config
 from pawl_core._custody import Custodian
 from pawl_core._errors import ApiError, first_line
-from pawl_core._records import Interaction, Items, Version, acts
+from pawl_core._records import BASE, TEACHER, Interaction, Items, Version, acts
 from pawl_core._store import Store
 from pawl_gateway._approvals import Approvals, is_involved
 from pawl_gateway._asking import Ask
@@ -71,9 +71,11 @@ class Service:
                             yield choice, event
 
     async def resolve(self, model: str) -> tuple[Agent, Version | None]:
-        """`model` is `agent`, `agent@v3` or `agent@base`."""
+        """`model` is `agent`, `agent@v3`, `agent@base` or `agent@teacher`."""
         name, pinned, version = model.partition("@")
         agent, router = await self.runtime.agent(name), self.runtime.router
+        if version == TEACHER and name in self.runtime.teachers:
+            return agent, None
         return agent, await router.find(name, version) if pinned else router.live.get(name)
 
     async def drain(self) -> None:
@@ -90,6 +92,10 @@ class Service:
         if not (pinned := "@" in ask.model) and not origin.background:
             version, canary = self.runtime.router.draw(agent.name, (origin.key, origin.user or conversation), parent)
         turn = self._new_turn(ask, agent, version, linked, toolset, history.owner)
+        if version is None and not ask.model.endswith(f"@{BASE}"):
+            turn.teacher = self.runtime.teachers.get(agent.name)
+        if not origin.background:
+            turn.lessons = await self.runtime.lessons.for_request(agent.name, version, turn.messages)
         interaction = Interaction(
             id=interaction_id,
             created=created,

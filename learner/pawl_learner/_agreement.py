@@ -18,10 +18,10 @@ from pawl_core._store import Store
 from pawl_core._store.interactions import Gist
 from pawl_core._store.opinions import Opinion
 from pawl_core._store.raters import Agreement, Trust
+from pawl_core._text import CHARACTERS, fragments
 
 _RATINGS = 1000
 _FEATURES = 4096
-_CHARACTERS = 400
 _RIDGE = 1.0
 # How far an action is expected to be rated alike on requests that have nothing in common.
 _ACTION_ALONE = 0.1
@@ -78,7 +78,7 @@ def _honesty(kernel: Tensor, approvals: Tensor, fit: Tensor, raters: Iterable[li
 
 
 def _kernel(gists: Sequence[Gist]) -> Tensor:
-    requests = _counts([_fragments(gist.request) for gist in gists])
+    requests = _counts([fragments(gist.request) for gist in gists])
     requests = _unit(requests * (len(gists) / requests.sum(0).clamp(min=1)).log())
     actions = _unit(_counts([_action(gist) for gist in gists]))
     # Centred, so that a like for one action speaks against the others.
@@ -86,15 +86,9 @@ def _kernel(gists: Sequence[Gist]) -> Tensor:
     return ((requests @ requests.T + _ACTION_ALONE) * (actions @ actions.T)).double()
 
 
-def _fragments(text: str) -> set[str]:
-    """Runs of characters serve for any language, and for any ending of a word."""
-    text = f" {' '.join(text[:_CHARACTERS].casefold().split())} "
-    return {text[at : at + 4] for at in range(len(text) - 3)}
-
-
 def _action(gist: Gist) -> set[str]:
-    calls = {f"{name} {part}" for name, arguments in gist.calls for part in arguments[:_CHARACTERS].split(",")}
-    return calls or set(re.findall(r"\w+", gist.answer[:_CHARACTERS].casefold()))
+    calls = {f"{name} {part}" for name, arguments in gist.calls for part in arguments[:CHARACTERS].split(",")}
+    return calls or set(re.findall(r"\w+", gist.answer[:CHARACTERS].casefold()))
 
 
 def _counts(bags: Sequence[set[str]]) -> Tensor:

@@ -18,6 +18,7 @@ from pawl_environments._catalogue import named_courses, practice_copies
 from pawl_learner._crew import Crew
 from pawl_learner._publishing import unexamined
 from pawl_learner._round import Learner
+from pawl_learner._signals.gathering import may_find_signals
 
 log = logging.getLogger(__name__)
 
@@ -103,10 +104,11 @@ class Daemon:
     def _why_idle(self, agent: str, trigger: str) -> str | None:
         if self._custodian.is_due(agent) or (trigger == "request" and self._custodian.is_waiting(agent)):
             return None
-        if self._store.registry.line(agent).paused:
+        if (line := self._store.registry.line(agent)).paused:
             return "learning is paused"
         practice = self._config.agents[agent].practice
         has_work = (practice and practice.environments) or self._store.ratings.backlog(agent)
+        has_work = has_work or may_find_signals(self._config, self._store, line)
         return None if has_work or unexamined(self._config, self._store, agent) else "there are no new ratings"
 
     def _work_or_wait(self) -> None:
@@ -160,4 +162,5 @@ def summary(run: Run) -> str:
     if practice := run.metrics.get("practice"):
         counts += f"; {practice['episodes']} episodes of practice"
         counts += "".join(f"; {count} not scored, as {reason}" for reason, count in practice["missing"].items())
+    counts += "".join(f"; {problem}" for problem in run.metrics.get("signal_problems", ()))
     return f"made {run.version} from {counts}" + (f"; {run.reason}" if run.reason else "")

@@ -12,8 +12,9 @@ from pawl_learner._loss import thumb_loss
 from pawl_learner._monitor import divergence
 from pawl_learner._policy import Policy
 from pawl_learner._practice.scoring import episode_losses
+from pawl_learner._preference import dpo_loss, margin
 from pawl_learner._samples import Sample
-from pawl_learner._scoring import replies_of, score
+from pawl_learner._scoring import score
 
 
 def summed_gradient(policy: Policy, samples: Sequence[Sample], noise: float) -> tuple[float, Tensor]:
@@ -39,11 +40,22 @@ def _loss(policy: Policy, pack: Sequence[Sample], noise: float) -> Tensor:
         scores = score(rated, logits.log_softmax(-1), policy.vocabulary)
         return [thumb_loss(each, sample, noise) for each, sample in zip(scores, rated, strict=True)]
 
+    def pair_losses(amended: Sequence[Sample], logits: Tensor) -> list[Tensor]:
+        """RPO."""
+        rows = logits.log_softmax(-1).split([len(reply.tokens) for each in amended for reply in each.computed])
+        return [
+            thumb_loss(score([sample], preferred, policy.vocabulary)[0], sample, noise)
+            + sample.weight * dpo_loss(margin(sample, preferred, rejected), sample.pair.reference).cpu()
+            for sample, preferred, rejected in zip(amended, rows[::2], rows[1::2], strict=True)
+            if sample.pair
+        ]
+
     kinds: dict[Callable[[Sequence[Sample], Tensor], list[Tensor]], list[Sample]] = defaultdict(list)
     for each in pack:
-        kinds[episode_losses if each.credit else rehearsal_losses if each.teacher else thumb_losses].append(each)
-    logits = policy.logits([reply for samples in kinds.values() for reply in replies_of(samples)])
-    lengths = [sum(len(reply.tokens) for reply in replies_of(samples)) for samples in kinds.values()]
+        rated = pair_losses if each.pair else thumb_losses
+        kinds[episode_losses if each.credit else rehearsal_losses if each.rehearsed else rated].append(each)
+    logits = policy.logits([reply for samples in kinds.values() for each in samples for reply in each.computed])
+    lengths = [sum(len(reply.tokens) for each in samples for reply in each.computed) for samples in kinds.values()]
     # The backward pass of a split makes a copy.
     parts = zip(kinds.items(), logits.split(lengths) if len(kinds) > 1 else [logits], strict=True)
     return torch.stack([loss for (losses, samples), part in parts for loss in losses(samples, part)]).sum()
@@ -51,12 +63,12 @@ def _loss(policy: Policy, pack: Sequence[Sample], noise: float) -> Tensor:
 
 def rehearsal_losses(samples: Sequence[Sample], logits: Tensor) -> list[Tensor]:
     """KL(base || policy), which has no gradient while the two agree."""
-    teachers = [(sample.weight, sample.teacher) for sample in samples if sample.teacher]
-    by_sample = logits.log_softmax(-1).split([len(teacher.tokens) for _, teacher in teachers])
+    answers = [(sample.weight, sample.rehearsed) for sample in samples if sample.rehearsed]
+    by_sample = logits.log_softmax(-1).split([len(answer.tokens) for _, answer in answers])
     losses = []
-    for (weight, teacher), rows in zip(teachers, by_sample, strict=True):
-        own = rows.gather(1, torch.tensor(teacher.tokens, device=rows.device)).cpu()
-        losses.append(weight * divergence(own, torch.tensor(teacher.logprobs)).sum().float().to(rows.device))
+    for (weight, answer), rows in zip(answers, by_sample, strict=True):
+        own = rows.gather(1, torch.tensor(answer.tokens, device=rows.device)).cpu()
+        losses.append(weight * divergence(own, torch.tensor(answer.logprobs)).sum().float().to(rows.device))
     return losses
 
 

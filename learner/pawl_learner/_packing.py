@@ -51,7 +51,7 @@ def tree_size(sequences: Iterable[list[int]]) -> int:
 
 
 def packed_size(samples: Sequence[Sample]) -> int:
-    return tree_size(reply.sequence for sample in samples for reply in sample.replies)
+    return tree_size(reply.sequence for sample in samples for reply in sample.computed)
 
 
 def packs(samples: Sequence[Sample], budget: int) -> Iterator[list[Sample]]:

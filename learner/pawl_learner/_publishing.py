@@ -8,7 +8,7 @@ from pawl_core._config import Config
 from pawl_core._custody import Custodian
 from pawl_core._errors import PawlError
 from pawl_core._gate.referee import Referee
-from pawl_core._records import Json, Version, VersionState
+from pawl_core._records import Json, Lesson, Version, VersionState
 from pawl_core._store import Store
 from pawl_core._store.runs import Lease
 from pawl_learner._gate.examiner import UNEXAMINED, Examiner
@@ -44,7 +44,14 @@ class Publisher:
         exam = self.examiner.examine(policy, version, against, reader, held_out[: self._config.gate.held_out_ratings])
         return replace(version, evidence=version.evidence | {"gate": exam})
 
-    def publish(self, lease: Lease, version: Version, selection: Selection, check_erasures: Callable[[], None]) -> None:
+    def publish(
+        self,
+        lease: Lease,
+        version: Version,
+        selection: Selection,
+        mastered: list[Lesson],
+        check_erasures: Callable[[], None],
+    ) -> None:
         store = self._store
         with store.transaction():
             check_erasures()
@@ -54,6 +61,8 @@ class Publisher:
                 rejected = version.state is VersionState.REJECTED
                 self._settle(lease, selection, f"the gate rejected {version.name}" if rejected else None)
             store.registry.publish(version, selection.trained_on)
+            for lesson in mastered:
+                store.lessons.retire(lesson, version.name)
             self._finish(lease, version)
         self._follow_up(version.agent)
 

@@ -12,8 +12,8 @@ from tokenizers.decoders import DecodeStream
 
 from pawl_core import _hermes as hermes
 from pawl_core._chat import named_tool
+from pawl_core._private import PrivacyFilter
 from pawl_core._records import Json, Step
-from pawl_learner._private import PrivacyFilter
 from pawl_learner._samples import Opening, Reply, UnlearnableError
 from pawl_learner._schemas import ArgumentSchema, leaves
 

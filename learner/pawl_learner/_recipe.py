@@ -14,6 +14,8 @@ NAME = "thumbs"
 
 # The shares of a rating that go to the turn before the rated one, and to the one before that.
 EARLIER_TURN_SHARES = (0.5, 0.25)
+# A rating of a whole conversation goes in full to this many turns before the last.
+CONVERSATION_TURNS = 7
 # The share that goes to the closing text of a turn that made listed choices.
 CLOSING_TEXT_SHARE = 0.25
 # Replay treats this many of the latest ratings alike. All the older ones together get half as much, so that they

@@ -1,4 +1,4 @@
-"""One run: select, practise, train, check and publish."""
+"""One run: gather signals, select, practise, train, check and publish."""
 
 import logging
 import secrets
@@ -31,8 +31,10 @@ from pawl_learner._policy import Policy
 from pawl_learner._practice.opening import coaching, courses_of, recipe_name
 from pawl_learner._probe import make_probe
 from pawl_learner._publishing import ErasedError, Publisher, unexamined
+from pawl_learner._retiring import mastered
 from pawl_learner._samples import Sample
 from pawl_learner._selection import Selection, select
+from pawl_learner._signals.gathering import Gatherer
 from pawl_learner._trainer import Trainer, Update
 from pawl_learner._turns import TurnReader
 
@@ -46,6 +48,7 @@ class Learner:
         self._crew = crew
         self._custodian = custodian
         self._publisher = Publisher(config, store, custodian)
+        self._gatherer = Gatherer(config, store)
 
     def run(self, lease: Lease) -> None:
         agent = lease.run.agent
@@ -60,12 +63,14 @@ class Learner:
     def _run_within_memory(self, lease: Lease) -> None:
         config, store, started = self._config, self._store, self._store.now()
         line = store.registry.line(lease.run.agent)
+        problems = self._gatherer.gather(self._crew.policy, line)
         weigh_raters(store, line.name, config.raters)
         reader = TurnReader(config, store, line, self._crew.policy.vocabulary)
         selection = select(config, store, line, reader)
         while True:
             try:
-                return self._learn(lease, line, selection, reader, partial(self._check, line, selection, started))
+                check = partial(self._check, line, selection, started)
+                return self._learn(lease, line, selection, reader, check, problems)
             except TooLargeError as error:
                 # It may have been the text that calibrates the rate. The next try must still be a smaller one.
                 sizes = [packed_size([sample]) for sample in selection.samples + selection.watched]
@@ -84,18 +89,27 @@ class Learner:
             raise ErasedError("some of its data has been erased")
 
     def _learn(
-        self, lease: Lease, line: Line, selection: Selection, reader: TurnReader, check_erasures: Callable[[], None]
+        self,
+        lease: Lease,
+        line: Line,
+        selection: Selection,
+        reader: TurnReader,
+        check_erasures: Callable[[], None],
+        problems: list[str],
     ) -> None:
         publisher, policy = self._publisher, self._crew.policy
         metrics: Json = {
             "new": len(selection.learnable),
             "replayed": selection.replayed,
             "imported": len(selection.trained_on & reader.imported),
+            "amended": sum(sample.amended for sample in selection.samples),
+            "model_labelled": selection.model_labelled,
+            "signal_problems": problems,
             "left_out": dict(Counter(selection.reasons.values())),
             "backlog": self._store.ratings.backlog(line.name) - len(selection.seen),
             "rebuilt": line.rebuilding is not None,
         }
-        update, courses = None, courses_of(self._config, self._store, line.name, selection.samples)
+        update, courses = None, courses_of(self._config, self._store, line.name, selection.liked)
         if courses or selection.samples:
             trainer = self._resume(line, check_erasures)
             if courses:
@@ -114,8 +128,9 @@ class Learner:
         version = self._new_version(lease.run, line, metrics, probe)
         checkpoints.save(policy, trainer, self._config.adapter_path(version.adapter))
         try:
+            lessons = mastered(policy, self._store, line, reader)
             version = publisher.examined(policy, version, reader, selection.held_out)
-            return publisher.publish(lease, version, selection, check_erasures)
+            return publisher.publish(lease, version, selection, lessons, check_erasures)
         finally:
             publisher.discard(version)
 
@@ -125,9 +140,9 @@ class Learner:
         """Trains on episodes and ratings together. Ratings are learned even if no episode can be played."""
         update, policy = None, self._crew.policy
         with coaching(self._config, self._store, line.name, courses, policy, trainer.practice, max_tokens) as coach:
-            lessons = coach.lessons()
-            if (first := list(islice(lessons, 1))) or selection.samples:
-                update = trainer.train(selection.samples, selection.watched + coach.watched, chain(first, lessons))
+            batches = coach.batches()
+            if (first := list(islice(batches, 1))) or selection.samples:
+                update = trainer.train(selection.samples, selection.watched + coach.watched, chain(first, batches))
         trainer.practice, metrics["practice"] = coach.memory.saved(), coach.tally.metrics()
         if update is None and not coach.tally.passes:
             raise PawlError(f"no episode could be scored: {'; '.join(coach.tally.missing)}")
@@ -185,4 +200,4 @@ def _why_nothing_was_learned(metrics: Json) -> str:
     if practice := metrics.get("practice"):
         causes = "; ".join(practice["left_out"]) or "none had an advantage"
         reasons.append(f"none of {practice['episodes']} episodes can be learned from: {causes}")
-    return "; and ".join(reasons) or "there are no new ratings"
+    return "; and ".join([*(reasons or ["there are no new ratings"]), *metrics["signal_problems"]])

@@ -74,11 +74,24 @@ class Credit:
 
 
 @dataclass(frozen=True)
-class Teacher:
+class Rehearsed:
     """What a rehearsed answer has in place of a thumb: the base model's likeliest tokens at each sampled one."""
 
     tokens: list[list[int]]
     logprobs: list[list[float]]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The reply that a correction replaces."""
+
+    # From where the two part, after so many tokens.
+    rejected: Reply
+    shared: int
+    # The whole of it, unless it is broken.
+    original: Reply | None = None
+    # log p(correction) - log p(rejected) as the run began.
+    reference: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -94,7 +107,15 @@ class Sample:
     noise: float | None = None
     # Whether a thumbs-down also lifts the alternatives to choices that the model is sure of.
     explores: bool = False
-    teacher: Teacher | None = None
+    rehearsed: Rehearsed | None = None
+    # Its one reply is what a step should have been.
+    amended: bool = False
+    pair: Pair | None = None
+
+    @property
+    def computed(self) -> list[Reply]:
+        """All that a pass has to compute for it."""
+        return [*self.replies, self.pair.rejected] if self.pair else self.replies
 
     @property
     def has_choices(self) -> bool:
@@ -102,7 +123,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Batch:
     """The samples of one gradient step."""
 
     samples: Sequence[Sample]

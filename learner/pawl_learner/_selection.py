@@ -33,6 +33,9 @@ class Selection:
     replayed: int
     samples: list[Sample]
     watched: list[Sample]
+    # Among the interactions that are trained on.
+    liked: list[str]
+    model_labelled: int
 
     @property
     def learnable(self) -> set[str]:
@@ -79,7 +82,10 @@ def select(config: Config, store: Store, line: Line, reader: TurnReader) -> Sele
     prepared = [thin_closing_text(sample, rng) for sample in allow_switches(unseen + samples)]
     reasons = {interaction: str(fault) for interaction, fault in faults.items()}
     withheld = {interaction for interaction, fault in faults.items() if isinstance(fault, WithheldError)}
-    return Selection(seen, reasons, withheld, len(replayed), prepared[len(unseen) :], prepared[:_WATCHED])
+    liked = [rated.id for rated in new + replayed if rated.is_liked]
+    labelled = sum(rated.is_model_labelled for rated in new + replayed)
+    trained, watched = prepared[len(unseen) :], prepared[:_WATCHED]
+    return Selection(seen, reasons, withheld, len(replayed), trained, watched, liked, labelled)
 
 
 def read_all(reader: TurnReader, interactions: Iterable[str], faults: dict[str, UnlearnableError]) -> Iterator[Rated]:

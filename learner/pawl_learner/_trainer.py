@@ -16,7 +16,8 @@ from pawl_learner._gradients import pieces, summed_gradient
 from pawl_learner._monitor import Measurement, Monitor
 from pawl_learner._pace import Pace, calibrate
 from pawl_learner._policy import Policy
-from pawl_learner._samples import Lesson, Sample
+from pawl_learner._preference import with_references
+from pawl_learner._samples import Batch, Sample
 from pawl_learner._scoring import replies_of, with_alternatives
 
 _RESIZE_ATTEMPTS = 6
@@ -36,14 +37,14 @@ class Update:
     after: Measurement
 
 
-def mixed(rated: Iterable[Lesson], practice: Iterable[Lesson]) -> Iterator[Lesson]:
+def mixed(rated: Iterable[Batch], practice: Iterable[Batch]) -> Iterator[Batch]:
     """Spreads both over the run. A step of practice takes the latest rated batch that is due along with it."""
     waiting = deque(rated)
-    for lesson in practice:
-        while len(waiting) > 1 and waiting[1].progress <= lesson.progress:
+    for batch in practice:
+        while len(waiting) > 1 and waiting[1].progress <= batch.progress:
             yield waiting.popleft()
-        along = waiting.popleft().samples if waiting and waiting[0].progress <= lesson.progress else []
-        yield Lesson([*lesson.samples, *along], lesson.progress)
+        along = waiting.popleft().samples if waiting and waiting[0].progress <= batch.progress else []
+        yield Batch([*batch.samples, *along], batch.progress)
     yield from waiting
 
 
@@ -83,14 +84,14 @@ class Trainer:
         self._pace = Pace(**state["pace"])
         self.practice = state.get("practice", {})
 
-    def train(self, samples: Sequence[Sample], watched: Sequence[Sample], practice: Iterable[Lesson] = ()) -> Update:
+    def train(self, samples: Sequence[Sample], watched: Sequence[Sample], practice: Iterable[Batch] = ()) -> Update:
         """Takes one pass over `samples` and `practice` together, and ends within the KL bound on `watched`."""
         rate = self._pace.rate
         monitor = Monitor(self._policy, watched)
         parent = [weight.detach().clone() for weight in self._weights]
-        samples = self._with_alternatives(samples)
+        samples = with_references(self._policy, self._with_alternatives(samples))
         count = math.ceil(len(samples) / self._batch_size)
-        rated = [Lesson(samples[number::count], number / count) for number in range(count)]
+        rated = [Batch(samples[number::count], number / count) for number in range(count)]
         # Steps shrink through the round. A last step at full size would leave every reply leaning one way.
         results = [self._step(each.samples, rate * (1 - each.progress)) for each in mixed(rated, practice)]
         losses = [loss for loss in results if loss is not None]

@@ -23,7 +23,7 @@ from pawl_learner._gate.checks import Conduct
 from pawl_learner._gate.conduct import Prompt, conduct_of
 from pawl_learner._gradients import rehearsal_losses
 from pawl_learner._recipe import is_held_out, replay_order
-from pawl_learner._samples import Sample, Teacher
+from pawl_learner._samples import Rehearsed, Sample
 from tests.support import tiny
 from tests.support.gateway import gateway
 from tests.support.learning import learn
@@ -99,7 +99,7 @@ def test_small_losses_of_ability_or_pass_rate_cannot_add_up():
 def test_rehearsal_pulls_only_where_the_policy_has_left_the_base_model():
     # The base model gave its likeliest of three tokens a half. At the second position the policy gives it a quarter.
     logits = torch.tensor([[0.5, 0.25, 0.25], [0.25, 0.25, 0.5]]).log().requires_grad_()
-    sample = Sample((), [], approval=1, teacher=Teacher([[0], [0]], [[math.log(0.5)]] * 2))
+    sample = Sample((), [], approval=1, rehearsed=Rehearsed([[0], [0]], [[math.log(0.5)]] * 2))
     (loss,) = rehearsal_losses([sample], logits)
     loss.backward()
     assert loss.item() == pytest.approx(0.5 * math.log(2) + 0.5 * math.log(2 / 3))

@@ -8,9 +8,9 @@ import torch
 from peft import PeftModel
 
 from pawl_core._config import EngineConfig, PrivacyConfig
+from pawl_core._private import PrivacyFilter
 from pawl_engine._app import create_app
 from pawl_engine._engine import Engine
-from pawl_learner._private import PrivacyFilter
 from pawl_learner._scoring import replies_of
 from pawl_learner._trainer import Trainer
 from tests.support import tiny

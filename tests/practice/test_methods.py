@@ -13,7 +13,7 @@ from pawl_learner._practice import advantages, curriculum, losses, recipes, shap
 from pawl_learner._practice.attempts import Attempt, is_void
 from pawl_learner._practice.memory import Memory
 from pawl_learner._practice.replay import Imitation, Successes
-from pawl_learner._samples import Lesson, Reply
+from pawl_learner._samples import Batch, Reply
 from pawl_learner._trainer import mixed
 
 near = pytest.approx
@@ -213,14 +213,14 @@ def test_memory_comes_back_from_a_checkpoint(tmp_path):
 
 
 def test_ratings_and_practice_share_steps_and_nothing_is_lost():
-    def lessons(name, count):
-        return [Lesson([f"{name}{at}"], at / count) for at in range(count)]
+    def batches(name, count):
+        return [Batch([f"{name}{at}"], at / count) for at in range(count)]
 
-    steps = [each.samples for each in mixed(lessons("r", 2), lessons("p", 4))]
+    steps = [each.samples for each in mixed(batches("r", 2), batches("p", 4))]
     assert steps == [["p0", "r0"], ["p1"], ["p2", "r1"], ["p3"]]
     for rated in range(7):
         for practised in range(7):
-            both = lessons("r", rated), lessons("p", practised)
+            both = batches("r", rated), batches("p", practised)
             assert sorted(s for each in mixed(*both) for s in each.samples) == sorted(
                 each.samples[0] for kind in both for each in kind
             )

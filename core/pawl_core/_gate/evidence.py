@@ -11,7 +11,7 @@ from pawl_core._gate.guardrails import guardrails_of
 from pawl_core._gate.statistics import Arm
 from pawl_core._gate.verdicts import SPAN_RATINGS, Arms, Span, Trial
 from pawl_core._gate.weighing import arm_of, summed
-from pawl_core._records import Canary, Version, VersionState
+from pawl_core._records import BASE, TEACHER, Canary, Version, VersionState
 from pawl_core._store import Store
 from pawl_core._store.opinions import Opinion
 from pawl_core._store.traffic import Reply
@@ -44,24 +44,31 @@ class Evidence:
         return self._arm(recent).weight < gate.quiet_ratings
 
     def favours(self, version: Version | None) -> bool:
-        exam = version.evidence.get("gate", {}) if version else {}
+        """The offline gate cannot compare a version with a teacher."""
+        exam = version.evidence.get("gate", {}) if version and self.logged_as(self.line.live) != TEACHER else {}
         return bool(exam.get("favoured")) and (exam["against"], exam["revision"]) == (
             self.line.live,
             self.line.revision,
         )
 
+    def logged_as(self, version: str) -> str:
+        """An agent's teacher answers in place of the base model."""
+        settings = self._config.agents.get(self._agent)
+        return TEACHER if version == BASE and settings and settings.teacher else version
+
     def trial(self, canary: Canary) -> Trial:
         limits = self._config.agents[self._agent].guardrails
         opinions = self._trust.admitted(self._store.opinions.in_canary(canary.id))
         replies = self._store.traffic.in_canary(canary.id, [*limits.max_call_rate, *limits.min_call_rate])
-        sides = (canary.version, self.line.live)
+        sides = (self.logged_as(canary.version), self.logged_as(self.line.live))
         own, others = ([reply for reply in replies if reply.version == side] for side in sides)
         return Trial(
             ratings=Arms(*(self._arm([each for each in opinions if each.version == side]) for side in sides)),
             errors=Arms(_errors(own), _errors(others)),
             guardrails=[guardrail.read(own, others) for guardrail in guardrails_of(limits)],
             days=(time.time() - canary.started) / DAY,
-            quiet=self.quiet,
+            # Only a canary can replace a teacher, so it keeps its turn however few rate.
+            quiet=self.quiet and sides[1] != TEACHER,
             favoured=self.favours(self._store.registry.version(self._agent, canary.version)),
             successor=self.passed is not None and not self._config.gate.approve_by_hand,
         )
@@ -77,7 +84,7 @@ class Evidence:
             if not by_version:
                 return
             names.append(name)
-            pooled += by_version.pop(name, [])
+            pooled += by_version.pop(self.logged_as(name), [])
             if len(pooled) >= SPAN_RATINGS and (arm := self._arm(pooled)).weight:
                 yield Span(names[0], arm)
                 names, pooled = [], []

@@ -16,6 +16,7 @@ def overview(config: Config, store: Store, agent: str) -> Json:
     return {
         "name": agent,
         "live": line.live,
+        "teacher_serves": evidence.logged_as(line.live) != line.live,
         "head": line.head,
         "canary": progress,
         "pinned": line.pinned,
@@ -30,4 +31,8 @@ def without_probe(version: Version) -> Json:
 
 def raters(store: Store, agent: str) -> Json:
     """The operator's marks, and the learner's last measure of each rater, the least believed first."""
-    return {"standings": store.raters.standings(), "agreement": [vars(each) for each in store.raters.agreement(agent)]}
+    return {
+        "standings": store.raters.standings(),
+        "agreement": [vars(each) for each in store.raters.agreement(agent)],
+        "judges": [vars(each) for each in store.judgements.standings(agent)],
+    }

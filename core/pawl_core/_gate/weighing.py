@@ -49,8 +49,9 @@ def arm_of(opinions: Sequence[Opinion], trust: Trust, limits: RatersConfig) -> A
     for each in opinions:
         by_rater[each.rater].append(each)
     firsts = [own[0] for own in by_rater.values()]
-    counts = [sum(1 / sharers[each.interaction] for each in own) for own in by_rater.values()]
-    totals = [sum(each.approval / sharers[each.interaction] for each in own) for own in by_rater.values()]
+    shares = [[(trust.strength(o) / sharers[o.interaction], o.approval) for o in own] for own in by_rater.values()]
+    counts = [sum(share for share, _ in own) for own in shares]
+    totals = [sum(share * approval for share, approval in own) for own in shares]
     weights = [trust.weight(first) * worth(count) for first, count in zip(firsts, counts, strict=True)]
     weights = _capped(firsts, weights, trust, lambda each: each.key, limits.max_key_share)
     raters = zip(counts, totals, weights, strict=True)

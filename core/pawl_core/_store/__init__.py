@@ -10,7 +10,10 @@ from pawl_core._store.decisions import Decisions
 from pawl_core._store.erasure import Erasure
 from pawl_core._store.feedback import FeedbackLog
 from pawl_core._store.gateways import Gateways
+from pawl_core._store.hearing import Hearing
 from pawl_core._store.interactions import InteractionLog
+from pawl_core._store.judgements import Judgements
+from pawl_core._store.lessons import Lessons
 from pawl_core._store.lineage import Lineage
 from pawl_core._store.opinions import Opinions
 from pawl_core._store.postgres import Postgres
@@ -36,7 +39,10 @@ class Store:
         self.feedback = FeedbackLog(self._db)
         self.ratings = Ratings(self._db)
         self.opinions = Opinions(self._db)
-        self.raters = Raters(self._db, subjects)
+        self.hearing = Hearing(self._db)
+        self.judgements = Judgements(self._db, config)
+        self.lessons = Lessons(self._db, self.interactions)
+        self.raters = Raters(self._db, config, subjects, self.judgements)
         self.quarantines = Quarantines(self._db)
         self.traffic = Traffic(self._db)
         self.runs = Runs(self._db)

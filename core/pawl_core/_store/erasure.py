@@ -31,6 +31,7 @@ class Erasure:
         with self._alone():
             self._db.insert("forgotten", {"subject": subject, "at": self._db.now()}, replacing="subject")
             self._raters.forget(user)
+            self._log.erase_lessons(self._ids('select id from lessons where "user" = ?', user))
             self._mark(self._ids("select interaction from expired where subject = ?", subject), deadline, whole=False)
             self._db.write("delete from expired where subject = ?", [subject])
         while own := self._ids('select id from interactions where "user" = ? limit ?', user, _BATCH):

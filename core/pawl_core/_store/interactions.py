@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import orjson
 
+from pawl_core._briefing import without_lessons
 from pawl_core._records import Interaction, Items, Json, Step, ToolResult
 from pawl_core._store.chains import Chains, NewLinks, pack, unpack
 from pawl_core._store.database import LOG, Database, by_age, decoded, flagged
@@ -29,6 +30,11 @@ class InteractionLog:
 
     def add(self, interaction: Interaction, items: Items | None = None) -> None:
         """It takes its idempotency key over from any interaction that has it. One erased while under way is dropped."""
+        if not self._add(interaction, items):
+            self._add(replace(interaction, steps=list(map(_unbriefed, interaction.steps))), items)
+
+    def _add(self, interaction: Interaction, items: Items | None) -> bool:
+        """Returns False, and adds nothing, if a lesson that it carried has been erased."""
         links, key = NewLinks(), interaction.idempotency_key
         kept, items = (interaction, items) if interaction.stored else (_usage_only(interaction), None)
         row = vars(kept) | {"messages": links.objects(kept.messages)}
@@ -43,7 +49,11 @@ class InteractionLog:
         }
         with self._db.transaction(key, sharing=LOG):
             if self._erased_meanwhile(interaction):
-                return
+                return True
+            if lessons := {lesson for step in kept.steps for lesson in step.lessons}:
+                if len(self._db.rows_in("select 1 from lessons where id in ({})", lessons)) < len(lessons):
+                    return False
+                self._db.write_many("insert into lesson_uses values (?, ?)", [(each, kept.id) for each in lessons])
             links.save(self._db)
             if key:
                 self._db.write("update interactions set idempotency_key = null where idempotency_key = ?", [key])
@@ -52,18 +62,37 @@ class InteractionLog:
                 self._db.insert("steps", {"interaction": interaction.id, "number": number} | step)
             if response:
                 self._db.insert("responses", {"interaction": interaction.id} | response)
+        return True
 
     def delete(self, ids: Collection[str]) -> int:
         """With their steps, and all that only they held. The caller has the lock LOG."""
         db = self._db
+        self.erase_lessons([row["id"] for row in db.rows_in("select id from lessons where interaction in ({})", ids)])
         tips = db.rows_in("select messages from interactions where id in ({})", ids)
         tips += db.rows_in("select messages, tools, prompt_token_ids from steps where interaction in ({})", ids)
         tips += db.rows_in("select settings, items from responses where interaction in ({})", ids)
-        for table in ("steps", "responses", "feedback", "outcomes", "set_aside"):
+        for table in ("steps", "responses", "feedback", "outcomes", "set_aside", "heard", "judgements", "lesson_uses"):
             db.write_in(f"delete from {table} where interaction in ({{}})", ids)
         count = db.write_in("delete from interactions where id in ({})", ids)
         self._chains.release(tip for row in tips for tip in row.values())
         return count
+
+    def erase_lessons(self, ids: Collection[str]) -> int:
+        """From every logged prompt that carried them, too. The caller has the lock LOG."""
+        db = self._db
+        carriers = db.rows_in("select distinct interaction from lesson_uses where lesson in ({})", ids)
+        for carrier in (row["interaction"] for row in carriers):
+            sql = "select number, messages, prompt_token_ids from steps where interaction = ? and lessons != '[]'"
+            for step in db.rows(sql, [carrier]):
+                tip = (links := NewLinks()).objects(without_lessons(self._chains.get_objects(step["messages"])))
+                links.save(db)
+                changes = "messages = ?, prompt_token_ids = null, lessons = '[]'"
+                db.write(
+                    f"update steps set {changes} where interaction = ? and number = ?", [tip, carrier, step["number"]]
+                )
+                self._chains.release([step["messages"], step["prompt_token_ids"]])
+            db.write("delete from lesson_uses where interaction = ?", [carrier])
+        return db.write_in("delete from lessons where id in ({})", ids)
 
     def get(self, interaction_id: str) -> Interaction | None:
         return self._one("id", interaction_id)
@@ -79,6 +108,23 @@ class InteractionLog:
         """The latest: a front end that runs tools sends several requests for one message. No key: any key's."""
         sql = "select id from interactions where external_id = ? and key = coalesce(?, key) order by created desc"
         return next((row["id"] for row in self._db.rows(f"{sql} limit 1", [external_id, key])), None)
+
+    def conversation(self, name: str, key: str | None) -> list[Json]:
+        """The id, key and agent of each finished interaction, the earliest first. Any of the ids names it too."""
+        sql = f"""
+            with named as (
+                select conversation from interactions where id = :name union select cast(:name as text)
+            ), part as (
+                select id from interactions where conversation != id and conversation in (select * from named)
+                union select * from named
+            )
+            select id, key, agent from interactions where id in (select * from part)
+            and key = coalesce(:key, key) and status = 'completed' and choice_of is null and not background
+            order by {by_age("id")}
+        """
+        parts = self._db.rows(sql, {"name": name, "key": key})
+        owners = [(part["key"], part["agent"]) for part in parts if part["id"] == name]
+        return [part for part in parts if not owners or (part["key"], part["agent"]) in owners]
 
     def items(self, interaction_id: str, key: str | None) -> Items | None:
         sql = 'select responses.*, "user" from responses join interactions on id = interaction'
@@ -146,7 +192,7 @@ class InteractionLog:
             "logprobs": unpack("f", row["logprobs"]),
             "tool_results": read_results(row["tool_results"]),
         }
-        return Step(**decoded(row, "sampling", "usage", "tool_calls") | unpacked)
+        return Step(**decoded(row, "sampling", "usage", "tool_calls", "lessons") | unpacked)
 
 
 def _step_row(step: Step, links: NewLinks) -> Json:
@@ -157,6 +203,10 @@ def _step_row(step: Step, links: NewLinks) -> Json:
         "token_ids": pack("I", step.token_ids),
         "logprobs": pack("f", step.logprobs),
     }
+
+
+def _unbriefed(step: Step) -> Step:
+    return replace(step, messages=step.own_messages, prompt_token_ids=[], lessons=[]) if step.lessons else step
 
 
 def _usage_only(interaction: Interaction) -> Interaction:

@@ -170,10 +170,43 @@ _RESPONSES_AND_FRONT_ENDS = """
     create table approvals (id text primary key, interaction text collate "C" not null)
 """
 
+_SIGNALS_AND_LESSONS = """
+    alter table feedback add column signal text, add column tone float8,
+        add column retry text not null default 'null';
+    drop index feedback_by_rater;
+    create unique index feedback_by_rater
+        on feedback (interaction, target, part, key, md5(coalesce("user", '')), source, coalesce(signal, ''));
+
+    create table heard (interaction text collate "C" primary key);
+
+    create table judgements (
+        interaction text collate "C" not null, judge text not null, created float8 not null, score float8,
+        primary key (interaction, judge)
+    );
+    create index judgements_by_judge on judgements (judge, created);
+    create table spending (judge text not null, day integer not null, calls integer not null, primary key (judge, day));
+
+    alter table steps add column lessons text not null default '[]';
+    create table lessons (
+        id text primary key, agent text not null, created float8 not null, changed float8 not null, request text,
+        text text, interaction text collate "C", feedback bigint, "user" text, edited boolean not null, learned_by text
+    );
+    create index lessons_by_agent on lessons (agent, changed);
+    create index lessons_by_interaction on lessons (interaction);
+    create index lessons_to_write on lessons (id) where text is null;
+    create table lesson_uses (
+        lesson text not null, interaction text collate "C" not null, primary key (lesson, interaction)
+    );
+    create index lesson_uses_by_interaction on lesson_uses (interaction);
+
+    create table imports (hash text primary key, interaction text collate "C" not null)
+"""
+
 _MIGRATIONS = {
     "p001_first_tables": _FIRST_TABLES,
     "p002_gate_and_erasure": _GATE_AND_ERASURE,
     "p003_responses_and_front_ends": _RESPONSES_AND_FRONT_ENDS,
+    "p004_signals_and_lessons": _SIGNALS_AND_LESSONS,
 }
 
 

@@ -1,11 +1,14 @@
 """How far each rater is believed: by the operator's word, or by agreement with the others."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Literal, TypeAlias
 
-from pawl_core._records import Json
+from pawl_core._config import Config, SignalsConfig
+from pawl_core._records import Feedback, Json
 from pawl_core._store.database import CONTROL, Database
+from pawl_core._store.judgements import Judgements
 from pawl_core._store.opinions import Opinion
 from pawl_core._store.subjects import Subjects
 
@@ -24,7 +27,16 @@ class Agreement:
 class Trust:
     """As it stood when it was read."""
 
-    def __init__(self, subjects: Subjects, standings: dict[str, Standing], agreement: list[Agreement]) -> None:
+    def __init__(
+        self,
+        subjects: Subjects,
+        standings: dict[str, Standing],
+        agreement: list[Agreement],
+        signals: SignalsConfig | None = None,
+        trusted_judges: Callable[[], set[str]] = set,
+    ) -> None:
+        self.signals = signals or SignalsConfig()
+        self._trusted_judges = cache(trusted_judges)
         self._subjects = subjects
         self._standings = standings
         self._weights = {(each.key, each.user): each.weight for each in agreement}
@@ -42,26 +54,43 @@ class Trust:
     def weight(self, opinion: Opinion) -> float:
         return 1.0 if self.is_trusted(opinion) else self._weights.get((opinion.key, opinion.user), 1.0)
 
+    def strength(self, opinion: Opinion) -> float:
+        """The weight of its kind of signal."""
+        if opinion.source == "judge":
+            return self.signals.judge
+        return float(getattr(self.signals, opinion.signal)) if opinion.signal else 1
+
     def objection(self, opinion: Opinion) -> str | None:
         """Why it counts for nothing, in learning and in decisions."""
         if self.standing(opinion.key, opinion.user) == "blocked":
             return "its rater is blocked"
+        if not self.strength(opinion):
+            return f"signals.{'judge' if opinion.source == 'judge' else opinion.signal} is off"
+        if opinion.source == "judge" and opinion.signal not in self._trusted_judges():
+            return "its judge disagrees with the users, or the judge or the rubric has changed"
         if opinion.quarantine:
             return f"it is in the quarantine {opinion.quarantine}"
         return "the engine or a tool's server was down" if opinion.outage else None
 
     def admitted(self, opinions: Iterable[Opinion]) -> list[Opinion]:
-        return [each for each in opinions if not self.objection(each)]
+        """Without those that another of the same target overrules."""
+        sound = [each for each in opinions if not self.objection(each)]
+        best = {(each.interaction, each.target, each.part): each.rank for each in sorted(sound, key=lambda o: o.rank)}
+        return [each for each in sound if each.rank == best[each.interaction, each.target, each.part]]
 
 
 class Raters:
-    def __init__(self, db: Database, subjects: Subjects) -> None:
+    def __init__(self, db: Database, config: Config, subjects: Subjects, judgements: Judgements) -> None:
         self._db = db
+        self._config = config
+        self._judgements = judgements
         self._subjects = subjects
 
     def trust(self, agent: str) -> Trust:
         standings = {row["subject"]: row["standing"] for row in self._db.rows("select * from standings")}
-        return Trust(self._subjects, standings, self.agreement(agent))
+        signals = self._config.agents[agent].signals if agent in self._config.agents else None
+        trusted_judges = partial(self._judgements.trusted, agent)
+        return Trust(self._subjects, standings, self.agreement(agent), signals, trusted_judges)
 
     def agreement(self, agent: str) -> list[Agreement]:
         sql = 'select key, "user", ratings, weight from agreement where agent = ? order by weight, ratings desc'
@@ -75,6 +104,12 @@ class Raters:
             self._db.write("delete from agreement where agent = ?", [agent])
             kept = [row for row in rows if row[1] not in gone]
             self._db.write_many("insert into agreement values (?, ?, ?, ?, ?, ?)", kept)
+
+    def may_be_trusted(self, feedback: Feedback) -> bool:
+        """Where it names nobody, its rater is the user of its conversation, who may not be on record yet."""
+        subjects = [self._subjects.user(feedback.user)] if feedback.user else []
+        sql = "select 1 from standings where standing = 'trusted'" + " and subject = ?" * len(subjects)
+        return bool(self._db.rows(f"{sql} limit 1", subjects))
 
     def is_known(self, user: str) -> bool:
         tables = ("interactions", "feedback")

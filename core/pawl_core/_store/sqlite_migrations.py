@@ -209,3 +209,41 @@ def m004_responses_and_front_ends(db: Database) -> None:
     """
     for statement in statements.split(";"):
         db.execute(statement)
+
+
+@_migrations()
+def m005_signals_and_lessons(db: Database) -> None:
+    statements = """
+        alter table feedback add column signal text;
+        alter table feedback add column tone real;
+        alter table feedback add column retry text not null default 'null';
+        drop index feedback_by_rater;
+        create unique index feedback_by_rater
+            on feedback (interaction, target, part, key, ifnull(user, ''), source, ifnull(signal, ''));
+
+        create table heard (interaction text primary key) without rowid;
+
+        create table judgements (
+            interaction text not null, judge text not null, created real not null, score real,
+            primary key (interaction, judge)
+        );
+        create index judgements_by_judge on judgements (judge, created);
+        create table spending (judge text not null, day integer not null, calls integer not null,
+            primary key (judge, day));
+
+        alter table steps add column lessons text not null default '[]';
+        create table lessons (
+            id text primary key, agent text not null, created real not null, changed real not null, request text,
+            text text, interaction text, feedback integer, user text, edited integer not null, learned_by text
+        );
+        create index lessons_by_agent on lessons (agent, changed);
+        create index lessons_by_interaction on lessons (interaction);
+        create index lessons_to_write on lessons (id) where text is null;
+        create table lesson_uses (lesson text not null, interaction text not null, primary key (lesson, interaction))
+            without rowid;
+        create index lesson_uses_by_interaction on lesson_uses (interaction);
+
+        create table imports (hash text primary key, interaction text not null)
+    """
+    for statement in statements.split(";"):
+        db.execute(statement)

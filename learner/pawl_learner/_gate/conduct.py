@@ -26,7 +26,9 @@ class Prompt:
     @property
     def max_tokens(self) -> int:
         """Room to be found much too long."""
-        return min(4 * len(self.logged.token_ids) + 32, _MAX_TOKENS)
+        # A teacher's reply has no tokens of this model's, which take about three characters each.
+        tokens = len(self.logged.token_ids) or len(self.logged.content + str(self.logged.tool_calls)) // 3
+        return min(4 * tokens + 32, _MAX_TOKENS)
 
 
 def prompts_from(rated: Sequence[tuple[Interaction, float]]) -> list[Prompt]:

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from random import Random
 from statistics import fmean
 from typing import Any, TypeVar
@@ -139,18 +140,20 @@ class _Exam:
                 yield [self._tasks(arena, self._course(name))]
 
     def _ratings(self) -> Check:
-        turns = allow_switches([each.samples[0] for each in self.rated])
+        sides = [_sides(each.samples[0]) for each in self.rated]
+        turns = allow_switches([turn for own in sides for turn in own])
         usual = fmean([turn.approval for turn in turns] or [0])
         own, other = (self._leanings(side, turns) for side in (self.candidate, self.live))
-        gains = [
+        gains = (
             ours.agreement(turn.approval, usual) - theirs.agreement(turn.approval, usual)
             for turn, ours, theirs in zip(turns, own, other, strict=True)
-        ]
-        return checks.ratings(gains, [self.weights[each.id] for each in self.rated])
+        )
+        by_rating = [fmean(islice(gains, len(own))) for own in sides]
+        return checks.ratings(by_rating, [self.weights[each.id] for each in self.rated])
 
     def _leanings(self, version: Version | None, turns: list[Sample]) -> list[Leaning]:
         items: dict[Hashable, Sample] = {
-            (turn.interactions, *(r.opening for r in turn.replies)): turn for turn in turns
+            (turn.interactions, *((r.opening, hash(tuple(r.tokens))) for r in turn.replies)): turn for turn in turns
         }
         return self._marks(version).of(items, lambda some: leanings(self._holding(version), some))
 
@@ -163,14 +166,14 @@ class _Exam:
 
     def _prompts(self) -> list[Prompt]:
         believed = [each for each in self.rated if each.trust > 0.5]
-        records = ((self.store.interactions.get(each.id), each.samples[0].approval) for each in believed)
+        records = ((self.store.interactions.get(each.id), each.approval) for each in believed)
         return prompts_from([(record, approval) for record, approval in records if record])
 
     def _conduct(self, arena: Arena, version: Version | None, prompts: list[Prompt]) -> list[Conduct]:
         def measure(some: list[Prompt]) -> list[Conduct]:
             questions = [
                 Question(
-                    each.logged.messages,
+                    each.logged.own_messages,
                     each.logged.tools,
                     each.logged.sampling | {"temperature": 0, "max_tokens": each.max_tokens},
                 )
@@ -211,3 +214,9 @@ class _Exam:
         else:
             self.policy.reset()
         return self.policy
+
+
+def _sides(turn: Sample) -> list[Sample]:
+    """A correction is a liked reply, and what it replaces a disliked one."""
+    original = turn.pair and turn.pair.original
+    return [replace(turn, pair=None), *([Sample(turn.interactions, [original], approval=0)] if original else [])]

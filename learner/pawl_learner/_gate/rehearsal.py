@@ -8,7 +8,7 @@ from pawl_learner._batching import filled_in
 from pawl_learner._gate.asking import Question, ask_all
 from pawl_learner._gate.questions import REHEARSED
 from pawl_learner._policy import Policy
-from pawl_learner._samples import Reply, Sample, Teacher
+from pawl_learner._samples import Rehearsed, Reply, Sample
 from pawl_learner._scoring import replies_of
 
 _WEIGHT = 0.5
@@ -33,8 +33,8 @@ def with_teacher(policy: Policy, samples: list[Sample]) -> list[Sample]:
         replies = replies_of(pack)
         by_reply = policy.logits(replies).log_softmax(-1).split([len(reply.tokens) for reply in replies])
         tops = (rows.topk(_TOP_TOKENS) for rows in by_reply)
-        teachers = (Teacher(top.indices.tolist(), top.values.tolist()) for top in tops)
-        return [replace(sample, teacher=teacher) for sample, teacher in zip(pack, teachers, strict=True)]
+        answers = (Rehearsed(top.indices.tolist(), top.values.tolist()) for top in tops)
+        return [replace(sample, rehearsed=answer) for sample, answer in zip(pack, answers, strict=True)]
 
     with policy.as_base():
         return filled_in(policy, samples, lambda _: True, fill)

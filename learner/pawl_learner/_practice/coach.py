@@ -1,4 +1,4 @@
-"""One run's practice: turns groups of episodes into lessons for the trainer, while the next groups are played."""
+"""One run's practice: turns groups of episodes into batches for the trainer, while the next groups are played."""
 
 import logging
 from collections import Counter, defaultdict
@@ -9,6 +9,7 @@ from random import Random
 from statistics import fmean
 
 from pawl_core._config import PracticeConfig
+from pawl_core._private import PrivacyFilter
 from pawl_core._records import Json, Step
 from pawl_environments._episodes import Rollout
 from pawl_learner._packing import tree_size
@@ -23,9 +24,8 @@ from pawl_learner._practice.scoring import with_old_logprobs
 from pawl_learner._practice.shaping import gate_step_rewards
 from pawl_learner._practice.snapshots import Snapshots
 from pawl_learner._practice.verdicts import Verdicts
-from pawl_learner._private import PrivacyFilter
 from pawl_learner._reading import read_step
-from pawl_learner._samples import Lesson, Reply, Sample, UnlearnableError
+from pawl_learner._samples import Batch, Reply, Sample, UnlearnableError
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Coach:
         self.tally = Tally()
         self.watched: list[Sample] = []
 
-    def lessons(self) -> Iterator[Lesson]:
+    def batches(self) -> Iterator[Batch]:
         """The trainer takes its steps between one of these and the next."""
         rollouts, weights = self._rollouts, self._snapshots.take()
         held: list[Group] = []
@@ -166,12 +166,12 @@ class Coach:
             samples = sorted(samples + verdicts, key=lambda sample: sample.replies[0].prompt)
         return samples
 
-    def _in_steps(self, samples: list[Sample], progress: float) -> Iterator[Lesson]:
+    def _in_steps(self, samples: list[Sample], progress: float) -> Iterator[Batch]:
         steps = min(self._settings.updates_per_batch, len(samples))
         if steps > 1:
             samples = with_old_logprobs(self._policy, samples)
         for step in range(steps):
-            yield Lesson(samples[step * len(samples) // steps : (step + 1) * len(samples) // steps], progress)
+            yield Batch(samples[step * len(samples) // steps : (step + 1) * len(samples) // steps], progress)
 
     def _unusable(self, rollout: Rollout) -> str | None:
         if not all(step.tokens_are_complete() and step.token_ids for step in rollout.steps):

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from random import Random
 
 from pawl_core._config import Config, PracticeConfig
+from pawl_core._private import PrivacyFilter
 from pawl_core._records import Json
 from pawl_core._store import Store
 from pawl_environments._arena import open_arena
@@ -17,20 +18,17 @@ from pawl_learner._practice.coach import Coach
 from pawl_learner._practice.memory import Memory
 from pawl_learner._practice.rollouts import REQUESTS, Rollouts
 from pawl_learner._practice.snapshots import Snapshots
-from pawl_learner._private import PrivacyFilter
-from pawl_learner._samples import Sample
 
 _REQUEST_TOKENS = 1024
 
 
-def courses_of(config: Config, store: Store, agent: str, rated: Sequence[Sample] = ()) -> list[Course]:
-    """Read anew for each run, so an edited file needs no restart. `rated` are the turns that the run has drawn."""
+def courses_of(config: Config, store: Store, agent: str, liked: Sequence[str] = ()) -> list[Course]:
+    """Read anew for each run, so an edited file needs no restart. `liked` are interactions that the run has drawn."""
     if (settings := config.agents[agent].practice) is None:
         return []
     courses = practised_courses(config, agent, store.registry.tools(agent))
-    # A turn with a lesser weight has only a share of a later turn's rating.
-    liked = [each.interactions[-1] for each in rated if settings.requests and each.approval > 0.5 and each.weight == 1]
-    if cases := [case for each in map(store.interactions.get, liked) if each and (case := case_from(each))]:
+    records = map(store.interactions.get, liked if settings.requests else ())
+    if cases := [case for each in records if each and (case := case_from(each))]:
         requests = Cases(cases)
         requests.system, requests.max_steps, requests.max_tokens = "", config.agents[agent].max_steps, _REQUEST_TOKENS
         courses.append(make_course(REQUESTS, requests, practice_copies(config, agent)))
@@ -56,4 +54,6 @@ def coaching(
 
 
 def recipe_name(settings: PracticeConfig) -> str:
-    return "+".join([settings.recipe, *dict.fromkeys(settings.methods)])
+    return "+".join(
+        [settings.recipe, *dict.fromkeys(settings.methods), *["model-labelled"] * bool(settings.judges_share)]
+    )

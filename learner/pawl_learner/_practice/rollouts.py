@@ -54,6 +54,7 @@ class Rollouts:
             grows = "growing-turn-cap" in self._settings.methods
             cap = growing_cap(course.environment.max_steps, self._memory.batches) if grows else None
             assignment = Assignment(course, course.train[task.rpartition("/")[2]], version, max_steps=cap)
+            assignment = replace(assignment, judges_share=self._settings.judges_share)
             rollouts = self._arena.start(partial(self._play_group, assignment))
             self.underway.append(Underway(course, task, version, self._memory.batches, rollouts))
 

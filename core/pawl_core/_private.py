@@ -1,4 +1,4 @@
-"""Finds secrets and personal details in a reply, so that no loss falls on them. Patterns cannot find names."""
+"""Finds secrets and personal details, to keep them from the loss, lessons and judges. Patterns cannot find names."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -41,3 +41,11 @@ class PrivacyFilter:
                 start, end = match.span(pattern.groupindex.get("only", 0))
                 if start < end:
                     yield start, end
+
+    def redacted(self, text: str) -> str:
+        kept, cursor = [], 0
+        for start, end in sorted(self.spans(text)):
+            if start >= cursor:
+                kept += [text[cursor:start], "[private]"]
+            cursor = max(cursor, end)
+        return "".join(kept) + text[cursor:]

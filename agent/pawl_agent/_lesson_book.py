@@ -1,0 +1,81 @@
+"""Keeps each agent's lessons at hand, and finds those that bear on a request."""
+
+import asyncio
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from pawl_core._briefing import last_request
+from pawl_core._config import Config
+from pawl_core._lessons import in_force, write_pending
+from pawl_core._records import Json, Lesson, Version
+from pawl_core._store import Store
+from pawl_core._text import fragments
+
+# The cosine between two requests, below which one's lesson has nothing to say about the other.
+_MIN_LIKENESS = 0.1
+
+
+class Index:
+    """TF-IDF over runs of characters."""
+
+    def __init__(self, lessons: Sequence[Lesson]) -> None:
+        self.lessons = lessons
+        self.general = [each for each in reversed(lessons) if not each.request]
+        bags = [fragments(each.request) if each.request else set() for each in lessons]
+        counts = Counter(fragment for bag in bags for fragment in bag)
+        self._rarest = math.log(len(bags) + 1) + 1
+        self._rarity = {fragment: self._rarest - math.log(count) for fragment, count in counts.items()}
+        self._postings: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
+        for number, bag in enumerate(bags):
+            for fragment, weight in self._unit(bag).items():
+                self._postings[fragment].append((number, weight))
+
+    def like(self, request: str) -> list[Lesson]:
+        """The likest first, and among equals the latest."""
+        likeness: defaultdict[int, float] = defaultdict(float)
+        for fragment, weight in self._unit(fragments(request)).items():
+            for number, other in self._postings.get(fragment, ()):
+                likeness[number] += weight * other
+        ranked = sorted((-round(score, 9), number) for number, score in likeness.items() if score >= _MIN_LIKENESS)
+        return [self.lessons[number] for _, number in ranked]
+
+    def _unit(self, bag: set[str]) -> dict[str, float]:
+        weights = {fragment: self._rarity.get(fragment, self._rarest) for fragment in bag}
+        length = math.hypot(*weights.values())
+        return {fragment: weight / length for fragment, weight in weights.items()}
+
+
+class LessonBook:
+    def __init__(self, config: Config, store: Store) -> None:
+        self._config = config
+        self._store = store
+        self._indexes: dict[str, Index] = {}
+        self._ancestors: dict[str, set[str]] = {}
+        self._refreshing = asyncio.Lock()
+
+    async def refresh(self) -> None:
+        async with self._refreshing:
+            await asyncio.to_thread(self._read)
+
+    async def for_request(self, agent: str, version: Version | None, messages: list[Json]) -> list[Lesson]:
+        """The likest last, where it is nearest to the request."""
+        index = self._indexes.get(agent)
+        if not (index and index.lessons and (request := last_request(messages))):
+            return []
+        inherited = await self._inherited(version) if version else set()
+        needed = [each for each in index.like(request) if each.learned_by not in inherited]
+        return index.general + needed[: self._config.agents[agent].lessons.per_request][::-1]
+
+    async def _inherited(self, version: Version) -> set[str]:
+        if (names := self._ancestors.get(version.adapter)) is None:
+            names = await asyncio.to_thread(self._store.lineage.ancestors, version.agent, version.name)
+            self._ancestors = dict([*self._ancestors.items()][-16:]) | {version.adapter: names}
+        return names
+
+    def _read(self) -> None:
+        write_pending(self._config, self._store)
+        for agent in self._config.agents:
+            lessons = in_force(self._config, self._store, agent)
+            if agent not in self._indexes or lessons != self._indexes[agent].lessons:
+                self._indexes[agent] = Index(lessons)

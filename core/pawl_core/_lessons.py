@@ -1,0 +1,140 @@
+"""Makes lessons of feedback, says which are in force, and carries out the operator's changes to them."""
+
+import secrets
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from pawl_core._briefing import last_request, quoted
+from pawl_core._chat import as_reply
+from pawl_core._config import Config
+from pawl_core._errors import ApiError
+from pawl_core._private import PrivacyFilter
+from pawl_core._records import Feedback, Interaction, Json, Lesson, acts
+from pawl_core._store import Store
+from pawl_core._text import CHARACTERS
+
+MAX_CHARACTERS = 1000
+# Lessons that have no request are in every prompt.
+MAX_GENERAL = 20
+
+_Text = Annotated[str, Field(pattern=r"\S", max_length=MAX_CHARACTERS)]
+
+
+class Writing(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    text: _Text
+    request: _Text | None = None
+
+    def add(self, store: Store, agent: str) -> Lesson:
+        if not self.request and sum(not each.request for each in store.lessons.of(agent)) >= MAX_GENERAL:
+            raise ApiError(400, f"{agent} has {MAX_GENERAL} lessons for all requests. Give this one a request.")
+        now = store.now()
+        store.lessons.add(lesson := Lesson(_new_id(), agent, now, now, self.request, self.text, edited=True))
+        return lesson
+
+    def edit(self, store: Store, agent: str, lesson_id: str) -> Lesson:
+        lesson = find(store, agent, lesson_id)
+        changes = {"text": self.text, "request": self.request or lesson.request, "edited": True, "learned_by": None}
+        return store.lessons.update(lesson, **changes)
+
+
+def find(store: Store, agent: str, lesson_id: str) -> Lesson:
+    if (lesson := store.lessons.get(agent, lesson_id)) is None:
+        raise ApiError(404, f"{agent} has no lesson {lesson_id!r}.", code="not_found")
+    return lesson
+
+
+def note_feedback(config: Config, store: Store, feedback: Feedback, serial: int) -> None:
+    """Its interaction may not be logged yet, so the lesson is written later."""
+    says_how = feedback.correction or feedback.comment or feedback.approval == 1
+    if not says_how or feedback.source != "user" or feedback.target == "conversation":
+        return
+    policies = {agent.lessons.raters for agent in config.agents.values()}
+    if "all" in policies or ("trusted" in policies and store.raters.may_be_trusted(feedback)):
+        now = store.now()
+        store.lessons.add(Lesson(_new_id(), "", now, now, None, None, feedback.interaction, serial, feedback.user))
+
+
+def write_pending(config: Config, store: Store) -> None:
+    privacy = PrivacyFilter.of(config.privacy)
+    for lesson in store.lessons.unwritten():
+        if not (interaction := store.interactions.get(lesson.interaction or "")):
+            continue
+        feedback, request, text = store.feedback.by_serial(interaction.id).get(lesson.feedback or 0), "", ""
+        settings = config.agents.get(interaction.agent)
+        if feedback and settings and interaction.status == "completed" and not interaction.opted_out:
+            standing = store.raters.trust(interaction.agent).standing(feedback.key, feedback.user or interaction.user)
+            is_wanted = settings.lessons.raters in ("all", standing)
+            request, text = _worded(interaction, feedback) if is_wanted else ("", "")
+        request, text = privacy.redacted(request[: 2 * CHARACTERS])[:CHARACTERS], privacy.redacted(text)
+        # Half of a reply would teach the model to break off.
+        text = text if request.strip() and len(text) <= MAX_CHARACTERS else ""
+        if text:
+            store.lessons.update(lesson, agent=interaction.agent, request=request, text=text)
+        else:
+            store.lessons.discard(lesson)
+
+
+def listed(config: Config, store: Store, agent: str) -> list[Json]:
+    inherited = store.lineage.ancestors(agent, store.registry.line(agent).live)
+    return [
+        vars(lesson)
+        | {"state": "withheld" if why else "retired" if lesson.learned_by in inherited else "active"}
+        | {"reason": why}
+        for lesson, why in _with_objections(config, store, agent)
+    ]
+
+
+def in_force(config: Config, store: Store, agent: str) -> list[Lesson]:
+    """The latest first."""
+    return [lesson for lesson, why in _with_objections(config, store, agent) if not why]
+
+
+def _with_objections(config: Config, store: Store, agent: str) -> list[tuple[Lesson, str | None]]:
+    if not (lessons := store.lessons.of(agent)):
+        return []
+    since, revision = min(each.changed for each in lessons), store.registry.line(agent).revision
+    opinions = {each.serial: each for each in store.opinions.behind_lessons(agent, since)}
+    trust = store.raters.trust(agent)
+    raters = config.agents[agent].lessons.raters
+
+    def objection(lesson: Lesson) -> str | None:
+        if lesson.edited:
+            return None
+        if (opinion := opinions.get(lesson.feedback or 0)) is None:
+            return "its feedback has been replaced"
+        if opinion.revision != revision:
+            return "the agent's prompt, tools or sampling defaults have changed since"
+        if opinion.taught_to:
+            return f"it was taught to {opinion.taught_to}, which was rolled back"
+        if raters == "none" or (raters == "trusted" and not trust.is_trusted(opinion)):
+            return f'lessons.raters is "{raters}"'
+        return trust.objection(opinion)
+
+    return [(lesson, objection(lesson)) for lesson in lessons]
+
+
+def _worded(interaction: Interaction, feedback: Feedback) -> tuple[str, str]:
+    if not (steps := acts(interaction.steps)):
+        return "", ""
+    request = last_request(steps[0].own_messages)
+    if isinstance(feedback.correction, dict):
+        message = as_reply(feedback.correction)
+        return request, _doing(message.get("tool_calls", []), str(message["content"]))
+    if feedback.correction:
+        return request, f"the right answer is {quoted(feedback.correction)}"
+    if feedback.approval != 1:
+        return request, f"a reviewer said {quoted(feedback.comment or '')}"
+    calls = [call for step in steps for call in step.tool_calls]
+    return request, "" if feedback.part or interaction.faulty else _doing(calls, steps[-1].content)
+
+
+def _doing(calls: list[Json], content: str) -> str:
+    made = ", then ".join("call {name} with {arguments}".format_map(call["function"]) for call in calls)
+    return made or f"the right answer is {quoted(content.strip())}"
+
+
+def _new_id() -> str:
+    return f"lesson_{secrets.token_hex(6)}"

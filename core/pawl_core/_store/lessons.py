@@ -1,0 +1,57 @@
+"""Each agent's lessons."""
+
+from dataclasses import replace
+from typing import Any
+
+from pawl_core._records import Lesson
+from pawl_core._store.database import LOG, Database, flagged
+from pawl_core._store.interactions import InteractionLog
+
+# An agent uses this many of its latest from feedback, beside the operator's own.
+MAX_LESSONS = 1000
+
+
+class Lessons:
+    def __init__(self, db: Database, log: InteractionLog) -> None:
+        self._db = db
+        self._log = log
+
+    def add(self, lesson: Lesson) -> None:
+        """Not if its feedback has been erased or replaced meanwhile."""
+        with self._db.transaction(sharing=LOG):
+            if not lesson.feedback or self._db.rows("select 1 from feedback where serial = ?", [lesson.feedback]):
+                self._db.insert("lessons", vars(lesson))
+
+    def get(self, agent: str, lesson_id: str) -> Lesson | None:
+        return next(iter(self._find("agent = ? and id = ? and text is not null", agent, lesson_id)), None)
+
+    def of(self, agent: str) -> list[Lesson]:
+        """The latest first. Not those whose feedback has been replaced."""
+        current = "exists (select 1 from feedback where serial = lessons.feedback)"
+        drawn = self._find(f"agent = ? and {current} order by changed desc limit ?", agent, MAX_LESSONS)
+        written = self._find("agent = ? and interaction is null", agent)
+        return sorted(drawn + written, key=lambda lesson: lesson.created, reverse=True)
+
+    def unwritten(self) -> list[Lesson]:
+        """Those whose interaction has been logged by now."""
+        return self._find("text is null and exists (select 1 from interactions where id = lessons.interaction)")
+
+    def update(self, lesson: Lesson, **changes: Any) -> Lesson:
+        changes["changed"] = self._db.now()
+        assignments = ", ".join(f"{column} = :{column}" for column in changes)
+        self._db.write(f"update lessons set {assignments} where id = :id", changes | {"id": lesson.id})
+        return replace(lesson, **changes)
+
+    def retire(self, lesson: Lesson, version: str) -> None:
+        self._db.write("update lessons set learned_by = ? where id = ? and not edited", [version, lesson.id])
+
+    def discard(self, unwritten: Lesson) -> None:
+        self._db.write("delete from lessons where id = ? and text is null", [unwritten.id])
+
+    def forget(self, lesson: Lesson) -> None:
+        with self._db.transaction(LOG):
+            self._log.erase_lessons([lesson.id])
+
+    def _find(self, condition: str, *parameters: str | int) -> list[Lesson]:
+        rows = self._db.rows(f"select * from lessons where {condition}", parameters)
+        return [Lesson(**flagged(row, "edited")) for row in rows]

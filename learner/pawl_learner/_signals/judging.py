@@ -1,0 +1,95 @@
+"""Has an agent's judges score its unrated interactions, and some rated ones, to measure the judges by."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Iterable, Sequence
+
+from pawl_agent._judges import NoVerdictError, Panel
+from pawl_core._config import Config
+from pawl_core._errors import PawlError
+from pawl_core._records import Feedback, Json, acts, transcript
+from pawl_core._store import Store
+from pawl_core._store.judgements import JudgeStanding
+from pawl_core._store.registry import Line
+
+# Of a judge's calls each day, this share goes first to replies that users have rated.
+_MEASURING_SHARE = 0.25
+_AT_ONCE = 4
+
+
+def has_work(config: Config, store: Store, line: Line) -> bool:
+    return bool(config.agents[line.name].signals.judge) and bool(
+        _to_measure(config, store, line) or _to_score(config, store, line)[1]
+    )
+
+
+async def judge_new(config: Config, store: Store, line: Line, panel: Panel) -> list[str]:
+    """Returns what went wrong."""
+
+    async def ask(judges: Sequence[JudgeStanding], interaction_id: str, *, as_feedback: bool) -> None:
+        if not (messages := _conversation(store, interaction_id)):
+            return
+        scores = store.judgements.scores(interaction_id)
+        for judge in (each for each in judges if each.hash not in scores):
+            try:
+                scores[judge.hash] = await panel.ask(judge.name, messages)
+            except NoVerdictError as error:
+                scores[judge.hash] = None
+                unusable[str(error)] += 1
+            store.judgements.add(interaction_id, judge, scores[judge.hash])
+        # Without all of them, the most cautious is not known.
+        if as_feedback and all(scores[judge.hash] is not None for judge in judges):
+            for judge in judges:
+                rater = (interaction_id, f"judge:{judge.name}", None, time.time())
+                store.feedback.infer(Feedback(*rater, "judge", score=scores[judge.hash], signal=judge.hash))
+
+    unusable, problems = Counter[str](), []
+    for judge, rated in _to_measure(config, store, line):
+        problems += await _until_one_fails(ask([judge], each, as_feedback=False) for each in rated)
+    trusted, unrated = _to_score(config, store, line)
+    problems += await _until_one_fails(ask(trusted, each, as_feedback=True) for each in unrated)
+    return [*dict.fromkeys(problems), *(f"{count} times, {problem}" for problem, count in unusable.items())]
+
+
+def _to_measure(config: Config, store: Store, line: Line) -> list[tuple[JudgeStanding, list[str]]]:
+    """Those that have lost trust too, so that they can earn it back."""
+    wanted = []
+    for judge in store.judgements.standings(line.name):
+        calls = int(_MEASURING_SHARE * config.judges[judge.name].daily_calls) - judge.calls_today
+        if calls > 0 and (rated := store.judgements.unjudged(line.name, line.revision or "", judge, calls, rated=True)):
+            wanted.append((judge, rated))
+    return wanted
+
+
+def _to_score(config: Config, store: Store, line: Line) -> tuple[list[JudgeStanding], list[str]]:
+    trusted = [judge for judge in store.judgements.standings(line.name) if judge.trusted]
+    calls = min([config.learner.max_new, *(config.judges[j.name].daily_calls - j.calls_today for j in trusted)])
+    unrated = {
+        interaction: None
+        for judge in trusted
+        for interaction in store.judgements.unjudged(line.name, line.revision or "", judge, max(calls, 0), rated=False)
+    }
+    return trusted, list(unrated)[:calls]
+
+
+def _conversation(store: Store, interaction_id: str) -> list[Json]:
+    if not ((interaction := store.interactions.get(interaction_id)) and (steps := acts(interaction.steps))):
+        return []
+    last = steps[-1]
+    return last.own_messages + transcript(last.content, last.tool_calls, last.tool_results)
+
+
+async def _until_one_fails(jobs: Iterable[Awaitable[None]]) -> list[str]:
+    """So that a judge that is down does not use up its budget."""
+    pending, problems = iter(jobs), list[str]()
+
+    async def work() -> None:
+        while not problems and (job := next(pending, None)):
+            try:
+                await job
+            except PawlError as error:
+                problems.append(str(error))
+
+    await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
+    return problems
