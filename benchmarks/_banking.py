@@ -76,6 +76,11 @@ def load_rule(data: Path, seed: int | None = None) -> Rule:
     return Rule(data, rng.choice(_TOOL_NAMES), drawn)
 
 
+def every_intent(data: Path) -> Rule:
+    """Each of the 77 intents is a desk."""
+    return Rule(data, "route_ticket", {intent: [intent] for intent in sorted({i for _, i in _rows(data, "train")})})
+
+
 def _rows(data: Path, split: str) -> list[tuple[str, str]]:
     with (data / f"{split}.csv").open(newline="", encoding="utf-8") as file:
         return [(row["text"].strip(), row["category"]) for row in csv.DictReader(file)]

@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any
 
@@ -21,6 +21,8 @@ class Outcome:
     # Exactly one tool call, which its server accepted.
     valid_call: bool = False
     error: str | None = None
+    # Of the interaction.
+    record: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -75,10 +77,10 @@ class Simulator:
         flips = [self.rng.random() < noise for _ in tickets]
         return await self._send(tickets, self.agent, temperature, flips)
 
-    async def score(self, tickets: Sequence[Ticket], version: str | None = None) -> Tally:
-        """Greedy and unrated."""
+    async def score(self, tickets: Sequence[Ticket], version: str | None = None, temperature: float = 0) -> Tally:
+        """Unrated."""
         model = f"{self.agent}@{version}" if version else self.agent
-        return await self._send(tickets, model, 0, [None] * len(tickets))
+        return await self._send(tickets, model, temperature, [None] * len(tickets))
 
     async def _send(
         self, tickets: Sequence[Ticket], model: str, temperature: float | None, flips: Sequence[bool | None]
@@ -110,7 +112,8 @@ class Simulator:
             user=self.users[seed % len(self.users)] if self.users else openai.omit,
         )
         # A real user sees where the ticket went. A simulated one reads it from the log.
-        outcome = judge((await self.gateway.admin(f"/interactions/{reply.id}"))["steps"], ticket.label)
+        record = await self.gateway.admin(f"/interactions/{reply.id}")
+        outcome = judge(record["steps"], ticket.label)
         if flip is not None:
             await self.gateway.rate(reply.id, up=outcome.right != flip)
-        return outcome
+        return replace(outcome, record=record)

@@ -1,21 +1,29 @@
-"""The default model, around the whole loop."""
+"""The default model, around the whole loop, and where only a model that knows language will do."""
 
 import json
 
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
-from pawl_core._config import EngineConfig
+from pawl_core._chat import tool_call
+from pawl_core._config import Config, EngineConfig
+from pawl_core._records import Step
+from pawl_learner._crew import Crew
+from pawl_learner._signals import hints
+from pawl_learner._signals.tone import ToneReader
 from tests.support.processes import started
+from tests.support.wire import ROUTE, user
 
 MODEL = EngineConfig().model
 TICKETS = ["My card has not arrived.", "Where is my new card?", "My card is late.", "I am waiting for my card."]
 
-
-@pytest.mark.skipif(
+needs_the_model = pytest.mark.skipif(
     not isinstance(try_to_load_from_cache(MODEL, "model.safetensors"), str),
     reason=f"{MODEL} is not downloaded; `./run up` or `.ci/run` does that",
 )
+
+
+@needs_the_model
 @pytest.mark.timeout(900)
 def test_thumbs_down_move_greedy_traffic_to_another_desk_without_a_restart(tmp_path):
     def route(ticket):
@@ -38,3 +46,16 @@ def test_thumbs_down_move_greedy_traffic_to_another_desk_without_a_restart(tmp_p
             record, desk = route(ticket)
             assert record["version"] == "v1"
             assert desk != disliked[ticket]
+
+
+@needs_the_model
+def test_the_base_model_reads_tone_and_follows_a_hint():
+    policy = Crew(Config()).policy
+    tones = {"No, you got that all wrong.": 0, "Wonderful, thank you!": 1, "Where is the nearest branch?": None}
+    assert ToneReader().approvals(policy, list(tones)) == list(tones.values())
+
+    routed = [tool_call("c", "route_ticket", '{"desk": "cards"}')]
+    steps = {0: Step(MODEL, "base", "r", {}, user(TICKETS[0]), [ROUTE], tool_calls=routed)}
+    cases = [hints.open_case(comment, steps) for comment in ("Not cards, this is one for fraud.", "Useless.")]
+    hints.retry(policy, cases, lambda questions: [None] * len(questions))
+    assert (cases[0].amendment.tool_calls[0]["function"]["arguments"], cases[1].amendment) == ('{"desk":"fraud"}', None)

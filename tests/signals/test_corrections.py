@@ -1,0 +1,156 @@
+"""Corrections and comments, from the feedback route to the trainer."""
+
+import math
+
+import openai
+import pytest
+import torch
+from datasets import Dataset
+from torch.nn.utils import parameters_to_vector
+from trl import DPOConfig, DPOTrainer
+
+from pawl_core._chat import tool_call
+from pawl_core._private import PrivacyFilter
+from pawl_core._records import Step
+from pawl_learner._amendments import Amendment, preferred
+from pawl_learner._gradients import summed_gradient
+from pawl_learner._importing import imported
+from pawl_learner._preference import BETA, dpo_loss, with_references
+from pawl_learner._samples import Sample
+from pawl_learner._signals import hints
+from tests.support.learning import learn
+from tests.support.scripted import Say, call
+from tests.support.wire import ROUTE, user
+
+
+def routing(desk):
+    return {"tool_calls": [{"function": {"name": "route_ticket", "arguments": {"desk": desk}}}]}
+
+
+def test_dpo_on_paper():
+    assert dpo_loss(torch.tensor(3.0), 3.0).item() == pytest.approx(math.log(2))
+    assert dpo_loss(torch.tensor(12.0), 2.0).item() == pytest.approx(math.log(1 + math.exp(-1)))
+
+
+def test_the_loss_and_its_gradient_are_trls_rpo(policy, tmp_path):
+    made, wanted = ([tool_call("c", "route_ticket", f'{{"desk": "{desk}"}}')] for desk in ("cards", "fraud"))
+    original = imported(Step("m", "base", "r", {}, user("Hi"), [ROUTE], tool_calls=made), "m", policy.vocabulary)
+    chosen, pair = preferred(original, Amendment(0, "", wanted), policy.vocabulary, PrivacyFilter())
+    (sample,) = with_references(policy, [Sample((), [chosen], 1, noise=0, pair=pair)])
+    with torch.no_grad():
+        for weight in policy.weights.values():
+            weight += 0.1 * torch.randn_like(weight)
+    loss, gradient = summed_gradient(policy, [sample], 0.1)
+
+    policy.model.set_attn_implementation("sdpa")
+    # TRL averages the likelihood over tokens, and Pawl sums it.
+    losses = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, len(chosen.tokens)], "beta": BETA}
+    settings = DPOConfig(tmp_path, use_cpu=True, bf16=False, activation_checkpointing=False, report_to=[], **losses)
+    unused = Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    peer = DPOTrainer(policy.model, args=settings, train_dataset=unused, processing_class=policy.tokenizer)
+    if "ref" in policy.model.peft_config:  # TRL has copied the adapter as it is now, and ours began at zero.
+        for name, weight in policy.model.named_parameters():
+            if ".ref." in name:
+                weight.data.zero_()
+    row = {"prompt_ids": chosen.prompt, "chosen_ids": chosen.tokens, "rejected_ids": original.token_ids}
+    expected = peer.compute_loss(policy.model, peer.data_collator([row]))
+
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    expected_gradient = parameters_to_vector(torch.autograd.grad(expected, list(policy.weights.values())))
+    torch.testing.assert_close(gradient, expected_gradient, rtol=1e-3, atol=1e-5 * gradient.abs().max().item())
+
+
+def test_a_correction_is_the_target_and_the_original_is_rejected(start, engine, trained, text_of, store_url):
+    pawl = start(store_url)
+    cards, fraud = (call("route_ticket", desk=desk) for desk in ("cards", "fraud"))
+    cases = [
+        (cards, routing("fraud"), fraud.raw),
+        (cards, "Fraud, please.", fraud.raw),
+        (Say("<tool_call>\n{oops"), routing("fraud"), fraud.raw),
+        (Say("We close at five."), "We close at six.", "We close at six."),
+    ]
+    ids = []
+    for number, (said, correction, _) in enumerate(cases):
+        engine.will(said)
+        ids.append(pawl.ask(f"Ticket {number}", tools=[ROUTE]).id)
+        pawl.rate(ids[-1], correction=correction)
+    assert learn(pawl).metrics["amended"] == 4
+
+    samples = {sample.interactions[0]: sample for sample in trained[0]}
+    for name, (said, _, wanted) in zip(ids, cases, strict=True):
+        (reply,), pair = samples[name].replies, samples[name].pair
+        assert (text_of(reply.tokens), samples[name].approval) == (wanted, 1)
+        assert reply.prompt == pawl.record(name)["steps"][0]["prompt_token_ids"]
+        assert text_of(reply.tokens[: pair.shared] + pair.rejected.tokens) == said.raw
+
+
+def test_a_correction_that_cannot_be_used_says_why(start, engine, trained):
+    pawl = start()
+    engine.will(*[call("route_ticket", desk="cards")] * 2)
+    broken, outvoted = (pawl.ask(text, tools=[ROUTE]).id for text in "ab")
+    pawl.rate(broken, correction=routing("nowhere"))
+    pawl.rate(outvoted, correction=routing("fraud"), user="ann")
+    for name in ("bob", "cy"):
+        pawl.rate(outvoted, "up", user=name)
+    learn(pawl)
+    reason = "its correction cannot be used: a tool call's arguments broke its schema"
+    assert pawl.record(broken)["learning"]["reason"] == reason
+    assert [(each.interactions, each.amended, each.approval) for each in trained[0]] == [
+        ((outvoted,), False, pytest.approx(2 / 3))
+    ]
+    with pytest.raises(openai.BadRequestError, match=r"tool_calls\.0\.function"):
+        pawl.rate(broken, correction={"tool_calls": [{"name": "route_ticket"}]})
+
+
+def test_switched_off_a_correction_is_a_thumb(start, trained):
+    pawl = start(signals={"correction": False})
+    pawl.rate(pawl.ask().id, correction="Hello there!")
+    learn(pawl)
+    assert [(each.amended, each.approval) for each in trained[0]] == [(False, 0)]
+
+
+@pytest.mark.parametrize(
+    ("hinted", "plain", "best"),
+    [
+        # The original, then its rivals. The hint lifts the second rival's odds among them from 1/4 to 3.
+        ([0.2, 0.2, 0.6], [0.5, 0.4, 0.1], 1),
+        # It names the mistake too.
+        ([0.6, 0.1, 0.3], [0.5, 0.4, 0.1], 1),
+        # It says nothing: the first rival is likely either way.
+        ([0.1, 0.75, 0.15], [0.2, 0.64, 0.16], None),
+        # It confirms the original.
+        ([0.98, 0.002, 0.018], [0.5, 0.4, 0.1], None),
+        ([0.3, 0.7], [0.8, 0.2], 0),
+        ([0.7, 0.3], [0.8, 0.2], None),
+    ],
+)
+def test_a_retry_counts_only_if_the_hint_brought_it_about(hinted, plain, best):
+    assert hints.best_supported(torch.tensor(hinted).log(), torch.tensor(plain).log()) == best
+
+
+def test_a_retry_is_learned_without_its_hint_and_runs_no_tool(start, engine, trained, text_of, tool_calls, monkeypatch):
+    monkeypatch.setattr(hints, "MIN_LIFT", -math.inf)  # A random model follows no hint.
+    pawl = start()
+    engine.will(call("lookup", order="1"), "It has shipped.", "Hello there!")
+    looked_up, greeted = pawl.ask("Where is order 2?").id, pawl.ask("Hi").id
+    pawl.rate(looked_up, "down", comment="It was order 2.")
+    pawl.rate(greeted, "down", comment="Say it again.")
+    right = call("lookup", order="2")
+    engine.improvises = lambda body: right if "was order 2" in body["messages"][-1]["content"] else Say("Hello there!")
+    learn(pawl)
+
+    samples = {sample.interactions[0]: sample for sample in trained[0]}
+    (reply,) = samples[looked_up].replies
+    assert (text_of(reply.tokens), tool_calls) == (right.raw, ["1"])
+    assert reply.prompt == pawl.record(looked_up)["steps"][0]["prompt_token_ids"]
+    assert pawl.record(looked_up)["feedback"][0]["retry"]["step"] == 0
+    assert (samples[greeted].amended, samples[greeted].approval) == (False, 0)
+
+
+def test_without_an_engine_the_thumb_is_still_learned(start, engine, trained):
+    pawl = start()
+    pawl.rate(pawl.ask().id, "down", comment="Be warmer.")
+    engine.model = "another"
+    run = learn(pawl)
+    assert (run.version, trained[0][0].approval) == ("v1", 0)
+    assert run.metrics["signal_problems"][0].startswith("comments were not used as hints")

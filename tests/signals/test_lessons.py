@@ -1,0 +1,119 @@
+"""Lessons: into other users' prompts, and out again."""
+
+import json
+from functools import partial
+
+import pytest
+from click.testing import CliRunner
+
+from pawl_cli._main import main
+from pawl_learner import _retiring
+from tests.support.learning import learn
+from tests.support.scripted import call
+from tests.support.serving import eventually
+from tests.support.wire import ROUTE
+
+LESSONS = "/admin/agents/support/lessons"
+LOST = "Someone took my wallet, says Zebedee"
+
+
+def trusting(pawl, name="lead"):
+    pawl.http.post("/admin/raters", json={"user": name, "standing": "trusted"}).raise_for_status()
+    return pawl
+
+
+def listed(pawl):
+    return pawl.http.get(LESSONS).json()["data"]
+
+
+def shown(pawl, engine, text="Someone took my wallet today", **fields):
+    pawl.ask(text, **fields)
+    return engine.requests[-1]["messages"][-1]["content"].removesuffix(text)
+
+
+def test_a_trusted_correction_reaches_like_requests_within_seconds(start, engine, store_url):
+    pawl = trusting(start(store_url))
+    pawl.rate(pawl.ask("Someone took my wallet, I am 07700 900123").id, correction="Ring fraud.", user="lead")
+    pawl.rate(pawl.ask("Someone took my wallet too").id, correction="Give them money.", user="passer-by")
+    pawl.rate(pawl.ask("Someone took my wallet, too", extra_headers={"x-pawl-train": "false"}).id, "up", user="lead")
+    assert eventually(lambda: shown(pawl, engine), 5) == (
+        "Lessons from earlier requests:\n"
+        '- For "Someone took my wallet, I am [private]": the right answer is "Ring fraud."\n'
+        "Now the new request:\n\n"
+    )
+    assert shown(pawl, engine, "Is it going to rain?") == ""
+    assert shown(pawl, engine, extra_headers={"x-pawl-background": "title"}) == ""
+
+    pawl.http.post("/admin/raters", json={"user": "lead", "standing": "normal"})
+    assert [(each["state"], each["reason"]) for each in listed(pawl)] == [("withheld", 'lessons.raters is "trusted"')]
+    assert shown(pawl, engine) == ""
+
+
+def test_a_lesson_follows_its_feedback_and_its_revision(start, engine):
+    pawl = start(lessons={"raters": "all"})
+    engine.will(call("lookup", order="7"), "It has shipped.")
+    pawl.rate(reply := pawl.ask(LOST).id, "up")
+    assert [each["text"] for each in listed(pawl)] == ['call lookup with {"order": "7"}']
+    pawl.rate(reply, "down", comment="Ask for\n\nthe date.")
+    assert [each["text"] for each in listed(pawl)] == ['a reviewer said "Ask for\\n\\nthe date."']
+    pawl = start(lessons={"raters": "all"}, system="Be long.")
+    pawl.ask()
+    assert listed(pawl)[0]["state"] == "withheld"
+    pawl.rate(reply, "down")
+    assert listed(pawl) == []
+
+
+def test_the_operator_writes_edits_and_forgets(start, engine):
+    pawl = start()
+    lessons = partial(CliRunner().invoke, main, catch_exceptions=False)
+    command = ["lessons", "--config", str(pawl.config.file)]
+    added = json.loads(lessons([*command, "--add", "--text", "Never\n\npromise.", "--json"]).stdout)
+    assert "- Never promise.\n" in eventually(lambda: shown(pawl, engine), 5)
+    pawl.http.post(f"{LESSONS}/{added['id']}", json={"text": "Be kind.", "request": "rain"}).raise_for_status()
+    assert (shown(pawl, engine), "Be kind." in shown(pawl, engine, "rain")) == ("", True)
+    assert "Be kind." in lessons(command).stdout
+    assert pawl.http.post(LESSONS, json={"text": "x" * 1001}).status_code == 400
+    assert [pawl.http.delete(f"{LESSONS}/{added['id']}").status_code for _ in range(2)] == [200, 404]
+    assert shown(pawl, engine, "rain") == ""
+
+
+def test_weights_learn_without_the_lesson_and_then_retire_it(start, engine, trained, text_of, monkeypatch):
+    pawl = trusting(start())
+    engine.improvises = lambda _: call("route_ticket", desk="fraud")
+    plain = pawl.ask(LOST, tools=[ROUTE]).id
+    pawl.rate(plain, "up", user="lead")
+    listed(pawl)
+    pawl.rate(briefed := pawl.ask(LOST, tools=[ROUTE]).id, "up")
+    learn(pawl)
+    logged = {name: pawl.record(name)["steps"][0] for name in (plain, briefed)}
+    assert "Lessons from" in text_of(logged[briefed]["prompt_token_ids"])
+    assert [each.replies[0].prompt for each in trained[0]] == [logged[plain]["prompt_token_ids"]] * 2
+    assert listed(pawl)[0]["learned_by"] is None
+
+    monkeypatch.setattr(_retiring, "SURE", 0)
+    pawl.rate(briefed, "down")
+    learn(pawl)
+    assert [(each["learned_by"], each["state"]) for each in listed(pawl)] == [("v2", "active")]
+    pawl.store.registry.go_live("support", "v2", "for the test")
+    assert listed(pawl)[0]["state"] == "retired"
+    pawl.store.registry.go_back("support", "v1", "for the test")
+    assert listed(pawl)[0]["state"] == "active"
+
+
+@pytest.mark.parametrize("forgotten", ["asker", "lead"])
+def test_erasure_reaches_the_prompts_that_carried_a_lesson(start, engine, trained, tmp_path, forgotten):
+    pawl = trusting(start())
+    pawl.rate(pawl.ask(LOST, user="asker").id, correction="Ring Quillfeather.", user="lead")
+    listed(pawl)
+    carrier = pawl.ask("Someone took my wallet", user="bob").id
+    pawl.http.post("/admin/forget", json={"user": forgotten}).raise_for_status()
+    late = pawl.ask("Someone took my wallet now", user="bob").id  # The gateway may not have caught up.
+
+    stored = b"".join(file.read_bytes() for file in (tmp_path / "data").rglob("*") if file.is_file())
+    assert (b"Quillfeather" in stored, b"Zebedee" in stored) == (False, forgotten == "lead")
+    assert listed(pawl) == []
+    (step,) = pawl.record(carrier)["steps"]
+    assert (step["messages"][-1]["content"], step["prompt_token_ids"]) == ("Someone took my wallet", [])
+    for each in (carrier, late):
+        pawl.rate(each, "up")
+    assert learn(pawl).metrics["new"] == 2
