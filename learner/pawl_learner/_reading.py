@@ -14,8 +14,8 @@ from pawl_core import _hermes as hermes
 from pawl_core._chat import named_tool
 from pawl_core._private import PrivacyFilter
 from pawl_core._records import Json, Step
+from pawl_core._schemas import ArgumentSchema, leaves
 from pawl_learner._samples import Opening, Reply, UnlearnableError
-from pawl_learner._schemas import ArgumentSchema, leaves
 
 _JSON_ATOM = re.compile(r'"(?:[^"\\]|\\.)*"(?P<key>\s*:)?|[^\s\[\]{},:"]+')
 _PREAMBLE = re.compile(r"(?:\s*<think>.*?</think>)?\s*", re.DOTALL)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import fmean
 
+from pawl_core._amendments import Amendment
 from pawl_core._config import Config
 from pawl_core._private import PrivacyFilter
 from pawl_core._records import Interaction, Step, acts
@@ -14,7 +15,7 @@ from pawl_core._store import Store
 from pawl_core._store.opinions import Opinion
 from pawl_core._store.ratings import why_opted_out
 from pawl_core._store.registry import Line
-from pawl_learner._amendments import Amendment, amendment_of, preferred
+from pawl_learner._amendments import amendment_of, preferred
 from pawl_learner._importing import imported, unbriefed
 from pawl_learner._packing import tree_size
 from pawl_learner._reading import Vocabulary, read_step

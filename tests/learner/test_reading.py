@@ -2,8 +2,8 @@
 
 import pytest
 
+from pawl_core._schemas import ArgumentSchema
 from pawl_learner._samples import Opening, UnlearnableError
-from pawl_learner._schemas import ArgumentSchema
 from tests.support.samples import read
 from tests.support.scripted import Say, call
 from tests.support.wire import ROUTE, function

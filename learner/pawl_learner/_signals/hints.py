@@ -11,8 +11,8 @@ from os.path import commonprefix
 import torch
 from torch import Tensor
 
+from pawl_core._amendments import Amendment, does_the_same, variations
 from pawl_core._records import Json, Step
-from pawl_learner._amendments import Amendment, does_the_same, variations
 from pawl_learner._batching import in_packs
 from pawl_learner._gate.asking import Question
 from pawl_learner._importing import imported

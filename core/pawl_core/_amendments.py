@@ -1,0 +1,103 @@
+"""What a step should have been, by a correction or by a retry with a comment as its hint."""
+
+import copy
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import orjson
+
+from pawl_core._chat import as_reply, tool_call
+from pawl_core._errors import PawlError
+from pawl_core._records import Feedback, Interaction, Json, Step
+from pawl_core._schemas import ArgumentSchema, leaves
+
+
+@dataclass(frozen=True)
+class Amendment:
+    # The step's number in its interaction.
+    step: int
+    content: str
+    tool_calls: list[Json]
+
+    def applied_to(self, step: Step) -> Step:
+        return replace(step, content=self.content, tool_calls=self.tool_calls, reasoning="", finish_reason="stop")
+
+
+@dataclass(frozen=True)
+class Variation:
+    """A step's only call, with one of its listed values changed."""
+
+    was: Any
+    value: Any
+    call: Json
+
+
+def amendment_of(interaction: Interaction, feedback: Feedback) -> Amendment:
+    """Calls replace the first step that called such a tool. Text replaces the last step, unless it renames a choice."""
+    if not feedback.correction:
+        return Amendment(**(feedback.retry or {}))
+    steps = interaction.targeted(feedback.target, feedback.part)
+    message = as_reply(feedback.correction)
+    if not isinstance(text := message["content"], str):
+        raise PawlError("its correction is not text")
+    if calls := message.get("tool_calls"):
+        alike = (number for number, step in steps.items() if _names(step.tool_calls) & _names(calls))
+        number = next(alike, min(steps))
+        if feedback.target == "call":  # The step's other calls stand.
+            made = steps[number].tool_calls
+            calls = [each for call in made for each in (calls if call["id"] == feedback.part else [call])]
+        return Amendment(number, text, calls)
+    said = steps[max(steps)].content
+    renamed = [
+        Amendment(number, step.content, [each.call])
+        for number, step in steps.items()
+        for each in variations(step)
+        if _has_word(text, each.value) and not (_has_word(text, each.was) or _has_word(said, each.value))
+    ]
+    return renamed[0] if len(renamed) == 1 else Amendment(max(steps), text, [])
+
+
+def variations(step: Step) -> Iterator[Variation]:
+    if len(step.tool_calls) != 1:
+        return
+    call, schemas = step.tool_calls[0], {each["function"]["name"]: each["function"] for each in step.tools}
+    name = call["function"]["name"]
+    schema = ArgumentSchema(schemas.get(name, {}).get("parameters") or {})
+    try:
+        arguments = orjson.loads(call["function"]["arguments"])
+    except orjson.JSONDecodeError:
+        return
+    for path in leaves(arguments) if schema.accepts(arguments) else ():
+        for option in schema.options(arguments, path) or ():
+            holder = changed = copy.deepcopy(arguments)
+            for key in path[:-1]:
+                holder = holder[key]
+            was, holder[path[-1]] = holder[path[-1]], option
+            if option != was:
+                yield Variation(was, option, tool_call(call["id"], name, orjson.dumps(changed).decode()))
+
+
+def does_the_same(step: Step, other: Step) -> bool:
+    """Where there are calls, the words around them do not count."""
+    if step.tool_calls or other.tool_calls:
+        return list(map(_parsed, step.tool_calls)) == list(map(_parsed, other.tool_calls))
+    return step.content.strip() == other.content.strip()
+
+
+def _parsed(call: Json) -> tuple[str, Any]:
+    try:
+        return call["function"]["name"], orjson.loads(call["function"]["arguments"] or "{}")
+    except orjson.JSONDecodeError:
+        return call["function"]["name"], call["function"]["arguments"]
+
+
+def _names(calls: Sequence[Json]) -> set[str]:
+    return {call["function"]["name"] for call in calls}
+
+
+def _has_word(text: str, value: Any) -> bool:
+    """`card_arrival` is found in "Card arrival."."""
+    words, wanted = (" ".join(re.findall(r"[^\W_]+", str(each).casefold())) for each in (text, value))
+    return isinstance(value, str) and bool(wanted) and f" {wanted} " in f" {words} "
