@@ -181,7 +181,7 @@ class LearnerConfig(_Section):
     depth: float = Field(0.125, gt=0, le=1)
     max_kl: float = Field(0.25, gt=0)
     max_new: int = Field(128, ge=1)
-    replay: int = Field(32, ge=0)
+    replay: int = Field(64, ge=0)
     batch_size: int = Field(8, ge=1)
     rating_noise: float = Field(0.1, gt=0, lt=0.5)
     max_sample_tokens: int = Field(4096, ge=1)
