@@ -6,6 +6,7 @@ import click
 
 from pawl_cli._bridge import mcp
 from pawl_cli._clients import chat, sync_open_webui
+from pawl_cli._data import export, import_
 from pawl_cli._evaluation import evaluate
 from pawl_cli._lessons import lessons
 from pawl_cli._operations import doctor, move_store
@@ -31,7 +32,7 @@ class _Pawl(click.Group):
 
 
 _RUNNING = [up, serve, learn, engine, demo, simulate, evaluate, doctor, move_store]
-_CONNECTING = [chat, sync_open_webui, mcp]
+_CONNECTING = [chat, sync_open_webui, mcp, import_, export]
 _CONTROLLING = [versions, promote, rollback, pin, unpin, pause, resume, quarantine, raters, lessons, forget]
 
 

@@ -8,9 +8,11 @@ from pawl_core._store.conversations import Conversations
 from pawl_core._store.database import CONTROL, Database
 from pawl_core._store.decisions import Decisions
 from pawl_core._store.erasure import Erasure
+from pawl_core._store.exports import Exports
 from pawl_core._store.feedback import FeedbackLog
 from pawl_core._store.gateways import Gateways
 from pawl_core._store.hearing import Hearing
+from pawl_core._store.imports import Imports
 from pawl_core._store.interactions import InteractionLog
 from pawl_core._store.judgements import Judgements
 from pawl_core._store.lessons import Lessons
@@ -50,6 +52,8 @@ class Store:
         self.registry = Registry(self._db, config.engine.model, self.decisions)
         self.lineage = Lineage(self._db)
         self.erasure = Erasure(self._db, subjects, self.interactions, self.lineage, self.raters)
+        self.imports = Imports(self._db, subjects)
+        self.exports = Exports(self._db)
         self.gateways = Gateways(self._db)
         self.now = self._db.now
         self.close = self._db.close

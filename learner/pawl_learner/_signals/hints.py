@@ -26,8 +26,10 @@ _HINT = "\n\nA reviewer said this about an earlier answer. Follow it: "
 _HINT_CHARACTERS = 2000
 _MAX_VARIATIONS = 128
 _MAX_CALLING_STEPS = 3
-# A retry counts only if the hint brought it about: it must raise the retry's log odds this much.
-MIN_LIFT = 1.0
+# A retry counts only if the comment brought it about: it must raise the retry's log odds this much over one that
+# says nothing. Any complaint at all stirs the model, so no comment would be the wrong baseline.
+MIN_LIFT = 1.5
+_BLANK_COMMENT = "That was wrong."
 # And a variation only if the hinted model gives it this chance, beside the original.
 _MIN_CHANCE = 0.1
 
@@ -87,12 +89,12 @@ def _favoured(policy: Policy, step: Step, comment: str, rivals: list[Amendment])
         return None
     try:
         replies = [step, *(each.applied_to(step) for each in rivals)]
-        plain = [imported(each, step.base_model, policy.vocabulary) for each in replies]
-        hinted = imported(replace(step, messages=_hinted(step.messages, comment)), step.base_model, policy.vocabulary)
+        endings = [imported(each, step.base_model, policy.vocabulary).token_ids for each in replies]
+        hinted = [replace(step, messages=_hinted(step.messages, each)) for each in (comment, _BLANK_COMMENT)]
+        prompts = [imported(each, step.base_model, policy.vocabulary).prompt_token_ids for each in hinted]
     except UnlearnableError:
         return None
-    endings = [each.token_ids for each in plain]
-    best = best_supported(*(_logprobs(policy, each.prompt_token_ids, endings) for each in (hinted, plain[0])))
+    best = best_supported(*(_logprobs(policy, prompt, endings) for prompt in prompts))
     return None if best is None else rivals[best]
 
 

@@ -1,0 +1,1 @@
+"""`pawl import` and `pawl export`. Nothing here needs the `learn` extra."""
