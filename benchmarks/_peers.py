@@ -13,6 +13,7 @@ from pawl_learner._gradients import summed_gradient
 from pawl_learner._loss import thumb_loss
 from pawl_learner._policy import Policy
 from pawl_learner._scoring import score
+from pawl_learner._selection import read_all
 from pawl_learner._turns import TurnReader
 
 
@@ -35,9 +36,8 @@ class TrainingSteps:
         settings, store = config.learner, Store(config)
         self._noise = settings.rating_noise
         self._policy = Policy(*load_model(config.engine.source, settings.device), settings.rank, settings.depth)
-        revision = store.registry.line(AGENT).revision or ""
-        reader = TurnReader(store, self._policy.vocabulary, config.engine.model, revision, settings.max_sample_tokens)
-        turns = (reader.samples(interaction)[0] for interaction in interactions)
+        reader = TurnReader(config, store, store.registry.line(AGENT), self._policy.vocabulary)
+        turns = (rated.samples[0] for rated in read_all(reader, interactions, {}))
         self._samples = [replace(turn, replies=turn.replies[:1]) for turn in turns if turn.replies[0].calls][:count]
         self._attention = self._policy.model.config._attn_implementation
 

@@ -177,6 +177,7 @@ class LearnerConfig(_Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     memory_share: float | None = Field(None, gt=0, le=1)
     micro_batch_tokens: int | None = Field(None, ge=1)
+    cache_mb: int = Field(512, ge=0)
     rank: int = Field(16, ge=1)
     depth: float = Field(0.125, gt=0, le=1)
     max_kl: float = Field(0.25, gt=0)

@@ -49,6 +49,16 @@ def in_packs(policy: Policy, samples: Sequence[Sample], work: Callable[[list[Sam
         queue.extendleft([pack[middle:], pack[:middle]])
 
 
+def warm_up(policy: Policy, samples: Sequence[Sample]) -> None:
+    """Takes the new ones through the frozen blocks together, or each batch would compute their shared prompt again."""
+    if (trunk := policy.trunk) is None or packed_size(samples) > trunk.capacity // 2:
+        return
+
+    new = [sample for sample in samples if not all(trunk.knows(reply.inputs) for reply in sample.computed)]
+    for _ in in_packs(policy, new, lambda pack: trunk.compute([each.inputs for s in pack for each in s.computed])):
+        pass
+
+
 def filled_in(
     policy: Policy,
     samples: Sequence[Sample],

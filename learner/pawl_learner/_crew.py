@@ -5,7 +5,7 @@ adapter and a share of the batch, and send back a gradient, so they cannot drift
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -49,6 +49,7 @@ class Crew:
             # Between runs the others wait for days, which NCCL would spend spinning on a GPU.
             self._orders = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
         self.leads = self._rank == 0
+        self._latest_erasure: float | None = None
 
     @cached_property
     def policy(self) -> Policy:
@@ -56,7 +57,18 @@ class Crew:
         model, tokenizer = load_model(config.engine.source, self._device, settings.dtype, config.learner_memory_share)
         policy = Policy(model, tokenizer, settings.rank, settings.depth, settings.micro_batch_tokens)
         use_onednn(policy.model)
+        # An accelerator is short of memory, not of arithmetic. And only the leader hears of erasures.
+        if policy.device.type == "cpu" and self.size == 1:
+            policy.cache_frozen_blocks(settings.cache_mb * 2**20)
         return policy
+
+    def tend_cache(self, latest_erasure: Callable[[], float | None]) -> None:
+        """A text could be worked out from its activations, so they go whenever anything is erased."""
+        if "policy" in vars(self) and (trunk := self.policy.trunk):
+            if (latest := latest_erasure()) != self._latest_erasure:
+                trunk.clear()
+            self._latest_erasure = latest
+            trunk.expire()
 
     def summed_gradient(self, policy: Policy, samples: Sequence[Sample], noise: float) -> tuple[float, Tensor]:
         if self.size == 1:

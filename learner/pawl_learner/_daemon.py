@@ -79,6 +79,7 @@ class Daemon:
         """Retraining waits for no schedule. Returns the runs that it has asked for."""
         self._next_tending = time.time() + _TEND_SECONDS
         self._custodian.tend()
+        self._crew.tend_cache(self._store.erasure.latest)
         runs, asked = self._store.runs, []
         for agent in filter(self._custodian.is_due, self._config.agents):
             last = runs.newest(agent, 1)

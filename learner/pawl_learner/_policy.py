@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 
 from pawl_core._models import adaptable_layers, has_plain_attention, stop_token_ids
-from pawl_learner._packing import TREE_ATTENTION, Branches, build_tree
+from pawl_learner._packing import TREE_ATTENTION, Branches, Tree, build_tree
 from pawl_learner._reading import Vocabulary
 from pawl_learner._samples import Reply
+from pawl_learner._trunk import Trunk
 
 # A pass over more tokens than this recomputes its activations, rather than keeping them.
 KEPT_TOKENS = 768
@@ -39,20 +41,29 @@ class Policy:
             base.activation_checkpointing_enable({"use_reentrant": False})
             base.disable_input_require_grads()
         self.weights: dict[str, Tensor] = {name: w for name, w in self.model.named_parameters() if w.requires_grad}
+        self._frozen_blocks = _frozen_blocks(base, depth)
+        self.trunk: Trunk | None = None
+
+    def cache_frozen_blocks(self, size: int) -> None:
+        """In up to so many bytes, where the model allows it."""
+        blocks = getattr(self.model.get_decoder(), "layers", None)
+        if size and blocks and self._frozen_blocks and self._packs:
+            trunk = Trunk(blocks, self._frozen_blocks, partial(self._over_tree, keep=1), size)
+            self.trunk = trunk if trunk.capacity >= self.pack_tokens else None
 
     def logits(self, replies: Sequence[Reply]) -> Tensor:
         """One row for each sampled token, in order: the logits from which it was drawn."""
-        inputs = [reply.sequence[:-1] for reply in replies]
+        inputs = [reply.inputs for reply in replies]
         if not self._packs:
             return torch.cat([self._forward(i, len(r.tokens)) for i, r in zip(inputs, replies, strict=True)])
         tree = build_tree(inputs)
         rows = [row for reply, path in zip(replies, tree.paths, strict=True) for row in path[len(reply.prompt) - 1 :]]
-        return self._forward(
-            tree.tokens,
-            torch.tensor(rows, device=self.device),
-            position_ids=torch.tensor([tree.positions], device=self.device),
-            branches=Branches(tree, self.device),
-        )
+        with self.trunk.standing_in(inputs, tree) if self.trunk else nullcontext():
+            return self._over_tree(tree, torch.tensor(rows, device=self.device))
+
+    def _over_tree(self, tree: Tree, keep: int | Tensor) -> Tensor:
+        positions = torch.tensor([tree.positions], device=self.device)
+        return self._forward(tree.tokens, keep, position_ids=positions, branches=Branches(tree, self.device))
 
     def _forward(self, tokens: list[int], keep: int | Tensor, **layout: Any) -> Tensor:
         # transformers recomputes activations in training mode only.
@@ -76,6 +87,10 @@ class Policy:
 
 def adapter_targets(base: Any, depth: float) -> list[str]:
     """The layers in the upper `depth` of the model. The backward pass stops below them, which saves time and memory."""
-    blocks = base.config.get_text_config().num_hidden_layers
-    first = blocks - math.ceil(depth * blocks)
+    first = _frozen_blocks(base, depth)
     return [name for name in adaptable_layers(base) if (at := re.search(r"\.(\d+)\.", name)) and int(at[1]) >= first]
+
+
+def _frozen_blocks(base: Any, depth: float) -> int:
+    blocks: int = base.config.get_text_config().num_hidden_layers
+    return blocks - math.ceil(depth * blocks)

@@ -47,6 +47,11 @@ class Reply:
     def sequence(self) -> list[int]:
         return self.prompt + self.tokens
 
+    @property
+    def inputs(self) -> list[int]:
+        """Nothing is drawn from the last token."""
+        return self.sequence[:-1]
+
     @cached_property
     def endings(self) -> dict[int, int]:
         """For each token of wording, the token that ends its stretch: a stop, a closing quote or a tag."""

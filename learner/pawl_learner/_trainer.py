@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pawl_learner._batching import filled_in
+from pawl_learner._batching import filled_in, warm_up
 from pawl_learner._gradients import pieces, summed_gradient
 from pawl_learner._monitor import Measurement, Monitor
 from pawl_learner._pace import Pace, calibrate
@@ -87,6 +87,7 @@ class Trainer:
     def train(self, samples: Sequence[Sample], watched: Sequence[Sample], practice: Iterable[Batch] = ()) -> Update:
         """Takes one pass over `samples` and `practice` together, and ends within the KL bound on `watched`."""
         rate = self._pace.rate
+        warm_up(self._policy, [*watched, *samples])
         monitor = Monitor(self._policy, watched)
         parent = [weight.detach().clone() for weight in self._weights]
         samples = with_references(self._policy, self._with_alternatives(samples))

@@ -57,6 +57,7 @@ def test_w4_a_server_tool_runs_unseen_and_both_steps_are_logged(pawl, engine, to
         "replica": engine.url.removeprefix("http://"),
         "purpose": "act",
         "covers": None,
+        "lessons": [],
     }
 
 

@@ -11,6 +11,8 @@ from pawl_core._config import EngineConfig, PrivacyConfig
 from pawl_core._private import PrivacyFilter
 from pawl_engine._app import create_app
 from pawl_engine._engine import Engine
+from pawl_learner._crew import Crew
+from pawl_learner._daemon import Daemon
 from pawl_learner._scoring import replies_of
 from pawl_learner._trainer import Trainer
 from tests.support import tiny
@@ -68,6 +70,19 @@ def test_a_run_whose_data_is_erased_starts_again_without_it(start, monkeypatch):
     version = pawl.admin(f"/agents/support/versions/{learn(pawl).version}")
     assert (version["trained_on"], version["erase_by"]) == ([kept], None)
     assert [path.name for path in pawl.config.adapter_path("").iterdir()] == [version["adapter"]]
+
+
+def test_an_erasure_empties_the_cache_of_activations(start):
+    pawl = start(depth=0.5)
+    reply = rated(pawl, user="ann")
+    learner = Daemon(pawl.config, pawl.store, crew := Crew(pawl.config))
+    learner.run_once()
+    step = pawl.record(reply)["steps"][0]
+    text = step["prompt_token_ids"] + step["token_ids"][:-1]
+    assert crew.policy.trunk.knows(text)
+    pawl.http.post("/admin/forget", json={"user": "ann"}).raise_for_status()
+    learner.run_once()
+    assert not crew.policy.trunk.knows(text)
 
 
 def test_a_forgotten_users_marker_leaves_the_weights_and_every_file(start, engine, tiny_model, tmp_path):

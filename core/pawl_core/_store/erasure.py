@@ -86,6 +86,10 @@ class Erasure:
     def is_erased(self, interaction_id: str) -> bool:
         return bool(self._db.rows("select 1 from erased where interaction = ? and whole", [interaction_id]))
 
+    def latest(self) -> float | None:
+        at: float | None = self._db.rows("select max(at) as at from erased")[0]["at"]
+        return at
+
     def touched(self, interactions: Collection[str], since: float) -> bool:
         """Whether any of them is gone, or has lost a rating since then."""
         present = self._db.rows_in("select id from interactions where id in ({})", interactions)
