@@ -84,8 +84,8 @@ def canary(rng: Random, effect: float, limit: int, raters: int | None = None, li
         own, everyone = own + tries_it, everyone + 1
         if tries_it and own >= min(next_look, limit):
             next_look = own + own // 100
-            arms = [Arms(*(side.arm() for side in pair)) for pair in (ratings, errors)]
-            trial = Trial(*arms, days=everyone / RATINGS_A_DAY, quiet=quiet)
+            rated, failed = (Arms(*(side.arm() for side in pair)) for pair in (ratings, errors))
+            trial = Trial(rated, failed, days=everyone / RATINGS_A_DAY, quiet=quiet)
             yield Look(judge_canary(trial, GATE).action, own, everyone)
 
 

@@ -15,7 +15,8 @@ import click
 from datasets import Dataset
 from mcp import Client
 from transformers import TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.grpo_config import GRPOConfig
+from trl.trainer.grpo_trainer import GRPOTrainer
 
 from benchmarks._report import json_option, report
 from pawl_agent._engine import NEUTRAL_SAMPLING

@@ -146,5 +146,5 @@ class EngineClient:
             raise ApiError(502, "The engine's reply is not JSON. Check engine.urls.") from error
 
     def _unreachable(self, cause: str) -> EngineUnreachableError:
-        advice = "Start it (`pawl engine`, or vLLM), or check engine.urls."
+        advice = "Start it (`pawl up`, `pawl engine` or vLLM), or check engine.urls."
         return EngineUnreachableError(f"The engine at {self.name} is not answering ({cause}). {advice}")

@@ -1,6 +1,7 @@
 """The one agent loop: ask the engine, run the server's tools, and ask again until there is a reply."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -21,6 +22,8 @@ from pawl_core._chat import named_tool
 from pawl_core._config import EngineConfig
 from pawl_core._errors import ApiError
 from pawl_core._records import TEACHER, Json, Step, ToolResult, Version, acts, tool_message, transcript
+
+log = logging.getLogger(__name__)
 
 # One engine call, as `Pool.chat` makes it.
 Chat: TypeAlias = Callable[[Version | None, Json, str | None], AsyncGenerator[tuple[str, Json]]]
@@ -108,6 +111,7 @@ class AgentLoop:
         sampling = _SUMMARY_SAMPLING | {"max_tokens": max_tokens}
         step = self._new_step(turn, sampling, [{"role": "user", "content": prompt}], [])
         step.purpose = "summary"
+        log.info("%s: summarising a long conversation, in up to %d tokens", turn.agent.name, max_tokens)
         try:
             async with aclosing(self._generate(turn, step, stream=False)) as deltas:
                 async for _ in deltas:

@@ -129,7 +129,7 @@ def export(
         else:
             result = export_data(desk.config, desk.store, agent, kind, path, force=force)
             lines = [f"Wrote {result['rows']} row{'s' * (result['rows'] != 1)} to {path}."]
-            lines += [f"Left out {count}: {reason}." for reason, count in result["left_out"].items()]
+            lines += [f"Interactions left out, since {why}: {count}." for why, count in result["left_out"].items()]
     click.echo(
         json.dumps({"agent": agent, "format": kind, "path": str(path)} | result) if as_json else "\n".join(lines)
     )
