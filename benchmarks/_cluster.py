@@ -79,7 +79,7 @@ class Process:
 class Cluster:
     def __init__(self, folder: Path, server: postgres.Server) -> None:
         self._server = server
-        model = str(_tiny_router(folder / "model"))
+        model = str(tiny_router(folder / "model"))
         self.engines = [_process(folder, "engine", "engine", {"engine": {"model": model}}) for _ in range(2)]
         settings = {
             "store": {"url": server.new_database()},
@@ -166,7 +166,7 @@ def _process(folder: Path, command: str, section: str, settings: Json) -> Proces
     return Process(command, config_file, port)
 
 
-def _tiny_router(folder: Path) -> Path:
+def tiny_router(folder: Path) -> Path:
     """It says a few words, and then calls the helpdesk's tool."""
     calls = [call("route_ticket", desk=desk).raw for desk in ("cards", "payments", "fraud", "accounts")]
     replies = [words + each for words in ("Hello there!", "Sent to the desk.") for each in calls]

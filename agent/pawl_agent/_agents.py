@@ -18,7 +18,7 @@ class Agent:
     config: AgentConfig
     tools: dict[str, ServerTool]
 
-    @property
+    @cached_property
     def sampling_defaults(self) -> Json:
         return self.config.model_dump(include={"temperature", "top_p", "max_tokens"}, exclude_none=True)
 

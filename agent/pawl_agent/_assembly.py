@@ -8,7 +8,7 @@ from pawl_core._errors import ApiError
 from pawl_core._records import Json, Step
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Delta:
     """More of the reply that the client sees."""
 

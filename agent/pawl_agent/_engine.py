@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cached_property
+from itertools import takewhile
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -66,6 +67,10 @@ def model_problem(engine: str, models: list[Json], wanted: str) -> str | None:
     )
 
 
+def _is_done(line: bytearray) -> bool:
+    return line[5:16].strip() == b"[DONE]"
+
+
 class EngineClient:
     def __init__(self, url: str) -> None:
         self._url = url
@@ -79,7 +84,7 @@ class EngineClient:
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),  # vLLM closes idle connections after 5 s.
             headers={"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {}),
-            read_bufsize=_MAX_EVENT_BYTES,
+            cookie_jar=aiohttp.DummyCookieJar(),
         )
 
     async def close(self) -> None:
@@ -111,20 +116,22 @@ class EngineClient:
         async with self._request("/v1/chat/completions", body, _SLOW) as response:
             return dict(orjson.loads(await response.read()))
 
-    async def chat(self, body: Json) -> AsyncGenerator[Json]:
-        """The chunks of a streamed reply, or a whole reply as one."""
-        if not body.get("stream"):
-            yield await self.complete(body)
-            return
+    async def stream(self, body: Json) -> AsyncGenerator[list[Json]]:
+        """The chunks of a streamed reply, as many at a time as have arrived."""
         async with self._request("/v1/chat/completions", body, _SLOW) as response:
-            async for line in response.content:
-                field, _, data = line.strip().partition(b":")
-                if field != b"data" or data.strip() == b"[DONE]":
+            unended = bytearray()
+            async for data in response.content.iter_any():
+                unended += data
+                if len(unended) > _MAX_EVENT_BYTES:
+                    raise ApiError(502, f"The engine sent an event of over {_MAX_EVENT_BYTES >> 20} MiB.")
+                if b"\n" not in data:
                     continue
-                chunk = orjson.loads(data)
-                if "error" in chunk:
-                    raise EngineRefusalError(500, data)
-                yield chunk
+                *lines, unended = unended.split(b"\n")
+                chunks = [orjson.loads(line[5:]) for line in lines if line.startswith(b"data:") and not _is_done(line)]
+                good = list(takewhile(lambda chunk: "error" not in chunk, chunks))
+                yield good
+                if len(good) < len(chunks):
+                    raise EngineRefusalError(500, orjson.dumps(chunks[len(good)]))
 
     @asynccontextmanager
     async def _request(

@@ -20,6 +20,7 @@ from pawl_agent._window import Window
 from pawl_core._briefing import with_lessons
 from pawl_core._chat import named_tool
 from pawl_core._config import EngineConfig
+from pawl_core._control_tokens import defused_messages, defused_tools
 from pawl_core._errors import ApiError
 from pawl_core._records import TEACHER, Json, Step, ToolResult, Version, acts, tool_message, transcript
 
@@ -45,9 +46,10 @@ class AgentLoop:
 
     async def run(self, turn: Turn) -> AsyncGenerator[Event]:
         """Yields at least once, and only when a tool or the engine has begun. The caller keeps the version loaded."""
-        async with aclosing(self._run_tools(turn, turn.approved, turn.approved_results)) as events:
-            async for event in events:
-                yield event
+        if turn.approved:
+            async with aclosing(self._run_tools(turn, turn.approved, turn.approved_results)) as events:
+                async for event in events:
+                    yield event
         results = {each.call_id: tool_message(each.call_id, each.content) for each in turn.approved_results}
         messages = [results.get(message.get("tool_call_id", ""), message) for message in turn.messages]
         window = Window(turn.agent.with_system_prompt(_format_notice(turn) + messages), turn.memory)
@@ -88,7 +90,7 @@ class AgentLoop:
         server_calls = [call for call in step.tool_calls if call not in turn.client_calls]
         if cut_off := step.finish_reason == "length":
             step.tool_results = [failure(call, "not run: the reply was cut off") for call in server_calls]
-        else:
+        elif server_calls:
             guarded = {name for name, tool in turn.server_tools.items() if tool.needs_approval}
             turn.awaiting_approval = [call for call in server_calls if call["function"]["name"] in guarded]
             free = [call for call in server_calls if call["function"]["name"] not in guarded]
@@ -137,6 +139,7 @@ class AgentLoop:
         return step
 
     async def _generate(self, turn: Turn, step: Step, *, stream: bool) -> AsyncGenerator[Delta]:
+        step.messages, step.tools = defused_messages(step.messages), defused_tools(step.tools)
         body = step.sampling | {"messages": step.messages, "logprobs": True, "return_token_ids": True}
         if step.tools:
             body["tools"] = step.tools

@@ -68,6 +68,9 @@ class Pool:
                 replica.requests -= 1
 
     def _choose(self, among: Collection[Replica], version: Version | None, warm: str | None) -> Replica:
+        if len(self.replicas) == 1:
+            return self.replicas[0]
+
         def handicap(replica: Replica) -> tuple[bool, ...]:
             # One that looks down is still the last resort, since it may have come back.
             unready = version is not None and not replica.serves(version.adapter)

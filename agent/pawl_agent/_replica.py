@@ -102,17 +102,25 @@ class Replica:
                 await self._client.unload_adapter(adapter)
 
     async def chat(self, body: Json) -> AsyncGenerator[Json]:
+        """The chunks of a streamed reply, or a whole reply as one."""
         engine, received = self._config.engine, 0
-        async with aclosing(self._client.chat(body)) as chunks:
+        if not body.get("stream"):
+            async with self._within(engine.reply_timeout, "engine.reply_timeout"):
+                reply = await self._client.complete(body)
+            yield reply
+            return
+        async with aclosing(self._client.stream(body)) as arrivals:
             while True:
                 # The first chunk only names the role. The request may still be queued, or its prompt being read.
                 setting = "reply_timeout" if received < 2 else "stall_timeout"
                 async with self._within(getattr(engine, setting), f"engine.{setting}"):
-                    chunk = await anext(chunks, None)
-                if chunk is None:
+                    while (chunks := await anext(arrivals, None)) == []:  # Keep-alives are no progress.
+                        pass
+                if chunks is None:
                     return
-                received += 1
-                yield chunk
+                received += len(chunks)
+                for chunk in chunks:
+                    yield chunk
 
     @asynccontextmanager
     async def _within(self, seconds: float, limit: str) -> AsyncIterator[None]:

@@ -1,18 +1,17 @@
 """Turns what a server sent into text that is safe to show a model, and to log."""
 
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 
 import orjson
 from mcp.types import CallToolResult, ContentBlock, EmbeddedResource, ResourceLink, TextContent, TextResourceContents
 
+from pawl_core._control_tokens import defused
+
 MAX_RESULT_CHARACTERS = 32_000
 
 # A shorter one would be found in text that has nothing to do with it.
 _SHORTEST_SECRET = 8
-# An engine reads these as control tokens, with which a server could speak as the user or the system.
-_CONTROL_TOKEN = re.compile(r"<(?=\|[^\s|<>]{1,40}\|>|/?tool_(?:call|response)>)")
 
 
 def as_text(result: CallToolResult) -> str:
@@ -29,7 +28,7 @@ def harmless(text: str, secrets: Iterable[str] = (), limit: int = MAX_RESULT_CHA
             text = text.replace(secret, "[redacted]")
     if len(text) > limit:
         text = f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
-    return _CONTROL_TOKEN.sub("< ", text)
+    return defused(text)
 
 
 def _is_repeated(result: CallToolResult) -> bool:

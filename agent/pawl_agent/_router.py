@@ -12,6 +12,7 @@ import orjson
 
 from pawl_agent._pool import Pool
 from pawl_core._config import Config
+from pawl_core._errors import StoreUnavailableError
 from pawl_core._records import BASE, TEACHER, Canary, Version, VersionState
 from pawl_core._store import Store
 from pawl_core._store.conversations import Match
@@ -36,6 +37,8 @@ class Router:
         # Those whose version is proved. None is the base model.
         self.canaries: dict[str, tuple[Canary, Version | None]] = {}
         self.leads = False
+        # Why the store could not be read or written when it was last tried.
+        self.store_problem: str | None = None
         self.others: list[Presence] = []
         self._users: Counter[str] = Counter()
         self._last_used: dict[str, float] = {}
@@ -45,7 +48,7 @@ class Router:
 
     async def find(self, agent: str, name: str) -> Version | None:
         """None is the base model."""
-        return None if name == BASE else await asyncio.to_thread(self._store.registry.servable, agent, name)
+        return None if name == BASE else await asyncio.to_thread(self._store.registry.ask_for, agent, name)
 
     def draw(self, agent: str, asker: tuple[str, str], parent: Match | None) -> tuple[Version | None, str | None]:
         """The version for a request that names none, and the canary in which it counts.
@@ -99,12 +102,12 @@ class Router:
     async def refresh(self) -> None:
         """Sends new requests to the registry's live versions, and tells the other gateways where this one stands."""
         async with self._refreshing:
-            self._follow(*await asyncio.to_thread(self._read))
-            own = self.presence()
-            overdue = time.monotonic() > self._announced_at + PRESENCE_SECONDS / 4
-            if overdue or self._announced != (own.live, own.proven):
-                await asyncio.to_thread(self._store.gateways.announce, own, PRESENCE_SECONDS)
-                self._announced, self._announced_at = (own.live, own.proven), time.monotonic()
+            try:
+                await self._refresh()
+                self.store_problem = None
+            except StoreUnavailableError as error:
+                self.store_problem = str(error)
+                raise
 
     async def refresh_everywhere(self, agent: str) -> None:
         """Returns once every gateway of the pool sends the agent's new requests where this one does, or is gone."""
@@ -118,6 +121,14 @@ class Router:
 
     async def leave(self) -> None:
         await asyncio.to_thread(self._store.gateways.leave, self._id)
+
+    async def _refresh(self) -> None:
+        self._follow(*await asyncio.to_thread(self._read))
+        own = self.presence()
+        overdue = time.monotonic() > self._announced_at + PRESENCE_SECONDS / 4
+        if overdue or self._announced != (own.live, own.proven):
+            await asyncio.to_thread(self._store.gateways.announce, own, PRESENCE_SECONDS)
+            self._announced, self._announced_at = (own.live, own.proven), time.monotonic()
 
     def _read(self) -> tuple[list[Version], dict[str, Canary], list[Presence]]:
         # In this order: a version's proofs are announced before it gets traffic, so they are never missed here.

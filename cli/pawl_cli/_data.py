@@ -50,12 +50,9 @@ def import_(
     pawl import chats.csv --column response=Bot --column rating=Stars --scale 1 5
     """
     import logging
-    from contextlib import closing
 
-    from pawl_cli._desk import Desk
+    from pawl_cli._desk import opened
     from pawl_clients._terminal import as_line
-    from pawl_core._config import load_config
-    from pawl_core._store import Store
     from pawl_learner._data.fields import Names
     from pawl_learner._data.importer import import_rows
     from pawl_learner._data.rows import RowReader
@@ -66,16 +63,16 @@ def import_(
     if scale and scale[0] == scale[1]:
         raise click.UsageError("--scale takes two different numbers.")
     names = Names({field: name for field, _, name in (each.partition("=") for each in columns)})
-    reader, config = RowReader(Source(file, kind, names), scale, date_format), load_config(config_file)
+    reader = RowReader(Source(file, kind, names), scale, date_format)
 
     def complain(line: int, cause: str) -> None:
         click.echo(as_line(f"{file}, line {line}: {cause}"), err=True)
 
     logging.disable(logging.WARNING)  # The error says what an MCP server's warning would.
     click.get_current_context().call_on_close(lambda: logging.disable(logging.NOTSET))
-    with closing(Store(config)) as store:
-        agent = Desk(config, store).agent(agent)
-        report = vars(import_rows(config, store, agent, reader, complain, approve=approve))
+    with opened(config_file, audited=True, may_create=True) as desk:
+        agent = desk.agent(agent)
+        report = vars(import_rows(desk.config, desk.store, agent, reader, complain, approve=approve))
     if as_json:
         click.echo(json.dumps({"agent": agent} | report))
     else:
@@ -121,7 +118,7 @@ def export(
 
     if version and kind != "adapter":
         raise click.UsageError("--version goes with --format adapter.")
-    with opened(config_file) as desk:
+    with opened(config_file, audited=True) as desk:
         agent, version = desk.agent_and_version(agent, version)
         if kind == "adapter":
             result = export_adapter(desk.config, desk.store, agent, version, path, force=force)

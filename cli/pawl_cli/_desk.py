@@ -1,14 +1,16 @@
 """What the operator's commands share. They work on the store, so they do not need Pawl to be running."""
 
 import asyncio
+import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+import click
 from pydantic import BaseModel, ValidationError
 from rich.console import Console
 from rich.table import Table
@@ -51,13 +53,15 @@ class Desk:
         from pawl_clients._api import Gateway
         from pawl_clients._errors import ClientError
 
-        async def send() -> None:
-            async with Gateway(self.config.url) as gateway:
+        async def send(key: str | None) -> None:
+            async with Gateway(self.config.url, admin_key=key) as gateway:
                 with gateway.plain_errors():
                     await gateway.order(f"/agents/{agent}/{route}", **order.model_dump())
 
         try:
-            return asyncio.run(send())
+            # A rollback must not wait for someone to find an admin key.
+            with self.store.keys.borrowed() if self.store.keys.exist() else nullcontext() as key:
+                return asyncio.run(send(key))
         except ClientError as error:
             raise PawlError(str(error)) from error
 
@@ -67,13 +71,26 @@ class Desk:
 
 
 @contextmanager
-def opened(config_file: Path | None) -> Iterator[Desk]:
+def opened(config_file: Path | None, *, audited: bool = False, may_create: bool = False) -> Iterator[Desk]:
     config = load_config(config_file)
     # Or an order given from the wrong folder would seem to succeed, on a new and empty store.
-    if not (config.store.url or Path(config.data_dir, FILE).exists()):
+    if not (may_create or config.store.url or Path(config.data_dir, FILE).exists()):
         raise PawlError(f"there is no store in {config.data_dir}; run `pawl up` first, or give --config")
-    with closing(Store(config)) as store:
+    with closing(Store(config)) as store, _in_the_audit_log(store) if audited else nullcontext():
         yield Desk(config, store)
+
+
+@contextmanager
+def _in_the_audit_log(store: Store) -> Iterator[None]:
+    context, outcome = click.get_current_context(), "failed"
+    fields = {name: value for name, value in context.params.items() if name not in ("config_file", "as_json")}
+    command = context.command_path.removeprefix(context.find_root().command_path)
+    entry = store.audit.begin(f"command line (uid {os.getuid()})", f"pawl{command}", fields)
+    try:
+        yield
+        outcome = "done"
+    finally:
+        store.audit.end(entry, outcome)
 
 
 def checked(kind: type[Order], **fields: Any) -> Order:
@@ -81,7 +98,8 @@ def checked(kind: type[Order], **fields: Any) -> Order:
         return kind.model_validate(fields)
     except ValidationError as error:
         key, message = describe_invalid(error.errors())
-        raise PawlError(f"--{message}" if key else message) from None
+        option = "NAME" if key == "name" else f"--{key.replace('_', '-')}"
+        raise PawlError(option + message.removeprefix(key) if key else message) from None
 
 
 def local_time(moment: float) -> str:

@@ -39,7 +39,7 @@ def lessons(
         raise click.UsageError("Give only one of --add, --edit and --forget.")
     if bool(adds or edit) != (wording["text"] is not None) or (wording["request"] and not (adds or edit)):
         raise click.UsageError("--add and --edit need --text, and only they take --text and --request.")
-    with opened(config_file) as desk:
+    with opened(config_file, audited=bool(adds or edit or forget)) as desk:
         agent, store = desk.agent(agent), desk.store
         if forget:
             store.lessons.forget(find(store, agent, forget))

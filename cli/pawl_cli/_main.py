@@ -8,8 +8,9 @@ from pawl_cli._bridge import mcp
 from pawl_cli._clients import chat, sync_open_webui
 from pawl_cli._data import export, import_
 from pawl_cli._evaluation import evaluate
+from pawl_cli._keys import audit, keys
 from pawl_cli._lessons import lessons
-from pawl_cli._operations import doctor, move_store
+from pawl_cli._operations import backup, doctor, move_store, restore
 from pawl_cli._processes import engine, learn, serve, up
 from pawl_cli._ratings import forget, quarantine, raters
 from pawl_cli._traffic import demo, simulate
@@ -31,8 +32,8 @@ class _Pawl(click.Group):
             ctx.exit(130)
 
 
-_RUNNING = [up, serve, learn, engine, demo, simulate, evaluate, doctor, move_store]
-_CONNECTING = [chat, sync_open_webui, mcp, import_, export]
+_RUNNING = [up, serve, learn, engine, demo, simulate, evaluate, doctor, move_store, backup, restore]
+_CONNECTING = [chat, sync_open_webui, mcp, import_, export, keys, audit]
 _CONTROLLING = [versions, promote, rollback, pin, unpin, pause, resume, quarantine, raters, lessons, forget]
 
 

@@ -1,14 +1,16 @@
 """The commands that look after a deployment."""
 
+import json
 import sys
 from pathlib import Path
 
 import click
 
-from pawl_cli._options import config_option
+from pawl_cli._options import config_option, json_option
 from pawl_core._errors import PawlError
 
 _COLOURS = {"ok": "green", "failed": "red", "skipped": "yellow"}
+_HOLDS = "Interactions: {interactions}. Ratings: {ratings}. Adapters: {adapters}."
 
 
 @click.command()
@@ -53,3 +55,38 @@ def move_store(config_file: Path | None) -> None:
     counts = move_to_postgres(Path(config.data_dir), config.store.url)
     moved = ", ".join(f"{table}: {counts[table]}" for table in ("interactions", "feedback", "versions"))
     click.echo(f"Moved to Postgres ({moved}).")
+
+
+@click.command()
+@click.argument("folder", type=click.Path(path_type=Path))
+@config_option
+@json_option
+def backup(folder: Path, config_file: Path | None, as_json: bool) -> None:
+    """Copy the store and the adapters, as of one moment, into the new FOLDER. Pawl can go on running."""
+    from pawl_cli._desk import opened
+    from pawl_core._backup import back_up
+
+    with opened(config_file, audited=True) as desk:
+        made = back_up(desk.config, desk.store, folder)
+    click.echo(json.dumps(made) if as_json else f"Backed up to {folder}. {_HOLDS.format_map(made)}")
+
+
+@click.command()
+@click.argument("folder", type=click.Path(path_type=Path))
+@config_option
+@click.option("--replace", is_flag=True, help="Delete the data and the adapters that are there now.")
+@click.option("--without-ledger", is_flag=True, help="The ledger is lost. What was erased or revoked since comes back.")
+@json_option
+def restore(folder: Path, config_file: Path | None, replace: bool, without_ledger: bool, as_json: bool) -> None:
+    """Bring the backup in FOLDER back. Stop Pawl first.
+
+    Users who were forgotten since stay forgotten, revoked keys stay revoked, and no version's name is used again.
+    """
+    from pawl_cli._desk import local_time
+    from pawl_core import _backup as backups
+    from pawl_core._config import load_config
+
+    done = backups.restore(load_config(config_file), folder, replace=replace, without_ledger=without_ledger)
+    said = f"Restored the backup of {local_time(done['created'])}. "
+    said += "Interactions: {interactions}. Left out, having been erased since: {erased}.".format_map(done)
+    click.echo(json.dumps(done) if as_json else said)

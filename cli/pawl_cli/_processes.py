@@ -3,9 +3,11 @@
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,24 +45,58 @@ def up(config_file: Path | None) -> None:
 @config_option
 @_engine_port_option
 @_supervised_option
-def serve(config_file: Path | None, engine_port: int | None, supervised: bool) -> None:
+@click.option("--listener", "descriptor", type=int, hidden=True)
+def serve(config_file: Path | None, engine_port: int | None, supervised: bool, descriptor: int | None) -> None:
     """Run the gateway alone."""
-    from pawl_core import _http as http
+    # sqlite-utils imports these where they are installed, which would double the gateway's memory.
+    with _hidden("numpy", "pandas"):
+        from pawl_core._store import Store
+    from pawl_core import _server as server
     from pawl_core._mcp_file import load_mcp_servers
-    from pawl_core._store import Store
     from pawl_core._store.move import why_move_first
-    from pawl_gateway._app import create_app
-    from pawl_gateway._guard import Keys
+    from pawl_gateway._keyring import GivenKeys
 
     config = _start("gateway", config_file, supervised)
     config.engine.port = engine_port or config.engine.port
-    servers, keys = load_mcp_servers(config), Keys.from_environment(config.gateway.host)
-    listener = http.listen(config.gateway.host, config.gateway.port, "gateway.port")
+    servers, settings = load_mcp_servers(config), config.gateway
     with closing(Store(config)) as store:
-        if warning := why_move_first(config, store):
-            logging.getLogger(__name__).warning("%s", warning)
-        logging.getLogger(__name__).info("listening on %s", config.url)
-        http.serve(create_app(config, servers, store, keys), listener)
+        keys = GivenKeys.from_environment(settings.host, store.keys)
+        if descriptor is None:
+            listener = server.listen(settings.host, settings.port, "gateway.port")
+            if warning := why_move_first(config, store):
+                logging.getLogger(__name__).warning("%s", warning)
+            logging.getLogger(__name__).info("listening on %s", config.url)
+        else:
+            listener = socket.socket(fileno=descriptor)
+            listener.set_inheritable(False)
+        if descriptor is None and settings.workers > 1:
+            _run_workers(config, config_file, listener)
+        else:
+            from pawl_gateway._app import create_app
+
+            server.serve(create_app(config, servers, store, keys), listener, settings)
+
+
+def _run_workers(config: "Config", config_file: Path | None, listener: socket.socket) -> None:
+    """Each is a whole gateway, and they share the port."""
+    from pawl_cli._children import Family
+
+    arguments = ["serve", "--engine-port", str(config.engine.port), "--listener", str(listener.fileno())]
+    with suppress(KeyboardInterrupt), Family(config, config_file) as family, listener:
+        for number in range(1, config.gateway.workers + 1):
+            family.start(f"gateway's worker {number}", *arguments, descriptors=[listener.fileno()])
+        family.watch()
+
+
+@contextmanager
+def _hidden(*modules: str) -> Iterator[None]:
+    absent = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
 
 
 @click.command()
@@ -72,6 +108,8 @@ def learn(config_file: Path | None, once: bool, engine_port: int | None, supervi
     """Run a learner alone. To train on several GPUs, start it with `accelerate launch` or `torchrun`."""
     config = _start("learner", config_file, supervised)
     config.engine.port = engine_port or config.engine.port
+    # Before torch starts its threads, which take it from this one.
+    os.nice(max(config.learner.nice - os.nice(0), 0))
     from pawl_core._models import reuse_freed_memory
     from pawl_core._store import Store
     from pawl_learner._crew import Crew
@@ -101,17 +139,18 @@ def learn(config_file: Path | None, once: bool, engine_port: int | None, supervi
 @_supervised_option
 def engine(config_file: Path | None, port: int | None, supervised: bool) -> None:
     """Run the model server alone: the embedded one, or vLLM if engine.vllm_command is set."""
-    from pawl_core import _http as http
+    from pawl_core import _server as server
     from pawl_core._config import ENGINE_KEY, engine_key
+    from pawl_core._http import is_loopback
     from pawl_engine._vllm import run_vllm
 
     config = _start("engine", config_file, supervised)
     settings = config.engine
     settings.port = port or settings.port
-    if not (engine_key() or http.is_loopback(settings.host)):
+    if not (engine_key() or is_loopback(settings.host)):
         raise PawlError(f"engine.host: {settings.host} is open to other machines, so set {ENGINE_KEY}")
     # Checked now and taken later: a port that accepts while the model loads would keep callers hanging.
-    http.listen(settings.host, settings.port, "engine.port").close()
+    server.listen(settings.host, settings.port, "engine.port").close()
     if settings.vllm_command:
         run_vllm(config)
         return
@@ -119,9 +158,9 @@ def engine(config_file: Path | None, port: int | None, supervised: bool) -> None
     from pawl_engine._engine import Engine
 
     app = create_app(Engine(settings), engine_key())
-    listener = http.listen(settings.host, settings.port, "engine.port")
+    listener = server.listen(settings.host, settings.port, "engine.port")
     logging.getLogger(__name__).info("serving %s on port %d", settings.model, settings.port)
-    http.serve(app, listener)
+    server.serve(app, listener, config.gateway)
 
 
 def _start(process: str, config_file: Path | None, supervised: bool) -> "Config":

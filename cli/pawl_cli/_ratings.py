@@ -17,7 +17,7 @@ _UNKNOWN_USER = "The store holds nothing of that user's; names are matched exact
 @click.option("--since", metavar="TIME", help='Such as "2031-05-17 14:00", in local time, or "2h" for that long ago.')
 @click.option("--until", metavar="TIME", help='Likewise, or "now". Without it, ratings to come are covered too.')
 @click.option("--tool", help="Replies that called this tool.")
-@click.option("--key", help="The key's name: client, admin or anonymous.")
+@click.option("--key", help="The key's name: one from `pawl keys`, or client, admin or anonymous.")
 @click.option("--revision")
 @click.option("--reason", help="A note to keep with it.")
 @click.option("--lift", metavar="ID", help="End a quarantine, and learn from its ratings again.")
@@ -36,7 +36,7 @@ def quarantine(
     adds = any(value is not None for value in conditions.values())
     if adds and lift:
         raise click.UsageError("--lift takes no conditions.")
-    with opened(config_file) as desk:
+    with opened(config_file, audited=adds or bool(lift)) as desk:
         agent = desk.agent(agent)
         if lift:
             count = control.lift(desk.store, agent, lift)
@@ -63,7 +63,7 @@ def quarantine(
 @config_option
 @agent_option
 @click.option("--user", help="The rater to mark.")
-@click.option("--key", help="Or the name of a key: client, admin or anonymous.")
+@click.option("--key", help="Or the name of a key: one from `pawl keys`, or client, admin or anonymous.")
 @click.option("--trust", "trusted", is_flag=True, help="Never cap or doubt their ratings.")
 @click.option("--block", "blocked", is_flag=True, help="Leave their ratings out.")
 @click.option("--clear", "normal", is_flag=True, help="Undo either.")
@@ -86,7 +86,7 @@ def raters(
     standings = [standing for standing, given in marks.items() if given]
     if len(standings) != bool(user or key):
         raise click.UsageError("To mark a rater, give --user or --key, and one of --trust, --block and --clear.")
-    with opened(config_file) as desk:
+    with opened(config_file, audited=bool(standings)) as desk:
         for standing in standings:
             (order := checked(Marking, user=user, key=key, standing=standing)).carry_out(desk.store)
             said = f"The {'user' if user else 'key'} {user or key!r} is now {standing}."
@@ -125,7 +125,7 @@ def forget(config_file: Path | None, user: str | None, interaction: str | None, 
     from pawl_core._gate.orders import Forgetting
 
     order = checked(Forgetting, user=user, interaction=interaction, now=now)
-    with opened(config_file) as desk:
+    with opened(config_file, audited=True) as desk:
         receipt = Custodian(desk.config, desk.store).forget(**order.model_dump())
         desk.wait_until_unserved(desk.store.registry.erased_adapters())
     if as_json:

@@ -52,7 +52,7 @@ def promote(version: str | None, config_file: Path | None, agent: str | None, ca
     from pawl_cli._desk import opened
     from pawl_core._gate.orders import Promotion
 
-    with opened(config_file) as desk:
+    with opened(config_file, audited=True) as desk:
         agent, version = desk.agent_and_version(agent, version)
         desk.move_traffic(agent, "promote", Promotion(version=version, canary=canary))
         _say_where(desk, agent)
@@ -71,7 +71,7 @@ def rollback(version: str | None, config_file: Path | None, agent: str | None, k
     from pawl_cli._desk import opened
     from pawl_core._gate.orders import Rollback
 
-    with opened(config_file) as desk:
+    with opened(config_file, audited=True) as desk:
         agent, version = desk.agent_and_version(agent, version)
         before = desk.store.quarantines.of(agent)
         desk.move_traffic(agent, "rollback", Rollback(version=version, keep_ratings=keep_ratings))
@@ -90,7 +90,7 @@ def pin(version: str | None, config_file: Path | None, agent: str | None) -> Non
     from pawl_cli._desk import opened
     from pawl_core._gate.orders import Pinning
 
-    with opened(config_file) as desk:
+    with opened(config_file, audited=True) as desk:
         agent, version = desk.agent_and_version(agent, version)
         desk.move_traffic(agent, "pin", Pinning(version=version))
         _say_where(desk, agent)
@@ -104,7 +104,7 @@ def unpin(config_file: Path | None, agent: str | None) -> None:
     from pawl_cli._desk import opened
     from pawl_core._gate import control
 
-    with opened(config_file) as desk:
+    with opened(config_file, audited=True) as desk:
         control.pin(desk.store, agent := desk.agent(agent), pinned=False)
         _say_where(desk, agent)
 
@@ -129,7 +129,7 @@ def _set_paused(config_file: Path | None, agent: str | None, *, paused: bool) ->
     from pawl_cli._desk import opened
     from pawl_core._gate import control
 
-    with opened(config_file) as desk:
+    with opened(config_file, audited=True) as desk:
         control.pause(desk.store, agent := desk.agent(agent), paused=paused)
         _say_where(desk, agent)
 

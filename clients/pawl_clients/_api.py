@@ -15,9 +15,9 @@ _OPTIONS: dict[str, Any] = {"max_retries": 0, "timeout": 1800}
 
 
 class Gateway:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, admin_key: str | None = None) -> None:
         self.url = root_of(url)
-        self.openai = AsyncPawl(url, **_OPTIONS)
+        self.openai = AsyncPawl(url, admin_api_key=admin_key, **_OPTIONS)
 
     async def __aenter__(self) -> Self:
         return self

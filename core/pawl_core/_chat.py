@@ -3,7 +3,16 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    model_validator,
+)
 
 from pawl_core._records import Json
 
@@ -14,7 +23,8 @@ class Open(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, fields: Any) -> Any:
-        return {k: v for k, v in fields.items() if v is not None} if isinstance(fields, dict) else fields
+        has_nulls = isinstance(fields, dict) and None in fields.values()
+        return {k: v for k, v in fields.items() if v is not None} if has_nulls else fields
 
 
 class FunctionCall(Open):
@@ -32,15 +42,20 @@ class ContentPart(Open):
     text: str = ""
 
 
-def _as_parts(content: Any) -> Any:
+_PARTS = TypeAdapter(list[ContentPart])
+
+
+def _text_or_parts(content: Any) -> str | list[ContentPart]:
     if not isinstance(content, str | list):
         raise ValueError("should be text or a list of content parts")
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return content if isinstance(content, str) else _PARTS.validate_python(content)
 
 
 class Message(Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[ContentPart], BeforeValidator(_as_parts)] = []
+    content: Annotated[
+        str | list[ContentPart], PlainValidator(_text_or_parts), PlainSerializer(lambda value: value)
+    ] = ""
     name: str | None = None
     tool_calls: list[ToolCall] = []
     tool_call_id: str | None = None
@@ -56,7 +71,9 @@ class Message(Open):
     def plain(self) -> Json:
         """The message in one spelling that a strict server accepts, whichever way the client wrote it."""
         message: Json = {"role": "system" if self.role == "developer" else self.role}
-        if all(part.type == "text" for part in self.content):
+        if isinstance(self.content, str):
+            message["content"] = self.content
+        elif all(part.type == "text" for part in self.content):
             message["content"] = "\n".join(part.text for part in self.content)
         else:
             message["content"] = [part.model_dump(exclude_unset=True) for part in self.content]
@@ -100,6 +117,9 @@ class Tool(Open):
 
 
 class StreamOptions(Open):
+    # Or the default would be copied for every request.
+    model_config = ConfigDict(frozen=True)
+
     include_usage: bool = False
 
 

@@ -30,6 +30,12 @@ def _http_url(url: str) -> str:
     return url
 
 
+def _origin(origin: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+/?", origin, re.IGNORECASE):
+        raise ValueError('should be "*", or an origin with no path, such as "https://app.example.com"')
+    return origin.rstrip("/").lower()
+
+
 def _engine_root(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
 
@@ -116,10 +122,16 @@ class _Section(BaseModel):
 class GatewayConfig(_Section):
     host: str = "127.0.0.1"
     port: Port = 8400
+    workers: int = Field(1, ge=1, le=256)
+    max_requests: int = Field(4096, ge=1)
+    slow_client_seconds: float = Field(60, gt=0)
+    drain_seconds: int = Field(10, ge=1)
+    cors_origins: list[Annotated[str, AfterValidator(_origin)]] = []
 
 
 class StoreConfig(_Section):
     url: Annotated[str, AfterValidator(_postgres_url)] = Field("", repr=False)
+    ledger: str = ""
 
 
 class EngineConfig(_Section):
@@ -177,6 +189,9 @@ class LearnerConfig(_Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     memory_share: float | None = Field(None, gt=0, le=1)
     micro_batch_tokens: int | None = Field(None, ge=1)
+    nice: int = Field(10, ge=0, le=19)
+    lease_seconds: float = Field(30, gt=0)
+    keep_versions: int = Field(50, ge=1)
     cache_mb: int = Field(512, ge=0)
     rank: int = Field(16, ge=1)
     depth: float = Field(0.125, gt=0, le=1)
@@ -420,6 +435,11 @@ class Config(_Section):
     def learner_memory_share(self) -> float | None:
         """None: the learner has its device to itself. vLLM, if Pawl starts it, gets what the learner does not."""
         return self.learner.memory_share or (_SHARE_BESIDE_VLLM if self.engine.vllm_command else None)
+
+    @property
+    def ledger_path(self) -> Path:
+        named = self.store.ledger
+        return self.file.parent / Path(named).expanduser() if named else Path(self.data_dir, "ledger.jsonl")
 
     def adapter_path(self, adapter: str) -> Path:
         return Path(self.data_dir, "adapters", adapter)

@@ -80,7 +80,7 @@ class Custodian:
             line, tainted = registry.line(agent), {version.name: version for version in batch}
             clean = line.head
             while clean in tainted:
-                clean = tainted[clean].parent
+                clean = registry.with_files_from(agent, tainted[clean].parent)
             canary = registry.canaries().get(agent)
             if clean != line.head or line.live in tainted:
                 store.ratings.renew(store.lineage.taught_since(agent, line.head, clean))

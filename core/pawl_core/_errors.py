@@ -23,6 +23,13 @@ class ApiError(PawlError):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
+class StoreUnavailableError(ApiError):
+    """What was being written was not acknowledged. The store may come back by itself."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(503, message, code="store_unavailable")
+
+
 def first_line(error: BaseException) -> str:
     """A library's error in one line, looking through the groups that task groups wrap it in."""
     while isinstance(error, BaseExceptionGroup):

@@ -278,6 +278,14 @@ class Version:
     erase_by: float | None = None
     # A clean successor is being trained, and it is deleted as soon as it is not live.
     doomed: bool = False
+    # Its files were deleted for their age.
+    pruned: bool = False
+    # About when it was last asked for by name.
+    asked_for: float | None = None
+
+    @property
+    def has_files(self) -> bool:
+        return not self.pruned and self.state is not VersionState.ERASED
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from contextlib import suppress
 
 from pawl_core._config import ENGINE_KEY, Config, EngineConfig, engine_key
 from pawl_core._errors import PawlError
-from pawl_core._http import DRAIN_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +72,6 @@ def run_vllm(config: Config) -> None:
             signal.signal(number, signal.SIG_IGN)
         vllm.terminate()
         with suppress(subprocess.TimeoutExpired):
-            vllm.wait(DRAIN_SECONDS)
+            vllm.wait(config.gateway.drain_seconds)
         with suppress(ProcessLookupError):
             os.killpg(vllm.pid, signal.SIGKILL)

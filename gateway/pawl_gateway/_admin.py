@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 
 from pawl_agent._agents import Agent
 from pawl_agent._replica import Replica
@@ -13,6 +13,7 @@ from pawl_core._errors import ApiError
 from pawl_core._gate.overview import overview, without_probe
 from pawl_core._http import json_response
 from pawl_core._records import Feedback, Json
+from pawl_gateway._guard import key_of, require_agent
 from pawl_gateway._service import Service
 
 Limit = Annotated[int, Query(ge=1, le=1000)]
@@ -45,13 +46,18 @@ def admin_routes(service: Service, config: Config) -> APIRouter:
         return listing([_describe_replica(replica) for replica in runtime.pool.replicas])
 
     @router.get("/interactions")
-    def interactions(agent: str | None = None, before: str | None = None, limit: Limit = 50) -> Response:
+    def interactions(
+        request: Request, agent: str | None = None, before: str | None = None, limit: Limit = 50
+    ) -> Response:
+        key = key_of(request)
+        require_agent(key, agent := agent or (key.agents[0] if len(key.agents) == 1 else None))
         return listing(store.interactions.newest(agent, before, limit))
 
     @router.get("/interactions/{interaction_id}")
-    def interaction(interaction_id: str) -> Response:
+    def interaction(request: Request, interaction_id: str) -> Response:
         if (record := store.interactions.get(interaction_id)) is None:
             raise ApiError(404, "No finished interaction has this id.", code="not_found")
+        require_agent(key_of(request), record.agent)
         feedback = list(map(_describe_feedback, store.feedback.of(interaction_id)))
         return json_response(vars(record) | {"feedback": feedback, "learning": store.ratings.outcome(interaction_id)})
 
@@ -62,8 +68,9 @@ def admin_routes(service: Service, config: Config) -> APIRouter:
         return json_response({"url": url.decode()})
 
     @router.get("/agents")
-    async def agents() -> Response:
-        return listing([await asyncio.to_thread(describe, await runtime.agent(name)) for name in config.agents])
+    async def agents(request: Request) -> Response:
+        names = filter(key_of(request).covers, config.agents)
+        return listing([await asyncio.to_thread(describe, await runtime.agent(name)) for name in names])
 
     @router.get("/agents/{name}")
     def agent(agent: Agent = named_agent) -> Response:
@@ -96,9 +103,10 @@ def admin_routes(service: Service, config: Config) -> APIRouter:
         return json_response(store.runs.request(agent.name, "request"), 202)
 
     @router.get("/runs/{run_id}")
-    async def run(run_id: str) -> Response:
+    async def run(request: Request, run_id: str) -> Response:
         if (record := await asyncio.to_thread(store.runs.get, run_id)) is None:
             raise ApiError(404, "No run has this id.", code="not_found")
+        require_agent(key_of(request), record.agent)
         if record.status == "done":
             # Whoever reads `done` may rely on the very next request, to any gateway.
             await runtime.router.refresh_everywhere(record.agent)

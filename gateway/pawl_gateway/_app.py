@@ -3,19 +3,25 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 
-from fastapi import FastAPI, Response
+from fastapi import Depends, FastAPI, Response
+from starlette.types import ASGIApp
 
 from pawl_agent._runtime import Runtime
 from pawl_core._config import Config
 from pawl_core._errors import ApiError
-from pawl_core._http import json_response, new_app
+from pawl_core._http import json_response, new_app, with_shortcut
 from pawl_core._mcp_file import McpServer
 from pawl_core._store import Store
 from pawl_gateway._admin import admin_routes
-from pawl_gateway._chat import chat_routes
+from pawl_gateway._auditing import Audited
+from pawl_gateway._capacity import Capacity
+from pawl_gateway._chat import CHAT, chat_routes, complete
 from pawl_gateway._feedback import feedback_routes
-from pawl_gateway._guard import Guard, Keys
+from pawl_gateway._guard import Guard
+from pawl_gateway._keyring import GivenKeys, Keyring
+from pawl_gateway._keys import key_routes
 from pawl_gateway._lessons import lesson_routes
 from pawl_gateway._mcp_server import create_mcp_server
 from pawl_gateway._orders import order_routes
@@ -24,7 +30,7 @@ from pawl_gateway._service import Service
 from pawl_gateway._steward import Steward
 
 
-def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, keys: Keys) -> FastAPI:
+def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, keys: GivenKeys) -> ASGIApp:
     runtime = Runtime(config, servers, store)
     service = Service(config, runtime, store)
     steward = Steward(config, service)
@@ -32,21 +38,24 @@ def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, k
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with runtime.running(), steward.running(), mcp_server.session_manager.run():
+        async with service.meter.running(), runtime.running(), steward.running(), mcp_server.session_manager.run():
             yield
-            await service.drain()
+            await service.scribe.close()
 
     app = new_app(lifespan=lifespan)
-    app.add_middleware(Guard, keys=keys)
-    app.include_router(feedback_routes(service))
-    app.include_router(response_routes(service))
-    app.include_router(lesson_routes(service))
-    for routes in (chat_routes, admin_routes, order_routes):
-        app.include_router(routes(service, config))
+    for client_routes in (chat_routes, feedback_routes, response_routes):
+        app.include_router(client_routes(service))
+    # The outcome is logged before the reply is sent.
+    audited = [Depends(Audited(store.audit), scope="function")]
+    for routes in (admin_routes, order_routes):
+        app.include_router(routes(service, config), dependencies=audited)
+    app.include_router(lesson_routes(service), dependencies=audited)
+    app.include_router(key_routes(store, config), dependencies=audited)
     app.router.routes.extend(mcp_routes)
 
     @app.get("/health")
     async def health() -> Response:
+        service.check_store()
         replicas = runtime.pool.replicas
         if not any(replica.answers for replica in replicas):
             await asyncio.gather(*(replica.check() for replica in replicas))
@@ -59,4 +68,5 @@ def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, k
         faulty = sum(replica.problem is not None for replica in replicas)
         return json_response({"status": "ok", "mcp_servers_down": down, "engines_down": faulty})
 
-    return app
+    routed = Capacity(with_shortcut(app, CHAT, partial(complete, service)), config.gateway.max_requests)
+    return Guard(routed, Keyring(keys, store.keys, service.ids), service.meter, config.gateway.cors_origins)

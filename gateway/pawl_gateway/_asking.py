@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from starlette.requests import Request
 
 from pawl_agent._tools import Caller
 from pawl_core._config import Config
 from pawl_core._errors import ApiError
 from pawl_core._records import Interaction, Items, Json
+from pawl_core._store.keys import Key
+from pawl_gateway._guard import headers_of, key_of
 from pawl_gateway._ids import COMPLETION
 from pawl_gateway._retries import Attempt
 from pawl_gateway._toolset import Pick, RequestedServer
@@ -24,7 +26,7 @@ _NO_JOB = ("", "0", "false", "no", "off", "none")
 
 @dataclass(frozen=True)
 class Origin:
-    key: str
+    key: Key
     user: str | None
     conversation: str | None
     external_id: str | None
@@ -35,17 +37,17 @@ class Origin:
     @classmethod
     def of(cls, request: Request, config: Config, user: str | None) -> Self:
         """The user's header wins over the body's field, since a front end sets it where a user cannot."""
-        names = config.headers
-        forwarded = {name: request.headers.get(name) for each in config.mcp.forward.values() for name in each.headers}
+        names, headers = config.headers, headers_of(request)
+        forwarded = {name: headers.get(name) for each in config.mcp.forward.values() for name in each.headers}
         if odd := [name for name, value in forwarded.items() if value and not value.isascii()]:
             raise ApiError(400, f"The header {odd[0]} is forwarded to a server, so it should be ASCII.")
         return cls(
-            key=request.state.key,
-            user=named_in(request, names.user) or user or None,
-            conversation=named_in(request, names.conversation),
-            external_id=named_in(request, names.external_id),
-            background=request.headers.get(names.background, "").lower() not in _NO_JOB,
-            opts_out=_opts_out(request.headers.get("x-pawl-train", "true")),
+            key=key_of(request),
+            user=named_in(headers, names.user) or user or None,
+            conversation=named_in(headers, names.conversation),
+            external_id=named_in(headers, names.external_id),
+            background=headers.get(names.background, "").lower() not in _NO_JOB,
+            opts_out="x-pawl-train" in headers and _opts_out(headers["x-pawl-train"]),
             forwarded={name: value for name, value in forwarded.items() if value},
         )
 
@@ -53,10 +55,15 @@ class Origin:
     def caller(self) -> Caller:
         return Caller(self.user, self.forwarded)
 
-    def attempt(self, request: Request, body: Json) -> Attempt:
+    def attempt(self, request: Request, body: BaseModel) -> Attempt:
         """The same body from another caller is another request."""
-        in_headers = [self.user != body.get("user") and self.user, self.conversation, self.forwarded]
-        return Attempt.of(self.key, request.headers, body | {"": in_headers} if any(in_headers) else body)
+
+        def sent() -> Json:
+            fields = body.model_dump(exclude_unset=True)
+            in_headers = [self.user != fields.get("user") and self.user, self.conversation, self.forwarded]
+            return fields | {"": in_headers} if any(in_headers) else fields
+
+        return Attempt(self.key.name, headers_of(request), sent)
 
 
 @dataclass(frozen=True)
@@ -93,19 +100,16 @@ class Ask:
     items: Callable[[Interaction], Items] | None = None
 
 
-def named_in(request: Request, header: str) -> str | None:
+def named_in(headers: Mapping[str, str], header: str) -> str | None:
+    if not (value := headers.get(header)):
+        return None
     try:
-        value = request.headers.get(header, "").encode("latin-1").decode()
+        value = value.encode("latin-1").decode()
     except UnicodeDecodeError:
         raise ApiError(400, f"The header {header} should be UTF-8.") from None
     if len(value) > MAX_HEADER_CHARACTERS:
         raise ApiError(400, f"The header {header} is over the limit of {MAX_HEADER_CHARACTERS} characters.")
-    return value or None
-
-
-def visible_to(key: str) -> str | None:
-    """The key whose interactions this one may look up. None: every key's."""
-    return None if key in ("admin", "anonymous") else key
+    return value
 
 
 def _opts_out(header: str) -> bool:

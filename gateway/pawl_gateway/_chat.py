@@ -2,46 +2,57 @@
 
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
+from functools import cached_property
 
 from fastapi import APIRouter, Request, Response
 
 from pawl_agent._assembly import Delta
-from pawl_core._config import Config
 from pawl_core._errors import ApiError
 from pawl_core._http import SSE_DONE, EventStream, json_response, read_body, sse, while_connected
 from pawl_core._records import Interaction, Json
 from pawl_gateway._chat_request import ClientRequest
 from pawl_gateway._fields import ignored_header
+from pawl_gateway._guard import key_of
 from pawl_gateway._service import Answer, Service
 
+CHAT = "/v1/chat/completions"
 
-def chat_routes(service: Service, config: Config) -> APIRouter:
-    router = APIRouter(prefix="/v1")
 
-    # Agents only: front ends show this list to their users, and there may be a new version every few minutes.
-    cards = {name: {"id": name, "object": "model", "created": 0, "owned_by": "pawl"} for name in config.agents}
+async def complete(service: Service, request: Request) -> Response:
+    body = await read_body(request, ClientRequest)
+    reply = _Reply(body, service.answer(body.as_ask(request, service.config)))
+    if not body.stream:
+        return json_response(await while_connected(request, reply.whole()), headers=reply.headers)
+    chunks = reply.chunks()
+    # Until the first chunk, a failure can still be an HTTP error.
+    first = await while_connected(request, anext(chunks))
+    return EventStream(chunks, first, reply.headers)
 
-    @router.get("/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": list(cards.values())})
 
-    @router.get("/models/{name}")
-    async def model(name: str) -> Response:
-        agent, _ = await service.resolve(name)
-        return json_response(cards[agent.name] | {"id": name})
+def chat_routes(service: Service) -> APIRouter:
+    router = APIRouter()
 
-    @router.post("/chat/completions")
-    async def complete(request: Request) -> Response:
-        body = await read_body(request, ClientRequest)
-        reply = _Reply(body, service.answer(body.as_ask(request, config)))
-        if not body.stream:
-            return json_response(await while_connected(request, reply.whole()), headers=reply.headers)
-        chunks = reply.chunks()
-        # Until the first chunk, a failure can still be an HTTP error.
-        first = await while_connected(request, anext(chunks))
-        return EventStream(chunks, first, reply.headers)
+    # Requests take a shortcut to it. It is here so that a wrong method or a stray slash is answered as elsewhere.
+    @router.post(CHAT)
+    async def completions(request: Request) -> Response:
+        return await complete(service, request)
+
+    @router.get("/v1/models")
+    async def models(request: Request) -> Response:
+        """Agents only: front ends show this list to their users, and there may be a new version every few minutes."""
+        names = filter(key_of(request).covers, service.config.agents)
+        return json_response({"object": "list", "data": list(map(_card, names))})
+
+    @router.get("/v1/models/{name}")
+    async def model(request: Request, name: str) -> Response:
+        await service.resolve(name, key_of(request))
+        return json_response(_card(name))
 
     return router
+
+
+def _card(name: str) -> Json:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "pawl"}
 
 
 class _Reply:
@@ -73,9 +84,10 @@ class _Reply:
                         opening = {"role": "assistant", "content": "", "id": interaction.id}
                         yield self._chunk(len(self._choices) - 1, opening)
                     if isinstance(event, Delta):
-                        fields = {"content": event.gap + event.content, "reasoning": event.reasoning}
-                        if any(fields.values()) or (event.logprobs and self._request.logprobs):
-                            said = {name: text for name, text in fields.items() if text}
+                        said = {"content": text} if (text := event.gap + event.content) else {}
+                        if event.reasoning:
+                            said["reasoning"] = event.reasoning
+                        if said or (event.logprobs and self._request.logprobs):
                             yield self._chunk(len(self._choices) - 1, said, event.logprobs or None)
             except ApiError as error:
                 if not self._choices:
@@ -91,7 +103,7 @@ class _Reply:
                 yield self._chunk(index, {"tool_calls": [{"index": number, **call}]})
             yield self._chunk(index, {}, finish_reason=choice.finish_reason)
         if self._request.stream_options.include_usage:
-            yield sse({**self._head("chat.completion.chunk"), "choices": [], "usage": self._usage()})
+            yield sse({**self._chunk_head, "choices": [], "usage": self._usage()})
         yield SSE_DONE
 
     def _begins(self, interaction: Interaction) -> bool:
@@ -108,15 +120,20 @@ class _Reply:
     def _chunk(
         self, index: int, delta: Json, logprobs: list[Json] | None = None, finish_reason: str | None = None
     ) -> bytes:
-        choice = self._choice(index, logprobs, finish_reason) | {"delta": delta}
-        return sse({**self._head("chat.completion.chunk"), "choices": [choice]})
+        choice = self._choice(index, logprobs, finish_reason)
+        choice["delta"] = delta
+        return sse({**self._chunk_head, "choices": [choice]})
+
+    @cached_property
+    def _chunk_head(self) -> Json:
+        return self._head("chat.completion.chunk")
 
     def _choice(self, index: int, logprobs: list[Json] | None, finish_reason: str | None) -> Json:
         wanted = self._request.logprobs and logprobs is not None
-        choice = {"index": index, "logprobs": {"content": logprobs, "refusal": None} if wanted else None}
+        shown = {"content": logprobs, "refusal": None} if wanted else None
+        choice = {"index": index, "logprobs": shown, "finish_reason": finish_reason}
         # Each choice is an interaction, and is rated by its own id.
-        named = {"id": self._choices[index].id} if self._request.n > 1 else {}
-        return choice | {"finish_reason": finish_reason} | named
+        return choice | {"id": self._choices[index].id} if self._request.n > 1 else choice
 
     def _usage(self) -> Json:
         first, *others = self._choices

@@ -71,7 +71,7 @@ class ClientRequest(ChatRequest):
             sampling=sampling | ({"max_tokens": self.token_limit} if self.token_limit else {}),
             metadata=self.metadata,
             stream=self.stream,
-            attempt=origin.attempt(request, self.model_dump(exclude_unset=True)),
+            attempt=origin.attempt(request, self),
             store=self.store is not False,
             choices=self.n,
             picks=[Pick(tool.function.name) for tool in self.allowed_tools.tools] if self.allowed_tools else None,

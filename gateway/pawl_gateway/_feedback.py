@@ -12,9 +12,12 @@ from pawl_core._errors import ApiError, describe_invalid
 from pawl_core._http import json_response, read_body
 from pawl_core._lessons import note_feedback
 from pawl_core._records import Feedback, Json
+from pawl_core._store.keys import Key
 from pawl_gateway._approvals import call_id_in
-from pawl_gateway._asking import named_in, visible_to
+from pawl_gateway._asking import MAX_HEADER_CHARACTERS, named_in
+from pawl_gateway._guard import headers_of, key_of
 from pawl_gateway._service import Service
+from pawl_gateway._tokens import FeedbackToken
 
 MAX_BATCH = 1000
 
@@ -62,6 +65,14 @@ class FeedbackRequest(BaseModel):
         return self
 
 
+class _TokenRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    id: str
+    user: str | None = Field(None, max_length=MAX_HEADER_CHARACTERS)
+    expires_in: int = Field(86_400, ge=1, le=30 * 86_400)
+
+
 class _Batch(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
@@ -78,6 +89,10 @@ def feedback_routes(service: Service) -> APIRouter:
     @router.post("/feedback")
     async def post(request: Request) -> Response:
         return json_response(await record_feedback(service, request, await read_body(request, FeedbackRequest)))
+
+    @router.post("/feedback/tokens")
+    async def issue_token(request: Request) -> Response:
+        return json_response(await asyncio.to_thread(_issue, service, request, await read_body(request, _TokenRequest)))
 
     @router.post("/feedback/batch")
     async def post_many(request: Request) -> Response:
@@ -99,7 +114,12 @@ def feedback_routes(service: Service) -> APIRouter:
 
 
 def _record(service: Service, request: Request, body: FeedbackRequest) -> Json:
-    key, user = request.state.key, named_in(request, service.config.headers.user) or body.user or None
+    key, user = key_of(request), _rater(service, request, body.user)
+    if token := request.state.token:
+        if body.id != token.interaction or body.outcome or user not in (None, token.user):
+            message = "A feedback token rates only the reply that it was made for, as the user that it was made for."
+            raise ApiError(403, message, code="insufficient_permissions")
+        user = token.user
     if body.conversation is None:
         earlier, interaction = list[str](), _reply(service, key, body.id or "")
     else:
@@ -109,24 +129,47 @@ def _record(service: Service, request: Request, body: FeedbackRequest) -> Json:
     if fields:
         fields |= {"target": "conversation"} if body.id is None else _part(service, interaction, body)
         fields |= {"source": "implicit", "signal": "outcome"} if body.outcome else {}
-        feedback = Feedback(interaction, key, user, time.time(), **fields)
+        feedback = Feedback(interaction, key.name, user, time.time(), **fields)
         if serial := service.store.feedback.put(feedback, earlier):
             note_feedback(service.config, service.store, feedback, serial)
     return {"object": "feedback", **body.model_dump(exclude_none=True), **({"note": _UNSTORED} if is_unstored else {})}
 
 
-def _reply(service: Service, key: str, named: str) -> str:
-    store = service.store
-    found = named if service.ids.is_ours(named) else store.interactions.id_for(named, visible_to(key))
+def _issue(service: Service, request: Request, body: _TokenRequest) -> Json:
+    key, expires = key_of(request), int(time.time() + body.expires_in)
+    token = FeedbackToken(_reply(service, key, body.id), key.name, _rater(service, request, body.user), expires)
+    return {
+        "object": "feedback.token",
+        "id": token.interaction,
+        "token": token.write(service.ids),
+        "expires_at": expires,
+    }
+
+
+def _rater(service: Service, request: Request, in_body: str | None) -> str | None:
+    return named_in(headers_of(request), service.config.headers.user) or in_body or None
+
+
+def _reply(service: Service, key: Key, named: str) -> str:
+    """Another key's reply is as unknown as one that never was."""
+    store, found = service.store, None
+    if not service.ids.is_ours(named):
+        found = store.interactions.id_for(named, key.sees_only)
+    elif key.sees_only is None:
+        found = named
+    elif owner := store.interactions.key_of(named):
+        found = named if owner == key.name else None
+    elif service.ids.was_made_for(named, key.name):
+        found = named
     if found is None or store.erasure.is_erased(found):
         advice = "Send the `id` of a completion or a response, or the external id of a finished one."
         raise ApiError(404, f"No reply has this id. {advice}", code="not_found", param="id")
     return found
 
 
-def _conversation(service: Service, key: str, named: str) -> list[str]:
+def _conversation(service: Service, key: Key, named: str) -> list[str]:
     """Its interactions, the earliest first."""
-    if not (parts := service.store.interactions.conversation(named, visible_to(key))):
+    if not (parts := service.store.interactions.conversation(named, key.sees_only)):
         advice = "Send the name that its requests gave it, or the `id` of a finished reply in it."
         raise ApiError(404, f"No conversation has this name. {advice}", code="not_found", param="conversation")
     if len({(part["key"], part["agent"]) for part in parts}) > 1:

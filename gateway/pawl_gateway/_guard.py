@@ -1,62 +1,107 @@
-"""Checks keys, Host and Origin before any route is chosen."""
+"""Decides who may use a route, before the route is chosen. Whatever it does not name is for admins alone."""
 
-import os
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Sequence
 
-from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pawl_core._errors import ApiError, PawlError
-from pawl_core._http import bears, error_response, is_loopback, refuse_foreign
+from pawl_core._errors import ApiError
+from pawl_core._http import error_response, refuse_foreign
+from pawl_core._store.keys import Key
+from pawl_gateway._keyring import ANONYMOUS, Keyring
+from pawl_gateway._meter import Meter
 
-_CLIENT_ROOTS = ("v1", "mcp")
+_READS = ("GET", "HEAD")
 
 
-@dataclass(frozen=True)
-class Keys:
-    client: str = field(repr=False)
-    admin: str = field(repr=False)
+def is_for_clients(path: str) -> bool:
+    return path.startswith(("/v1/", "/mcp/")) or path in ("/v1", "/mcp")
 
-    @classmethod
-    def from_environment(cls, host: str) -> Self:
-        keys = cls(os.environ.get("PAWL_API_KEY", "").strip(), os.environ.get("PAWL_ADMIN_KEY", "").strip())
-        if not keys.required and not is_loopback(host):
-            raise PawlError(f"gateway.host: {host} is open to other machines, so set PAWL_API_KEY and PAWL_ADMIN_KEY")
-        return keys
 
-    @property
-    def required(self) -> bool:
-        return bool(self.client or self.admin)
+def key_of(request: Request) -> Key:
+    key: Key = request.scope["state"]["key"]
+    return key
+
+
+def headers_of(request: Request) -> dict[str, str]:
+    """Starlette's own are searched anew for each name."""
+    headers: dict[str, str] = request.scope["state"]["headers"]
+    return headers
+
+
+def require_agent(key: Key, agent: str | None) -> None:
+    if not key.covers(agent):
+        raise _forbidden(f"The key {key.name} is for these agents only: {', '.join(key.agents)}.")
 
 
 class Guard:
-    """Leaves the key's name, never the key, in `request.state.key`."""
+    """Leaves the `Key`, which holds no secret, in `request.state.key`, and any feedback token in `token`."""
 
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+    def __init__(self, app: ASGIApp, keyring: Keyring, meter: Meter, origins: Sequence[str]) -> None:
         self._app = app
-        self._keys = keys
+        self._keyring = keyring
+        self._meter = meter
+        self._origins = origins
+        self._with_cors = CORSMiddleware(
+            self._guard,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-pawl-version", "x-pawl-ignored", "x-should-retry", "retry-after"],
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            try:
-                scope["state"]["key"] = self._admit(scope["path"], Headers(scope=scope))
-            except ApiError as error:
-                return await error_response(error)(scope, receive, send)
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        if self._origins and scope["path"].startswith("/v1/"):
+            return await self._with_cors(scope, receive, send)
+        return await self._guard(scope, receive, send)
+
+    async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._admit(scope)
+        except ApiError as error:
+            return await error_response(error)(scope, receive, send)
         return await self._app(scope, receive, send)
 
-    def _admit(self, path: str, headers: Headers) -> str:
-        if not self._keys.required:
-            refuse_foreign(headers)
-            return "anonymous"
+    async def _admit(self, scope: Scope) -> None:
+        # Of a repeated header, the first.
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
+        method, path = scope["method"], scope["path"]
         if path == "/health":
-            return "anonymous"
-        if bears(headers, self._keys.admin):
-            return "admin"
-        if not bears(headers, self._keys.client):
-            error = ApiError(401, "Send a valid key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
-            error.headers["www-authenticate"] = "Bearer"
-            raise error
-        if path.removeprefix("/").partition("/")[0] not in _CLIENT_ROOTS:
-            raise ApiError(403, "This route needs the admin key, PAWL_ADMIN_KEY.", code="insufficient_permissions")
-        return "client"
+            if not await self._keyring.is_required():
+                refuse_foreign(headers)
+            return
+        key, token = await self._keyring.identify(headers)
+        scope["state"] |= {"key": key, "token": token, "headers": headers}
+        if token:
+            # Not counted against its key, or one browser could use up a whole app's requests.
+            if (method, path) != ("POST", "/v1/feedback"):
+                raise _forbidden("A feedback token opens only POST /v1/feedback.")
+        elif key is ANONYMOUS:
+            # "*" matches no origin here: with no key, any web page could then run the agents' tools.
+            refuse_foreign(headers, set(self._origins) - {"*"} if path.startswith("/v1/") else ())
+        else:
+            _check_role(key, method, path)
+            self._meter.count_request(key)
+
+
+def _check_role(key: Key, method: str, path: str) -> None:
+    if key.role == "reader" and (method not in _READS or (is_for_clients(path) and not path.startswith("/v1/models"))):
+        raise _forbidden(f"The key {key.name} can only read the admin routes.")
+    if is_for_clients(path):
+        return
+    if key.role == "client":
+        raise _forbidden("This route needs an admin key, such as PAWL_ADMIN_KEY.")
+    match path.split("/"):
+        case ["", "admin", "agents", agent, *_]:
+            require_agent(key, agent)
+        case ["", "admin", "agents" | "interactions" | "runs", *_]:
+            pass  # These routes look at the agent of each thing that they find.
+        case _:
+            require_agent(key, None)
+
+
+def _forbidden(message: str) -> ApiError:
+    return ApiError(403, message, code="insufficient_permissions")

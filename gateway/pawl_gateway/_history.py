@@ -25,7 +25,7 @@ class History:
     def __init__(self, agent: str, ask: Ask) -> None:
         origin = ask.origin
         self._messages, self._seen = ask.messages, ask.seen
-        self.owner = orjson.dumps([agent, origin.key, origin.user, *filter(None, [origin.conversation])])
+        self.owner = orjson.dumps([agent, origin.key.name, origin.user, *filter(None, [origin.conversation])])
         self._hash = blake2b(self.owner, digest_size=16)
         # For each of the client's assistant messages, by position: a hash of everything up to and including it.
         self._replies: dict[int, str] = {}

@@ -3,6 +3,7 @@
 import hmac
 import secrets
 import time
+from hashlib import blake2b
 
 import orjson
 
@@ -11,17 +12,26 @@ COMPLETION, RESPONSE = "chatcmpl-", "resp_"
 DIGITS = "[0-9a-f]{40}"
 SIGNATURE_DIGITS = 16
 
+_KEY_DIGITS = 4
 _UNSTORED = "unstored "
 
 
 class Ids:
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
+        self._process = secrets.token_hex(3)
+        self._last = 0
 
-    def new(self, prefix: str = COMPLETION, *, stored: bool = True) -> str:
-        """After the prefix, ids sort by time."""
-        unsigned = f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(5)}"
+    def new(self, key: str, prefix: str = COMPLETION, *, stored: bool = True) -> str:
+        """After the prefix come the time, by which ids sort, this process's mark, the key's, and the signature."""
+        self._last = max(time.time_ns() // 1000, self._last + 1)
+        unsigned = self._with_key(f"{prefix}{self._last:014x}{self._process}", key)
         return unsigned + self._signature(unsigned if stored else _UNSTORED + unsigned)
+
+    def was_made_for(self, interaction_id: str, key: str) -> bool:
+        """For one of ours that is not stored yet. Once it is, the store says for sure."""
+        unsigned = interaction_id[:-SIGNATURE_DIGITS]
+        return unsigned == self._with_key(unsigned[:-_KEY_DIGITS], key)
 
     def is_ours(self, interaction_id: str) -> bool:
         return self._is_signed(interaction_id) or self.is_unstored(interaction_id)
@@ -31,6 +41,9 @@ class Ids:
 
     def seal(self, *facts: object) -> str:
         return self._signature(orjson.dumps(facts).decode())
+
+    def _with_key(self, start: str, key: str) -> str:
+        return start + blake2b(f"{start} {key}".encode(), key=self._secret, digest_size=_KEY_DIGITS // 2).hexdigest()
 
     def _is_signed(self, text: str) -> bool:
         unsigned, signature = text[:-SIGNATURE_DIGITS], text[-SIGNATURE_DIGITS:]

@@ -2,15 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import cached_property
 from hashlib import blake2b
-from typing import Self
 from weakref import WeakValueDictionary
 
 import orjson
-from starlette.datastructures import Headers
 
 from pawl_core._errors import ApiError
 from pawl_core._records import Interaction, Json
@@ -20,19 +18,16 @@ from pawl_core._store.interactions import InteractionLog
 _MEMORY_SECONDS = 150
 
 
-@dataclass(frozen=True)
 class Attempt:
-    """Names a request, such that sending it again gives the same name."""
+    def __init__(self, key: str, headers: Mapping[str, str], body: Callable[[], Json]) -> None:
+        self._key, self._idempotency_key, self._body = key, headers.get("idempotency-key"), body
+        self.has_key = bool(self._idempotency_key)
+        self.is_sdk_retry = headers.get("x-stainless-retry-count", "0") != "0"
 
-    digest: str
-    has_key: bool
-    is_sdk_retry: bool
-
-    @classmethod
-    def of(cls, key: str, headers: Headers, body: Json) -> Self:
-        idempotency_key = headers.get("idempotency-key")
-        digest = blake2b(orjson.dumps([key, idempotency_key, body]), digest_size=16).hexdigest()
-        return cls(digest, bool(idempotency_key), headers.get("x-stainless-retry-count", "0") != "0")
+    @cached_property
+    def digest(self) -> str:
+        """Names the request, such that sending it again gives the same name. Few requests need one."""
+        return blake2b(orjson.dumps([self._key, self._idempotency_key, self._body()]), digest_size=16).hexdigest()
 
 
 class Retries:
@@ -40,11 +35,14 @@ class Retries:
         self._log = log
         self._under_way: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    @asynccontextmanager
-    async def once(self, attempt: Attempt) -> AsyncIterator[Interaction | None]:
+    def once(self, attempt: Attempt) -> AbstractAsyncContextManager[Interaction | None]:
         """Gives the interaction that has already answered this request, if there is one."""
+        return self._once(attempt) if attempt.has_key or attempt.is_sdk_retry else nullcontext()
+
+    @asynccontextmanager
+    async def _once(self, attempt: Attempt) -> AsyncIterator[Interaction | None]:
         if not attempt.has_key:
-            earlier = await self._find(attempt) if attempt.is_sdk_retry else None
+            earlier = await self._find(attempt)
             if earlier and time.time() < earlier.created + earlier.seconds + _MEMORY_SECONDS:
                 raise _already_ran(earlier.id)
             yield None

@@ -15,15 +15,19 @@ from pawl_agent._turn import Event, Turn
 from pawl_agent._window import Memory
 from pawl_core._config import Config
 from pawl_core._custody import Custodian
-from pawl_core._errors import ApiError, first_line
+from pawl_core._errors import ApiError, StoreUnavailableError, first_line
 from pawl_core._records import BASE, TEACHER, Interaction, Items, Version, acts
 from pawl_core._store import Store
+from pawl_core._store.keys import Key
 from pawl_gateway._approvals import Approvals, is_involved
 from pawl_gateway._asking import Ask
 from pawl_gateway._choices import another_choice
+from pawl_gateway._guard import require_agent
 from pawl_gateway._history import History, Linked, in_call_order
 from pawl_gateway._ids import Ids
+from pawl_gateway._meter import Meter
 from pawl_gateway._retries import Retries
+from pawl_gateway._scribe import Scribe
 from pawl_gateway._toolset import Toolset, opened_toolset
 
 log = logging.getLogger(__name__)
@@ -40,19 +44,22 @@ class Service:
         self.ids = Ids(store.id_secret)
         self._approvals = Approvals(self.ids, store)
         self._retries = Retries(store.interactions)
-        self._unlogged: set[asyncio.Future[None]] = set()
+        self.scribe = Scribe(store.interactions)
+        self.meter = Meter(store.keys)
 
     async def answer(self, ask: Ask) -> Answer:
         """Yields at least once for each choice. When it ends without an error, all are complete and stored.
 
         Its first event is the toolset, unless the request has been answered before.
         """
+        self.check_store()
         async with self._retries.once(ask.attempt) as earlier:
             if earlier:
                 for choice in [earlier, *await asyncio.to_thread(self.store.interactions.other_choices, earlier.id)]:
                     yield choice, Delta(choice.reply["content"] or "", choice.reply.get("reasoning", ""), [])
                 return
-            agent, version = await self.resolve(ask.model)
+            self.meter.check_budget(ask.origin.key)
+            agent, version = await self.resolve(ask.model, ask.origin.key)
             if ask.origin.background:
                 agent = Agent(agent.name, agent.config.model_copy(update={"system": "", "mcp_servers": []}), {})
             async with opened_toolset(agent, self.runtime.hub, self.config.mcp, ask.servers) as toolset:
@@ -66,31 +73,34 @@ class Service:
                                 has_begun = True
                                 yield first, toolset
                             yield first, event
-                    for choice, events_of_choice in await self._other_choices(ask, turn, first, history):
+                    others = await self._other_choices(ask, turn, first, history) if ask.choices > 1 else []
+                    for choice, events_of_choice in others:
                         for event in events_of_choice:
                             yield choice, event
 
-    async def resolve(self, model: str) -> tuple[Agent, Version | None]:
+    def check_store(self) -> None:
+        """So that no tool is run for a reply that could not be logged."""
+        if problem := self.scribe.problem or self.runtime.router.store_problem:
+            raise StoreUnavailableError(problem)
+
+    async def resolve(self, model: str, key: Key) -> tuple[Agent, Version | None]:
         """`model` is `agent`, `agent@v3`, `agent@base` or `agent@teacher`."""
         name, pinned, version = model.partition("@")
+        require_agent(key, name)
         agent, router = await self.runtime.agent(name), self.runtime.router
         if version == TEACHER and name in self.runtime.teachers:
             return agent, None
         return agent, await router.find(name, version) if pinned else router.live.get(name)
 
-    async def drain(self) -> None:
-        """Waits until every interaction that began is in the log."""
-        await asyncio.gather(*self._unlogged)
-
     async def _begin(
         self, ask: Ask, agent: Agent, version: Version | None, history: History, toolset: Toolset
     ) -> tuple[Turn, Interaction]:
-        origin, stored = ask.origin, ask.store or agent.config.always_store
+        origin, key, stored = ask.origin, ask.origin.key.name, ask.store or agent.config.always_store
         created, linked = time.time(), await history.link(self.store.conversations)
-        parent, interaction_id, canary = linked.parent, self.ids.new(ask.id_prefix, stored=stored), None
+        parent, interaction_id, canary = linked.parent, self.ids.new(key, ask.id_prefix, stored=stored), None
         conversation = origin.conversation or (parent.conversation if parent else interaction_id)
         if not (pinned := "@" in ask.model) and not origin.background:
-            version, canary = self.runtime.router.draw(agent.name, (origin.key, origin.user or conversation), parent)
+            version, canary = self.runtime.router.draw(agent.name, (key, origin.user or conversation), parent)
         turn = self._new_turn(ask, agent, version, linked, toolset, history.owner)
         if version is None and not ask.model.endswith(f"@{BASE}"):
             turn.teacher = self.runtime.teachers.get(agent.name)
@@ -102,7 +112,7 @@ class Service:
             agent=agent.name,
             version=turn.version_name,
             revision=agent.revision,
-            key=origin.key,
+            key=key,
             user=origin.user,
             conversation=conversation,
             parent=parent.id if parent else None,
@@ -145,27 +155,28 @@ class Service:
 
     async def _run(self, ask: Ask, turn: Turn, interaction: Interaction, history: History) -> AsyncGenerator[Event]:
         interaction.steps, interaction.approved = turn.steps, turn.approved_results
-        logged = asyncio.get_running_loop().create_future()
-        self._unlogged.add(logged)
-        try:
-            async with aclosing(self.runtime.loop.run(turn)) as events:
-                async for event in events:
-                    yield event
-            interaction.status = "completed"
-        except Exception as error:
-            interaction.status, interaction.error = "failed", first_line(error)
-            raise _for_client(error, interaction) from error
-        finally:
-            self._conclude(interaction, turn, history)
-            if not interaction.choice_of:
-                self._retries.note(ask.attempt, interaction)
-            await asyncio.shield(self._log(interaction, ask.items and ask.items(interaction), logged))
+        shared_steps = len(turn.steps)
+        with self.scribe.expecting():
+            try:
+                async with aclosing(self.runtime.loop.run(turn)) as events:
+                    async for event in events:
+                        yield event
+                interaction.status = "completed"
+            except Exception as error:
+                interaction.status, interaction.error = "failed", first_line(error)
+                raise _for_client(error, interaction) from error
+            finally:
+                self.meter.count_tokens(interaction.key, turn.steps[shared_steps:])
+                self._conclude(interaction, turn, history)
+                if not interaction.choice_of:
+                    self._retries.note(ask.attempt, interaction)
+                await self._log(interaction, ask.items and ask.items(interaction))
 
     async def _other_choices(
         self, ask: Ask, turn: Turn, first: Interaction, history: History
     ) -> list[tuple[Interaction, list[Event]]]:
         async def choose(number: int) -> tuple[Interaction, list[Event]]:
-            other, choice = another_choice(turn, first, number, self.ids.new(stored=first.stored))
+            other, choice = another_choice(turn, first, number, self.ids.new(first.key, stored=first.stored))
             shared = Delta(other.content, "", [])
             async with aclosing(self._run(ask, other, choice, history)) as events:
                 return choice, [shared, *[event async for event in events]]
@@ -192,14 +203,11 @@ class Service:
         if interaction.status == "completed" and not interaction.background:
             interaction.fingerprint = history.claim_fingerprint(interaction.reply)
 
-    async def _log(self, interaction: Interaction, items: Items | None, logged: asyncio.Future[None]) -> None:
+    async def _log(self, interaction: Interaction, items: Items | None) -> None:
         try:
-            await asyncio.to_thread(self.store.interactions.add, interaction, items)
+            await self.scribe.write((interaction, items))
         except Exception as error:
             raise _for_client(error, interaction) from error
-        finally:
-            self._unlogged.discard(logged)
-            logged.set_result(None)
 
 
 def _for_client(cause: Exception, interaction: Interaction) -> ApiError:

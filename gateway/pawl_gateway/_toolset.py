@@ -1,7 +1,7 @@
 """The server tools of one request: the agent's, narrowed as the client asks, and those of servers that it names."""
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -86,14 +86,17 @@ class Toolset:
     servers: dict[str, str | None]
 
 
-@asynccontextmanager
-async def opened_toolset(
+def opened_toolset(
     agent: Agent, hub: Hub, config: McpConfig, requested: Sequence[RequestedServer]
-) -> AsyncIterator[Toolset]:
+) -> AbstractAsyncContextManager[Toolset]:
     servers = {name: hub.connections[name].error for name in agent.config.mcp_servers if name in hub.connections}
-    if not requested:
-        yield Toolset(agent.tools, servers)
-        return
+    return _with_guests(agent, servers, config, requested) if requested else nullcontext(Toolset(agent.tools, servers))
+
+
+@asynccontextmanager
+async def _with_guests(
+    agent: Agent, servers: dict[str, str | None], config: McpConfig, requested: Sequence[RequestedServer]
+) -> AsyncIterator[Toolset]:
     guests = Hub(_remote(agent, config, requested), config.call_timeout)
     async with guests.running():
         await guests.ready.wait()

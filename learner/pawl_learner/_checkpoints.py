@@ -1,6 +1,5 @@
 """A version's folder: a PEFT adapter that any engine can load, and the optimiser's state."""
 
-import os
 import pickle
 import shutil
 import time
@@ -13,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from pawl_core._errors import PawlError, first_line
+from pawl_core._files import put_in_place
 from pawl_learner._policy import Policy
 from pawl_learner._trainer import Trainer
 
@@ -29,15 +29,17 @@ def save(policy: Policy, trainer: Trainer | None, folder: Path) -> None:
             if leftover.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
                 shutil.rmtree(leftover)
     unfinished = folder.with_name(f".unfinished-{folder.name}")
-    unfinished.mkdir(parents=True)
-    policy.model.peft_config["default"].save_pretrained(str(unfinished))
-    save_file(_adapter_weights(policy), unfinished / _WEIGHTS)
-    if trainer:
-        torch.save(trainer.state(), unfinished / _OPTIMIZER)
-    for path in (*unfinished.iterdir(), unfinished):
-        _flush(path)
-    unfinished.rename(folder)
-    _flush(folder.parent)
+    try:
+        unfinished.mkdir(parents=True)
+        policy.model.peft_config["default"].save_pretrained(str(unfinished))
+        save_file(_adapter_weights(policy), unfinished / _WEIGHTS)
+        if trainer:
+            torch.save(trainer.state(), unfinished / _OPTIMIZER)
+        put_in_place(unfinished, folder)
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise PawlError(f"cannot save to {folder.parent} ({first_line(error)}); is its disk full?") from error
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
 
 
 def load(policy: Policy, trainer: Trainer, folder: Path) -> None:
@@ -69,11 +71,3 @@ def _adapter_weights(policy: Policy) -> dict[str, torch.Tensor]:
 
 def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
     return {name: weight.shape for name, weight in weights.items()}
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -12,6 +12,7 @@ from pawl_core._custody import Custodian
 from pawl_core._errors import ApiError, PawlError, first_line
 from pawl_core._records import Run
 from pawl_core._schedule import next_run
+from pawl_core._shelf import tidy
 from pawl_core._store import Store
 from pawl_core._store.runs import Lease, LeaseLostError
 from pawl_environments._catalogue import named_courses, practice_copies
@@ -21,9 +22,6 @@ from pawl_learner._round import Learner
 from pawl_learner._signals.gathering import may_find_signals
 
 log = logging.getLogger(__name__)
-
-# A learner that is silent for this long loses its run to the next.
-LEASE_SECONDS = 30.0
 
 _POLL_SECONDS = 0.25
 _STORE_RETRY_SECONDS = 5
@@ -113,7 +111,7 @@ class Daemon:
         return None if has_work or unexamined(self._config, self._store, agent) else "there are no new ratings"
 
     def _work_or_wait(self) -> None:
-        if (lease := self._store.runs.take(self._config.agents, LEASE_SECONDS)) is None:
+        if (lease := self._store.runs.take(self._config.agents, self._config.learner.lease_seconds)) is None:
             time.sleep(_POLL_SECONDS)
             return
         try:
@@ -144,6 +142,7 @@ class Daemon:
 
     def _attempt(self, lease: Lease) -> None:
         run = lease.run
+        tidy(self._config, self._store, run)
         if reason := self._why_idle(run.agent, run.trigger):
             self._store.runs.finish(lease, "skipped", reason=reason)
             return

@@ -1,7 +1,6 @@
 """One run: gather signals, select, practise, train, check and publish."""
 
 import logging
-import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ from pawl_core._config import Config
 from pawl_core._custody import Custodian
 from pawl_core._errors import PawlError
 from pawl_core._records import Json, Probe, Run, Version, VersionState
+from pawl_core._shelf import adapter_name
 from pawl_core._store import Store
 from pawl_core._store.registry import Line
 from pawl_core._store.runs import Lease
@@ -182,7 +182,7 @@ class Learner:
             name=name,
             parent=line.head,
             state=VersionState.CANDIDATE,
-            adapter=f"{run.agent}-{name}-{secrets.token_hex(4)}",
+            adapter=adapter_name(run, name),
             base_model=self._config.engine.model,
             revision=line.revision or "",
             recipe="+".join(recipes),

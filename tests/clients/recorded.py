@@ -8,12 +8,12 @@ from pawl_core._config import load_config
 from pawl_core._mcp_file import load_mcp_servers
 from pawl_core._store import Store
 from pawl_gateway._app import create_app
-from pawl_gateway._guard import Keys
+from pawl_gateway._keyring import GivenKeys
 from tests.support.gateway import Client, write_config
 from tests.support.scripted import MODEL, ScriptedEngine
 from tests.support.serving import running
 
-KEYS = Keys(client="client-key", admin="admin-key")
+KEYS = GivenKeys(client="client-key", admin="admin-key")
 
 # Of a whole reply, and of a stream's event.
 _SCHEMAS = {

@@ -160,8 +160,9 @@ def test_approval_by_hand_and_a_pin_each_hold_a_version_back(start):
     assert offer(pawl, favoured=True)["reason"] == "waiting for the operator to approve it"
     assert pawl.http.post("/admin/agents/support/promote", json={"canary": True}).json()["canary"]["version"] == "v1"
 
-    pawl = start()
     assert pawl.http.post("/admin/agents/support/pin").json()["canary"] is None
+
+    pawl = start()
     assert offer(pawl, favoured=True)["reason"] == "waiting, since base is pinned"
     pawl.http.post("/admin/agents/support/unpin").raise_for_status()
     eventually(lambda: pawl.answering() == "v2")

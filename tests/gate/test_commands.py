@@ -103,7 +103,7 @@ def test_raters_are_marked_and_their_names_stay_text(pawl, command):
     assert len(pawl.admin("/agents/support/raters")["standings"]) == 1
     assert "give --user or --key," in command("raters", "--block", fails=True)
     assert "one of --trust" in command("raters", "--user", "u", "--trust", "--block", fails=True)
-    assert "'client', 'admin' or 'anonymous'" in command("raters", "--key", "clinet", "--block", fails=True)
+    assert "such as client, admin, anonymous" in command("raters", "--key", "clinet", "--block", fails=True)
     pawl.rate(pawl.ask(user="ann").id, "up")
     said = [command("raters", "--user", name, "--block") for name in ("ann", "Ann")]
     assert ["holds nothing of" in each for each in said] == [False, True]

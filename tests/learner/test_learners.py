@@ -5,7 +5,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from pawl_core._store.runs import Runs
-from pawl_learner import _daemon
 from pawl_learner._trainer import Trainer
 from tests.support import tiny
 from tests.support.learning import daemon, learn, rated
@@ -15,8 +14,8 @@ from tests.support.wire import ROUTE
 
 
 def test_a_learner_keeps_its_agent_for_as_long_as_it_trains(start, store_url, monkeypatch):
-    monkeypatch.setattr(_daemon, "LEASE_SECONDS", 2)
     pawl, train, taken = start(store=store_url), Trainer.train, []
+    pawl.config.learner.lease_seconds = 2
 
     def slowly(self, samples, watched):
         time.sleep(3)
@@ -40,7 +39,7 @@ def test_a_learner_whose_lease_lapsed_cannot_publish(start, store_url, monkeypat
     reply = rated(pawl)
     with ThreadPoolExecutor() as pool:
         with monkeypatch.context() as patch:
-            patch.setattr(_daemon, "LEASE_SECONDS", 0.5)
+            patch.setattr(pawl.config.learner, "lease_seconds", 0.5)
             patch.setattr(Trainer, "train", freezing)
             renew = Runs.renew
             monkeypatch.setattr(Runs, "renew", lambda runs, lease: lease.seconds > 1 and renew(runs, lease))

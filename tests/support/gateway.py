@@ -14,7 +14,7 @@ from pawl_core._mcp_file import load_mcp_servers
 from pawl_core._records import Probe, Version, VersionState
 from pawl_core._store import Store
 from pawl_gateway._app import create_app
-from pawl_gateway._guard import Keys
+from pawl_gateway._keyring import GivenKeys
 from tests.support import scripted
 from tests.support.serving import eventually, running
 from tests.support.wire import user
@@ -83,8 +83,9 @@ def write_config(folder, settings, servers=None):
 def gateway(folder, settings, servers=None):
     config = load_config(write_config(folder, settings, servers))
     with closing(Store(config)) as store:
-        app = create_app(config, load_mcp_servers(config), store, Keys.from_environment(config.gateway.host))
-        with running(app) as url, closing(Client(url)) as client:
+        keys = GivenKeys.from_environment(config.gateway.host, store.keys)
+        app = create_app(config, load_mcp_servers(config), store, keys)
+        with running(app, settings=config.gateway) as url, closing(Client(url)) as client:
             client.config, client.store = config, store
             yield client
 

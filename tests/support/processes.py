@@ -43,7 +43,8 @@ def serving(arguments, folder, url, seconds=200, **options):
 def started(command, folder, settings):
     """Yields a client once the gateway is healthy. Its `process` is the command's."""
     port = free_port()
-    config, url = write_config(folder, settings | {"gateway": {"port": port}}), f"http://127.0.0.1:{port}"
+    settings = settings | {"gateway": settings.get("gateway", {}) | {"port": port}}
+    config, url = write_config(folder, settings), f"http://127.0.0.1:{port}"
     with serving([*PAWL, command, "--config", config], folder, url) as process, closing(Client(url)) as client:
         client.process = process
         yield client

@@ -4,9 +4,8 @@ import threading
 import time
 from contextlib import contextmanager
 
-import uvicorn
-
-from pawl_core._http import listen
+from pawl_core._config import GatewayConfig
+from pawl_core._server import listen, new_server
 
 
 def eventually(check, seconds=30):
@@ -19,11 +18,11 @@ def eventually(check, seconds=30):
 
 
 @contextmanager
-def running(app, port=0):
+def running(app, port=0, settings=None):
     """Yields the server's URL."""
     listener = listen("127.0.0.1", port, "the test")
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+    server = new_server(app, (settings or GatewayConfig()).model_copy(update={"drain_seconds": 1}))
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     thread.start()
     eventually(lambda: server.started)

@@ -1,16 +1,24 @@
 """The `pawl` command and its processes, with a tiny model."""
 
+import re
 import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from functools import partial
 
+import httpx2
+import openai
+import psutil
 import pytest
 from peft import PeftModel
 
 from pawl_cli._supervisor import free_port
-from pawl_core._http import listen
+from pawl_core._config import load_config
+from pawl_core._server import listen
+from pawl_core._store import Store
 from tests.support import tiny
 from tests.support.gateway import write_config
 from tests.support.processes import all_gone, descendants, pawl, started
@@ -136,3 +144,65 @@ def test_a_faulty_environment_stops_up_before_anything_starts(tmp_path):
 
 def test_a_config_that_is_missing_is_one_line(tmp_path):
     assert pawl("learn", "--config", "x.toml", cwd=tmp_path).stderr == "Error: x.toml: No such file or directory\n"
+
+
+def child_running(client, *words):
+    for child in descendants(client.process):
+        with suppress(psutil.Error):
+            if set(words) <= set(child.cmdline()):
+                return child
+    return None
+
+
+def answers(client):
+    with suppress(httpx2.TransportError):
+        return client.post_chat().status_code == 200
+
+
+def test_up_starts_a_dead_child_again_ever_more_slowly_and_the_learner_yields(engine, tmp_path):
+    with started("up", tmp_path, engine.settings) as client:
+        eventually(lambda: child_running(client, "learn").nice() >= 10)
+        assert child_running(client, "serve").nice() == psutil.Process().nice()
+        for command in ("learn", "learn", "serve"):
+            (victim := eventually(partial(child_running, client, command))).kill()
+            eventually(partial(all_gone, [victim]))
+        eventually(partial(answers, client))
+        eventually(partial(child_running, client, "learn"))
+    said = re.findall(
+        r"The (\w+) stopped \(exit status -9\); it restarts in (\S+) s", (tmp_path / "output").read_text()
+    )
+    assert sorted(said) == [("gateway", "0.5"), ("learner", "0.5"), ("learner", "1")]
+
+
+def test_workers_share_a_port_and_outlive_each_other(engine, tmp_path):
+    settings = engine.settings | {"gateway": {"workers": 2}, "agents": {"support": {}}}
+    with started("serve", tmp_path, settings) as client, closing(Store(load_config(tmp_path / "pawl.toml"))) as store:
+        eventually(lambda: len(store.gateways.present()) == 2)
+        reply = client.ask()
+        for victim in descendants(client.process):
+            victim.kill()
+            eventually(partial(answers, client), 60)
+        assert client.record(reply.id)["status"] == "completed"
+        workers = descendants(client.process)
+    assert client.process.returncode == 0
+    assert all_gone(workers)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets one process set another's limits")
+def test_a_full_disk_is_a_clear_error_with_no_false_acknowledgement_and_heals(engine, tmp_path):
+    with started("serve", tmp_path, engine.settings | {"agents": {"support": {}}}) as client:
+        gateway, reply = psutil.Process(client.process.pid), client.ask()
+        limits = gateway.rlimit(psutil.RLIMIT_FSIZE)
+        gateway.rlimit(psutil.RLIMIT_FSIZE, (1, limits[1]))
+        with pytest.raises(openai.APIError, match="The store cannot be used"):
+            client.ask(stream=True)
+        for refused in (client.post_chat(), client.http.post("/v1/feedback", json={"id": reply.id, "rating": "up"})):
+            assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+            assert "disk of data_dir" in refused.json()["error"]["message"]
+        eventually(lambda: client.http.get("/health").status_code == 503)
+
+        gateway.rlimit(psutil.RLIMIT_FSIZE, limits)
+        eventually(partial(answers, client))
+        assert client.http.get("/health").status_code == 200
+        assert client.record(reply.id)["feedback"] == []
+        assert len(client.admin("/interactions")["data"]) == 2

@@ -1,20 +1,21 @@
 """The operator's orders as they arrive, by a route or a command, checked before anything is done."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from pawl_core._config import Config
+from pawl_core._errors import ApiError
 from pawl_core._gate import control
 from pawl_core._moments import read_moment
 from pawl_core._records import Json
 from pawl_core._store import Store
+from pawl_core._store.keys import BUILT_IN
 from pawl_core._store.quarantines import Quarantine
 from pawl_core._store.raters import Standing
 
 Moment = Annotated[float, BeforeValidator(read_moment)]
 Name = Annotated[str, Field(min_length=1)]
-KeyName = Literal["client", "admin", "anonymous"]
 
 
 class _Order(BaseModel):
@@ -63,7 +64,7 @@ class Quarantining(_Order):
     since: Moment | None = None
     until: Moment | None = None
     tool: Name | None = None
-    key: KeyName | None = None
+    key: Name | None = None
     revision: Name | None = None
     reason: str | None = None
 
@@ -76,13 +77,14 @@ class Quarantining(_Order):
         return self
 
     def carry_out(self, store: Store, agent: str) -> Json:
+        _check_key(store, self.key)
         store.quarantines.add(quarantine := Quarantine(agent, **self.model_dump()))
         return vars(quarantine) | {"interactions": len(store.quarantines.covered(quarantine.id))}
 
 
 class Marking(_Order):
     user: Name | None = None
-    key: KeyName | None = None
+    key: Name | None = None
     standing: Standing
 
     @model_validator(mode="after")
@@ -92,6 +94,7 @@ class Marking(_Order):
         return self
 
     def carry_out(self, store: Store) -> None:
+        _check_key(store, self.key)
         store.raters.set_standing("user" if self.user else "key", self.user or self.key or "", self.standing)
 
 
@@ -105,3 +108,10 @@ class Forgetting(_Order):
         if bool(self.user) == bool(self.interaction):
             raise ValueError("name either a user or an interaction")
         return self
+
+
+def _check_key(store: Store, name: str | None) -> None:
+    """Without quoting it, since a secret may have been given for its name."""
+    if name and name not in BUILT_IN and not store.keys.named(name):
+        known = ", ".join([*BUILT_IN, *(key.name for key in store.keys.all())][:20])
+        raise ApiError(400, f"key: should be a key's name, such as {known}", param="key")

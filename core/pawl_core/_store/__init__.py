@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from pawl_core._config import Config
+from pawl_core._store.audit import AuditLog
 from pawl_core._store.conversations import Conversations
 from pawl_core._store.database import CONTROL, Database
 from pawl_core._store.decisions import Decisions
@@ -15,10 +16,11 @@ from pawl_core._store.hearing import Hearing
 from pawl_core._store.imports import Imports
 from pawl_core._store.interactions import InteractionLog
 from pawl_core._store.judgements import Judgements
+from pawl_core._store.keys import Keys
+from pawl_core._store.ledger import Ledger
 from pawl_core._store.lessons import Lessons
 from pawl_core._store.lineage import Lineage
 from pawl_core._store.opinions import Opinions
-from pawl_core._store.postgres import Postgres
 from pawl_core._store.quarantines import Quarantines
 from pawl_core._store.raters import Raters
 from pawl_core._store.ratings import Ratings
@@ -29,11 +31,20 @@ from pawl_core._store.subjects import Subjects
 from pawl_core._store.traffic import Traffic
 
 
+def open_database(config: Config) -> Database:
+    if not config.store.url:
+        return Sqlite(Path(config.data_dir))
+    from pawl_core._store.postgres import Postgres  # Slow to import.
+
+    return Postgres(config.store.url)
+
+
 class Store:
     """Every method blocks, and may be called from any thread."""
 
     def __init__(self, config: Config) -> None:
-        self._db: Database = Postgres(config.store.url) if config.store.url else Sqlite(Path(config.data_dir))
+        self._db = open_database(config)
+        self.ledger = Ledger(config.ledger_path)
         self.id_secret: bytes = self._db.rows("select value from settings where name = 'id_secret'")[0]["value"]
         subjects = Subjects(self.id_secret)
         self.interactions = InteractionLog(self._db, subjects)
@@ -49,12 +60,14 @@ class Store:
         self.traffic = Traffic(self._db)
         self.runs = Runs(self._db)
         self.decisions = Decisions(self._db)
-        self.registry = Registry(self._db, config.engine.model, self.decisions)
+        self.registry = Registry(self._db, config.engine.model, self.decisions, self.ledger)
         self.lineage = Lineage(self._db)
-        self.erasure = Erasure(self._db, subjects, self.interactions, self.lineage, self.raters)
+        self.erasure = Erasure(self._db, subjects, self.interactions, self.lineage, self.raters, self.ledger)
         self.imports = Imports(self._db, subjects)
         self.exports = Exports(self._db)
         self.gateways = Gateways(self._db)
+        self.keys = Keys(self._db, self.ledger)
+        self.audit = AuditLog(self._db, subjects, self.keys)
         self.now = self._db.now
         self.close = self._db.close
 

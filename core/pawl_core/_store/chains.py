@@ -37,7 +37,7 @@ def pack(code: str, numbers: Sequence[float]) -> bytes:
 
 
 def unpack(code: str, data: bytes) -> list[Any]:
-    return [number for (number,) in struct.iter_unpack(f"<{code}", data)]
+    return list(struct.unpack(f"<{len(data) // struct.calcsize(code)}{code}", data))
 
 
 def _names_in(link: bytes) -> list[bytes]:
@@ -55,14 +55,19 @@ class NewLinks:
         return self._chain([_IMAGE.sub(self._set_apart, orjson.dumps(each)) for each in objects])
 
     def tokens(self, tokens: Sequence[int]) -> bytes | None:
-        starts = range(0, len(tokens), _TOKENS_PER_LINK)
-        return self._chain([pack("I", tokens[start : start + _TOKENS_PER_LINK]) for start in starts])
+        packed, size = pack("I", tokens), 4 * _TOKENS_PER_LINK
+        return self._chain([packed[start : start + size] for start in range(0, len(packed), size)])
+
+    def include(self, others: "NewLinks") -> None:
+        self._links |= others._links
+        self._images |= others._images
 
     def save(self, db: Database) -> None:
         stored = {row["hash"] for row in db.rows_in("select hash from links where hash in ({})", self._links)}
         # In one order everywhere, so that two writers of the same links cannot deadlock.
         missing = [(link, *self._links[link]) for link in sorted(self._links.keys() - stored)]
-        db.write_many("insert into links values (?, ?, ?) on conflict do nothing", missing)
+        rows = [{"hash": link, "previous": previous, "data": data} for link, previous, data in missing]
+        db.insert_many("links", rows, unless_there=True)
         if self._images:
             self._save_images(db, [(link, name.decode()) for link, _, data in missing for name in _names_in(data)])
 

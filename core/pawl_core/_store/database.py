@@ -19,6 +19,7 @@ CONTROL = "control"
 LOG = "log"
 
 _VALUES_PER_QUERY = 500
+_PLAIN = (str, type(None), int, bytes, float)
 
 
 class Database(ABC):
@@ -45,6 +46,18 @@ class Database(ABC):
         """Clears deleted rows out of the database's files, as far as that is Pawl's to do."""
 
     @abstractmethod
+    def snapshot(self) -> AbstractContextManager[None]:
+        """This thread's reads see one moment, and hold up no writer."""
+
+    @abstractmethod
+    def scan(self, table: str, columns: Sequence[str]) -> Iterator[Sequence[Any]]:
+        """All its rows, a few in memory at a time."""
+
+    @abstractmethod
+    def load(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> int:
+        """Adds rows in bulk, and returns how many."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
     def rows_in(self, sql: str, values: Iterable[Any]) -> list[Json]:
@@ -56,13 +69,26 @@ class Database(ABC):
 
     def insert(self, table: str, row: Json, *, replacing: str | None = None) -> None:
         """Lists, dicts and records are stored as JSON. The row replaces one with the same `replacing` column."""
-        plain = str | bytes | int | float | None
-        values = [value if isinstance(value, plain) else orjson.dumps(value).decode() for value in row.values()]
+        values = as_values(row)
         sql = f"insert into {table} ({quoted(row)}) values ({_marks(values)})"
         if replacing:
             updates = ", ".join(f'"{column}" = excluded."{column}"' for column in row)
             sql += f" on conflict ({replacing}) do update set {updates}"
         self.write(sql, values)
+
+    def insert_many(self, table: str, rows: Sequence[Json], *, unless_there: bool = False) -> None:
+        """They all have the same columns, in the same order."""
+        if rows:
+            sql = f"insert into {table} ({quoted(rows[0])}) values {{}}{' on conflict do nothing' * unless_there}"
+            self._insert_rows(sql, f"({_marks(list(rows[0]))})", list(map(as_values, rows)))
+
+    def _insert_rows(self, sql: str, marks: str, rows: list[list[Any]]) -> None:
+        """`sql` has `{}` where the marks of one or more rows go."""
+        self.write_many(sql.format(marks), rows)
+
+
+def as_values(row: Json) -> list[Any]:
+    return [value if isinstance(value, _PLAIN) else orjson.dumps(value).decode() for value in row.values()]
 
 
 def _batches(values: Iterable[T]) -> Iterator[list[T]]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pawl_core._errors import ApiError
 from pawl_core._store.database import CONTROL, LOG, Database, by_age
 from pawl_core._store.interactions import InteractionLog
+from pawl_core._store.ledger import Kind, Ledger
 from pawl_core._store.lineage import Lineage
 from pawl_core._store.raters import Raters
 from pawl_core._store.subjects import Subjects
@@ -18,7 +19,10 @@ _BATCH = 200
 class Erasure:
     """A version is marked in the transaction that deletes its data, so an erasure that is cut short can be repeated."""
 
-    def __init__(self, db: Database, subjects: Subjects, log: InteractionLog, lineage: Lineage, raters: Raters) -> None:
+    def __init__(
+        self, db: Database, subjects: Subjects, log: InteractionLog, lineage: Lineage, raters: Raters, ledger: Ledger
+    ) -> None:
+        self._ledger = ledger
         self._db = db
         self._subjects = subjects
         self._log = log
@@ -27,49 +31,42 @@ class Erasure:
 
     def forget_user(self, user: str, deadline: float) -> Counter[str]:
         """Their interactions, and their ratings of anyone's."""
-        subject, counts = self._subjects.user(user), Counter[str]()
-        with self._alone():
-            self._db.insert("forgotten", {"subject": subject, "at": self._db.now()}, replacing="subject")
-            self._raters.forget(user)
-            self._log.erase_lessons(self._ids('select id from lessons where "user" = ?', user))
-            self._mark(self._ids("select interaction from expired where subject = ?", subject), deadline, whole=False)
-            self._db.write("delete from expired where subject = ?", [subject])
-        while own := self._ids('select id from interactions where "user" = ? limit ?', user, _BATCH):
-            counts += self._erase(own, deadline)
-        while rated := self._ids('select interaction from feedback where "user" = ? limit ?', user, _BATCH):
-            counts["ratings"] += self._withdraw(user, rated, deadline)
+        with self._on_record("user", self._subjects.user(user)):
+            counts = self._forget_user(user, deadline)
         self._db.scrub()
         return counts
 
     def forget_interaction(self, interaction_id: str, deadline: float) -> Counter[str]:
         """With its request's other choices, and those that continue it, since their prompts hold it."""
-        choices = """
-            with request as (select coalesce(choice_of, id) as id from interactions where id = ?)
-            select id from request
-            union select other.id from request join interactions as other on choice_of = request.id
-        """
-        sql = """
-            select id, parent from interactions where conversation != id
-            and conversation in (select conversation from interactions where id = :id or parent = :id) order by created
-        """
-        known = """
-            select id from interactions where id = :id union select interaction from erased where interaction = :id
-            union select interaction from trained_on where interaction = :id
-        """
-        with self._alone():
-            if not self._db.rows(known, {"id": interaction_id}):
-                raise ApiError(404, "No finished interaction has this id.", code="not_found")
-            ids = {interaction_id} | self._ids(choices, interaction_id)
-            for row in self._db.rows(sql, {"id": interaction_id}):
-                if row["parent"] in ids:
-                    ids.add(row["id"])
-            counts = self._erase(ids, deadline)
+        if not self._is_known(interaction_id):
+            raise ApiError(404, "No finished interaction has this id.", code="not_found")
+        with self._on_record("interaction", interaction_id):
+            counts = self._forget_interaction(interaction_id, deadline)
         self._db.scrub()
         return counts
 
     def delete(self, interaction_id: str, deadline: float) -> None:
         """It alone, and with no scrub, since a client may ask for this after every request."""
-        self._erase({interaction_id}, deadline)
+        with self._on_record("deleted", interaction_id):
+            self._erase({interaction_id}, deadline)
+
+    def repeat(self, entries: Collection[tuple[Kind, str]], deadline: float) -> None:
+        """Does the erasures among the ledger's entries again, in a store that was copied before them."""
+        tables = ("interactions", "feedback", "lessons", "agreement")
+        named = " union ".join(f'select "user" from {table} where "user" is not null' for table in tables)
+        named += " union select name from standings where kind = 'user' and name is not null"
+        subjects = {fact for kind, fact in entries if kind == "user"}
+        for user in self._ids(named) if subjects else ():
+            if self._subjects.user(user) in subjects:
+                self._forget_user(user, deadline)
+        for kind, fact in entries:
+            if kind == "user":
+                self._forget_subject(fact, deadline)
+            elif kind == "interaction":
+                self._forget_interaction(fact, deadline)
+            elif kind == "deleted":
+                self._erase({fact}, deadline)
+        self._db.scrub()
 
     def expire(self, before: float) -> int:
         """Versions stay. A hash of each user is kept beside what they learned from, so that it can still be erased."""
@@ -83,6 +80,12 @@ class Erasure:
         self._db.write(f"delete from feedback where {orphans}", [before])
         return count
 
+    def since(self, moment: float) -> list[tuple[Kind, str]]:
+        """As the ledger would have them."""
+        users = self._ids("select subject from forgotten where at >= ?", moment)
+        interactions = self._ids("select interaction from erased where at >= ? and whole", moment)
+        return [*(("user", each) for each in users), *(("deleted", each) for each in interactions)]
+
     def is_erased(self, interaction_id: str) -> bool:
         return bool(self._db.rows("select 1 from erased where interaction = ? and whole", [interaction_id]))
 
@@ -95,6 +98,55 @@ class Erasure:
         present = self._db.rows_in("select id from interactions where id in ({})", interactions)
         erased = self._db.rows_in("select at from erased where interaction in ({})", interactions)
         return len(present) < len(interactions) or any(row["at"] >= since for row in erased)
+
+    @contextmanager
+    def _on_record(self, kind: Kind, fact: str) -> Iterator[None]:
+        """Afterwards too, for a backup that began meanwhile."""
+        self._ledger.add(kind, fact)
+        yield
+        self._ledger.add(kind, fact)
+
+    def _is_known(self, interaction_id: str) -> bool:
+        sql = """
+            select id from interactions where id = :id union select interaction from erased where interaction = :id
+            union select interaction from trained_on where interaction = :id
+        """
+        return bool(self._db.rows(sql, {"id": interaction_id}))
+
+    def _forget_subject(self, subject: str, deadline: float) -> None:
+        with self._alone():
+            self._db.insert("forgotten", {"subject": subject, "at": self._db.now()}, replacing="subject")
+            self._mark(self._ids("select interaction from expired where subject = ?", subject), deadline, whole=False)
+            self._db.write("delete from expired where subject = ?", [subject])
+
+    def _forget_user(self, user: str, deadline: float) -> Counter[str]:
+        counts = Counter[str]()
+        with self._alone():
+            self._forget_subject(self._subjects.user(user), deadline)
+            self._raters.forget(user)
+            self._log.erase_lessons(self._ids('select id from lessons where "user" = ?', user))
+        while own := self._ids('select id from interactions where "user" = ? limit ?', user, _BATCH):
+            counts += self._erase(own, deadline)
+        while rated := self._ids('select interaction from feedback where "user" = ? limit ?', user, _BATCH):
+            counts["ratings"] += self._withdraw(user, rated, deadline)
+        return counts
+
+    def _forget_interaction(self, interaction_id: str, deadline: float) -> Counter[str]:
+        choices = """
+            with request as (select coalesce(choice_of, id) as id from interactions where id = ?)
+            select id from request
+            union select other.id from request join interactions as other on choice_of = request.id
+        """
+        sql = """
+            select id, parent from interactions where conversation != id
+            and conversation in (select conversation from interactions where id = :id or parent = :id) order by created
+        """
+        with self._alone():
+            ids = {interaction_id} | self._ids(choices, interaction_id)
+            for row in self._db.rows(sql, {"id": interaction_id}):
+                if row["parent"] in ids:
+                    ids.add(row["id"])
+            return self._erase(ids, deadline)
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -133,5 +185,5 @@ class Erasure:
         rows += self._db.rows_in('select "user", interaction from feedback where interaction in ({})', ids)
         return {(self._subjects.user(row["user"]), row["interaction"]) for row in rows if row["user"]}
 
-    def _ids(self, sql: str, *parameters: str | int) -> set[str]:
+    def _ids(self, sql: str, *parameters: str | float) -> set[str]:
         return {value for row in self._db.rows(sql, parameters) for value in row.values()}

@@ -1,7 +1,8 @@
 """The log of interactions and their steps."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import orjson
 
@@ -10,6 +11,8 @@ from pawl_core._records import Interaction, Items, Json, Step, ToolResult
 from pawl_core._store.chains import Chains, NewLinks, pack, unpack
 from pawl_core._store.database import LOG, Database, by_age, decoded, flagged
 from pawl_core._store.subjects import Subjects
+
+Entry: TypeAlias = tuple[Interaction, Items | None]
 
 
 @dataclass(frozen=True)
@@ -29,40 +32,23 @@ class InteractionLog:
         self._chains = Chains(db)
 
     def add(self, interaction: Interaction, items: Items | None = None) -> None:
-        """It takes its idempotency key over from any interaction that has it. One erased while under way is dropped."""
-        if not self._add(interaction, items):
-            self._add(replace(interaction, steps=list(map(_unbriefed, interaction.steps))), items)
+        self.add_many([(interaction, items)])
 
-    def _add(self, interaction: Interaction, items: Items | None) -> bool:
-        """Returns False, and adds nothing, if a lesson that it carried has been erased."""
-        links, key = NewLinks(), interaction.idempotency_key
-        kept, items = (interaction, items) if interaction.stored else (_usage_only(interaction), None)
-        row = vars(kept) | {"messages": links.objects(kept.messages)}
-        del row["steps"]
-        tokens = sum(step.usage.get("completion_tokens", 0) for step in interaction.steps)
-        row |= {"outage": interaction.outage, "faulty": interaction.faulty, "tokens": tokens}
-        steps = [_step_row(step, links) for step in kept.steps]
-        response = items and {
-            "settings": links.objects([items.settings]),
-            "items": links.objects(items.input + items.output),
-            "outputs": len(items.output),
-        }
-        with self._db.transaction(key, sharing=LOG):
-            if self._erased_meanwhile(interaction):
-                return True
-            if lessons := {lesson for step in kept.steps for lesson in step.lessons}:
-                if len(self._db.rows_in("select 1 from lessons where id in ({})", lessons)) < len(lessons):
-                    return False
-                self._db.write_many("insert into lesson_uses values (?, ?)", [(each, kept.id) for each in lessons])
-            links.save(self._db)
-            if key:
-                self._db.write("update interactions set idempotency_key = null where idempotency_key = ?", [key])
-            self._db.insert("interactions", row)
-            for number, step in enumerate(steps):
-                self._db.insert("steps", {"interaction": interaction.id, "number": number} | step)
-            if response:
-                self._db.insert("responses", {"interaction": interaction.id} | response)
-        return True
+    def add_many(self, entries: Sequence[Entry]) -> None:
+        """Each takes its idempotency key over from any that has it. One erased while under way is dropped."""
+        db, links, all_rows = self._db, NewLinks(), [_Rows(*entry) for entry in entries]
+        with db.transaction(sharing=LOG):
+            erased = self._erased_meanwhile([interaction for interaction, _ in entries])
+            kept = [self._with_lessons_in_force(rows) for rows in all_rows if rows.interaction.id not in erased]
+            for rows in kept:
+                links.include(rows.links)
+            self._hand_over_keys([rows.own for rows in kept if rows.own["idempotency_key"]])
+            links.save(db)
+            db.insert_many("interactions", [rows.own for rows in kept])
+            db.insert_many("steps", [step for rows in kept for step in rows.steps])
+            db.insert_many("responses", [rows.response for rows in kept if rows.response])
+            uses = [{"lesson": each, "interaction": rows.interaction.id} for rows in kept for each in rows.lessons]
+            db.insert_many("lesson_uses", uses)
 
     def delete(self, ids: Collection[str]) -> int:
         """With their steps, and all that only they held. The caller has the lock LOG."""
@@ -96,6 +82,10 @@ class InteractionLog:
 
     def get(self, interaction_id: str) -> Interaction | None:
         return self._one("id", interaction_id)
+
+    def key_of(self, interaction_id: str) -> str | None:
+        rows = self._db.rows("select key from interactions where id = ?", [interaction_id])
+        return next((row["key"] for row in rows), None)
 
     def by_idempotency_key(self, key: str) -> Interaction | None:
         return self._one("idempotency_key", key)
@@ -162,15 +152,29 @@ class InteractionLog:
             gists[row["id"]] = Gist(str(orjson.loads(row["data"])["content"]), earlier + calls, row["content"])
         return gists
 
-    def _erased_meanwhile(self, interaction: Interaction) -> bool:
-        if not (interaction.user or interaction.parent):
-            return False
-        sql = """
-            select 1 from forgotten where subject = ? and at >= ?
-            union all select 1 from erased where interaction = ? and whole
-        """
-        subject = interaction.user and self._subjects.user(interaction.user)
-        return bool(self._db.rows(sql, [subject, interaction.created, interaction.parent]))
+    def _with_lessons_in_force(self, rows: "_Rows") -> "_Rows":
+        """Its prompts lose their lessons if one of those has been erased."""
+        if len(self._db.rows_in("select 1 from lessons where id in ({})", rows.lessons)) == len(rows.lessons):
+            return rows
+        return _Rows(replace(rows.interaction, steps=list(map(_unbriefed, rows.interaction.steps))), rows.items)
+
+    def _hand_over_keys(self, rows: list[Json]) -> None:
+        heirs = {row["idempotency_key"]: row for row in rows}
+        for row in rows:
+            row["idempotency_key"] = None
+        for key, heir in sorted(heirs.items()):
+            with self._db.transaction(key):
+                self._db.write("update interactions set idempotency_key = null where idempotency_key = ?", [key])
+            heir["idempotency_key"] = key
+
+    def _erased_meanwhile(self, interactions: Sequence[Interaction]) -> set[str]:
+        users = {self._subjects.user(user): user for user in {each.user for each in interactions} if user}
+        rows = self._db.rows_in("select subject, at from forgotten where subject in ({})", users)
+        forgotten: dict[str | None, float] = {users[row["subject"]]: row["at"] for row in rows}
+        parents = {each.parent for each in interactions if each.parent}
+        rows = self._db.rows_in("select interaction from erased where interaction in ({}) and whole", parents)
+        gone = {row["interaction"] for row in rows}
+        return {each.id for each in interactions if each.parent in gone or forgotten.get(each.user, -1) >= each.created}
 
     def _one(self, column: str, value: str) -> Interaction | None:
         for row in self._db.rows(f"select * from interactions where {column} = ?", [value]):
@@ -193,6 +197,28 @@ class InteractionLog:
             "tool_results": read_results(row["tool_results"]),
         }
         return Step(**decoded(row, "sampling", "usage", "tool_calls", "lessons") | unpacked)
+
+
+class _Rows:
+    """An interaction as the tables hold it."""
+
+    def __init__(self, interaction: Interaction, items: Items | None) -> None:
+        self.interaction, self.items = interaction, items
+        self.links = links = NewLinks()
+        kept = interaction if interaction.stored else _usage_only(interaction)
+        tokens = sum(step.usage.get("completion_tokens", 0) for step in interaction.steps)
+        self.own = vars(kept) | {"messages": links.objects(kept.messages), "tokens": tokens}
+        self.own |= {"outage": interaction.outage, "faulty": interaction.faulty}
+        del self.own["steps"]
+        self.steps = [
+            {"interaction": kept.id, "number": number} | _step_row(step, links)
+            for number, step in enumerate(kept.steps)
+        ]
+        self.lessons = {lesson for step in kept.steps for lesson in step.lessons}
+        self.response: Json | None = None
+        if items and interaction.stored:
+            tips = {"settings": links.objects([items.settings]), "items": links.objects(items.input + items.output)}
+            self.response = {"interaction": kept.id, "outputs": len(items.output), **tips}
 
 
 def _step_row(step: Step, links: NewLinks) -> Json:

@@ -9,10 +9,11 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.errors import IdleInTransactionSessionTimeout, ReadOnlySqlTransaction
 from psycopg.rows import dict_row
 from psycopg_pool import ConnectionPool
 
-from pawl_core._errors import ApiError, PawlError, first_line
+from pawl_core._errors import PawlError, StoreUnavailableError, first_line
 from pawl_core._records import Json
 from pawl_core._store.database import Database, Parameters, quoted
 from pawl_core._store.postgres_migrations import migrate
@@ -61,8 +62,9 @@ class Postgres(Database):
         try:
             with self._pool.connection() as connection, connection.cursor(row_factory=dict_row) as cursor:
                 yield cursor
-        except psycopg.OperationalError as error:
-            raise ApiError(503, "The store is not answering. Check store.url.", code="store_unavailable") from error
+        except (psycopg.OperationalError, ReadOnlySqlTransaction, IdleInTransactionSessionTimeout) as error:
+            problem = f"refused ({error.diag.message_primary})" if error.sqlstate else "is not answering"
+            raise StoreUnavailableError(f"The store {problem}. Check store.url.") from error
 
     @contextmanager
     def transaction(self, lock: str | None = None, *, sharing: str | None = None) -> Iterator[None]:
@@ -98,13 +100,26 @@ class Postgres(Database):
     def scrub(self) -> None:
         """Dead rows, the write-ahead log and backups are the server's."""
 
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        with self.transaction():
+            self.write("set transaction isolation level repeatable read")
+            yield
+
+    def scan(self, table: str, columns: Sequence[str]) -> Iterator[Sequence[Any]]:
+        with self.transaction(), self._cursor() as outer, outer.connection.cursor(name="scan") as cursor:
+            for row in cursor.execute(f"select {quoted(columns)} from {table}"):
+                yield list(map(_unescape, row))
+
     def load(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> int:
-        """Adds rows in bulk, and returns how many."""
         with self._cursor() as cursor:
             with cursor.copy(f"copy {table} ({quoted(columns)}) from stdin") as copy:
                 for row in rows:
                     copy.write_row(list(map(_escape, row)))
-            return cursor.rowcount
+            count = cursor.rowcount
+            if "serial" in columns:
+                cursor.execute(f"select setval(pg_get_serial_sequence('{table}', 'serial'), max(serial)) from {table}")
+            return count
 
     def close(self) -> None:
         self._pool.close()

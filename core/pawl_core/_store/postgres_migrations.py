@@ -202,11 +202,28 @@ _SIGNALS_AND_LESSONS = """
     create table imports (hash text primary key, interaction text collate "C" not null)
 """
 
+_KEYS_AND_PRUNING = """
+    create table api_keys (
+        name text primary key, hash text not null unique, role text not null, agents text not null,
+        requests_per_minute bigint, tokens_per_day bigint, created float8 not null, expires float8, revoked float8
+    );
+    create table key_usage (
+        key text not null, unit text not null, period bigint not null, amount bigint not null, primary key (key, unit)
+    );
+    create table audit (
+        id text collate "C" primary key, created float8 not null, actor text not null, action text not null,
+        fields text not null, outcome text
+    );
+
+    alter table versions add column pruned boolean not null default false, add column asked_for float8
+"""
+
 _MIGRATIONS = {
     "p001_first_tables": _FIRST_TABLES,
     "p002_gate_and_erasure": _GATE_AND_ERASURE,
     "p003_responses_and_front_ends": _RESPONSES_AND_FRONT_ENDS,
     "p004_signals_and_lessons": _SIGNALS_AND_LESSONS,
+    "p005_keys_and_pruning": _KEYS_AND_PRUNING,
 }
 
 

@@ -12,8 +12,10 @@ from pawl_core._errors import ApiError
 from pawl_core._records import BASE, Canary, Json, Probe, Version, VersionState
 from pawl_core._store.database import CONTROL, Database, decoded, flagged
 from pawl_core._store.decisions import Decisions
+from pawl_core._store.ledger import Ledger
 
 _NO_PROBE = orjson.dumps(Probe([], [], [], [])).decode()
+_ASKED_FOR_PRECISION = 3600
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,11 @@ class Line:
 class Registry:
     """Seen from one base model. Another model's version is never live or a head here: `base` stands in for it."""
 
-    def __init__(self, db: Database, base_model: str, decisions: Decisions) -> None:
+    def __init__(self, db: Database, base_model: str, decisions: Decisions, ledger: Ledger) -> None:
         self._db = db
         self._base_model = base_model
         self._decisions = decisions
+        self._ledger = ledger
 
     def line(self, agent: str) -> Line:
         line = self._stored_line(agent)
@@ -55,9 +58,39 @@ class Registry:
             raise ApiError(404, f"The agent {agent} has no version {name!r}.", code="model_not_found")
         if version.state is VersionState.ERASED:
             raise ApiError(404, f"{agent}@{name} is deleted: it had learned from erased data.", code="model_not_found")
+        if version.pruned:
+            raise ApiError(
+                404, f"{agent}@{name} was deleted for its age (learner.keep_versions).", code="model_not_found"
+            )
         if version.base_model != self._base_model:
             raise ApiError(400, f"{agent}@{name} was trained on {version.base_model}, which is not engine.model.")
         return version
+
+    def ask_for(self, agent: str, name: str) -> Version | None:
+        """As `servable`, and keeps it from being pruned."""
+        version, now = self.servable(agent, name), time.time()
+        if version and (version.asked_for or 0) < now - _ASKED_FOR_PRECISION:
+            with self._db.transaction(CONTROL):
+                self._db.write("update versions set asked_for = ? where adapter = ?", [now, version.adapter])
+                return self.servable(agent, name)
+        return version
+
+    def agents(self) -> list[str]:
+        return [row["name"] for row in self._db.rows("select name from agents")]
+
+    def with_files(self) -> list[Version]:
+        return self._find("state != 'erased' and not pruned")
+
+    def with_files_from(self, agent: str, name: str) -> str:
+        """That version, or else its nearest ancestor that has not been deleted."""
+        while (version := self.version(agent, name)) and not version.has_files:
+            name = version.parent
+        return name
+
+    def prune(self, versions: Iterable[Version]) -> None:
+        self._db.write_in(
+            "update versions set pruned = true where adapter in ({})", (each.adapter for each in versions)
+        )
 
     def versions(self, agent: str) -> list[Version]:
         return self._find("agent = ?", agent)
@@ -83,12 +116,12 @@ class Registry:
         return {row["agent"]: Canary(**flagged(row, "challenge")) for row in self._db.rows("select * from canaries")}
 
     def predecessors(self, agent: str) -> Iterator[str]:
-        """The version that the live one replaced, the one which that replaced, and so on, bar any that are erased."""
+        """The version that the live one replaced, the one which that replaced, and so on, bar any that are deleted."""
         seen, version = {BASE}, self.version(agent, self.line(agent).live)
         while version and version.name not in seen:
             seen.add(version.name)
             version = self.version(agent, self._or_base(agent, version.replaced or BASE))
-            if version and version.name not in seen and version.state is not VersionState.ERASED:
+            if version and version.name not in seen and version.has_files:
                 yield version.name
         if len(seen) > 1:
             yield BASE
@@ -117,6 +150,7 @@ class Registry:
     def reserve_name(self, agent: str) -> str:
         with self._db.transaction(CONTROL):
             number = self.line(agent).versions_made + 1
+            self._ledger.add("version", agent, number)
             self.update(agent, versions_made=number)
         return f"v{number}"
 
@@ -141,7 +175,7 @@ class Registry:
                 self._unqueue(agent, f"{version.name} took its place before it was served", state)
             self._set_state(agent, version.name, state, reason)
             if state is VersionState.REJECTED and self.line(agent).head == version.name:
-                self.update(agent, head=version.parent)
+                self.update(agent, head=self.with_files_from(agent, version.parent))
             if evidence is not None:
                 sql = "update versions set evidence = ? where adapter = ?"
                 self._db.write(sql, [orjson.dumps(evidence).decode(), version.adapter])
@@ -185,7 +219,7 @@ class Registry:
             self._db.write("update runs set status = 'failed', reason = ? where id = ?", [reason, staged.run])
             self._db.write("update feedback set run = null where run = ?", [staged.run])
             if self.line(staged.agent).head == staged.name:
-                self.update(staged.agent, head=staged.parent)
+                self.update(staged.agent, head=self.with_files_from(staged.agent, staged.parent))
 
     def go_live(self, agent: str, name: str, reason: str, evidence: Json | None = None) -> None:
         """A promotion, of a version that an engine has proved. The head stays where it is."""
@@ -265,7 +299,7 @@ class Registry:
 
     def _find(self, condition: str, *parameters: str) -> list[Version]:
         rows = self._db.rows(f"select * from versions where {condition} order by created, name", parameters)
-        return [_version(flagged(decoded(row, "evidence", "probe"), "doomed")) for row in rows]
+        return [_version(flagged(decoded(row, "evidence", "probe"), "doomed", "pruned")) for row in rows]
 
 
 def _version(row: Json) -> Version:

@@ -247,3 +247,26 @@ def m005_signals_and_lessons(db: Database) -> None:
     """
     for statement in statements.split(";"):
         db.execute(statement)
+
+
+@_migrations()
+def m006_keys_and_pruning(db: Database) -> None:
+    statements = """
+        create table api_keys (
+            name text primary key, hash text not null unique, role text not null, agents text not null,
+            requests_per_minute integer, tokens_per_day integer, created real not null, expires real, revoked real
+        );
+        create table key_usage (
+            key text not null, unit text not null, period integer not null, amount integer not null,
+            primary key (key, unit)
+        );
+        create table audit (
+            id text primary key, created real not null, actor text not null, action text not null,
+            fields text not null, outcome text
+        );
+
+        alter table versions add column pruned integer not null default 0;
+        alter table versions add column asked_for real
+    """
+    for statement in statements.split(";"):
+        db.execute(statement)

@@ -11,8 +11,9 @@ from fastapi import Request
 from pawl_core._errors import ApiError
 from pawl_core._http import sse
 from pawl_core._records import Interaction, Items, Json
-from pawl_gateway._asking import Ask, Origin, visible_to
+from pawl_gateway._asking import Ask, Origin
 from pawl_gateway._fields import ignored_header
+from pawl_gateway._guard import key_of
 from pawl_gateway._ids import RESPONSE
 from pawl_gateway._responses.envelope import as_response
 from pawl_gateway._responses.items import as_listed, response_of
@@ -86,7 +87,7 @@ class Reply:
             sampling=body.sampling(),
             metadata=body.metadata,
             stream=body.stream,
-            attempt=origin.attempt(self._request, body.model_dump(exclude_unset=True)),
+            attempt=origin.attempt(self._request, body),
             store=body.store,
             id_prefix=RESPONSE,
             instructions=body.instructions,
@@ -128,7 +129,7 @@ class Reply:
         return origin, given
 
     def _stored(self, response_id: str, param: str) -> Items:
-        if items := self._service.store.interactions.items(response_id, visible_to(self._request.state.key)):
+        if items := self._service.store.interactions.items(response_id, key_of(self._request).sees_only):
             return items
         message = f"{param}: no response is stored as {response_id[:80]!r}."
         message += " It may have had store: false, or have been deleted."

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pawl_core._errors import ApiError
 from pawl_core._http import EventStream, json_response, read_body, while_connected
 from pawl_core._records import Items
-from pawl_gateway._asking import visible_to
+from pawl_gateway._guard import key_of
 from pawl_gateway._responses.envelope import as_response, with_tools
 from pawl_gateway._responses.reply import Reply
 from pawl_gateway._responses.request import ResponseRequest
@@ -19,7 +19,7 @@ def response_routes(service: Service) -> APIRouter:
     log = service.store.interactions
 
     def stored(request: Request, response_id: str) -> Items:
-        if (items := log.items(response_id, visible_to(request.state.key))) is None:
+        if (items := log.items(response_id, key_of(request).sees_only)) is None:
             raise _not_found()
         return items
 

@@ -1,0 +1,130 @@
+"""`pawl keys` and `pawl audit`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pawl_cli._options import config_option, json_option
+
+_name_argument = click.argument("name")
+
+
+@click.group(invoke_without_command=True)
+@config_option
+@json_option
+@click.pass_context
+def keys(context: click.Context, config_file: Path | None, as_json: bool) -> None:
+    """List, create, rotate and revoke API keys.
+
+    \b
+    pawl keys create shop --agent support --requests-per-minute 600
+    pawl keys create ops --role admin
+    pawl keys revoke shop
+    """
+    if context.invoked_subcommand is None:
+        context.invoke(list_keys, config_file=config_file, as_json=as_json)
+    else:
+        context.default_map = {context.invoked_subcommand: {"config_file": config_file, "as_json": as_json}}
+
+
+@keys.command("list")
+@config_option
+@json_option
+def list_keys(config_file: Path | None, as_json: bool) -> None:
+    """List the stored keys."""
+    from pawl_cli._desk import opened, print_table
+    from pawl_core._key_orders import listed
+
+    with opened(config_file) as desk:
+        found = listed(desk.store)
+    if as_json or not found:
+        return click.echo(json.dumps(found) if as_json else "No key is stored. `pawl keys create NAME` makes one.")
+    return print_table(("name", "role", "agents", "requests a minute", "tokens today", "state"), list(map(_row, found)))
+
+
+@keys.command()
+@_name_argument
+@config_option
+@click.option("--role", type=click.Choice(["client", "reader", "admin"]), default="client", show_default=True)
+@click.option("--agent", "agents", multiple=True, help="Only for this agent. Repeat it for more. [default: all]")
+@click.option("--requests-per-minute", type=click.IntRange(1))
+@click.option("--tokens-per-day", type=click.IntRange(1), help="Prompts and replies together, by the day in UTC.")
+@click.option("--expires-in", metavar="INTERVAL", help='Such as "90d".')
+@json_option
+def create(config_file: Path | None, as_json: bool, **fields: Any) -> None:
+    """Make a key, and print its secret, this once. From the first key on, every request needs one."""
+    from pawl_cli._desk import checked, opened
+    from pawl_core._key_orders import Issuing
+
+    order = checked(Issuing, **fields)
+    # A gateway that is open to other machines needs a key before its first start, so there may be no store yet.
+    with opened(config_file, audited=True, may_create=bool(config_file) or Path("pawl.toml").exists()) as desk:
+        is_first = not desk.store.keys.exist()
+        _show_secret(order.carry_out(desk.config, desk.store), as_json)
+    if is_first and not as_json:
+        click.echo("Every request now needs a key. Pawl's own commands read PAWL_API_KEY and PAWL_ADMIN_KEY.", err=True)
+
+
+@keys.command()
+@_name_argument
+@config_option
+@json_option
+def rotate(name: str, config_file: Path | None, as_json: bool) -> None:
+    """Give a key a new secret. The old one stops working, and the key keeps its interactions and limits."""
+    from pawl_cli._desk import opened
+    from pawl_core import _key_orders as orders
+
+    with opened(config_file, audited=True) as desk:
+        _show_secret(orders.rotate(desk.store, name), as_json)
+
+
+@keys.command()
+@_name_argument
+@config_option
+@json_option
+def revoke(name: str, config_file: Path | None, as_json: bool) -> None:
+    """Stop a key and its feedback tokens, on every gateway. Replies under way finish."""
+    from pawl_cli._desk import opened
+    from pawl_core import _key_orders as orders
+
+    with opened(config_file, audited=True) as desk:
+        key = orders.revoke(desk.store, name)
+    click.echo(json.dumps(key) if as_json else f"Revoked {name}. Its ratings count until `pawl raters --block`.")
+
+
+@click.command()
+@config_option
+@click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
+@json_option
+def audit(config_file: Path | None, limit: int, as_json: bool) -> None:
+    """List the orders that operators gave, by command or by route, the newest first."""
+    from pawl_cli._desk import local_time, opened, print_table
+
+    with opened(config_file) as desk:
+        entries = desk.store.audit.newest(limit)
+    if as_json or not entries:
+        return click.echo(json.dumps(entries) if as_json else "No order has been given yet.")
+    rows = [
+        (local_time(each["created"]), each["actor"], each["action"], _pairs(each["fields"]), each["outcome"] or "begun")
+        for each in entries
+    ]
+    return print_table(("when", "who", "order", "with", "outcome"), rows)
+
+
+def _pairs(fields: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in fields.items())
+
+
+def _row(key: dict[str, Any]) -> tuple[object, ...]:
+    tokens = f"{key['tokens_today']}" + (f" of {key['tokens_per_day']}" if key["tokens_per_day"] else "")
+    limit = key["requests_per_minute"] or "any"
+    return key["name"], key["role"], ", ".join(key["agents"]) or "all", limit, tokens, key["state"]
+
+
+def _show_secret(key: dict[str, Any], as_json: bool) -> None:
+    """The secret alone goes to standard output, for `KEY=$(pawl keys create NAME)`."""
+    click.echo(json.dumps(key) if as_json else key["secret"])
+    if not as_json:
+        click.echo(f"That is the secret of {key['name']} ({key['role']}). It cannot be shown again.", err=True)

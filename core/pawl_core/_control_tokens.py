@@ -1,0 +1,39 @@
+"""Breaks up text that an engine would read as a chat template's control tokens, with which it could forge a turn.
+
+vLLM tokenises a rendered prompt as one string, and the gateway has no tokenizer, so this goes by the shapes that the
+common families use. The embedded engine also keeps its own model's control tokens out, whatever they look like.
+"""
+
+import re
+from typing import Any
+
+from pawl_core._records import Json
+
+_TURNS = (
+    r"[|\uff5c][^\s|\uff5c<>]{1,40}[|\uff5c]?>"
+    r"|(?:start|end)_of_\w{1,20}>|(?:turn|channel)\|>|[be]os>|/s>|</?SYS>>|seed:[be]os>"
+)
+_MISTRAL = r"\[(?=/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS)\])"
+_ANY = re.compile(rf"<(?={_TURNS}|/?tool_(?:call|response)>)|{_MISTRAL}")
+# The operator's prompt may teach the tags of a call, and the assistant's text may hold them.
+_OF_TURNS = re.compile(rf"<(?={_TURNS})|{_MISTRAL}")
+
+
+def defused(text: str) -> str:
+    return _defuse(text, _ANY)  # type: ignore[no-any-return]
+
+
+def defused_messages(messages: list[Json]) -> list[Json]:
+    return [_defuse(each, _OF_TURNS if each["role"] in ("system", "assistant") else _ANY) for each in messages]
+
+
+def defused_tools(tools: list[Json]) -> list[Json]:
+    return [_defuse(each, _ANY) for each in tools]
+
+
+def _defuse(value: Any, pattern: re.Pattern[str]) -> Any:
+    if isinstance(value, str):
+        return pattern.sub(r"\g<0> ", value) if "<" in value or "[" in value else value
+    if isinstance(value, dict):
+        return {_defuse(name, pattern): _defuse(each, pattern) for name, each in value.items()}
+    return [_defuse(each, pattern) for each in value] if isinstance(value, list) else value

@@ -1,0 +1,63 @@
+"""What the operator can do with keys, by a command or a route. Each returns once it holds on every gateway."""
+
+import time
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from pawl_core._config import Config, Name
+from pawl_core._errors import ApiError
+from pawl_core._records import Json
+from pawl_core._schedule import interval_seconds
+from pawl_core._store import Store
+from pawl_core._store.keys import CACHE_SECONDS, Key, Role, Tally
+
+Count = Annotated[int, Field(ge=1, lt=2**53)]
+
+
+def _seconds(interval: Any) -> Any:
+    return interval_seconds(interval) if isinstance(interval, str) else interval
+
+
+class Issuing(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    name: Name
+    role: Role = "client"
+    agents: tuple[str, ...] = ()
+    requests_per_minute: Count | None = None
+    tokens_per_day: Count | None = None
+    expires_in: Annotated[float, Field(gt=0, lt=2**32), BeforeValidator(_seconds)] | None = None
+
+    def carry_out(self, config: Config, store: Store) -> Json:
+        if unknown := [agent for agent in self.agents if agent not in config.agents]:
+            raise ApiError(
+                400, f"There is no agent {unknown[0]!r}. Agents: {', '.join(config.agents)}.", param="agents"
+            )
+        now = time.time()
+        key = Key(
+            **self.model_dump(exclude={"expires_in"}), created=now, expires=self.expires_in and now + self.expires_in
+        )
+        return _in_force(store, key.name, secret=store.keys.create(key))
+
+
+def rotate(store: Store, name: str) -> Json:
+    return _in_force(store, name, secret=store.keys.rotate(name))
+
+
+def revoke(store: Store, name: str) -> Json:
+    store.keys.revoke(name)
+    return _in_force(store, name)
+
+
+def listed(store: Store) -> list[Json]:
+    usage = store.keys.usage()
+    return [
+        vars(key) | {"state": key.state, "tokens_today": usage.get(Tally.now(key.name, "tokens"), 0)}
+        for key in store.keys.all()
+    ]
+
+
+def _in_force(store: Store, name: str, **more: str) -> Json:
+    time.sleep(CACHE_SECONDS)
+    return next(key for key in listed(store) if key["name"] == name) | more

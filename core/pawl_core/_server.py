@@ -1,0 +1,135 @@
+"""Runs an app on uvicorn, with limits on what a connection may hold up."""
+
+import asyncio
+import gc
+import resource
+import socket
+from contextlib import suppress
+
+import orjson
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from pawl_core._config import GatewayConfig
+from pawl_core._errors import ApiError, PawlError
+
+MAX_HEAD_BYTES = 2**16
+
+_BACKLOG = 4096
+# Idle connections outlive those of common clients, so that none is closed just as it is reused.
+_IDLE_SECONDS = 75
+
+
+class _Connection(HttpToolsProtocol):
+    """uvicorn alone would wait for ever on a client that stops sending or reading, and take a head of any size."""
+
+    slow_seconds: float
+    _head_bytes: int | None = None
+    _is_arriving = False
+    _read_timer: asyncio.TimerHandle | None = None
+    _write_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for timer in filter(None, (self._read_timer, self._write_timer)):
+            timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self._refuse(ApiError(431, f"The URL and headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB."))
+        has_no_request = self.cycle is None or self.cycle.response_complete
+        if (self._is_arriving or has_no_request) and not self._read_timer:
+            self._read_timer = self.loop.call_later(self.slow_seconds, self._give_up_reading)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes, self._is_arriving = 0, True
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._is_arriving = False
+        if self._read_timer:
+            self._read_timer.cancel()
+            self._read_timer = None
+        super().on_message_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._write_timer = self.loop.call_later(self.slow_seconds, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._write_timer:
+            self._write_timer.cancel()
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(ApiError(400, "This is not a valid HTTP request."))
+
+    def _give_up_reading(self) -> None:
+        if self._is_arriving:
+            self._refuse(ApiError(408, f"The request did not arrive whole within {self.slow_seconds:g} seconds."))
+        self.transport.close()
+
+    def _refuse(self, error: ApiError) -> None:
+        is_replying = self.cycle and self.cycle.response_started and not self.cycle.response_complete
+        if not (is_replying or self.transport.is_closing()):
+            body = orjson.dumps(error.body())
+            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
+            self.transport.write(STATUS_LINE[error.status] + head + body)
+        self.transport.close()
+
+
+def listen(host: str, port: int, setting: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0].lower()
+        raise PawlError(f"cannot listen on {host}:{port} ({cause}); change {setting}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def new_server(app: ASGIApp, settings: GatewayConfig) -> uvicorn.Server:
+    class Connection(_Connection):
+        slow_seconds = settings.slow_client_seconds
+
+    config = uvicorn.Config(
+        app,
+        http=Connection,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_graceful_shutdown=settings.drain_seconds,
+        timeout_keep_alive=_IDLE_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+def raise_open_file_limit() -> None:
+    """A stream takes two descriptors, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS refuses its own hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def serve(app: ASGIApp, listener: socket.socket, settings: GatewayConfig) -> None:
+    raise_open_file_limit()
+    # What has been imported is never garbage, and few requests leave cycles.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    new_server(app, settings).run([listener])

@@ -1,0 +1,94 @@
+"""Finds the key behind a request: one from the environment, a stored one, or a feedback token's."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+from pawl_core._errors import ApiError, PawlError
+from pawl_core._http import bearer, bears, is_loopback
+from pawl_core._store.keys import CACHE_SECONDS, SECRET, Key, Keys
+from pawl_gateway._ids import Ids
+from pawl_gateway._tokens import FeedbackToken
+
+T = TypeVar("T")
+
+ANONYMOUS = Key("anonymous", "admin")
+_CLIENT, _ADMIN = Key("client"), Key("admin", "admin")
+
+
+@dataclass(frozen=True)
+class GivenKeys:
+    client: str = field(repr=False)
+    admin: str = field(repr=False)
+    # Other machines can reach the gateway.
+    exposed: bool = False
+
+    @classmethod
+    def from_environment(cls, host: str, stored: Keys) -> Self:
+        client, admin = (os.environ.get(name, "").strip() for name in ("PAWL_API_KEY", "PAWL_ADMIN_KEY"))
+        if not (client or admin or is_loopback(host) or stored.exist()):
+            advice = "set PAWL_API_KEY and PAWL_ADMIN_KEY, or run `pawl keys create`"
+            raise PawlError(f"gateway.host: {host} is open to other machines, so {advice}")
+        return cls(client, admin, not is_loopback(host))
+
+
+class Keyring:
+    def __init__(self, given: GivenKeys, stored: Keys, ids: Ids) -> None:
+        self._given = given
+        self._stored = stored
+        self._ids = ids
+        self._is_required = bool(given.client or given.admin or given.exposed)
+        self._recent: dict[object, asyncio.Future[Any]] = {}
+        self._stale_at = 0.0
+
+    async def is_required(self) -> bool:
+        self._is_required = self._is_required or await self._read(self._stored.exist) or self._is_required
+        return self._is_required
+
+    async def identify(self, headers: Mapping[str, str]) -> tuple[Key, FeedbackToken | None]:
+        """Without a key, where none is required, the caller is `ANONYMOUS`."""
+        offered = bearer(headers)
+        if offered and (token := FeedbackToken.read(offered, self._ids)):
+            return _valid(await self._issuer(token)), token
+        for key, secret in ((_ADMIN, self._given.admin), (_CLIENT, self._given.client)):
+            if secret and bears(headers, secret):
+                return key, None
+        if SECRET.fullmatch(offered) and (stored := await self._read(self._stored.with_secret, offered)):
+            return _valid(stored), None
+        return _valid(None if await self.is_required() else ANONYMOUS), None
+
+    async def _issuer(self, token: FeedbackToken) -> Key | None:
+        if token.expires <= time.time():
+            raise _unauthorised("This feedback token has expired.")
+        if token.key == ANONYMOUS.name:
+            return None if await self.is_required() else ANONYMOUS
+        for key, secret in ((_ADMIN, self._given.admin), (_CLIENT, self._given.client)):
+            if token.key == key.name:
+                return key if secret else None
+        return await self._read(self._stored.named, token.key)
+
+    async def _read(self, read: Callable[..., T], *arguments: str) -> T:
+        """Requests that come close together share one look at the store."""
+        if (now := time.monotonic()) > self._stale_at:
+            self._recent, self._stale_at = {}, now + CACHE_SECONDS
+        if (reading := self._recent.get((read, arguments))) is None:
+            reading = self._recent[read, arguments] = asyncio.ensure_future(asyncio.to_thread(read, *arguments))
+        found: T = reading.result() if reading.done() else await asyncio.shield(reading)
+        return found
+
+
+def _valid(key: Key | None) -> Key:
+    if key is None:
+        raise _unauthorised("Send a valid key, as `Authorization: Bearer KEY`.")
+    if key.state != "active":
+        raise _unauthorised(f"The key {key.name} is {key.state}.")
+    return key
+
+
+def _unauthorised(message: str) -> ApiError:
+    error = ApiError(401, message, code="invalid_api_key")
+    error.headers["www-authenticate"] = "Bearer"
+    return error

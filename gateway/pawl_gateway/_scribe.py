@@ -1,0 +1,74 @@
+"""Commits interactions in groups: all that end while one commit is under way share the next."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from pawl_core._errors import StoreUnavailableError
+from pawl_core._store.interactions import Entry, InteractionLog
+
+_MAX_GROUP = 256
+# After a failed commit, the store counts as down for this long.
+_PAUSE_SECONDS = 1
+
+
+class Scribe:
+    def __init__(self, log: InteractionLog) -> None:
+        self._log = log
+        # Its own, so that no commit queues behind a slow read.
+        self._thread = ThreadPoolExecutor(1, "scribe")
+        self._waiting: list[tuple[Entry, asyncio.Future[None]]] = []
+        self._writing: asyncio.Task[None] | None = None
+        self._expected = 0
+        self._outage, self._outage_ends = "", 0.0
+
+    @property
+    def problem(self) -> str | None:
+        return self._outage if time.monotonic() < self._outage_ends else None
+
+    @contextmanager
+    def expecting(self) -> Iterator[None]:
+        self._expected += 1
+        try:
+            yield
+        finally:
+            self._expected -= 1
+
+    def write(self, entry: Entry) -> asyncio.Future[None]:
+        """Done once it is committed. It is written even if this is cancelled."""
+        committed = asyncio.get_running_loop().create_future()
+        self._waiting.append((entry, committed))
+        self._writing = self._writing or asyncio.create_task(self._write_all())
+        return committed
+
+    async def close(self) -> None:
+        """Waits until every interaction that began is in the log."""
+        while self._expected or self._writing:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        self._thread.shutdown()
+
+    async def _write_all(self) -> None:
+        while group := self._waiting[:_MAX_GROUP]:
+            del self._waiting[:_MAX_GROUP]
+            entries = [entry for entry, _ in group]
+            errors = await asyncio.get_running_loop().run_in_executor(self._thread, self._commit, entries)
+            for (_, committed), error in zip(group, errors, strict=True):
+                if committed.cancelled():
+                    continue
+                if error:
+                    committed.set_exception(error)
+                else:
+                    committed.set_result(None)
+        self._writing = None
+
+    def _commit(self, entries: list[Entry]) -> list[Exception | None]:
+        try:
+            self._log.add_many(entries)
+        except StoreUnavailableError as error:
+            self._outage, self._outage_ends = str(error), time.monotonic() + _PAUSE_SECONDS
+            return [StoreUnavailableError(self._outage) for _ in entries]
+        except Exception as error:  # noqa: BLE001  One that cannot be stored must not take the others with it.
+            return [error] if len(entries) == 1 else [self._commit([entry])[0] for entry in entries]
+        return [None] * len(entries)
