@@ -40,8 +40,8 @@ TURNS, STREAMS = 50, 1000
 
 _ROUNDS = 5
 _HELD_SECONDS = 15
-_LISTS = ("/interactions", f"/interactions?agent={AGENT}", "/agents", f"/agents/{AGENT}/versions")
-_LISTS += (f"/agents/{AGENT}/runs", f"/agents/{AGENT}/raters", f"/agents/{AGENT}/lessons")
+_LISTS = ["/interactions", f"/interactions?agent={AGENT}", "/agents"]
+_LISTS += [f"/agents/{AGENT}/{kind}" for kind in ("versions", "runs", "raters", "lessons")]
 
 
 class Site:
