@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import pytest
 
@@ -130,7 +131,9 @@ def test_only_a_plain_yes_approves(careful, engine, chat, tool_calls):
 def test_on_a_terminal_text_streams_and_the_chat_outlives_ctrl_c_and_errors(pawl, engine, tmp_path):
     ours, theirs = pty.openpty()
     words = [sys.executable, "-m", "pawl_cli", "chat", "--url", pawl.url]
-    process = subprocess.Popen(words, stdin=theirs, stdout=theirs, stderr=theirs, cwd=tmp_path)
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = subprocess.Popen(words, stdin=theirs, stdout=theirs, stderr=theirs, cwd=tmp_path, preexec_fn=heed_ctrl_c)
 
     def exchange(typed, *awaited):
         os.write(ours, typed)
