@@ -1,7 +1,6 @@
 """What the operator's commands share. They work on the store, so they do not need Pawl to be running."""
 
 import asyncio
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
@@ -19,6 +18,7 @@ from pawl_core._config import Config, load_config
 from pawl_core._errors import PawlError, describe_invalid
 from pawl_core._gate.orders import Pinning, Promotion, Rollback
 from pawl_core._store import Store
+from pawl_core._store.audit import unix_user
 from pawl_core._store.sqlite import FILE
 
 Order = TypeVar("Order", bound=BaseModel)
@@ -85,7 +85,7 @@ def _in_the_audit_log(store: Store) -> Iterator[None]:
     context, outcome = click.get_current_context(), "failed"
     fields = {name: value for name, value in context.params.items() if name not in ("config_file", "as_json")}
     command = context.command_path.removeprefix(context.find_root().command_path)
-    entry = store.audit.begin(f"command line (uid {os.getuid()})", f"pawl{command}", fields)
+    entry = store.audit.begin(unix_user(), f"pawl{command}", fields)
     try:
         yield
         outcome = "done"

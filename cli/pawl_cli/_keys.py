@@ -1,6 +1,7 @@
 """`pawl keys` and `pawl audit`."""
 
 import json
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,10 @@ def create(config_file: Path | None, as_json: bool, **fields: Any) -> None:
 @config_option
 @json_option
 def rotate(name: str, config_file: Path | None, as_json: bool) -> None:
-    """Give a key a new secret. The old one stops working, and the key keeps its interactions and limits."""
+    """Give a key a new secret, even if it was revoked. It keeps its interactions and limits.
+
+    The old secret stops working, and so do the feedback tokens that were made with it.
+    """
     from pawl_cli._desk import opened
     from pawl_core import _key_orders as orders
 
@@ -114,13 +118,17 @@ def audit(config_file: Path | None, limit: int, as_json: bool) -> None:
 
 
 def _pairs(fields: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in fields.items())
+    shown = {name: " ".join(map(str, value)) if isinstance(value, list) else value for name, value in fields.items()}
+    return ", ".join(f"{name}={value}" for name, value in shown.items())
 
 
 def _row(key: dict[str, Any]) -> tuple[object, ...]:
     tokens = f"{key['tokens_today']}" + (f" of {key['tokens_per_day']}" if key["tokens_per_day"] else "")
     limit = key["requests_per_minute"] or "any"
-    return key["name"], key["role"], ", ".join(key["agents"]) or "all", limit, tokens, key["state"]
+    until = (
+        f" until {datetime.fromtimestamp(key['expires']).date()}" if key["expires"] and key["state"] == "active" else ""
+    )
+    return key["name"], key["role"], ", ".join(key["agents"]) or "all", limit, tokens, key["state"] + until
 
 
 def _show_secret(key: dict[str, Any], as_json: bool) -> None:

@@ -89,4 +89,8 @@ def restore(folder: Path, config_file: Path | None, replace: bool, without_ledge
     done = backups.restore(load_config(config_file), folder, replace=replace, without_ledger=without_ledger)
     said = f"Restored the backup of {local_time(done['created'])}. "
     said += "Interactions: {interactions}. Left out, having been erased since: {erased}.".format_map(done)
+    if revoked := [name for name, state in done["keys"].items() if state == "revoked"]:
+        said += f"\nKeys that are revoked: {', '.join(revoked)}. `pawl keys rotate` brings one back, with a new secret."
+    if without_ledger:
+        said += "\nRepeat each erasure and revocation since then, and check `pawl keys` before you serve."
     click.echo(json.dumps(done) if as_json else said)

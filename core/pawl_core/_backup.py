@@ -19,6 +19,7 @@ from pawl_core._errors import PawlError, StoreUnavailableError
 from pawl_core._files import flush, put_in_place
 from pawl_core._records import Json
 from pawl_core._store import Store, open_database
+from pawl_core._store.audit import unix_user
 from pawl_core._store.ledger import Entry, Ledger
 from pawl_core._store.move import copy_tables, is_empty
 from pawl_core._store.sqlite import FILE, Sqlite
@@ -28,9 +29,10 @@ MANIFEST = "backup.json"
 NAMES_SKIPPED_WITHOUT_LEDGER = 10_000
 
 _ADAPTERS = "adapters"
+_CARRIED_OVER = ("api_keys", "key_usage", "audit")
 _NO_RECORD = (
-    "{} does not know this backup, so users forgotten since would come back; "
-    "put the ledger there, or give --without-ledger and erase them again"
+    "{} is missing or does not know this backup, so what was erased or revoked since would come back; "
+    "put the ledger there, or give --without-ledger and repeat those orders"
 )
 
 
@@ -68,7 +70,10 @@ def restore(config: Config, folder: Path, *, replace: bool, without_ledger: bool
     with _scratch(data, data) as scratch:
         shutil.copyfile(folder / FILE, scratch / FILE)
         with closing(_store_in(config, scratch)) as store:
-            records = [ledger.since(manifest["id"]), _present(config, store, manifest["created"], replace=replace)]
+            records = [
+                ledger.since(manifest["id"]),
+                _take_over(config, scratch, store, manifest["created"], replace=replace),
+            ]
             if records == [None, None]:
                 if not without_ledger:
                     raise PawlError(_NO_RECORD.format(ledger.path))
@@ -77,17 +82,27 @@ def restore(config: Config, folder: Path, *, replace: bool, without_ledger: bool
             _catch_up(_config_in(config, scratch), store, later)
             kept = [each.adapter for each in store.registry.with_files()]
             remaining = store._db.rows("select count(*) as count from interactions")[0]["count"]
-            store.audit.end(store.audit.begin("command line", "pawl restore", {"name": manifest["id"]}), "done")
+            store.audit.end(store.audit.begin(unix_user(), "pawl restore", {"folder": folder}), "done")
+            keys = {key.name: key.state for key in store.keys.all()}
         for adapter in kept:
             shutil.copytree(folder / _ADAPTERS / adapter, scratch / _ADAPTERS / adapter)
         flush(*scratch.rglob("*"))
         _swap_in(config, scratch, kept)
     erased = manifest["interactions"] - remaining
-    return {"id": manifest["id"], "created": manifest["created"], "interactions": remaining, "erased": erased}
+    return {
+        "id": manifest["id"],
+        "created": manifest["created"],
+        "interactions": remaining,
+        "erased": erased,
+        "keys": keys,
+    }
 
 
-def _present(config: Config, copy: Store, since: float, *, replace: bool) -> list[Entry] | None:
-    """What the store that is to be replaced knows, in the ledger's terms. None if it is lost, or another's."""
+def _take_over(config: Config, scratch: Path, copy: Store, since: float, *, replace: bool) -> list[Entry] | None:
+    """Gives the copy the keys and the audit log of the store that it will replace.
+
+    Returns that store's erasures and names, in the ledger's terms. None if it is lost, or another's.
+    """
     if not (config.store.url or Path(config.data_dir, FILE).exists()):
         return None
     try:
@@ -96,7 +111,8 @@ def _present(config: Config, copy: Store, since: float, *, replace: bool) -> lis
         if config.store.url or not replace:
             raise
         return None  # A file that cannot be opened is what a restore is for.
-    with closing(store):
+    with closing(store), closing(Sqlite(scratch)) as schema:
+        kept = {table: columns for table, columns in schema.tables().items() if table in _CARRIED_OVER}
         if store.gateways.present():
             raise PawlError("a gateway is running; stop Pawl first")
         if not (replace or is_empty(store._db)):
@@ -104,8 +120,9 @@ def _present(config: Config, copy: Store, since: float, *, replace: bool) -> lis
         with suppress(StoreUnavailableError):
             if store.id_secret == copy.id_secret:
                 names = [("version", each, store.registry.line(each).versions_made) for each in store.registry.agents()]
-                revoked = [("revoked", digest) for digest in copy.keys.in_force() - store.keys.in_force()]
-                return [*store.erasure.since(since), *names, *revoked]
+                with store._db.snapshot(), copy.transaction():
+                    copy_tables(store._db, copy._db, kept)
+                return [*store.erasure.since(since), *names]
     return None
 
 
@@ -120,6 +137,8 @@ def _catch_up(config: Config, store: Store, later: set[Entry]) -> None:
         match entry:
             case ("version", agent, number):
                 store.registry.update(agent, versions_made=max(number, store.registry.line(agent).versions_made))
+            case ("key", name):
+                store.keys.add_revoked(name)
             case ("revoked", digest):
                 store.keys.revoke_hash(digest)
     Custodian(config, store).forget(now=True)

@@ -15,8 +15,16 @@ from pawl_core._store.keys import CACHE_SECONDS, Key, Role, Tally
 Count = Annotated[int, Field(ge=1, lt=2**53)]
 
 
-def _seconds(interval: Any) -> Any:
-    return interval_seconds(interval) if isinstance(interval, str) else interval
+def at_most_days(days: int) -> BeforeValidator:
+    """For a span of seconds, or an interval such as "90d"."""
+
+    def seconds(given: Any) -> Any:
+        span = interval_seconds(given) if isinstance(given, str) else given
+        if isinstance(span, int | float) and not 0 < span <= days * 86_400:
+            raise ValueError(f"should be above 0, and at most {days:,} days")
+        return span
+
+    return BeforeValidator(seconds)
 
 
 class Issuing(BaseModel):
@@ -27,7 +35,7 @@ class Issuing(BaseModel):
     agents: tuple[str, ...] = ()
     requests_per_minute: Count | None = None
     tokens_per_day: Count | None = None
-    expires_in: Annotated[float, Field(gt=0, lt=2**32), BeforeValidator(_seconds)] | None = None
+    expires_in: Annotated[float, at_most_days(36_500)] | None = None
 
     def carry_out(self, config: Config, store: Store) -> Json:
         if unknown := [agent for agent in self.agents if agent not in config.agents]:

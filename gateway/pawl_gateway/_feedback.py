@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pawl_core._chat import as_reply
 from pawl_core._errors import ApiError, describe_invalid
 from pawl_core._http import json_response, read_body
+from pawl_core._key_orders import at_most_days
 from pawl_core._lessons import note_feedback
 from pawl_core._records import Feedback, Json
 from pawl_core._store.keys import Key
@@ -70,7 +71,7 @@ class _TokenRequest(BaseModel):
 
     id: str
     user: str | None = Field(None, max_length=MAX_HEADER_CHARACTERS)
-    expires_in: int = Field(86_400, ge=1, le=30 * 86_400)
+    expires_in: Annotated[float, at_most_days(30)] = 86_400
 
 
 class _Batch(BaseModel):
@@ -117,7 +118,7 @@ def _record(service: Service, request: Request, body: FeedbackRequest) -> Json:
     key, user = key_of(request), _rater(service, request, body.user)
     if token := request.state.token:
         if body.id != token.interaction or body.outcome or user not in (None, token.user):
-            message = "A feedback token rates only the reply that it was made for, as the user that it was made for."
+            message = "A feedback token rates only the reply that it was made for, as its user, and not as an outcome."
             raise ApiError(403, message, code="insufficient_permissions")
         user = token.user
     if body.conversation is None:
@@ -137,7 +138,9 @@ def _record(service: Service, request: Request, body: FeedbackRequest) -> Json:
 
 def _issue(service: Service, request: Request, body: _TokenRequest) -> Json:
     key, expires = key_of(request), int(time.time() + body.expires_in)
-    token = FeedbackToken(_reply(service, key, body.id), key.name, _rater(service, request, body.user), expires)
+    token = FeedbackToken(
+        _reply(service, key, body.id), key.name, _rater(service, request, body.user), expires, key.rotated
+    )
     return {
         "object": "feedback.token",
         "id": token.interaction,

@@ -68,7 +68,8 @@ class Keyring:
         for key, secret in ((_ADMIN, self._given.admin), (_CLIENT, self._given.client)):
             if token.key == key.name:
                 return key if secret else None
-        return await self._read(self._stored.named, token.key)
+        stored = await self._read(self._stored.named, token.key)
+        return stored if stored and stored.rotated == token.rotated else None
 
     async def _read(self, read: Callable[..., T], *arguments: str) -> T:
         """Requests that come close together share one look at the store."""

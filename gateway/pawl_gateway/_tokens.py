@@ -19,6 +19,8 @@ class FeedbackToken:
     key: str
     user: str | None
     expires: int
+    # When its key had last been rotated. It ends with that secret.
+    rotated: float | None
 
     def write(self, ids: Ids) -> str:
         claims = _PREFIX + urlsafe_b64encode(orjson.dumps(astuple(self))).decode().rstrip("=")

@@ -73,6 +73,7 @@ def test_a_restore_brings_back_the_store_and_its_adapters_but_not_what_was_erase
         site.say(store, "later", "ann")
         assert site.train(store, "later") == "v3"
         store.keys.revoke("leaked")
+        store.keys.create(Key("later"))
         custodian = Custodian(site.config, store)
         custodian.forget(user="bob")
         custodian.forget(interaction="c")
@@ -91,6 +92,9 @@ def test_a_restore_brings_back_the_store_and_its_adapters_but_not_what_was_erase
         assert site.adapters() == ["v1"]
         assert (site.config.adapter_path("support-v1") / "weights").read_text() == "v1"
         assert [store.keys.with_secret(each).state for each in (kept_key, leaked_key)] == ["active", "revoked"]
+        assert store.keys.named("later").state == {"ledger": "active", "store": "revoked"}[lost]
+        orders = [(each["action"], each["outcome"]) for each in store.audit.newest(9)]
+        assert orders == [("pawl restore", "done"), ("pawl backup", "done" if lost == "ledger" else None)]
         assert site.train(store) == "v4"
         site.say(store, "e", "eve")  # Its serial number is a new one.
     files = [path for path in Path(site.config.data_dir).rglob("*") if path.is_file()]

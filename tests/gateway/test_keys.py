@@ -66,6 +66,7 @@ def test_a_key_expires(pawl, monkeypatch):
     assert pawl.http.get("/v1/models", headers=brief).status_code == 200
     monkeypatch.setattr(time, "time", lambda: later)
     assert pawl.http.get("/v1/models", headers=brief).json()["error"]["message"] == "The key brief is expired."
+    assert "has expired" in command(pawl, "keys", "rotate", "brief").stderr
 
 
 @pytest.mark.parametrize(
@@ -175,7 +176,9 @@ def test_the_token_budget_outlives_a_restart_and_leaves_ratings_open(start, one_
 def test_a_feedback_token_rates_one_reply_as_one_user_and_does_nothing_else(pawl, monkeypatch):
     shop = new_key(pawl, "shop")
     own, other = (pawl.post_chat(shop).json()["id"] for _ in range(2))
-    made = pawl.http.post("/v1/feedback/tokens", json={"id": own, "user": "u1", "expires_in": 60}, headers=shop).json()
+    made = pawl.http.post(
+        "/v1/feedback/tokens", json={"id": own, "user": "u1", "expires_in": "1m"}, headers=shop
+    ).json()
     token = bearing(made["token"])
 
     assert rate(pawl, token, id=own, comment="Good.").status_code == 200
@@ -193,8 +196,9 @@ def test_a_feedback_token_rates_one_reply_as_one_user_and_does_nothing_else(pawl
     with monkeypatch.context() as patch:
         patch.setattr(time, "time", lambda: made["expires_at"])
         assert "has expired" in rate(pawl, token, id=own).text
-    command(pawl, "keys", "revoke", "shop")
-    assert rate(pawl, token, id=own).status_code == 401
+    for order in ("revoke", "rotate"):
+        command(pawl, "keys", order, "shop")
+        assert rate(pawl, token, id=own).status_code == 401
 
 
 def test_cors_opens_the_client_routes_to_the_listed_origins(start):

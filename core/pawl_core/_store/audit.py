@@ -1,8 +1,10 @@
 """Who gave which order. An entry is written before the order is carried out, and its outcome afterwards."""
 
+import os
 import secrets
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from pawl_core._records import Json
@@ -13,9 +15,13 @@ from pawl_core._store.subjects import Subjects
 # No erasure reaches this log, so only these are kept as they were given. None can hold a user's name or words.
 _KEPT = {"agent", "agents", "version", "canary", "keep_ratings", "since", "until", "tool", "key", "revision", "lift"}
 _KEPT |= {"standing", "interaction", "now", "name", "role", "requests_per_minute", "tokens_per_day", "expires_in"}
-_KEPT |= {"edit", "forget", "adds", "trusted", "blocked", "normal", "kind", "approve"}
+_KEPT |= {"edit", "forget", "adds", "trusted", "blocked", "normal", "kind", "approve", "folder"}
 _MAX_CHARACTERS = 200
 _MAX_FIELDS = 32
+
+
+def unix_user() -> str:
+    return f"command line (uid {os.getuid()})"
 
 
 class AuditLog:
@@ -49,4 +55,4 @@ class AuditLog:
         if name == "key" and value not in BUILT_IN and not self._keys.named(str(value)):
             return "…"  # It may be a secret, given by mistake.
         is_fit = len(text := str(value)) <= _MAX_CHARACTERS and not SECRET.search(text)
-        return value if name in _KEPT and is_fit else "…"
+        return (text if isinstance(value, Path) else value) if name in _KEPT and is_fit else "…"

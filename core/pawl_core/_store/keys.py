@@ -40,6 +40,7 @@ class Key:
     created: float = 0.0
     expires: float | None = None
     revoked: float | None = None
+    rotated: float | None = None
 
     @property
     def state(self) -> Literal["active", "expired", "revoked"]:
@@ -80,18 +81,23 @@ class Keys:
             if key.name in BUILT_IN:
                 raise ApiError(409, f"The name {key.name} is Pawl's own. Choose another.", param="name")
             if self.named(key.name):
-                raise ApiError(
-                    409, f"There is a key named {key.name}. Rotate it, or choose another name.", param="name"
-                )
-            self._db.insert("api_keys", vars(key) | {"hash": _digest(secret := _new_secret())})
-        return secret
+                raise ApiError(409, f"There is a key named {key.name}. Choose another name.", param="name")
+            self._ledger.add("key", key.name)
+            return self._add(key)
+
+    def add_revoked(self, name: str) -> None:
+        """For a key of which only the name is known. It keeps the name taken, and the gateway closed."""
+        if not self.named(name):
+            self._add(Key(name, created=time.time(), revoked=time.time()))
 
     def rotate(self, name: str) -> str:
         """Gives it a new secret, and revives it if it was revoked."""
         with self._db.transaction(CONTROL):
+            if (key := self.named(name)) and key.expires and key.expires <= time.time():
+                raise ApiError(409, f"The key {name} has expired, and so would its new secret. Create another.")
             self.revoke(name)
-            sql = "update api_keys set hash = ?, revoked = null where name = ?"
-            self._db.write(sql, [_digest(secret := _new_secret()), name])
+            sql = "update api_keys set hash = ?, revoked = null, rotated = ? where name = ?"
+            self._db.write(sql, [_digest(secret := _new_secret()), time.time(), name])
         return secret
 
     def revoke(self, name: str) -> None:
@@ -103,16 +109,12 @@ class Keys:
     def revoke_hash(self, digest: str) -> None:
         self._db.write("update api_keys set revoked = ? where hash = ? and revoked is null", [time.time(), digest])
 
-    def in_force(self) -> set[str]:
-        """By their hashes."""
-        return {row["hash"] for row in self._db.rows("select hash from api_keys where revoked is null")}
-
     @contextmanager
     def borrowed(self) -> Iterator[str]:
         """An admin key's secret, for a command that has the store anyway."""
         now, name = time.time(), f"command line {secrets.token_hex(4)}"
         try:
-            yield self.create(Key(name, "admin", created=now, expires=now + _BORROWED_SECONDS))
+            yield self._add(Key(name, "admin", created=now, expires=now + _BORROWED_SECONDS))
         finally:
             self._db.write("delete from api_keys where name = ?", [name])
 
@@ -145,6 +147,10 @@ class Keys:
         sql = "select key, unit, period, amount from key_usage where (unit, period) in ((?, ?), (?, ?))"
         rows = self._db.rows(sql, [*Tally.now("", "requests")[1:], *Tally.now("", "tokens")[1:]])
         return {Tally(row["key"], row["unit"], row["period"]): row["amount"] for row in rows}
+
+    def _add(self, key: Key) -> str:
+        self._db.insert("api_keys", vars(key) | {"hash": _digest(secret := _new_secret())})
+        return secret
 
 
 def _new_secret() -> str:

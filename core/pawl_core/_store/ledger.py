@@ -1,6 +1,6 @@
 """What a restore must not undo. It is a file beside the store, so that it outlives the store.
 
-Each line is a JSON list: a kind, and then hashes, ids or numbers. Nothing in it is a user's name or words.
+Each line is a JSON list: a kind, and then hashes, ids, numbers or a key's name. It has no user's name or words.
 """
 
 import logging
@@ -14,7 +14,7 @@ import orjson
 
 log = logging.getLogger(__name__)
 
-Kind: TypeAlias = Literal["backup", "user", "interaction", "deleted", "version", "revoked"]
+Kind: TypeAlias = Literal["backup", "user", "interaction", "deleted", "version", "key", "revoked"]
 Entry: TypeAlias = tuple[Any, ...]
 
 

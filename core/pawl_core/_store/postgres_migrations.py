@@ -205,7 +205,8 @@ _SIGNALS_AND_LESSONS = """
 _KEYS_AND_PRUNING = """
     create table api_keys (
         name text primary key, hash text not null unique, role text not null, agents text not null,
-        requests_per_minute bigint, tokens_per_day bigint, created float8 not null, expires float8, revoked float8
+        requests_per_minute bigint, tokens_per_day bigint, created float8 not null, expires float8, revoked float8,
+        rotated float8
     );
     create table key_usage (
         key text not null, unit text not null, period bigint not null, amount bigint not null, primary key (key, unit)

@@ -254,7 +254,8 @@ def m006_keys_and_pruning(db: Database) -> None:
     statements = """
         create table api_keys (
             name text primary key, hash text not null unique, role text not null, agents text not null,
-            requests_per_minute integer, tokens_per_day integer, created real not null, expires real, revoked real
+            requests_per_minute integer, tokens_per_day integer, created real not null, expires real, revoked real,
+            rotated real
         );
         create table key_usage (
             key text not null, unit text not null, period integer not null, amount integer not null,
