@@ -48,6 +48,7 @@ def description(app, reply):
     models = [(model, "validation") for model in set(BODIES.values())]
     named, definitions = models_json_schema(models, ref_template="#/components/schemas/{model}")
     described = app.openapi()
+    del described["paths"]["/v1/responses/{response_id}/cancel"]  # It refuses whatever it is sent, and reads no id.
     (schemas := described["components"]["schemas"]).update(definitions["$defs"])
     for name in ("ClientRequest", "ResponseRequest"):
         schemas[name]["properties"]["model"] = {"enum": ["support"]}
