@@ -89,6 +89,8 @@ def litellm(folder: Path, engine: Server) -> Iterator[Server]:
         "model_list": [{"model_name": AGENT, "litellm_params": route}],
         "litellm_settings": {"telemetry": False},
     }
+    # Like the others, it runs on loopback and checks no key, which would cost it time.
+    settings["general_settings"] = {"dangerously_permit_weak_or_unset_master_key": True}
     (folder / "litellm.yaml").write_bytes(orjson.dumps(settings))
     options = ["--config", "litellm.yaml", "--host", "127.0.0.1", "--port", str(port)]
     with _started([_installed("litellm") / "litellm", *options], folder, folder / "litellm.log") as process:
