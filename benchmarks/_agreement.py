@@ -7,11 +7,11 @@ import torch
 from pawl_core._config import Config
 from pawl_core._records import BASE
 from pawl_core._store import Store
+from pawl_core._store.browsing import Search
 from pawl_learner import _checkpoints as checkpoints
 from pawl_learner._crew import Crew
 from pawl_learner._samples import Reply
 
-_LOOKED_AT = 1000
 _COMPARED = 32
 
 
@@ -20,8 +20,8 @@ def logprob_gap(config: Config, agent: str) -> float:
     """The largest difference on any token, in nats, over the live version's latest requests."""
     with closing(Store(config)) as store:
         live = store.registry.line(agent).live
-        latest = [each["id"] for each in store.interactions.newest(agent, None, _LOOKED_AT) if each["version"] == live]
-        steps = [step for each in latest[:_COMPARED] for step in store.interactions.get(each).steps]
+        latest = [each["id"] for each in store.browsing.page(Search(agent, version=live), None, _COMPARED)[0]]
+        steps = [step for each in latest for step in store.interactions.get(each).steps]
         policy = Crew(config).policy
         if live != BASE:
             checkpoints.load_weights(policy, config.adapter_path(store.registry.version(agent, live).adapter))

@@ -147,10 +147,14 @@ class AgentLoop:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         assembler = StepAssembler(step)
         source = _taught(turn.teacher, body) if turn.teacher else self._chat(turn.version, body, turn.replica)
-        async with aclosing(source) as chunks:
-            async for replica, chunk in chunks:
-                step.replica = turn.replica = replica
-                yield assembler.add(chunk)
+        began = time.time()
+        try:
+            async with aclosing(source) as chunks:
+                async for replica, chunk in chunks:
+                    step.replica = turn.replica = replica
+                    yield assembler.add(chunk)
+        finally:
+            turn.timings[len(turn.steps) - 1] = began, time.time()
         yield assembler.finish()
 
     async def _run_tools(self, turn: Turn, calls: list[Json], results: list[ToolResult]) -> AsyncGenerator[Event]:

@@ -54,6 +54,8 @@ class Turn:
 
     approved_results: list[ToolResult] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
+    # By the step's number: when its engine call began and ended.
+    timings: dict[int, tuple[float, float]] = field(default_factory=dict)
     content: str = ""
     client_calls: list[Json] = field(default_factory=list)
     awaiting_approval: list[Json] = field(default_factory=list)

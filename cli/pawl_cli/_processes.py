@@ -79,10 +79,14 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool, d
 
 def _run_workers(config: "Config", config_file: Path | None, listener: socket.socket) -> None:
     """Each is a whole gateway, and they share the port."""
+    from tempfile import TemporaryDirectory
+
     from pawl_cli._children import Family
+    from pawl_gateway._telemetry.counters import SHARED_FOLDER
 
     arguments = ["serve", "--engine-port", str(config.engine.port), "--listener", str(listener.fileno())]
-    with suppress(KeyboardInterrupt), Family(config, config_file) as family, listener:
+    with suppress(KeyboardInterrupt), TemporaryDirectory() as counts, Family(config, config_file) as family, listener:
+        os.environ[SHARED_FOLDER] = counts
         for number in range(1, config.gateway.workers + 1):
             family.start(f"gateway's worker {number}", *arguments, descriptors=[listener.fileno()])
         family.watch()
@@ -165,17 +169,15 @@ def engine(config_file: Path | None, port: int | None, supervised: bool) -> None
 
 def _start(process: str, config_file: Path | None, supervised: bool) -> "Config":
     from pawl_core._config import load_config
+    from pawl_core._logs import start_logging
 
     # Read when torch loads. Its idle threads spin by default, and a learner then slows the engine tenfold.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-    logging.basicConfig(format=f"%(asctime)s {process:<7} %(message)s", datefmt="%H:%M:%S")
-    for package in ("pawl_agent", "pawl_cli", "pawl_engine", "pawl_gateway", "pawl_learner"):
-        logging.getLogger(package).setLevel(logging.INFO)
-    # The SDK logs whatever a server sent, and URLs with their secrets. Pawl reports each failure itself.
-    logging.getLogger("mcp.client").setLevel(logging.CRITICAL)
+    config = load_config(config_file)
+    start_logging(process, config.telemetry.log_format)
     if supervised:
         threading.Thread(target=_stop_with_supervisor, daemon=True).start()
-    return load_config(config_file)
+    return config
 
 
 def _stop_with_supervisor() -> None:

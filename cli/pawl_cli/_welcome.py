@@ -19,7 +19,8 @@ def welcome(config: Config) -> str:
     imports, key = ("import os\n", f'os.environ["{variable}"]') if variable else ("", '"none"')
     header = ' -H "Authorization: Bearer $PAWL_ADMIN_KEY"' if variable else ""
     return f"""
-Pawl is ready at {config.url}. Agents: {", ".join(config.agents)}. Paste this into Python:
+Pawl is ready at {config.url}. Agents: {", ".join(config.agents)}.
+Chat, rate and watch it learn at {config.url}/console, or paste this into Python:
 
 {imports}from openai import OpenAI
 client = OpenAI(base_url="{config.url}/v1", api_key={key})

@@ -49,6 +49,7 @@ def back_up(config: Config, store: Store, folder: Path) -> Json:
                 counts = copy_tables(store._db, copy, copy.tables())
             # Whatever was under way is taken up afresh.
             copy.write("delete from gateways")
+            copy.write("delete from learners")
             copy.write("update runs set status = 'queued' where status = 'running'")
         with closing(_store_in(config, unfinished)) as copied:
             adapters = _copy_adapters(config, store, copied, unfinished / _ADAPTERS)

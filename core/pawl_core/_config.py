@@ -229,6 +229,12 @@ class PrivacyConfig(_Section):
     patterns: list[Annotated[str, AfterValidator(_regular_expression)]] = []
 
 
+class TelemetryConfig(_Section):
+    log_format: Literal["text", "json"] = "text"
+    traces_url: HttpUrl | None = Field(None, repr=False)
+    trace_content: bool = False
+
+
 class SandboxConfig(_Section):
     backend: Literal["auto", "docker", "bubblewrap"] = "auto"
     image: str = Field("python:3.13-slim", min_length=1)
@@ -370,6 +376,7 @@ class Config(_Section):
     gate: GateConfig = Field(default_factory=GateConfig)
     raters: RatersConfig = Field(default_factory=RatersConfig)
     privacy: PrivacyConfig = Field(default_factory=PrivacyConfig)
+    telemetry: TelemetryConfig = Field(default_factory=TelemetryConfig)
     sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
     simulated_user: SimulatedUserConfig = Field(default_factory=SimulatedUserConfig)
     environments: dict[str, EnvironmentConfig] = {}

@@ -79,6 +79,12 @@ def tool_message(call_id: str, content: str) -> Json:
     return {"role": "tool", "tool_call_id": call_id, "content": content}
 
 
+def text_of(message: Json) -> str:
+    """With each image or other part as its kind in brackets."""
+    said = message["content"] or ""
+    return said if isinstance(said, str) else "\n".join(part.get("text") or f"[{part['type']}]" for part in said)
+
+
 def acts(steps: list[Step]) -> list[Step]:
     """The steps that are part of the conversation, which a summary is not."""
     return [step for step in steps if step.purpose == "act"]

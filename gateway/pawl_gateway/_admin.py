@@ -1,6 +1,7 @@
 """What the operator can read, and runs. Routes that only use the store are plain functions, run in a thread."""
 
 import asyncio
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from pawl_core._errors import ApiError
 from pawl_core._gate.overview import overview, without_probe
 from pawl_core._http import json_response
 from pawl_core._records import Feedback, Json
+from pawl_core._store.browsing import Search
 from pawl_gateway._guard import key_of, require_agent
 from pawl_gateway._service import Service
 
@@ -47,11 +49,13 @@ def admin_routes(service: Service, config: Config) -> APIRouter:
 
     @router.get("/interactions")
     def interactions(
-        request: Request, agent: str | None = None, before: str | None = None, limit: Limit = 50
+        request: Request, search: Annotated[Search, Depends()], before: str | None = None, limit: Limit = 50
     ) -> Response:
         key = key_of(request)
-        require_agent(key, agent := agent or (key.agents[0] if len(key.agents) == 1 else None))
-        return listing(store.interactions.newest(agent, before, limit))
+        require_agent(key, agent := search.agent or (key.agents[0] if len(key.agents) == 1 else None))
+        found, more = store.browsing.page(replace(search, agent=agent), before, limit)
+        outcomes = store.ratings.outcomes([row["id"] for row in found])
+        return listing([row | {"learning": outcomes[row["id"]]} for row in found], next=more)
 
     @router.get("/interactions/{interaction_id}")
     def interaction(request: Request, interaction_id: str) -> Response:
@@ -116,8 +120,8 @@ def admin_routes(service: Service, config: Config) -> APIRouter:
     return router
 
 
-def listing(items: object) -> Response:
-    return json_response({"object": "list", "data": items})
+def listing(items: object, **more: object) -> Response:
+    return json_response({"object": "list", "data": items, **more})
 
 
 def _describe_feedback(feedback: Feedback) -> Json:

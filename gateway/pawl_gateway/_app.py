@@ -18,8 +18,10 @@ from pawl_gateway._admin import admin_routes
 from pawl_gateway._auditing import Audited
 from pawl_gateway._capacity import Capacity
 from pawl_gateway._chat import CHAT, chat_routes, complete
+from pawl_gateway._console_routes import console_routes
 from pawl_gateway._feedback import feedback_routes
 from pawl_gateway._guard import Guard
+from pawl_gateway._insight import insight_routes
 from pawl_gateway._keyring import GivenKeys, Keyring
 from pawl_gateway._keys import key_routes
 from pawl_gateway._lessons import lesson_routes
@@ -28,6 +30,8 @@ from pawl_gateway._orders import order_routes
 from pawl_gateway._responses.routes import response_routes
 from pawl_gateway._service import Service
 from pawl_gateway._steward import Steward
+from pawl_gateway._telemetry.counters import counting_responses
+from pawl_gateway._telemetry.metrics import metrics_routes
 
 
 def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, keys: GivenKeys) -> ASGIApp:
@@ -41,17 +45,19 @@ def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, k
         async with service.meter.running(), runtime.running(), steward.running(), mcp_server.session_manager.run():
             yield
             await service.scribe.close()
+            await asyncio.to_thread(service.telemetry.close)
 
     app = new_app(lifespan=lifespan)
     for client_routes in (chat_routes, feedback_routes, response_routes):
         app.include_router(client_routes(service))
     # The outcome is logged before the reply is sent.
     audited = [Depends(Audited(store.audit), scope="function")]
-    for routes in (admin_routes, order_routes):
+    for routes in (admin_routes, insight_routes, order_routes):
         app.include_router(routes(service, config), dependencies=audited)
     app.include_router(lesson_routes(service), dependencies=audited)
     app.include_router(key_routes(store, config), dependencies=audited)
-    app.router.routes.extend(mcp_routes)
+    app.include_router(metrics_routes(service))
+    app.router.routes.extend([*mcp_routes, *console_routes()])
 
     @app.get("/health")
     async def health() -> Response:
@@ -69,4 +75,5 @@ def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, k
         return json_response({"status": "ok", "mcp_servers_down": down, "engines_down": faulty})
 
     routed = Capacity(with_shortcut(app, CHAT, partial(complete, service)), config.gateway.max_requests)
-    return Guard(routed, Keyring(keys, store.keys, service.ids), service.meter, config.gateway.cors_origins)
+    guarded = Guard(routed, Keyring(keys, store.keys, service.ids), service.meter, config.gateway.cors_origins)
+    return counting_responses(guarded, service.telemetry.counters)

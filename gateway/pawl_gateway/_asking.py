@@ -33,6 +33,7 @@ class Origin:
     background: bool
     opts_out: bool
     forwarded: Mapping[str, str] = field(repr=False)
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, request: Request, config: Config, user: str | None) -> Self:
@@ -49,6 +50,7 @@ class Origin:
             background=headers.get(names.background, "").lower() not in _NO_JOB,
             opts_out="x-pawl-train" in headers and _opts_out(headers["x-pawl-train"]),
             forwarded={name: value for name, value in forwarded.items() if value},
+            trace_headers={name: headers[name] for name in ("traceparent", "tracestate") if name in headers},
         )
 
     @property

@@ -132,6 +132,7 @@ def _record(service: Service, request: Request, body: FeedbackRequest) -> Json:
         fields |= {"source": "implicit", "signal": "outcome"} if body.outcome else {}
         feedback = Feedback(interaction, key.name, user, time.time(), **fields)
         if serial := service.store.feedback.put(feedback, earlier):
+            service.telemetry.counters.count_feedback(feedback)
             note_feedback(service.config, service.store, feedback, serial)
     return {"object": "feedback", **body.model_dump(exclude_none=True), **({"note": _UNSTORED} if is_unstored else {})}
 

@@ -1,6 +1,6 @@
 """Decides who may use a route, before the route is chosen. Whatever it does not name is for admins alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from pawl_core._errors import ApiError
 from pawl_core._http import error_response, refuse_foreign
 from pawl_core._store.keys import Key
+from pawl_gateway._console_routes import is_console
 from pawl_gateway._keyring import ANONYMOUS, Keyring
 from pawl_gateway._meter import Meter
 
@@ -69,7 +70,7 @@ class Guard:
         # Of a repeated header, the first.
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
         method, path = scope["method"], scope["path"]
-        if path == "/health":
+        if path == "/health" or is_console(path):
             if not await self._keyring.is_required():
                 refuse_foreign(headers)
             return
@@ -82,9 +83,17 @@ class Guard:
         elif key is ANONYMOUS:
             # "*" matches no origin here: with no key, any web page could then run the agents' tools.
             refuse_foreign(headers, set(self._origins) - {"*"} if path.startswith("/v1/") else ())
+            if not is_for_clients(path):
+                _refuse_other_pages(headers)
         else:
             _check_role(key, method, path)
             self._meter.count_request(key)
+
+
+def _refuse_other_pages(headers: Mapping[str, str]) -> None:
+    """A page on another port of this machine is another site too."""
+    if "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host"):
+        raise _forbidden("With no key set, only Pawl's own console may call the admin routes from a web page.")
 
 
 def _check_role(key: Key, method: str, path: str) -> None:

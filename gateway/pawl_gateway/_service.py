@@ -13,6 +13,7 @@ from pawl_agent._assembly import Delta
 from pawl_agent._runtime import Runtime
 from pawl_agent._turn import Event, Turn
 from pawl_agent._window import Memory
+from pawl_core import _logs as logs
 from pawl_core._config import Config
 from pawl_core._custody import Custodian
 from pawl_core._errors import ApiError, StoreUnavailableError, first_line
@@ -28,6 +29,7 @@ from pawl_gateway._ids import Ids
 from pawl_gateway._meter import Meter
 from pawl_gateway._retries import Retries
 from pawl_gateway._scribe import Scribe
+from pawl_gateway._telemetry import Telemetry
 from pawl_gateway._toolset import Toolset, opened_toolset
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ class Service:
         self._retries = Retries(store.interactions)
         self.scribe = Scribe(store.interactions)
         self.meter = Meter(store.keys)
+        self.telemetry = Telemetry(config.telemetry)
 
     async def answer(self, ask: Ask) -> Answer:
         """Yields at least once for each choice. When it ends without an error, all are complete and stored.
@@ -155,7 +158,8 @@ class Service:
 
     async def _run(self, ask: Ask, turn: Turn, interaction: Interaction, history: History) -> AsyncGenerator[Event]:
         interaction.steps, interaction.approved = turn.steps, turn.approved_results
-        shared_steps = len(turn.steps)
+        shared_steps, turn.timings = len(turn.steps), {}
+        logs.interaction_id.set(interaction.id)
         with self.scribe.expecting():
             try:
                 async with aclosing(self.runtime.loop.run(turn)) as events:
@@ -170,7 +174,10 @@ class Service:
                 self._conclude(interaction, turn, history)
                 if not interaction.choice_of:
                     self._retries.note(ask.attempt, interaction)
-                await self._log(interaction, ask.items and ask.items(interaction))
+                try:
+                    await self._log(interaction, ask.items and ask.items(interaction))
+                finally:
+                    self.telemetry.note(interaction, turn, ask.origin.trace_headers)
 
     async def _other_choices(
         self, ask: Ask, turn: Turn, first: Interaction, history: History

@@ -10,12 +10,14 @@ from typing import Literal
 from pawl_core._config import Config
 from pawl_core._custody import Custodian
 from pawl_core._errors import ApiError, PawlError, first_line
+from pawl_core._insight.learner import outcome_of
 from pawl_core._records import Run
 from pawl_core._schedule import next_run
 from pawl_core._shelf import tidy
 from pawl_core._store import Store
 from pawl_core._store.runs import Lease, LeaseLostError
 from pawl_environments._catalogue import named_courses, practice_copies
+from pawl_learner._beacon import Beacon
 from pawl_learner._crew import Crew
 from pawl_learner._publishing import unexamined
 from pawl_learner._round import Learner
@@ -35,7 +37,8 @@ class Daemon:
         self._store = store
         self._crew = crew
         self._custodian = Custodian(config, store)
-        self._learner = Learner(config, store, crew, self._custodian)
+        self._beacon = Beacon(store.learners, list(config.agents))
+        self._learner = Learner(config, store, crew, self._custodian, self._beacon.report)
         self._next_tending = 0.0
         # So that a fault in one is reported now, and not at the first run.
         for agent in config.agents:
@@ -46,18 +49,19 @@ class Daemon:
         schedule = self._config.learner.schedule
         self._carry_ratings_over()
         log.info("the learner is ready; schedule: %s", schedule)
-        due = next_run(schedule, time.time())
-        while True:
-            try:
-                if time.time() >= due:
-                    self._request_where_new("schedule")
-                    due = next_run(schedule, time.time())
-                if time.time() >= self._next_tending:
-                    self._tend_erasures()
-                self._work_or_wait()
-            except ApiError as error:
-                log.warning("%s", error)
-                time.sleep(_STORE_RETRY_SECONDS)
+        self._beacon.expect(due := next_run(schedule, time.time()))
+        with self._beacon.shining():
+            while True:
+                try:
+                    if time.time() >= due:
+                        self._request_where_new("schedule")
+                        self._beacon.expect(due := next_run(schedule, time.time()))
+                    if time.time() >= self._next_tending:
+                        self._tend_erasures()
+                    self._work_or_wait()
+                except ApiError as error:
+                    log.warning("%s", error)
+                    time.sleep(_STORE_RETRY_SECONDS)
 
     def run_once(self) -> list[Run]:
         """Returns when the runs that are open now have ended, here or on another learner, and any retraining too."""
@@ -66,11 +70,12 @@ class Daemon:
         self._request_where_new("request")
         runs, ended = self._store.runs, []
         wanted = runs.unfinished(self._config.agents)
-        while wanted:
-            while set(wanted) & set(runs.unfinished(self._config.agents)):
-                self._work_or_wait()
-            ended += [run for run in map(runs.get, wanted) if run]
-            wanted = self._tend_erasures()
+        with self._beacon.shining():
+            while wanted:
+                while set(wanted) & set(runs.unfinished(self._config.agents)):
+                    self._work_or_wait()
+                ended += [run for run in map(runs.get, wanted) if run]
+                wanted = self._tend_erasures()
         return ended
 
     def _tend_erasures(self) -> list[str]:
@@ -117,7 +122,7 @@ class Daemon:
         try:
             with self._holding(lease):
                 self._attempt(lease)
-            log.info("%s: %s", lease.run.agent, summary(self._store.runs.get(lease.run.id) or lease.run))
+            log.info("%s: %s", lease.run.agent, outcome_of(self._store.runs.get(lease.run.id) or lease.run))
         except LeaseLostError as error:
             log.warning("%s: %s", lease.run.agent, error)
         self._crew.rest()
@@ -133,11 +138,13 @@ class Daemon:
 
         renewing = threading.Thread(target=renew, daemon=True)
         renewing.start()
+        self._beacon.take(lease.run.id)
         try:
             yield
         finally:
             done.set()
             renewing.join()
+            self._beacon.take(None)
             self._store.runs.release(lease)
 
     def _attempt(self, lease: Lease) -> None:
@@ -153,14 +160,3 @@ class Daemon:
             if not isinstance(error, PawlError):
                 log.exception("run %s failed", run.id)
             self._store.runs.finish(lease, "failed", reason=first_line(error))
-
-
-def summary(run: Run) -> str:
-    if run.version is None:
-        return f"{run.status}: {run.reason}"
-    counts = "{new} new and {replayed} replayed ratings; backlog {backlog}".format_map(run.metrics)
-    if practice := run.metrics.get("practice"):
-        counts += f"; {practice['episodes']} episodes of practice"
-        counts += "".join(f"; {count} not scored, as {reason}" for reason, count in practice["missing"].items())
-    counts += "".join(f"; {problem}" for problem in run.metrics.get("signal_problems", ()))
-    return f"made {run.version} from {counts}" + (f"; {run.reason}" if run.reason else "")

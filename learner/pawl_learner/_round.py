@@ -42,7 +42,11 @@ log = logging.getLogger(__name__)
 
 
 class Learner:
-    def __init__(self, config: Config, store: Store, crew: Crew, custodian: Custodian) -> None:
+    def __init__(
+        self, config: Config, store: Store, crew: Crew, custodian: Custodian, report: Callable[..., None]
+    ) -> None:
+        """`report` takes an activity, and perhaps its progress."""
+        self._report = report
         self._config = config
         self._store = store
         self._crew = crew
@@ -63,6 +67,7 @@ class Learner:
     def _run_within_memory(self, lease: Lease) -> None:
         config, store, started = self._config, self._store, self._store.now()
         line = store.registry.line(lease.run.agent)
+        self._report("reading the new feedback")
         problems = self._gatherer.gather(self._crew.policy, line)
         weigh_raters(store, line.name, config.raters)
         reader = TurnReader(config, store, line, self._crew.policy.vocabulary)
@@ -111,12 +116,14 @@ class Learner:
         }
         update, courses = None, courses_of(self._config, self._store, line.name, selection.liked)
         if courses or selection.samples:
-            trainer = self._resume(line, check_erasures)
+            self._report(activity := "practising" if courses else "training", 0.0)
+            trainer = self._resume(line, check_erasures, partial(self._report, activity))
             if courses:
                 update = self._practise(line, trainer, selection, courses, reader.max_tokens, metrics)
             else:
                 update = trainer.train(selection.samples, selection.watched)
         elif not selection.seen and (head := unexamined(self._config, self._store, line.name)):
+            self._report(f"testing {head.name}")
             return publisher.republish(lease, publisher.examined(policy, head, reader, set()))
         if update is None:
             return publisher.skip(lease, selection, _why_nothing_was_learned(metrics), metrics)
@@ -126,6 +133,7 @@ class Learner:
         if reason := refusal(update, probe, self._config.learner.max_kl):
             return publisher.skip(lease, selection, reason, metrics)
         version = self._new_version(lease.run, line, metrics, probe)
+        self._report(f"testing {version.name}")
         checkpoints.save(policy, trainer, self._config.adapter_path(version.adapter))
         try:
             lessons = mastered(policy, self._store, line, reader)
@@ -148,7 +156,7 @@ class Learner:
             raise PawlError(f"no episode could be scored: {'; '.join(coach.tally.missing)}")
         return update
 
-    def _resume(self, line: Line, check_erasures: Callable[[], None]) -> Trainer:
+    def _resume(self, line: Line, check_erasures: Callable[[], None], on_step: Callable[[float], None]) -> Trainer:
         """A trainer at the agent's head."""
         settings, policy = self._config.learner, self._crew.policy
 
@@ -163,6 +171,7 @@ class Learner:
             batch_size=settings.batch_size,
             rating_noise=settings.rating_noise,
             gradient=gradient,
+            on_step=on_step,
             rehearse=examiner.rehearsal(line.name, policy, rng) if self._config.gated else list,
         )
         if head := self._store.registry.version(line.name, line.head):

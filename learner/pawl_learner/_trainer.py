@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -35,6 +35,8 @@ class Update:
     kept: float
     before: Measurement
     after: Measurement
+    # Each finite step's.
+    losses: list[float] = field(default_factory=list)
 
 
 def mixed(rated: Iterable[Batch], practice: Iterable[Batch]) -> Iterator[Batch]:
@@ -58,7 +60,9 @@ class Trainer:
         rating_noise: float,
         gradient: Callable[[Policy, Sequence[Sample], float], tuple[float, Tensor]] = summed_gradient,
         rehearse: Callable[[], Sequence[Sample]] = list,
+        on_step: Callable[[float], None] = lambda progress: None,
     ) -> None:
+        self._on_step = on_step
         self._rehearse = rehearse
         self._policy = policy
         self._gradient = gradient
@@ -94,7 +98,10 @@ class Trainer:
         count = math.ceil(len(samples) / self._batch_size)
         rated = [Batch(samples[number::count], number / count) for number in range(count)]
         # Steps shrink through the round. A last step at full size would leave every reply leaning one way.
-        results = [self._step(each.samples, rate * (1 - each.progress)) for each in mixed(rated, practice)]
+        results = []
+        for each in mixed(rated, practice):
+            self._on_step(each.progress)
+            results.append(self._step(each.samples, rate * (1 - each.progress)))
         losses = [loss for loss in results if loss is not None]
         kept, after = self._pull_within_bound(monitor, parent)
         self._pace.record_round(len(losses), kept)
@@ -106,6 +113,7 @@ class Trainer:
             kept,
             monitor.parent,
             after,
+            [round(loss, 4) for loss in losses],
         )
 
     def _step(self, batch: Sequence[Sample], rate: float) -> float | None:

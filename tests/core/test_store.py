@@ -15,7 +15,7 @@ from pawl_core._records import Step, ToolResult
 from pawl_core._store.gateways import Presence
 from pawl_core._store.ratings import Replayable
 from pawl_core._store.runs import LeaseLostError
-from tests.support.records import interaction, opened, opinion, trained
+from tests.support.records import interaction, listed, opened, opinion, trained
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_what_is_logged_comes_back_the_same(store):
         record = replace(interaction(str(number), step, step), user=text(), created=1.8e9 + number / 7)
         store.interactions.add(record)
         assert store.interactions.get(str(number)) == record
-    assert [row["id"] for row in store.interactions.newest("a", "11", 3)] == ["10", "1", "0"]
+    assert [row["id"] for row in listed(store, "a", "11", 3)] == ["10", "1", "0"]
 
 
 def test_a_shared_prompt_is_stored_once(store):
@@ -74,7 +74,7 @@ def test_writers_of_the_same_links_in_another_order_lose_nothing(another, store)
             store.interactions.add(interaction(f"{number}-{turn}", Step("m", "base", "r", {}, first, second)))
 
     together(another, write)
-    assert len(store.interactions.newest(None, None, 1000)) == 120
+    assert len(listed(store)) == 120
 
 
 def test_a_raters_post_replaces_their_last_even_from_several_processes(another, store):

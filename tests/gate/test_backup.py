@@ -19,7 +19,7 @@ from pawl_core._store import Store
 from pawl_core._store.gateways import Presence
 from pawl_core._store.keys import Key
 from tests.support.gateway import publish, write_config
-from tests.support.records import interaction, opinion
+from tests.support.records import interaction, listed, opinion
 from tests.support.scripted import MODEL
 
 
@@ -132,7 +132,7 @@ def test_a_backup_under_writes_is_of_one_moment_and_opens_on_the_other_database(
     other = Site(tmp_path / "other", store={"ledger": str(site.config.ledger_path)})
     assert other.pawl("restore", tmp_path / "copy").exit_code == 0
     with other.open() as store:
-        records = [store.interactions.get(each["id"]) for each in store.interactions.newest(None, None, 10**6)]
+        records = [store.interactions.get(each["id"]) for each in listed(store)]
     assert len(records) == made["interactions"]
     assert all(each.steps[0].messages[0]["content"] == f"words of {each.user}\0" for each in records)
 
@@ -161,7 +161,7 @@ def test_a_restore_replaces_a_broken_store_and_reads_past_a_torn_line_of_the_led
     Path(site.config.data_dir, "pawl.db").write_bytes(b"not a database" * 100)
     assert site.pawl("restore", tmp_path / "copy", "--replace").exit_code == 0
     with site.open() as store:
-        assert [each["id"] for each in store.interactions.newest(None, None, 10)] == ["a"]
+        assert [each["id"] for each in listed(store)] == ["a"]
 
 
 def test_what_cannot_be_backed_up_or_restored_says_why_and_changes_nothing(tmp_path):

@@ -5,11 +5,16 @@ from contextlib import closing
 from pawl_core._config import Config
 from pawl_core._records import Feedback, Interaction, Probe, Version, VersionState
 from pawl_core._store import Store
+from pawl_core._store.browsing import Search
 from pawl_core._store.opinions import Opinion
 
 
 def opened(folder, url="", model="m"):
     return closing(Store(Config(data_dir=str(folder), store={"url": url}, engine={"model": model})))
+
+
+def listed(store, agent=None, before=None, limit=10**6):
+    return store.browsing.page(Search(agent), before, limit)[0]
 
 
 def interaction(name, *steps):

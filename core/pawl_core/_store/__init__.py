@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pawl_core._config import Config
 from pawl_core._store.audit import AuditLog
+from pawl_core._store.browsing import Browsing
 from pawl_core._store.conversations import Conversations
 from pawl_core._store.database import CONTROL, Database
 from pawl_core._store.decisions import Decisions
@@ -17,6 +18,7 @@ from pawl_core._store.imports import Imports
 from pawl_core._store.interactions import InteractionLog
 from pawl_core._store.judgements import Judgements
 from pawl_core._store.keys import Keys
+from pawl_core._store.learners import Learners
 from pawl_core._store.ledger import Ledger
 from pawl_core._store.lessons import Lessons
 from pawl_core._store.lineage import Lineage
@@ -29,6 +31,7 @@ from pawl_core._store.runs import Runs
 from pawl_core._store.sqlite import Sqlite
 from pawl_core._store.subjects import Subjects
 from pawl_core._store.traffic import Traffic
+from pawl_core._store.trends import Trends
 
 
 def open_database(config: Config) -> Database:
@@ -48,6 +51,8 @@ class Store:
         self.id_secret: bytes = self._db.rows("select value from settings where name = 'id_secret'")[0]["value"]
         subjects = Subjects(self.id_secret)
         self.interactions = InteractionLog(self._db, subjects)
+        self.browsing = Browsing(self._db, self.interactions)
+        self.trends = Trends(self._db)
         self.conversations = Conversations(self._db)
         self.feedback = FeedbackLog(self._db)
         self.ratings = Ratings(self._db)
@@ -66,6 +71,7 @@ class Store:
         self.imports = Imports(self._db, subjects)
         self.exports = Exports(self._db)
         self.gateways = Gateways(self._db)
+        self.learners = Learners(self._db)
         self.keys = Keys(self._db, self.ledger)
         self.audit = AuditLog(self._db, subjects, self.keys)
         self.now = self._db.now

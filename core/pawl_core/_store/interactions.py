@@ -7,7 +7,7 @@ from typing import TypeAlias
 import orjson
 
 from pawl_core._briefing import without_lessons
-from pawl_core._records import Interaction, Items, Json, Step, ToolResult
+from pawl_core._records import Interaction, Items, Json, Step, ToolResult, text_of
 from pawl_core._store.chains import Chains, NewLinks, pack, unpack
 from pawl_core._store.database import LOG, Database, by_age, decoded, flagged
 from pawl_core._store.subjects import Subjects
@@ -128,15 +128,6 @@ class InteractionLog:
     def image(self, name: str) -> bytes | None:
         return self._chains.get_image(name)
 
-    def newest(self, agent: str | None, before: str | None, limit: int) -> list[Json]:
-        is_older = f"{by_age('id')} < {by_age(':before')}" if before else "true"
-        sql = f"""
-            select id, created, agent, version, key, "user", conversation, parent, status, finish_reason, reply
-            from interactions where {"agent = :agent" if agent else "true"} and {is_older}
-            order by {by_age("id")} desc limit :limit
-        """
-        return [decoded(row, "reply") for row in self._db.rows(sql, {"agent": agent, "before": before, "limit": limit})]
-
     def gists(self, ids: Collection[str]) -> dict[str, Gist]:
         sql = """
             select id, data, content, tool_calls from interactions
@@ -149,7 +140,7 @@ class InteractionLog:
                 (call["function"]["name"], call["function"]["arguments"]) for call in orjson.loads(row["tool_calls"])
             ]
             earlier = gists[row["id"]].calls if row["id"] in gists else []
-            gists[row["id"]] = Gist(str(orjson.loads(row["data"])["content"]), earlier + calls, row["content"])
+            gists[row["id"]] = Gist(text_of(orjson.loads(row["data"])), earlier + calls, row["content"])
         return gists
 
     def _with_lessons_in_force(self, rows: "_Rows") -> "_Rows":

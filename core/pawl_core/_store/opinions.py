@@ -13,7 +13,7 @@ APPROVAL = """coalesce(
 GUESSES = ("regenerated", "next_message", "tool_error")
 
 # An agent's latest ratings are looked for among this many of all agents'.
-_SEARCHED = 200_000
+SEARCHED = 200_000
 # A version is trained to please its judges, so only users decide whether it is better.
 _OF_TRAFFIC = "source in ('user', 'implicit')"
 _COLUMNS = f"""
@@ -74,7 +74,7 @@ class Opinions:
     def latest(self, agent: str, limit: int) -> list[Opinion]:
         recent = "serial > (select max(serial) from feedback) - ? order by serial desc limit ?"
         condition = f"agent = ? and {_OF_TRAFFIC} and {recent}"
-        return self._find("feedback cross join interactions", condition, [agent, _SEARCHED, limit])
+        return self._find("feedback cross join interactions", condition, [agent, SEARCHED, limit])
 
     def behind_lessons(self, agent: str, since: float) -> list[Opinion]:
         """With those that are only a comment, as thumbs-down."""

@@ -219,12 +219,15 @@ _KEYS_AND_PRUNING = """
     alter table versions add column pruned boolean not null default false, add column asked_for float8
 """
 
+_LEARNERS = "create table learners (id text primary key, expires float8 not null, occupation text not null)"
+
 _MIGRATIONS = {
     "p001_first_tables": _FIRST_TABLES,
     "p002_gate_and_erasure": _GATE_AND_ERASURE,
     "p003_responses_and_front_ends": _RESPONSES_AND_FRONT_ENDS,
     "p004_signals_and_lessons": _SIGNALS_AND_LESSONS,
     "p005_keys_and_pruning": _KEYS_AND_PRUNING,
+    "p006_learners": _LEARNERS,
 }
 
 

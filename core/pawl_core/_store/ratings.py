@@ -137,3 +137,11 @@ class Ratings:
             status = "skipped" if runs else "unrated"
         outcome = outcomes[0] if outcomes else {"run": None, "reason": None}
         return {"status": status, **outcome, "versions": [row["version"] for row in versions]}
+
+    def outcomes(self, interactions: Collection[str]) -> dict[str, Json]:
+        """Likewise. Most are unrated, and cost no query of their own."""
+        rated = self._db.rows_in("select interaction from feedback where interaction in ({})", interactions)
+        rated += self._db.rows_in("select interaction from trained_on where interaction in ({})", interactions)
+        unrated: Json = {"status": "unrated", "run": None, "reason": None, "versions": []}
+        known = {row["interaction"] for row in rated}
+        return {each: self.outcome(each) if each in known else unrated for each in interactions}

@@ -100,6 +100,11 @@ class Runs:
     def count(self, agent: str) -> int:
         return int(self._db.rows("select count(*) as count from runs where agent = ?", [agent])[0]["count"])
 
+    def tally(self, agent: str) -> dict[str, tuple[int, float]]:
+        """By status: how many have ended so, and when the last did."""
+        sql = "select status, count(*) as count, max(finished) as latest from runs where agent = ? group by status"
+        return {row["status"]: (row["count"], row["latest"] or 0) for row in self._db.rows(sql, [agent])}
+
     def unfinished(self, agents: Collection[str]) -> list[str]:
         return [run["id"] for run in self._db.rows(_UNFINISHED) if run["agent"] in agents]
 

@@ -271,3 +271,8 @@ def m006_keys_and_pruning(db: Database) -> None:
     """
     for statement in statements.split(";"):
         db.execute(statement)
+
+
+@_migrations()
+def m007_learners(db: Database) -> None:
+    db.execute("create table learners (id text primary key, expires real not null, occupation text not null)")

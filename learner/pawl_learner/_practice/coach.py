@@ -35,6 +35,8 @@ _WATCHED = 4
 _NEW_FOR_EACH_IMITATED = 4
 # Its own, and an earlier one.
 _VERDICTS_FOR_A_GROUP = 2
+# Episodes behind each point of a run's curve.
+_STRETCH = 32
 
 
 @dataclass
@@ -50,12 +52,17 @@ class Tally:
         return {
             "episodes": sum(map(len, self.passes.values())),
             "passed": {course: fmean(passes) for course, passes in self.passes.items()},
+            "passed_over_time": {course: _in_stretches(passes) for course, passes in self.passes.items()},
             "batches": self.batches,
             "replayed": self.replayed,
             "staleness": self.staleness,
             "missing": dict(self.missing),
             "left_out": dict(self.left_out),
         }
+
+
+def _in_stretches(passes: list[bool]) -> list[float]:
+    return [fmean(passes[start : start + _STRETCH]) for start in range(0, len(passes), _STRETCH)]
 
 
 class Coach:

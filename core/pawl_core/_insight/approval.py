@@ -1,0 +1,82 @@
+"""Whether users like the agent more than they did. This describes; the gate decides, with a stricter test."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Self
+
+from pawl_core._records import Json
+from pawl_core._store import Store
+
+_Z = 1.96
+_LATEST_RATINGS = 5000
+# Versions that served in a row are pooled until they have this many.
+_ENOUGH = 20
+
+
+@dataclass(frozen=True)
+class Approval:
+    ratings: int
+    mean: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, approvals: Sequence[float]) -> Self:
+        """With Wilson's 95% interval, which takes the ratings to be independent."""
+        count, mean = len(approvals), fmean(approvals)
+        centre = (mean + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
+        radius = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
+        return cls(count, mean, max(centre - radius, 0), min(centre + radius, 1))
+
+
+def trend(earlier: Approval, later: Approval) -> str:
+    """By Newcombe's interval for the difference."""
+    gain = later.mean - earlier.mean
+    if gain > math.hypot(later.mean - later.low, earlier.high - earlier.mean):
+        return "rising"
+    return "falling" if -gain > math.hypot(later.high - later.mean, earlier.mean - earlier.low) else "unclear"
+
+
+def approval_by_version(store: Store, agent: str, live: str) -> Json:
+    """`live` is as the log names it."""
+    by_version: defaultdict[str, list[float]] = defaultdict(list)
+    for each in store.opinions.latest(agent, _LATEST_RATINGS):
+        if each.source == "user":
+            by_version[each.version].append(each.approval)
+    served = [live, *store.registry.predecessors(agent)]
+    served = [name for name in dict.fromkeys([*served, "teacher"]) if name in by_version]
+    versions = {name: vars(Approval.of(approvals)) for name, approvals in by_version.items()}
+    return {"versions": versions, **_summed_up(served, by_version)}
+
+
+def _summed_up(served: list[str], by_version: dict[str, list[float]]) -> Json:
+    """`served` has the latest first."""
+    if not served:
+        return {"trend": "unrated", "summary": "No reply of the live version or those before it has been rated yet."}
+
+    def pooled(names: list[str]) -> tuple[int, Approval, str]:
+        approvals: list[float] = []
+        for count, name in enumerate(names, 1):
+            if len(approvals := approvals + by_version[name]) >= _ENOUGH or count == len(names):
+                break
+        span = " to ".join(sorted({names[0], name}, key=served.index, reverse=True))
+        return count, (found := Approval.of(approvals)), f"{found.mean:.0%} under {span} ({_ratings(found)})"
+
+    # The earliest is always left to compare with.
+    used, later, now = pooled(served[:-1] or served)
+    if not (rest := served[used:]):
+        return {"trend": "unclear", "summary": f"Approval is {now}. No other version's ratings can be compared yet."}
+    _, earlier, then = pooled(rest[::-1])
+    sentences = {
+        "rising": f"Approval has risen to {now}, from {then}.",
+        "falling": f"Approval has fallen to {now}, from {then}.",
+        "unclear": f"Approval is {now}, and was {then}. That is no clear change.",
+    }
+    return {"trend": (direction := trend(earlier, later)), "summary": sentences[direction]}
+
+
+def _ratings(approval: Approval) -> str:
+    return f"{approval.ratings:,} rating{'s' * (approval.ratings != 1)}"

@@ -1,0 +1,68 @@
+"""Puts logged prompts to two versions, to see which replies changed. No tool is run, and nothing is logged."""
+
+import asyncio
+from contextlib import aclosing
+from dataclasses import replace
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from pawl_agent._agents import Agent
+from pawl_agent._assembly import StepAssembler
+from pawl_agent._engine import NEUTRAL_SAMPLING
+from pawl_core._records import Json, Step, Version, acts
+from pawl_core._store import Store
+from pawl_core._store.browsing import Search
+from pawl_gateway._history import canonical
+from pawl_gateway._service import Service
+
+_LOOKED_AT = 500
+
+
+class Comparison(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    versions: list[str] = Field(min_length=2, max_length=2)
+    limit: int = Field(16, ge=1, le=64)
+    max_tokens: int = Field(96, ge=1, le=4096)
+
+    async def carry_out(self, service: Service, agent: Agent) -> list[Json]:
+        router = service.runtime.router
+        first, second = [await router.find(agent.name, name) for name in self.versions]
+        prompts = await asyncio.to_thread(_latest_prompts, service.store, agent, self.limit)
+        with router.lease(first), router.lease(second):
+            asked = [(version, step) for _, step in prompts for version in (first, second)]
+            tasks = [asyncio.create_task(self._reply(service, *each)) for each in asked]
+            try:
+                replies = await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+        return [
+            {"id": row["id"], "request": row["request"], "changed": before != after, "replies": [before, after]}
+            for (row, _), before, after in zip(prompts, replies[::2], replies[1::2], strict=True)
+        ]
+
+    async def _reply(self, service: Service, version: Version | None, logged: Step) -> Json:
+        """Greedy, so that a difference is the versions' and not chance's."""
+        body = NEUTRAL_SAMPLING | {"messages": logged.own_messages, "temperature": 0, "max_tokens": self.max_tokens}
+        body |= {"tools": logged.tools} if logged.tools else {}
+        assembler = StepAssembler(step := replace(logged, content="", token_ids=[], logprobs=[], finish_reason=None))
+        async with aclosing(service.runtime.pool.chat(version, body, None)) as chunks:
+            async for _, chunk in chunks:
+                assembler.add(chunk)
+        assembler.finish()
+        calls = [call["function"] | {"arguments": canonical(call["function"]["arguments"])} for call in step.tool_calls]
+        return {"content": step.content.strip(), "calls": calls}
+
+
+def _latest_prompts(store: Store, agent: Agent, limit: int) -> list[tuple[Json, Step]]:
+    """The first step of each of the latest distinct requests."""
+    found: dict[str, tuple[Json, Step]] = {}
+    for row in store.browsing.page(Search(agent.name, status="completed"), None, _LOOKED_AT)[0]:
+        logged = None if row["request"] in found else store.interactions.get(row["id"])
+        if logged and not logged.opted_out and logged.revision == agent.revision and (steps := acts(logged.steps)):
+            if all(isinstance(message["content"], str) for message in steps[0].messages):
+                found[row["request"]] = row, steps[0]
+            if len(found) == limit:
+                break
+    return list(found.values())

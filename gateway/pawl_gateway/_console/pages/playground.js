@@ -1,0 +1,129 @@
+// Chat with one version, or two side by side, and rate the replies.
+
+import { events, get, list, path, send } from "../api.js";
+import { fill, h } from "../dom.js";
+import { callText } from "../format.js";
+import { button, card, form, heading, note, select, textarea } from "../parts.js";
+import { ratingButtons } from "../rating.js";
+import { answer, bubble } from "../transcript.js";
+import { isServable } from "./version.js";
+
+export async function playground({ agent, api, signal }) {
+  const made = (await list(`${api}/versions`)).filter(isServable).reverse();
+  const named = [
+    ...made.map(({ name, state }) => [`${agent}@${name}`, `${name} (${state.replace("_", " ")})`]),
+    [`${agent}@base`, "base"],
+  ];
+  const board = h("div.columns");
+  let chats = [];
+
+  function restart() {
+    chats = pickers
+      .map((picker) => picker.control.value)
+      .filter(Boolean)
+      .map((model) => new Chat(model, signal));
+    fill(
+      board,
+      chats.map((chat) => chat.element),
+    );
+  }
+
+  async function say({ text }, element) {
+    element.reset();
+    await Promise.all(chats.map((chat) => chat.say(text)));
+    element.scrollIntoView({ block: "nearest" });
+  }
+
+  const pickers = [
+    select("first", "Version", [[agent, "As users get it"], ...named], agent, { onchange: restart }),
+    select("second", "Beside", [["", "Nothing"], ...named], "", { onchange: restart }),
+  ];
+  const onkeydown = (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    event.target.form.requestSubmit();
+  };
+  const message = textarea("text", "Message", "", { required: true, autofocus: true, onkeydown });
+  const newChat = button("New chat", () => {
+    restart();
+    message.control.focus();
+  });
+  restart();
+  return [
+    heading("Playground"),
+    card(
+      null,
+      h("div.fields", pickers),
+      note("These are real requests: they are logged, and each side runs the agent's tools."),
+    ),
+    board,
+    card(null, form(message, "Send", say, newChat)),
+  ];
+}
+
+class Chat {
+  #messages = [];
+  // Answers the calls that wait for approval.
+  #decide = null;
+
+  constructor(model, signal) {
+    Object.assign(this, {
+      model,
+      signal,
+      element: h("section.card", { role: "log", "aria-label": model }, h("h2", model)),
+    });
+  }
+
+  say(text) {
+    const denials = this.#decide?.(false) ?? [];
+    this.element.append(bubble("user", text, "you"));
+    return this.#send([...denials, { role: "user", content: text }]);
+  }
+
+  async #send(more) {
+    const place = h("div.stack.tight", bubble("assistant", "…"));
+    this.element.append(place);
+    try {
+      const record = await get(path`admin/interactions/${await this.#stream([...this.#messages, ...more], place)}`);
+      const { content, tool_calls: calls } = record.reply;
+      this.#messages.push(...more, { role: "assistant", content, tool_calls: calls });
+      fill(place, answer(record), calls && this.#approval(calls), ratingButtons(record));
+    } catch (error) {
+      fill(place, h("p.problem", error.message));
+    }
+  }
+
+  /** Returns the reply's id. */
+  async #stream(messages, place) {
+    const response = await send(
+      "POST",
+      "v1/chat/completions",
+      { model: this.model, messages, stream: true },
+      this.signal,
+    );
+    let [id, text] = [null, ""];
+    for await (const chunk of events(response)) {
+      if (chunk.error) throw new Error(chunk.error.message);
+      [id, text] = [chunk.id, text + (chunk.choices[0]?.delta.content ?? "")];
+      fill(place, bubble("assistant", text || "…", response.headers.get("x-pawl-version")));
+    }
+    return id;
+  }
+
+  #approval(calls) {
+    const wanted = calls.map((call) => callText(JSON.parse(call.function.arguments))).join(", ");
+    const choose = (approve) => () => this.#send(this.#decide(approve));
+    const row = h(
+      "div.row",
+      h("span", "May it run ", h("code", wanted), "?"),
+      button("Approve", choose(true)),
+      button("Deny", choose(false)),
+    );
+    this.#decide = (approve) => {
+      this.#decide = null;
+      fill(row, note(approve ? "Approved." : "Denied."));
+      return calls.map((call) => ({ role: "tool", tool_call_id: call.id, content: JSON.stringify({ approve }) }));
+    };
+    return row;
+  }
+}

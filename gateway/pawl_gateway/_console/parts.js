@@ -1,0 +1,117 @@
+// The pieces that pages are made of.
+
+import { fill, h } from "./dom.js";
+import { moment, words } from "./format.js";
+
+const TONES = {
+  good: "live learned rising better ok kept active done promoted passed trusted up working connected completed",
+  warn: "canary staged waiting queued running open unmet withheld paused aborted changed",
+  bad: "rejected rolled_back refused failed falling broken absent blocked revoked expired down erased",
+};
+
+export function badge(state, text = words(state)) {
+  const tone = Object.keys(TONES).find((name) => TONES[name].split(" ").includes(state));
+  return h(`span.badge.${tone ?? ""}`, text);
+}
+
+/** The gateway's own messages put commands between backticks. */
+export const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? h("code", part) : part));
+
+export const link = (place, ...text) => h("a", { href: `#/${place}` }, ...text);
+export const when = (seconds) => h("time", { title: new Date(1000 * seconds).toLocaleString() }, moment(seconds));
+export const empty = (...text) => h("p.empty", ...text);
+export const note = (...text) => h("p.muted.small", ...text);
+export const heading = (title, ...actions) => h("div.row.spread", h("h1", title), h("div.row", actions));
+export const card = (title, ...body) => h("section.card", title && h("h2", title), body);
+export const folded = (title, ...body) => h("details", h("summary", title), body);
+
+export const facts = (pairs) =>
+  h(
+    "dl.facts",
+    Object.entries(pairs).map(([name, value]) => value != null && h("div", h("dt", name), h("dd", value))),
+  );
+
+/** `columns` maps each heading to a function from a row to its cell. */
+export function table(rows, columns, whenEmpty) {
+  if (!rows.length) return empty(whenEmpty);
+  const cells = (row) =>
+    Object.entries(columns).map(([name, cell]) => h("td", { "data-heading": name }, h("div", [cell(row)])));
+  const head = h(
+    "tr",
+    Object.keys(columns).map((name) => h("th", { scope: "col" }, name)),
+  );
+  return h(
+    "table",
+    h("thead", head),
+    h(
+      "tbody",
+      rows.map((row) => h("tr", cells(row))),
+    ),
+  );
+}
+
+export const toasts = h("div.toast", { role: "status" });
+let toastTimer;
+
+export function toast(text) {
+  fill(toasts, text);
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => fill(toasts), 4000 + 40 * text.length);
+}
+
+/** One at a time. It is marked busy and not disabled, which would drop the keyboard's focus. */
+async function attempt(control, action, report) {
+  if (control.ariaBusy) return;
+  control.ariaBusy = "true";
+  try {
+    await action();
+  } catch (error) {
+    if (error.name !== "AbortError") report(error.message);
+  } finally {
+    control.ariaBusy = null;
+  }
+}
+
+export function button(text, action, kind = "") {
+  const element = h(`button.${kind}`, { type: "button", onclick: () => attempt(element, action, toast) }, text);
+  return element;
+}
+
+export const input = (name, label, attributes = {}) => h("label", label, h("input", { name, ...attributes }));
+
+export const textarea = (name, label, value = "", attributes = {}) =>
+  h("label.wide", label, h("textarea", { name, rows: 2, ...attributes }, value ?? ""));
+
+/** `options` are values, or pairs of a value and its text. */
+export function select(name, label, options, chosen, attributes = {}) {
+  const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
+  const choices = pairs.map(([value, text]) => h("option", { value, selected: value === chosen }, text));
+  const control = h("select", { name, "aria-label": label, ...attributes }, choices);
+  return attributes.bare ? control : h("label", label, control);
+}
+
+/** `action` gets the fields by name. What it throws is shown, and what was typed stays. */
+export function form(fields, verb, action, ...more) {
+  const [submit, problem] = [h("button.primary", verb), h("p.problem", { role: "alert" })];
+  const onsubmit = (event) => {
+    event.preventDefault();
+    fill(problem);
+    attempt(
+      submit,
+      () => action(Object.fromEntries(new FormData(element)), element),
+      (text) => fill(problem, text),
+    );
+  };
+  const element = h("form.stack.tight", { onsubmit }, h("div.fields", fields, submit, more), problem);
+  return element;
+}
+
+/** A form in a modal dialog, which closes once `action` has succeeded. */
+export function ask(title, text, fields, verb, action) {
+  const cancel = button("Cancel", () => dialog.close());
+  const body = form([], verb, (values) => action(values).then(() => dialog.close()), cancel);
+  body.prepend(h("h2", title), h("p", text), ...fields);
+  const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() }, body);
+  document.body.append(dialog);
+  dialog.showModal();
+}

@@ -1,0 +1,66 @@
+// The orders that move traffic, and the canary's progress.
+
+import { post } from "./api.js";
+import { h } from "./dom.js";
+import { count, percent, sentence } from "./format.js";
+import { ask, badge, button, card, link, note, select, table, toast } from "./parts.js";
+
+async function order({ api, agent, reload }, route, fields) {
+  const { live, canary } = await post(`${api}/${route}`, fields);
+  toast(`${agent} serves ${live}${canary ? `, with ${canary.version} as its canary` : ""}.`);
+  await reload();
+}
+
+export const promoteButton = (context, version) =>
+  button(`Promote ${version}`, () => {
+    const how = select("canary", "It gets", [
+      ["", "All new conversations"],
+      ["yes", "A canary's share, and the ratings decide"],
+    ]);
+    const text = "This overrules whatever the gate has found.";
+    ask(`Promote ${version}?`, text, [how], "Promote", ({ canary }) =>
+      order(context, "promote", { version, canary: !!canary }),
+    );
+  });
+
+/** With no version, it goes to the one that the live one replaced. */
+export function rollbackButton(context, text, version) {
+  const blame = [
+    ["", "Quarantine them, so that the fault is not built again"],
+    ["yes", "Learn them again; they were not at fault"],
+  ];
+  const go = ({ keep }) => order(context, "rollback", { version, keep_ratings: !!keep });
+  const effect = `New conversations go to ${version ?? "the version before the live one"}, and learning goes on from it.`;
+  return button(
+    text,
+    () => ask(`${text}?`, effect, [select("keep", "The ratings learned since", blame)], "Roll back", go),
+    "danger",
+  );
+}
+
+export function canaryCard(context, { canary, live }) {
+  if (!canary) return null;
+  const share = (mean) => (mean == null ? "–" : percent(mean));
+  const arms = table(["canary", "live"], {
+    Version: (side) => [side === "live" ? live : canary.version, " ", badge(side)],
+    Replies: (side) => count(Math.round(canary.errors[side].count)),
+    Errors: (side) => share(canary.errors[side].mean),
+    Ratings: (side) => count(Math.round(canary.ratings[side].count)),
+    Raters: (side) => count(Math.round(canary.ratings[side].raters)),
+    Approval: (side) => share(canary.ratings[side].mean),
+  });
+  return card(
+    [
+      link(`${context.agent}/versions/${canary.version}`, canary.version),
+      ` is on trial, with ${percent(canary.share)} of conversations`,
+    ],
+    h("p", `${sentence(canary.standing)}.`),
+    arms,
+    canary.guardrails.map((each) => h("p", badge(each.status), " ", each.text)),
+    canary.quiet &&
+      note(
+        "Few people rate, so the ratings may never decide. Try it in the playground, and promote it if you like it.",
+      ),
+    h("div.row", promoteButton(context, canary.version), rollbackButton(context, "End the trial", live)),
+  );
+}

@@ -1,0 +1,40 @@
+"""Reports each finished interaction to the metrics, the log and the traces. Only traces can hold users' words."""
+
+import logging
+from collections.abc import Mapping
+
+from pawl_agent._turn import Turn
+from pawl_core._config import TelemetryConfig
+from pawl_core._errors import PawlError
+from pawl_core._logs import requests_log
+from pawl_core._records import Interaction
+from pawl_gateway._telemetry.counters import Counters
+
+
+class Telemetry:
+    def __init__(self, config: TelemetryConfig) -> None:
+        self.counters = Counters()
+        self._tracer = None
+        if config.traces_url:
+            try:
+                from pawl_gateway._telemetry.traces import Tracer
+            except ModuleNotFoundError as error:
+                raise PawlError("telemetry.traces_url: install Pawl with its extra `traces`") from error
+            self._tracer = Tracer(config.traces_url, content=config.trace_content)
+
+    def note(self, interaction: Interaction, turn: Turn, trace_headers: Mapping[str, str]) -> None:
+        # Another choice shares its earlier steps with the first, which has reported them.
+        steps = [turn.steps[number] for number in turn.timings if number < len(turn.steps)]
+        results = [*interaction.approved, *(result for step in steps for result in step.tool_results)]
+        tokens = [sum(step.usage.get(f"{kind}_tokens", 0) for step in steps) for kind in ("prompt", "completion")]
+        self.counters.count_interaction(interaction, tokens, results, turn.agent.tools)
+        if requests_log.isEnabledFor(logging.INFO):
+            fields = {name: getattr(interaction, name) for name in ("agent", "version", "key", "status", "seconds")}
+            fields |= {"prompt_tokens": tokens[0], "completion_tokens": tokens[1], "tool_calls": len(results)}
+            requests_log.info("interaction", extra={"fields": fields | {"interaction": interaction.id}})
+        if self._tracer:
+            self._tracer.trace(interaction, turn, trace_headers)
+
+    def close(self) -> None:
+        if self._tracer:
+            self._tracer.close()

@@ -1,0 +1,50 @@
+"""Tells the store that this learner is running, and what it is doing."""
+
+import secrets
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from pawl_core._errors import PawlError
+from pawl_core._store.learners import Learners, Occupation
+
+_SECONDS = 1
+# Without a sign of life for this long, it counts as gone.
+_PRESENCE_SECONDS = 15
+
+
+class Beacon:
+    def __init__(self, learners: Learners, agents: list[str]) -> None:
+        self._learners = learners
+        self._occupation = Occupation(secrets.token_hex(8), agents)
+
+    def expect(self, due: float) -> None:
+        self._occupation = replace(self._occupation, due=due if due < float("inf") else None)
+
+    def take(self, run: str | None) -> None:
+        self._occupation = replace(self._occupation, run=run, activity="starting a run", progress=None)
+
+    def report(self, activity: str, progress: float | None = None) -> None:
+        """`activity` completes "The learner is"."""
+        self._occupation = replace(self._occupation, activity=activity, progress=progress)
+
+    @contextmanager
+    def shining(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def announce() -> None:
+            while not done.is_set():
+                with suppress(PawlError):  # The daemon reports an outage.
+                    self._learners.announce(self._occupation, _PRESENCE_SECONDS)
+                done.wait(_SECONDS)
+
+        announcing = threading.Thread(target=announce, daemon=True)
+        announcing.start()
+        try:
+            yield
+        finally:
+            done.set()
+            announcing.join()
+            with suppress(PawlError):
+                self._learners.leave(self._occupation.id)

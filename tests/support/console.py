@@ -1,0 +1,18 @@
+"""Finds the way around the console."""
+
+PAGES = [
+    *("overview", "conversations", "review", "versions", "playground"),
+    *("tools", "environments", "lessons", "raters", "keys"),
+]
+
+
+def visit(page, url, place, agent="support"):
+    """Loads the console afresh, and returns its main element once that is drawn."""
+    page.goto("about:blank")
+    page.goto(f"{url}/console#/{agent}/{place}")
+    page.wait_for_selector("main:not([aria-busy]) h1")
+    return page.get_by_role("main")
+
+
+def press(scope, name):
+    scope.get_by_role("button", name=name, exact=True).click()
