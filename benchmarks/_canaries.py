@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from random import Random
 
-from pawl_core._config import GateConfig
+from pawl_core._config.learning import GateConfig
 from pawl_core._gate.statistics import Arm, worth
 from pawl_core._gate.verdicts import Action, Arms, Trial, judge_canary
 

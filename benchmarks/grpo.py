@@ -14,7 +14,8 @@ from benchmarks._journal import Journal, folder_option, workplace
 from benchmarks._report import PeakMemory, json_option, report
 from pawl_cli._scratch import run_watched, scratch_pawl
 from pawl_clients._api import Gateway
-from pawl_core._config import BUNDLED_ENVIRONMENTS, MethodName, PracticeConfig, RecipeName
+from pawl_core._config.agents import MethodName, PracticeConfig, RecipeName
+from pawl_core._config.learning import BUNDLED_ENVIRONMENTS
 from pawl_core._records import BASE, Json
 
 AGENT = "trainee"

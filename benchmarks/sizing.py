@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks._report import json_option, report
-from pawl_core._config import LearnerConfig
+from pawl_core._config.learning import LearnerConfig
 from pawl_learner._policy import Policy
 from pawl_learner._samples import Reply
 from tests.support import tiny

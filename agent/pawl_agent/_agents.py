@@ -8,7 +8,7 @@ import orjson
 
 from pawl_agent._hub import by_name
 from pawl_agent._tools import ServerTool
-from pawl_core._config import AgentConfig
+from pawl_core._config.agents import AgentConfig
 from pawl_core._records import Json
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 from pawl_agent._engine import NEUTRAL_SAMPLING, EngineClient, EngineRefusalError, model_problem
 from pawl_agent._proof import load_failure, top_logprobs
 from pawl_core import _hermes as hermes
-from pawl_core._config import EngineConfig
+from pawl_core._config.serving import EngineConfig
 from pawl_core._errors import ApiError
 from pawl_core._records import Json, distance
 

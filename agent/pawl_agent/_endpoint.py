@@ -4,7 +4,8 @@ import os
 from collections.abc import AsyncGenerator
 from typing import Literal
 
-from pawl_core._config import EndpointConfig, key_variable
+from pawl_core._config.agents import EndpointConfig
+from pawl_core._config.secrets import key_variable
 from pawl_core._errors import ApiError
 from pawl_core._records import Json
 

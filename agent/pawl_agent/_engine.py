@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import orjson
 
-from pawl_core._config import ENGINE_KEY, engine_key
+from pawl_core._config.secrets import ENGINE_KEY, engine_key
 from pawl_core._errors import ApiError, first_line
 from pawl_core._records import Json
 

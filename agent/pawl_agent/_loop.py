@@ -19,7 +19,7 @@ from pawl_agent._turn import Called, Calling, Event, Turn
 from pawl_agent._window import Window
 from pawl_core._briefing import with_lessons
 from pawl_core._chat import named_tool
-from pawl_core._config import EngineConfig
+from pawl_core._config.serving import EngineConfig
 from pawl_core._control_tokens import defused_messages, defused_tools
 from pawl_core._errors import ApiError
 from pawl_core._records import TEACHER, Json, Step, ToolResult, Version, acts, tool_message, transcript

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from pawl_cli._options import config_option
+from pawl_cli._options import config_option, examples
 
 
-@click.command()
+@click.command(epilog=examples("mcp --url http://127.0.0.1:8400"))
 @config_option
 @click.option("--url", help="The gateway's. [default: from the config]")
 def mcp(config_file: Path | None, url: str | None) -> None:

@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NoReturn, Self
 
-from pawl_core._config import USER_KEY, WEBHOOK_SECRET, Config
+from pawl_core._config import Config
+from pawl_core._config.secrets import USER_KEY, WEBHOOK_SECRET
 from pawl_core._errors import PawlError
 
 POLL_SECONDS = 0.2

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import click
 
-from pawl_cli._options import config_option
+from pawl_cli._options import config_option, examples
 from pawl_cli._traffic import _one_line_errors
 
 _url_option = click.option("--url", "gateway", metavar="URL", help="The gateway. [default: the one in the config]")
 
 
-@click.command()
+@click.command(epilog=examples("chat", "chat support@v3 --user u-17"))
 @click.argument("agent", required=False)
 @config_option
 @_url_option
@@ -28,7 +28,7 @@ def chat(agent: str | None, config_file: Path | None, gateway: str | None, user:
         Chat(pawl, agent, user).run()
 
 
-@click.command("sync-open-webui")
+@click.command("sync-open-webui", epilog=examples("sync-open-webui http://127.0.0.1:8080"))
 @click.argument("url")
 @config_option
 @_url_option

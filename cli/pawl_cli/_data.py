@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from pawl_cli._options import agent_option, config_option, json_option
+from pawl_cli._options import agent_option, config_option, examples, json_option
 
 _FATES = {
     "added": "added",
@@ -18,7 +18,14 @@ _FATES = {
 }
 
 
-@click.command("import")
+@click.command(
+    "import",
+    epilog=examples(
+        "import logs.jsonl",
+        "import fine-tuning.jsonl --approve",
+        "import chats.csv --column response=Bot --column rating=Stars --scale 1 5",
+    ),
+)
 @click.argument("file", type=click.Path(path_type=Path))
 @config_option
 @agent_option
@@ -43,15 +50,11 @@ def import_(
 
     A row that is already there is not added again. A bad row is reported and passed over, and the exit status is then
     1. A row may have 4,000,000 characters and 500 messages.
-
-    \b
-    pawl import logs.jsonl
-    pawl import fine-tuning.jsonl --approve
-    pawl import chats.csv --column response=Bot --column rating=Stars --scale 1 5
     """
     import logging
 
     from pawl_cli._desk import opened
+    from pawl_cli._progress import progress_bar
     from pawl_clients._terminal import as_line
     from pawl_learner._data.fields import Names
     from pawl_learner._data.importer import import_rows
@@ -70,9 +73,9 @@ def import_(
 
     logging.disable(logging.WARNING)  # The error says what an MCP server's warning would.
     click.get_current_context().call_on_close(lambda: logging.disable(logging.NOTSET))
-    with opened(config_file, audited=True, may_create=True) as desk:
+    with opened(config_file, audited=True, may_create=True) as desk, progress_bar("Importing") as advance:
         agent = desk.agent(agent)
-        report = vars(import_rows(desk.config, desk.store, agent, reader, complain, approve=approve))
+        report = vars(import_rows(desk.config, desk.store, agent, reader, complain, approve=approve, advance=advance))
     if as_json:
         click.echo(json.dumps({"agent": agent} | report))
     else:
@@ -86,7 +89,13 @@ def import_(
         sys.exit(1)
 
 
-@click.command()
+@click.command(
+    epilog=examples(
+        "export --format sft approved.jsonl",
+        "export --format csv log.csv",
+        "export --format adapter --version v3 support-v3",
+    )
+)
 @click.argument("path", type=click.Path(path_type=Path))
 @config_option
 @agent_option
@@ -106,13 +115,9 @@ def export(
     """Write an agent's data, or one of its adapters, to PATH.
 
     What opted out, or is blocked or quarantined, is left out.
-
-    \b
-    pawl export --format sft approved.jsonl
-    pawl export --format csv log.csv
-    pawl export --format adapter --version v3 support-v3
     """
     from pawl_cli._desk import opened
+    from pawl_cli._progress import progress_bar
     from pawl_learner._data.adapter import export_adapter
     from pawl_learner._data.exporter import export_data
 
@@ -124,7 +129,8 @@ def export(
             result = export_adapter(desk.config, desk.store, agent, version, path, force=force)
             lines = [f"Wrote {agent}@{result['version']} to {path}: rank {result['rank']}, for {result['base_model']}."]
         else:
-            result = export_data(desk.config, desk.store, agent, kind, path, force=force)
+            with progress_bar("Exporting") as advance:
+                result = export_data(desk.config, desk.store, agent, kind, path, force=force, advance=advance)
             lines = [f"Wrote {result['rows']} row{'s' * (result['rows'] != 1)} to {path}."]
             lines += [f"Interactions left out, since {why}: {count}." for why, count in result["left_out"].items()]
     click.echo(

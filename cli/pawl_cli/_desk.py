@@ -29,6 +29,10 @@ class Desk:
     config: Config
     store: Store
 
+    @property
+    def is_served(self) -> bool:
+        return any(not each.id.startswith("visitor-") for each in self.store.gateways.present())
+
     def agent(self, name: str | None) -> str:
         agents = self.config.agents
         if name is None and len(agents) == 1:
@@ -48,7 +52,7 @@ class Desk:
 
     def move_traffic(self, agent: str, route: str, order: Promotion | Rollback | Pinning) -> None:
         """Through a gateway if there is one, which first proves the version on an engine."""
-        if not any(not each.id.startswith("visitor-") for each in self.store.gateways.present()):
+        if not self.is_served:
             return order.carry_out(self.config, self.store, agent, order.target(self.store, agent))
         from pawl_clients._api import Gateway
         from pawl_clients._errors import ClientError

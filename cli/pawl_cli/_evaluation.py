@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
-from pawl_cli._options import config_option
+from pawl_cli._options import config_option, examples
 from pawl_core._errors import PawlError
 
 
-@click.command("eval")
+@click.command("eval", epilog=examples("eval helpdesk", "eval cases.jsonl base v3 -k 4"))
 @click.argument("target")
 @click.argument("versions", nargs=-1)
 @config_option
@@ -38,7 +38,8 @@ def evaluate(
     """
     from contextlib import closing
 
-    from pawl_cli._scoreboard import progress_bar, show
+    from pawl_cli._progress import progress_bar
+    from pawl_cli._scoreboard import show
     from pawl_cli._supervisor import some_engine
     from pawl_core._config import load_config
     from pawl_core._store import Store

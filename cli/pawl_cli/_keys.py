@@ -7,30 +7,24 @@ from typing import Any
 
 import click
 
-from pawl_cli._options import config_option, json_option
+from pawl_cli._options import config_option, examples, json_option
 
 _name_argument = click.argument("name")
 
 
-@click.group(invoke_without_command=True)
+@click.group(invoke_without_command=True, epilog=examples("keys", "keys create ops --role admin", "keys revoke shop"))
 @config_option
 @json_option
 @click.pass_context
 def keys(context: click.Context, config_file: Path | None, as_json: bool) -> None:
-    """List, create, rotate and revoke API keys.
-
-    \b
-    pawl keys create shop --agent support --requests-per-minute 600
-    pawl keys create ops --role admin
-    pawl keys revoke shop
-    """
+    """List, create, rotate and revoke API keys."""
     if context.invoked_subcommand is None:
         context.invoke(list_keys, config_file=config_file, as_json=as_json)
     else:
         context.default_map = {context.invoked_subcommand: {"config_file": config_file, "as_json": as_json}}
 
 
-@keys.command("list")
+@keys.command("list", epilog=examples("keys list --json"))
 @config_option
 @json_option
 def list_keys(config_file: Path | None, as_json: bool) -> None:
@@ -45,7 +39,11 @@ def list_keys(config_file: Path | None, as_json: bool) -> None:
     return print_table(("name", "role", "agents", "requests a minute", "tokens today", "state"), list(map(_row, found)))
 
 
-@keys.command()
+@keys.command(
+    epilog=examples(
+        "keys create shop --agent support --requests-per-minute 600", "keys create ops --role admin --expires-in 90d"
+    )
+)
 @_name_argument
 @config_option
 @click.option("--role", type=click.Choice(["client", "reader", "admin"]), default="client", show_default=True)
@@ -68,7 +66,7 @@ def create(config_file: Path | None, as_json: bool, **fields: Any) -> None:
         click.echo("Every request now needs a key. Pawl's own commands read PAWL_API_KEY and PAWL_ADMIN_KEY.", err=True)
 
 
-@keys.command()
+@keys.command(epilog=examples("keys rotate shop"))
 @_name_argument
 @config_option
 @json_option
@@ -84,7 +82,7 @@ def rotate(name: str, config_file: Path | None, as_json: bool) -> None:
         _show_secret(orders.rotate(desk.store, name), as_json)
 
 
-@keys.command()
+@keys.command(epilog=examples("keys revoke shop"))
 @_name_argument
 @config_option
 @json_option
@@ -98,7 +96,7 @@ def revoke(name: str, config_file: Path | None, as_json: bool) -> None:
     click.echo(json.dumps(key) if as_json else f"Revoked {name}. Its ratings count until `pawl raters --block`.")
 
 
-@click.command()
+@click.command(epilog=examples("audit --limit 10"))
 @config_option
 @click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
 @json_option

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import click
 
-from pawl_cli._options import agent_option, config_option, json_option
+from pawl_cli._options import agent_option, config_option, examples, json_option
 
 
-@click.command()
+@click.command(
+    epilog=examples("lessons", 'lessons --add --text "Never promise a date."', "lessons --forget lesson_3fa9c2d41b07")
+)
 @config_option
 @agent_option
 @click.option("--add", "adds", is_flag=True, help="Write a new one, with --text.")
@@ -26,12 +28,7 @@ def lessons(
     as_json: bool,
     **wording: str | None,
 ) -> None:
-    """List the lessons that go into an agent's prompts until its weights have learned them, or change one.
-
-    \b
-    pawl lessons --add --text "Never promise a date."
-    pawl lessons --forget lesson_3fa9c2d41b07
-    """
+    """List the lessons that go into an agent's prompts until its weights have learned them, or change one."""
     from pawl_cli._desk import checked, opened, print_table
     from pawl_core._lessons import Writing, find, listed, write_pending
 

@@ -1,5 +1,7 @@
 """The `pawl` command. Each subcommand imports what it needs when it runs, so that help is quick."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -8,20 +10,57 @@ from pawl_cli._bridge import mcp
 from pawl_cli._clients import chat, sync_open_webui
 from pawl_cli._data import export, import_
 from pawl_cli._evaluation import evaluate
+from pawl_cli._init import init
 from pawl_cli._keys import audit, keys
 from pawl_cli._lessons import lessons
 from pawl_cli._operations import backup, doctor, move_store, restore
 from pawl_cli._processes import engine, learn, serve, up
 from pawl_cli._ratings import forget, quarantine, raters
+from pawl_cli._status import status
 from pawl_cli._traffic import demo, simulate
 from pawl_cli._versions import pause, pin, promote, resume, rollback, unpin, versions
 from pawl_core._errors import PawlError
 
+_GROUPS = {
+    "Run it": [init, up, demo, serve, learn, engine],
+    "See how it is doing": [status, versions, evaluate, doctor, audit],
+    "Talk to it": [chat, simulate, sync_open_webui, mcp],
+    "Overrule the gate": [promote, rollback, pin, unpin, pause, resume, quarantine, raters, lessons],
+    "Look after it": [keys, import_, export, forget, backup, restore, move_store],
+}
+
+
+class _Misuse(click.ClickException):
+    exit_code = click.UsageError.exit_code
+
+
+@contextmanager
+def _in_one_line() -> Iterator[None]:
+    """Click would print the usage, a hint and an empty line before the error."""
+    try:
+        yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
+        said = " ".join(error.format_message().split())
+        raise _Misuse(said + "." * (said[-1] not in ".?)") + hint) from error
+
 
 class _Pawl(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, group in _GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{each.name:<15}", each.get_short_help_str(200)) for each in group])
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _in_one_line():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with _in_one_line():
+                return super().invoke(ctx)
         except PawlError as error:
             raise click.ClickException(str(error)) from error
         except ModuleNotFoundError as error:
@@ -32,18 +71,15 @@ class _Pawl(click.Group):
             ctx.exit(130)
 
 
-_RUNNING = [up, serve, learn, engine, demo, simulate, evaluate, doctor, move_store, backup, restore]
-_CONNECTING = [chat, sync_open_webui, mcp, import_, export, keys, audit]
-_CONTROLLING = [versions, promote, rollback, pin, unpin, pause, resume, quarantine, raters, lessons, forget]
-
-
-@click.group(cls=_Pawl, commands=_RUNNING + _CONNECTING + _CONTROLLING)
+@click.group(cls=_Pawl, commands=[command for group in _GROUPS.values() for command in group])
 @click.version_option(package_name="pawl-gateway")
 def main() -> None:
     """Serve an agent behind the OpenAI API, and train it on its users' thumbs.
 
     \b
-    pawl up      serve, and print a snippet to paste
+    pawl init    write a commented config
+    pawl up      serve, with a console to chat and rate in
+    pawl status  see whether it is learning
     pawl chat    talk to the agent, and rate its replies
     pawl demo    watch an agent learn a house rule
     """

@@ -6,16 +6,17 @@ from pathlib import Path
 
 import click
 
-from pawl_cli._options import config_option, json_option
+from pawl_cli._options import config_option, examples, json_option
 from pawl_core._errors import PawlError
 
 _COLOURS = {"ok": "green", "failed": "red", "skipped": "yellow"}
 _HOLDS = "Interactions: {interactions}. Ratings: {ratings}. Adapters: {adapters}."
 
 
-@click.command()
+@click.command(epilog=examples("doctor", "doctor --json"))
 @config_option
-def doctor(config_file: Path | None) -> None:
+@json_option
+def doctor(config_file: Path | None, as_json: bool) -> None:
     """Check the store, the MCP servers, the environments and each engine, and say how to fix what fails."""
     import asyncio
     import logging
@@ -23,55 +24,62 @@ def doctor(config_file: Path | None) -> None:
     from pawl_cli._doctor import examine
     from pawl_core._config import load_config
 
-    async def report() -> int:
-        failures, heading = 0, None
+    async def report() -> list[dict[str, str]]:
+        found: list[dict[str, str]] = []
         async for subject, finding in examine(load_config(config_file)):
-            if subject != heading:
-                click.secho(heading := subject, bold=True)
-            status = click.style(f"{finding.status:<7}", fg=_COLOURS[finding.status])
-            click.echo(f"  {status} {finding.check}{': ' * bool(finding.detail)}{finding.detail}")
-            failures += finding.status == "failed"
-        return failures
+            if not as_json:
+                if not found or subject != found[-1]["subject"]:
+                    click.secho(subject, bold=True)
+                status = click.style(f"{finding.status:<7}", fg=_COLOURS[finding.status])
+                click.echo(f"  {status} {finding.check}{': ' * bool(finding.detail)}{finding.detail}")
+            found.append({"subject": subject, **vars(finding)})
+        return found
 
     logging.disable(logging.WARNING)  # The findings say the same, once.
     click.get_current_context().call_on_close(lambda: logging.disable(logging.NOTSET))
-    if asyncio.run(report()):
+    findings = asyncio.run(report())
+    if as_json:
+        click.echo(json.dumps(findings))
+    if any(each["status"] == "failed" for each in findings):
         sys.exit(1)
 
 
-@click.command()
+@click.command(epilog=examples("move-store --config postgres.toml"))
 @config_option
 def move_store(config_file: Path | None) -> None:
     """Copy the SQLite store in data_dir into the empty Postgres database at store.url.
 
     Stop Pawl first. The SQLite file stays as it is, and so do the adapters.
     """
+    from pawl_cli._progress import progress_bar
     from pawl_core._config import load_config
     from pawl_core._store.move import move_to_postgres
 
     config = load_config(config_file)
     if not config.store.url:
         raise PawlError("store.url: set it to the Postgres database to move into")
-    counts = move_to_postgres(Path(config.data_dir), config.store.url)
+    with progress_bar("Moving", counts=False):
+        counts = move_to_postgres(Path(config.data_dir), config.store.url)
     moved = ", ".join(f"{table}: {counts[table]}" for table in ("interactions", "feedback", "versions"))
     click.echo(f"Moved to Postgres ({moved}).")
 
 
-@click.command()
+@click.command(epilog=examples("backup backups/monday"))
 @click.argument("folder", type=click.Path(path_type=Path))
 @config_option
 @json_option
 def backup(folder: Path, config_file: Path | None, as_json: bool) -> None:
     """Copy the store and the adapters, as of one moment, into the new FOLDER. Pawl can go on running."""
     from pawl_cli._desk import opened
+    from pawl_cli._progress import progress_bar
     from pawl_core._backup import back_up
 
-    with opened(config_file, audited=True) as desk:
+    with opened(config_file, audited=True) as desk, progress_bar("Backing up", counts=False):
         made = back_up(desk.config, desk.store, folder)
     click.echo(json.dumps(made) if as_json else f"Backed up to {folder}. {_HOLDS.format_map(made)}")
 
 
-@click.command()
+@click.command(epilog=examples("restore backups/monday --replace"))
 @click.argument("folder", type=click.Path(path_type=Path))
 @config_option
 @click.option("--replace", is_flag=True, help="Delete the data and the adapters that are there now.")
@@ -83,10 +91,12 @@ def restore(folder: Path, config_file: Path | None, replace: bool, without_ledge
     Users who were forgotten since stay forgotten, revoked keys stay revoked, and no version's name is used again.
     """
     from pawl_cli._desk import local_time
+    from pawl_cli._progress import progress_bar
     from pawl_core import _backup as backups
     from pawl_core._config import load_config
 
-    done = backups.restore(load_config(config_file), folder, replace=replace, without_ledger=without_ledger)
+    with progress_bar("Restoring", counts=False):
+        done = backups.restore(load_config(config_file), folder, replace=replace, without_ledger=without_ledger)
     said = f"Restored the backup of {local_time(done['created'])}. "
     said += "Interactions: {interactions}. Left out, having been erased since: {erased}.".format_map(done)
     if revoked := [name for name, state in done["keys"].items() if state == "revoked"]:

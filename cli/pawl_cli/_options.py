@@ -13,3 +13,8 @@ config_option = click.option(
 )
 agent_option = click.option("--agent", help="[default: the only one]")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
+
+
+def examples(*commands: str) -> str:
+    """The end of a command's help. Click leaves the lines after a backspace as they are."""
+    return "\n".join(["\b", "Examples:", *(f"  pawl {command}" for command in commands)])

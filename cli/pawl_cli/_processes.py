@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pawl_cli._options import config_option
+from pawl_cli._options import config_option, examples
 from pawl_core._errors import PawlError
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _supervised_option = click.option("--supervised", is_flag=True, hidden=True)
 _engine_port_option = click.option("--engine-port", type=click.IntRange(1, 65535), help="Overrides engine.port.")
 
 
-@click.command()
+@click.command(epilog=examples("up", "up --config shop/pawl.toml"))
 @config_option
 def up(config_file: Path | None) -> None:
     """Run the gateway, the learner and the engine."""
@@ -41,7 +41,7 @@ def up(config_file: Path | None) -> None:
         supervisor.watch()
 
 
-@click.command()
+@click.command(epilog=examples("serve --config gateway.toml"))
 @config_option
 @_engine_port_option
 @_supervised_option
@@ -103,7 +103,7 @@ def _hidden(*modules: str) -> Iterator[None]:
             del sys.modules[name]
 
 
-@click.command()
+@click.command(epilog=examples("learn", "learn --once"))
 @config_option
 @click.option("--once", is_flag=True, help="Train each agent that has new ratings or practises, and exit.")
 @_engine_port_option
@@ -137,14 +137,14 @@ def learn(config_file: Path | None, once: bool, engine_port: int | None, supervi
         sys.exit(1)
 
 
-@click.command()
+@click.command(epilog=examples("engine --port 8401"))
 @config_option
 @click.option("--port", type=click.IntRange(1, 65535), help="Overrides engine.port.")
 @_supervised_option
 def engine(config_file: Path | None, port: int | None, supervised: bool) -> None:
     """Run the model server alone: the embedded one, or vLLM if engine.vllm_command is set."""
     from pawl_core import _server as server
-    from pawl_core._config import ENGINE_KEY, engine_key
+    from pawl_core._config.secrets import ENGINE_KEY, engine_key
     from pawl_core._http import is_loopback
     from pawl_engine._vllm import run_vllm
 

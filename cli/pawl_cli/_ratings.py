@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
-from pawl_cli._options import agent_option, config_option, json_option
+from pawl_cli._options import agent_option, config_option, examples, json_option
 
 _UNKNOWN_USER = "The store holds nothing of that user's; names are matched exactly."
 
 
-@click.command()
+@click.command(epilog=examples("quarantine", 'quarantine --since 2h --until now --tool refund --reason "bad prices"'))
 @config_option
 @agent_option
 @click.option("--since", metavar="TIME", help='Such as "2031-05-17 14:00", in local time, or "2h" for that long ago.')
@@ -59,7 +59,7 @@ def quarantine(
     return print_table(("id", "covers", "why"), rows)
 
 
-@click.command()
+@click.command(epilog=examples("raters", "raters --user u-17 --trust"))
 @config_option
 @agent_option
 @click.option("--user", help="The rater to mark.")
@@ -110,7 +110,7 @@ def _judge_row(judge: dict[str, Any]) -> tuple[object, ...]:
     return judge["name"], judge["compared"], agreement, "yes" if judge["trusted"] else "no", judge["calls_today"]
 
 
-@click.command()
+@click.command(epilog=examples("forget --user u-17", "forget --user u-17 --now"))
 @config_option
 @click.option("--user", help="Erase their conversations, and their ratings of anyone's.")
 @click.option("--interaction", metavar="ID", help="Erase it, and the rest of its conversation from there on.")

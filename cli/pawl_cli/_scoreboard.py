@@ -1,23 +1,13 @@
 """Shows what `pawl eval` measured."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
 
 import click
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Table
 
 from pawl_core._errors import PawlError
 from pawl_core._records import Json
-
-
-@contextmanager
-def progress_bar(name: str, total: int) -> Iterator[Callable[[], None]]:
-    with Progress(console=Console(stderr=True), transient=True) as progress:
-        yield partial(progress.advance, progress.add_task(name, total=total))
 
 
 def show(report: Json, as_json: bool) -> None:

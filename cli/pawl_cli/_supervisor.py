@@ -11,7 +11,8 @@ from typing import IO, Self
 from urllib.parse import urlsplit
 
 from pawl_cli._children import POLL_SECONDS, Family
-from pawl_core._config import Config, EngineConfig, load_config
+from pawl_core._config import Config, load_config
+from pawl_core._config.serving import EngineConfig
 from pawl_core._mcp_file import load_mcp_servers
 from pawl_core._records import Json
 from pawl_core._server import listen

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from pawl_cli._options import config_option
+from pawl_cli._options import config_option, examples
 from pawl_core._errors import PawlError
 
 _noise_option = click.option(
@@ -17,7 +17,7 @@ _noise_option = click.option(
 _seed_option = click.option("--seed", default=0, show_default=True, help="Picks the order, the flips and the sampling.")
 
 
-@click.command()
+@click.command(epilog=examples("simulate tickets.csv --train-every 32"))
 @click.argument("file", type=click.Path(path_type=Path))
 @config_option
 @click.option("--agent", help="[default: the first in the config]")
@@ -65,7 +65,7 @@ def simulate(
         asyncio.run(simulation(simulator, tickets[:limit], temperature, noise, train_every))
 
 
-@click.command()
+@click.command(epilog=examples("demo", "demo --rounds 6 --noise 0.1"))
 @config_option
 @click.option("--rounds", type=click.IntRange(1, 15), default=4, show_default=True, help="Runs, of 32 thumbs each.")
 @_noise_option

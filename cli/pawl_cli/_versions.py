@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pawl_cli._options import agent_option, config_option, json_option
+from pawl_cli._options import agent_option, config_option, examples, json_option
 
 if TYPE_CHECKING:
     from pawl_cli._desk import Desk
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _version_argument = click.argument("version", required=False)
 
 
-@click.command()
+@click.command(epilog=examples("versions", "versions v3", "versions --json"))
 @_version_argument
 @config_option
 @click.option("--agent", help="[default: all]")
@@ -42,7 +42,7 @@ def versions(version: str | None, config_file: Path | None, agent: str | None, l
     return click.echo(json.dumps(report)) if as_json else None
 
 
-@click.command()
+@click.command(epilog=examples("promote", "promote v3 --canary"))
 @_version_argument
 @config_option
 @agent_option
@@ -58,7 +58,7 @@ def promote(version: str | None, config_file: Path | None, agent: str | None, ca
         _say_where(desk, agent)
 
 
-@click.command()
+@click.command(epilog=examples("rollback", "rollback v2 --keep-ratings"))
 @_version_argument
 @config_option
 @agent_option
@@ -81,7 +81,7 @@ def rollback(version: str | None, config_file: Path | None, agent: str | None, k
             click.echo(f"What {new.version} was taught is quarantined. To undo that: {undo}")
 
 
-@click.command()
+@click.command(epilog=examples("pin v3"))
 @_version_argument
 @config_option
 @agent_option
@@ -96,7 +96,7 @@ def pin(version: str | None, config_file: Path | None, agent: str | None) -> Non
         _say_where(desk, agent)
 
 
-@click.command()
+@click.command(epilog=examples("unpin --agent support"))
 @config_option
 @agent_option
 def unpin(config_file: Path | None, agent: str | None) -> None:
@@ -109,7 +109,7 @@ def unpin(config_file: Path | None, agent: str | None) -> None:
         _say_where(desk, agent)
 
 
-@click.command()
+@click.command(epilog=examples("pause --agent support"))
 @config_option
 @agent_option
 def pause(config_file: Path | None, agent: str | None) -> None:
@@ -117,7 +117,7 @@ def pause(config_file: Path | None, agent: str | None) -> None:
     _set_paused(config_file, agent, paused=True)
 
 
-@click.command()
+@click.command(epilog=examples("resume --agent support"))
 @config_option
 @agent_option
 def resume(config_file: Path | None, agent: str | None) -> None:

@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from pawl_core._config import STARTER_AGENT, Config
+from pawl_core._config import Config
+from pawl_core._config.agents import STARTER_AGENT
 
 
 def starting(config: Config) -> str:

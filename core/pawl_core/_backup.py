@@ -13,7 +13,8 @@ from tempfile import TemporaryDirectory
 
 import orjson
 
-from pawl_core._config import Config, StoreConfig, read_file
+from pawl_core._config import Config, read_file
+from pawl_core._config.serving import StoreConfig
 from pawl_core._custody import Custodian
 from pawl_core._errors import PawlError, StoreUnavailableError
 from pawl_core._files import flush, put_in_place

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from pawl_core._config import Config, Name
+from pawl_core._config import Config
+from pawl_core._config.kinds import Name
 from pawl_core._errors import ApiError
 from pawl_core._records import Json
 from pawl_core._schedule import interval_seconds

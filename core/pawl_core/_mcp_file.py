@@ -11,7 +11,10 @@ import json5
 from dotenv import dotenv_values
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
-from pawl_core._config import Config, ForwardConfig, HeaderName, HttpUrl, holds_a_key, read_file, validated
+from pawl_core._config import Config, read_file, validated
+from pawl_core._config.kinds import HeaderName, HttpUrl
+from pawl_core._config.secrets import holds_a_key
+from pawl_core._config.serving import ForwardConfig
 from pawl_core._errors import PawlError
 from pawl_core._records import Json
 

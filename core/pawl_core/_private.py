@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from pawl_core._config import PrivacyConfig
+from pawl_core._config.learning import PrivacyConfig
 
 # Repeats are bounded, so that a search takes time in proportion to the text.
 _BUILT_IN = [

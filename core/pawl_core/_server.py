@@ -11,7 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from pawl_core._config import GatewayConfig
+from pawl_core._config.serving import GatewayConfig
 from pawl_core._errors import ApiError, PawlError
 
 MAX_HEAD_BYTES = 2**16

@@ -10,7 +10,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from pawl_core._config import EngineConfig
+from pawl_core._config.serving import EngineConfig
 from pawl_core._errors import ApiError, first_line
 from pawl_core._models import load_model, release_memory, stop_token_ids
 from pawl_engine._lora import Adapter

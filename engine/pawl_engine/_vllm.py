@@ -7,7 +7,9 @@ import signal
 import subprocess
 from contextlib import suppress
 
-from pawl_core._config import ENGINE_KEY, Config, EngineConfig, engine_key
+from pawl_core._config import Config
+from pawl_core._config.secrets import ENGINE_KEY, engine_key
+from pawl_core._config.serving import EngineConfig
 from pawl_core._errors import PawlError
 
 log = logging.getLogger(__name__)

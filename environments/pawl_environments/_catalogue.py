@@ -6,7 +6,8 @@ from importlib.util import module_from_spec, spec_from_file_location
 from inspect import isabstract
 from pathlib import Path
 
-from pawl_core._config import Config, EnvironmentConfig
+from pawl_core._config import Config
+from pawl_core._config.learning import EnvironmentConfig
 from pawl_core._errors import PawlError, first_line
 from pawl_core._mcp_file import McpServer, load_practice_servers
 from pawl_core._records import Json

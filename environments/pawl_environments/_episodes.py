@@ -14,7 +14,8 @@ from pawl_agent._hub import Hub
 from pawl_agent._judges import Panel
 from pawl_agent._loop import AgentLoop, Chat
 from pawl_agent._turn import Turn
-from pawl_core._config import AgentConfig, Config
+from pawl_core._config import Config
+from pawl_core._config.agents import AgentConfig
 from pawl_core._errors import PawlError, first_line
 from pawl_core._records import Json, Step, Version, transcript
 from pawl_environments._catalogue import describe_fault

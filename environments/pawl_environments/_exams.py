@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pawl_core._config import BUNDLED_ENVIRONMENTS, Config, EnvironmentConfig
+from pawl_core._config import Config
+from pawl_core._config.learning import BUNDLED_ENVIRONMENTS, EnvironmentConfig
 from pawl_core._errors import PawlError
 from pawl_core._records import BASE, Version
 from pawl_core._store.registry import Registry

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from openai import APIStatusError, AsyncOpenAI, OpenAIError
 
-from pawl_core._config import USER_KEY, SimulatedUserConfig
+from pawl_core._config.learning import SimulatedUserConfig
+from pawl_core._config.secrets import USER_KEY
 from pawl_core._errors import PawlError, first_line
 from pawl_core._records import Json
 from pawl_environments._types import User

@@ -11,7 +11,8 @@ from pawl_agent._agents import Agent
 from pawl_agent._hub import Hub, by_name
 from pawl_agent._tools import ServerTool
 from pawl_core._chat import Open
-from pawl_core._config import HeaderName, McpConfig
+from pawl_core._config.kinds import HeaderName
+from pawl_core._config.serving import McpConfig
 from pawl_core._errors import ApiError
 from pawl_core._mcp_file import HeaderValue, McpServer
 

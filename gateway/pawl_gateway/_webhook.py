@@ -10,7 +10,7 @@ import time
 import aiohttp
 import orjson
 
-from pawl_core._config import WEBHOOK_SECRET
+from pawl_core._config.secrets import WEBHOOK_SECRET
 from pawl_core._errors import PawlError
 from pawl_core._records import Decision
 from pawl_core._store.decisions import Decisions

@@ -12,7 +12,7 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
-from pawl_core._config import RatersConfig
+from pawl_core._config.learning import RatersConfig
 from pawl_core._gate.weighing import scales
 from pawl_core._store import Store
 from pawl_core._store.interactions import Gist

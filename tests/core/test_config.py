@@ -2,11 +2,10 @@ import json
 import re
 from datetime import datetime
 from pathlib import Path
-from typing import get_args, get_origin
 
 import pytest
 
-from pawl_core._config import Config, load_config
+from pawl_core._config import load_config
 from pawl_core._errors import PawlError
 from pawl_core._mcp_file import load_mcp_servers
 from pawl_core._schedule import next_run
@@ -73,20 +72,3 @@ def test_schedules():
     noon = datetime(2030, 1, 1, 12).timestamp()
     waits = [next_run(schedule, noon) - noon for schedule in ("15m", "1.5h", "0 3 * * *", "manual")]
     assert waits == [900, 5400, 15 * 3600, float("inf")]
-
-
-def keys_of(section, prefix=""):
-    for key, field in section.model_fields.items():
-        kinds = [field.annotation, *get_args(field.annotation)]
-        inner = [kind for kind in kinds if hasattr(kind, "model_fields") and key != "forward"]
-        named = ".NAME" * (get_origin(field.annotation) is dict)
-        yield from keys_of(inner[0], f"{prefix}{key}{named}.") if inner else [prefix + key]
-
-
-def test_the_manual_lists_every_key_and_its_examples_load(tmp_path):
-    manual = (ROOT / "docs/configuration.md").read_text()
-    assert sorted(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE)) == sorted(keys_of(Config))
-    pages = ("README.md", "docs/practice.md", "docs/gate.md", "docs/mcp.md", "docs/signals.md")
-    others = "".join((ROOT / name).read_text() for name in pages)
-    examples = re.findall(r"```toml\n(.*?)```", manual + others, re.DOTALL)
-    assert [load(tmp_path, example) for example in examples]

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import httpx2
 
-from pawl_core._config import EngineConfig
+from pawl_core._config.serving import EngineConfig
 from pawl_engine._app import create_app
 from pawl_engine._engine import Engine
 from tests.support.serving import running

@@ -8,7 +8,8 @@ import pytest
 
 from benchmarks._canaries import Regulars, Strangers, canary
 from benchmarks.gate import decision
-from pawl_core._config import GateConfig, GuardrailsConfig, RatersConfig
+from pawl_core._config.agents import GuardrailsConfig
+from pawl_core._config.learning import GateConfig, RatersConfig
 from pawl_core._gate.guardrails import Reading, guardrails_of
 from pawl_core._gate.statistics import Arm, difference, worth
 from pawl_core._gate.verdicts import Action, Arms, Span, Trial, has_slipped, judge_canary, judge_challenge

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks._saboteur import Saboteur
 from pawl_core._chat import tool_call
-from pawl_core._config import EngineConfig
+from pawl_core._config.serving import EngineConfig
 from pawl_core._records import Step
 from pawl_core._store.ratings import HELD_OUT, Replayable
 from pawl_engine._app import create_app

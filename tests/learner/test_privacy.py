@@ -7,7 +7,8 @@ import pytest
 import torch
 from peft import PeftModel
 
-from pawl_core._config import EngineConfig, PrivacyConfig
+from pawl_core._config.learning import PrivacyConfig
+from pawl_core._config.serving import EngineConfig
 from pawl_core._private import PrivacyFilter
 from pawl_engine._app import create_app
 from pawl_engine._engine import Engine

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from pawl_core._config import RatersConfig
+from pawl_core._config.learning import RatersConfig
 from pawl_core._store.interactions import Gist
 from pawl_core._store.raters import Trust
 from pawl_core._store.subjects import Subjects

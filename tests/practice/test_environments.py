@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from pawl_core._config import BUNDLED_ENVIRONMENTS, Config
+from pawl_core._config import Config
+from pawl_core._config.learning import BUNDLED_ENVIRONMENTS
 from pawl_core._errors import PawlError
 from pawl_environments._cases import mentions
 from pawl_environments._catalogue import load_course

@@ -8,7 +8,8 @@ from typing import get_args
 import pytest
 
 from pawl_core._chat import tool_call
-from pawl_core._config import EngineConfig, MethodName, RecipeName
+from pawl_core._config.agents import MethodName, RecipeName
+from pawl_core._config.serving import EngineConfig
 from pawl_engine._app import create_app
 from pawl_engine._engine import Engine
 from pawl_learner._trainer import Trainer

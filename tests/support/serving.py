@@ -4,7 +4,7 @@ import threading
 import time
 from contextlib import contextmanager
 
-from pawl_core._config import GatewayConfig
+from pawl_core._config.serving import GatewayConfig
 from pawl_core._server import listen, new_server
 
 

@@ -6,7 +6,8 @@ import pytest
 from huggingface_hub import try_to_load_from_cache
 
 from pawl_core._chat import tool_call
-from pawl_core._config import Config, EngineConfig
+from pawl_core._config import Config
+from pawl_core._config.serving import EngineConfig
 from pawl_core._records import Step
 from pawl_learner._crew import Crew
 from pawl_learner._signals import hints

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
-from pawl_core._config import GuardrailsConfig
+from pawl_core._config.agents import GuardrailsConfig
 from pawl_core._store.traffic import Reply
 
 # With fewer replies than the first, nothing is said. With the second, the mean is taken at its word.

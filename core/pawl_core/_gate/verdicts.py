@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from pawl_core._config import GateConfig
+from pawl_core._config.learning import GateConfig
 from pawl_core._gate.guardrails import Reading
 from pawl_core._gate.statistics import Arm, Difference, difference
 from pawl_core._records import Json

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import TypeVar
 
-from pawl_core._config import RatersConfig
+from pawl_core._config.learning import RatersConfig
 from pawl_core._gate.statistics import Arm, worth
 from pawl_core._store.opinions import Opinion
 from pawl_core._store.raters import Trust

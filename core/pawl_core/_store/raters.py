@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Literal, TypeAlias
 
-from pawl_core._config import Config, SignalsConfig
+from pawl_core._config import Config
+from pawl_core._config.agents import SignalsConfig
 from pawl_core._records import Feedback, Json
 from pawl_core._store.database import CONTROL, Database
 from pawl_core._store.judgements import Judgements

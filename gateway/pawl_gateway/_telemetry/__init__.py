@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from pawl_agent._turn import Turn
-from pawl_core._config import TelemetryConfig
+from pawl_core._config.serving import TelemetryConfig
 from pawl_core._errors import PawlError
 from pawl_core._logs import requests_log
 from pawl_core._records import Interaction

@@ -2,7 +2,7 @@
 
 import csv
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
 
@@ -26,9 +26,11 @@ _NOTHING_FOR = {
 }
 
 
-def export_data(config: Config, store: Store, agent: str, kind: str, path: Path, *, force: bool) -> Json:
+def export_data(
+    config: Config, store: Store, agent: str, kind: str, path: Path, *, force: bool, advance: Callable[[], None]
+) -> Json:
     left_out = Counter[str]()
-    rows = _rows(store, agent, kind, PrivacyFilter.of(config.privacy), left_out)
+    rows = _rows(store, agent, kind, PrivacyFilter.of(config.privacy), left_out, advance)
     with staged(path, force=force) as file:
         file.touch(0o600)  # As private as the store.
         if not (count := (_write_csv if kind == "csv" else _write_jsonl)(file, rows)):
@@ -37,9 +39,12 @@ def export_data(config: Config, store: Store, agent: str, kind: str, path: Path,
     return {"rows": count, "left_out": dict(left_out.most_common())}
 
 
-def _rows(store: Store, agent: str, kind: str, privacy: PrivacyFilter, left_out: Counter[str]) -> Iterator[Json]:
+def _rows(
+    store: Store, agent: str, kind: str, privacy: PrivacyFilter, left_out: Counter[str], advance: Callable[[], None]
+) -> Iterator[Json]:
     verdicts = Verdicts(store, agent)
     for entry in store.exports.entries(agent):
+        advance()
         try:
             if kind == "csv":
                 yield table_row(verdicts.of(entry.id))

@@ -47,7 +47,14 @@ class Report:
 
 
 def import_rows(
-    config: Config, store: Store, agent: str, reader: RowReader, complain: Callable[[int, str], None], *, approve: bool
+    config: Config,
+    store: Store,
+    agent: str,
+    reader: RowReader,
+    complain: Callable[[int, str], None],
+    *,
+    approve: bool,
+    advance: Callable[[], None],
 ) -> Report:
     """What an interrupted import has stored stays, and running it again adds the rest."""
     if problem := why_move_first(config, store):
@@ -65,6 +72,7 @@ def import_rows(
             with store.imports.transaction():
                 for row, name in zip(batch, names, strict=True):
                     fate = importer.put(row, name)
+                    advance()
                     setattr(report, fate, getattr(report, fate) + 1)
                     report.unrated += fate == "added" and not (row.opinion or approve)
             if store.gateways.present():  # SQLite has no queue for its lock, so they must find it free.

@@ -10,7 +10,8 @@ from pawl_agent._agents import Agent
 from pawl_agent._hub import Hub
 from pawl_agent._loop import AgentLoop
 from pawl_agent._turn import Turn
-from pawl_core._config import AgentConfig, Config
+from pawl_core._config import Config
+from pawl_core._config.agents import AgentConfig
 from pawl_core._errors import ApiError
 from pawl_core._records import Json, Step, Version
 from pawl_environments._arena import Arena

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from statistics import fmean
 
-from pawl_core._config import PracticeConfig
+from pawl_core._config.agents import PracticeConfig
 from pawl_core._private import PrivacyFilter
 from pawl_core._records import Json, Step
 from pawl_environments._episodes import Rollout

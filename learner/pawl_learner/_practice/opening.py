@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from random import Random
 
-from pawl_core._config import Config, PracticeConfig
+from pawl_core._config import Config
+from pawl_core._config.agents import PracticeConfig
 from pawl_core._private import PrivacyFilter
 from pawl_core._records import Json
 from pawl_core._store import Store

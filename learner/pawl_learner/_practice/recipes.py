@@ -7,7 +7,7 @@ from functools import partial
 from itertools import accumulate, pairwise, starmap
 from typing import Literal
 
-from pawl_core._config import MethodName, RecipeName
+from pawl_core._config.agents import MethodName, RecipeName
 from pawl_learner._practice import advantages, losses, shaping, weights
 from pawl_learner._practice.attempts import Attempt, Group, all_equal, pass_rate
 from pawl_learner._practice.losses import Loss

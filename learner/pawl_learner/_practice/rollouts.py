@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
 
-from pawl_core._config import PracticeConfig
+from pawl_core._config.agents import PracticeConfig
 from pawl_core._records import Version
 from pawl_environments._arena import Arena
 from pawl_environments._course import Course

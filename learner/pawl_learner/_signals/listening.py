@@ -6,7 +6,7 @@ from functools import partial
 from itertools import zip_longest
 
 from pawl_core._briefing import last_request
-from pawl_core._config import SignalsConfig
+from pawl_core._config.agents import SignalsConfig
 from pawl_core._records import Feedback, Interaction, Json, Step, acts
 from pawl_core._store import Store
 from pawl_core._store.registry import Line
