@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
 from pawl_agent._agents import Agent, idle_patterns, permitted
+from pawl_agent._chores import in_background, repeat
 from pawl_agent._endpoint import Endpoint
 from pawl_agent._hub import Hub
 from pawl_agent._lesson_book import LessonBook
@@ -15,7 +16,7 @@ from pawl_agent._reconciler import Reconciler
 from pawl_agent._reloading import Reloader
 from pawl_agent._router import Router
 from pawl_core._config import Config
-from pawl_core._errors import ApiError, first_line
+from pawl_core._errors import ApiError
 from pawl_core._mcp_file import McpServer
 from pawl_core._store import Store
 
@@ -58,13 +59,10 @@ class Runtime:
             *(repeat(f"checking {replica.name}", replica.check, CHECK_SECONDS) for replica in self.pool.replicas),
         ]
         async with self.hub.running():
-            tasks = [asyncio.create_task(chore) for chore in chores]
             try:
-                yield
+                async with in_background(chores):
+                    yield
             finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.wait(tasks)
                 for replica in self.pool.replicas:
                     await replica.close()
                 for teacher in self.teachers.values():
@@ -94,16 +92,3 @@ class Runtime:
     async def _record_revisions(self) -> None:
         for name in self._config.agents:
             await self.agent(name)
-
-
-async def repeat(what: str, chore: Callable[[], Awaitable[None]], seconds: float) -> None:
-    last_problem = None
-    while True:
-        try:
-            await chore()
-            last_problem = None
-        except Exception as error:  # noqa: BLE001  An engine or the store may recover, so this must keep trying.
-            if (problem := first_line(error)) != last_problem:
-                log.warning("%s failed: %s", what, problem)
-            last_problem = problem
-        await asyncio.sleep(seconds)

@@ -5,9 +5,10 @@ import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
+from pawl_agent._chores import in_background, repeat
 from pawl_agent._pool import Pool
 from pawl_agent._router import PRESENCE_SECONDS
-from pawl_agent._runtime import CHECK_SECONDS, repeat
+from pawl_agent._runtime import CHECK_SECONDS
 from pawl_core._config import Config
 from pawl_core._errors import ApiError
 from pawl_core._records import Version
@@ -26,13 +27,10 @@ class Visitor:
     async def running(self) -> AsyncIterator[None]:
         chores = [repeat(f"checking {replica.name}", replica.check, CHECK_SECONDS) for replica in self.pool.replicas]
         chores.append(repeat("holding adapters", lambda: asyncio.to_thread(self._announce), PRESENCE_SECONDS / 4))
-        tasks = [asyncio.create_task(chore) for chore in chores]
         try:
-            yield
+            async with in_background(chores):
+                yield
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
             for replica in self.pool.replicas:
                 await replica.close()
             with suppress(ApiError):  # Without the store, its presence lapses by itself.

@@ -1,6 +1,5 @@
 """`pawl mcp`."""
 
-import asyncio
 from pathlib import Path
 
 import click
@@ -13,6 +12,8 @@ from pawl_cli._options import config_option, examples
 @click.option("--url", help="The gateway's. [default: from the config]")
 def mcp(config_file: Path | None, url: str | None) -> None:
     """Offer a running gateway's agents to an MCP host, over stdio."""
+    import asyncio
+
     from pawl_clients._bridge import serve_stdio
     from pawl_core._config import load_config
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from pawl_agent._runtime import repeat
+from pawl_agent._chores import repeat
 from pawl_core._errors import ApiError
 from pawl_core._records import Step
 from pawl_core._store.keys import BUILT_IN, PERIOD_SECONDS, Key, Keys, Tally, Unit

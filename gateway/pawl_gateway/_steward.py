@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
-from pawl_agent._runtime import repeat
+from pawl_agent._chores import in_background, repeat
 from pawl_core._config import Config
 from pawl_core._gate.referee import Referee
 from pawl_gateway._service import Service
@@ -34,16 +34,9 @@ class Steward:
         duties = {f"judging {agent}": partial(self._judge, agent) for agent in self._config.agents}
         duties["erasing"] = partial(self._in_thread, self._service.custodian.tend)
         duties["announcing a decision"] = partial(announce, self._config.gate.webhook, self._service.store.decisions)
-        tasks = [
-            asyncio.create_task(repeat(name, partial(self._lead, duty), _SECONDS)) for name, duty in duties.items()
-        ]
-        tasks.append(asyncio.create_task(self._check_guardrails()))
-        try:
+        chores = [repeat(name, partial(self._lead, duty), _SECONDS) for name, duty in duties.items()]
+        async with in_background([*chores, self._check_guardrails()]):
             yield
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
 
     async def _lead(self, duty: Callable[[], Awaitable[None]]) -> None:
         if self._service.runtime.router.leads:
