@@ -44,6 +44,17 @@ class Endpoint:
         except (APIError, httpx2.HTTPError, ValueError) as error:
             raise self._failure(error) from None
 
+    async def problem(self) -> str | None:
+        """By one short request."""
+        try:
+            async for _ in self.chat(
+                {"messages": [{"role": "user", "content": "Say OK."}], "max_completion_tokens": 16}
+            ):
+                pass
+        except ApiError as error:
+            return str(error)
+        return None
+
     def _checked(self, reply: object) -> Json:
         if not isinstance(reply, dict):
             raise ValueError
@@ -58,6 +69,8 @@ class Endpoint:
             return ApiError(400, f"{self.title} refused the request: {said}", code=code and str(code))
         if status in (401, 403):  # Not in its own words, which might quote the key.
             return ApiError(502, f"{self.title} answered {status}; set {self._variable} to its key")
+        if status == 404:
+            return ApiError(502, f"{self.title} answered 404; check its model, and its url, which usually ends in /v1")
         if status:
             return ApiError(429 if status == 429 else 502, f"{self.title} answered {status}")
         return ApiError(502, f"{self.title} gave no usable answer ({type(error).__name__}); check its url")

@@ -178,9 +178,14 @@ async def _taught(teacher: Endpoint, body: Json) -> AsyncGenerator[tuple[str, Js
     request = {key: body[key] for key in _TEACHER_FIELDS if key in body and body[key] != NEUTRAL_SAMPLING.get(key)}
     if "max_tokens" in body:
         request["max_completion_tokens"] = body["max_tokens"]
-    async with aclosing(teacher.chat(request)) as chunks:
-        async for chunk in chunks:
-            yield TEACHER, chunk
+    try:
+        async with aclosing(teacher.chat(request)) as chunks:
+            async for chunk in chunks:
+                yield TEACHER, chunk
+    except ApiError as error:
+        if error.status != 400:  # That is the client's fault, and may quote its words.
+            log.warning("%s", error)
+        raise
 
 
 def _say(turn: Turn, delta: Delta, *, begins: bool) -> Delta:

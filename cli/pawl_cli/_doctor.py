@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 from pawl_agent._agents import idle_patterns
 from pawl_agent._checkup import Checkup, Finding, finding
+from pawl_agent._endpoint import Endpoint
 from pawl_agent._engine import EngineClient
 from pawl_agent._hub import Hub
 from pawl_core._config import Config
@@ -42,6 +43,11 @@ async def examine(config: Config) -> AsyncIterator[tuple[str, Finding]]:
         yield "Pawl", each
     for name in dict.fromkeys([*config.environments, *_practised(config)]):
         yield "Pawl", await _environment(config, name)
+    endpoints = [Endpoint("judge", name, judge) for name, judge in config.judges.items()]
+    endpoints += [Endpoint("teacher", name, agent.teacher) for name, agent in config.agents.items() if agent.teacher]
+    for endpoint in endpoints:
+        async with aclosing(endpoint):
+            yield "Pawl", finding(endpoint.title.removeprefix("the "), await endpoint.problem())
 
     with ExitStack() as stack:
         renderer, adapter = None, None

@@ -48,7 +48,7 @@ def lessons(
         write_pending(desk.config, store)
         found = listed(desk.config, store, agent)
     if as_json or not found:
-        advice = "They come from the feedback of trusted raters (`pawl raters --trust`), and from --add."
+        advice = "They come from --add, and from what raters post once they are trusted (`pawl raters --trust`)."
         return click.echo(json.dumps(found) if as_json else f"{agent} has no lessons. {advice}")
     rows = [
         (each["id"], ": ".join(filter(None, (each["state"], each["reason"]))), each["request"] or "(all)", each["text"])

@@ -17,7 +17,7 @@ _HOLDS = "Interactions: {interactions}. Ratings: {ratings}. Adapters: {adapters}
 @config_option
 @json_option
 def doctor(config_file: Path | None, as_json: bool) -> None:
-    """Check the store, the MCP servers, the environments and each engine, and say how to fix what fails."""
+    """Check the store, MCP servers, environments, judges, teachers and engines, and say how to fix what fails."""
     import asyncio
     import logging
 

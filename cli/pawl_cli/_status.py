@@ -55,6 +55,8 @@ def _lines(agent: dict[str, Any]) -> list[tuple[str, str]]:
         lines += [("Approval", f"{_sparkline([each and each['mean'] for each in approvals], 1)}  from 0 to 100%")]
     requests = [each["requests"] for each in periods]
     since = f"{sum(requests):,} request{'s' * (sum(requests) != 1)} since {local_time(periods[0]['start'])}"
+    if failed := round(sum(each["requests"] * (each["failed_share"] or 0) for each in periods)):
+        since += f"; {failed:,} failed"
     lines += [("Traffic", f"{_sparkline([count or None for count in requests], max(requests))}  {since}")]
     if timed := [each["seconds"] for each in periods if each["seconds"]]:
         lines += [

@@ -145,7 +145,8 @@ def _say_where(desk: "Desk", agent: str) -> None:
     state = overview(desk.config, desk.store, agent)
     notes = {"pinned": "pinned", "paused": "learning is paused", "rebuilding": "retraining after an erasure"}
     said = "; ".join(note for key, note in notes.items() if state[key])
-    click.echo(f"{agent} serves {state['live']}{f' ({said})' * bool(said)}.")
+    serving = "its teacher" if state["teacher_serves"] else state["live"]
+    click.echo(f"{agent} serves {serving}{f' ({said})' * bool(said)}.")
     if canary := state["canary"]:
         click.echo(f"{canary['version']} has {canary['share']:.0%} of conversations: {canary['standing']}.")
 

@@ -41,10 +41,16 @@ def amendment_of(interaction: Interaction, feedback: Feedback) -> Amendment:
     steps = interaction.targeted(feedback.target, feedback.part)
     message = as_reply(feedback.correction)
     if not isinstance(text := message["content"], str):
-        raise PawlError("its correction is not text")
+        raise _unusable("it is not text")
+    if not steps:
+        raise _unusable("the reply has no step to correct")
+    if not (text.strip() or message.get("tool_calls")):
+        raise _unusable('it has neither text nor "tool_calls"')
     if calls := message.get("tool_calls"):
         alike = (number for number, step in steps.items() if _names(step.tool_calls) & _names(calls))
         number = next(alike, min(steps))
+        for call in calls:
+            _check_call(call["function"], steps[number])
         if feedback.target == "call":  # The step's other calls stand.
             made = steps[number].tool_calls
             calls = [each for call in made for each in (calls if call["id"] == feedback.part else [call])]
@@ -57,6 +63,30 @@ def amendment_of(interaction: Interaction, feedback: Feedback) -> Amendment:
         if _has_word(text, each.value) and not (_has_word(text, each.was) or _has_word(said, each.value))
     ]
     return renamed[0] if len(renamed) == 1 else Amendment(max(steps), text, [])
+
+
+def fault_in_correction(interaction: Interaction, feedback: Feedback) -> str | None:
+    try:
+        if feedback.correction:
+            amendment_of(interaction, feedback)
+    except PawlError as fault:
+        return str(fault)
+    return None
+
+
+def _check_call(function: Json, step: Step) -> None:
+    """The causes quote nothing, since a run's record of them outlives an erasure."""
+    if step.origin == "imported" and not step.tools:
+        return
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in step.tools}
+    if function["name"] not in schemas:
+        raise _unusable("it calls a tool that the model was not offered")
+    if not ArgumentSchema(schemas[function["name"]]).accepts(_parsed({"function": function})[1]):
+        raise _unusable("a tool call's arguments broke its schema")
+
+
+def _unusable(cause: str) -> PawlError:
+    return PawlError(f"its correction cannot be used: {cause}")
 
 
 def variations(step: Step) -> Iterator[Variation]:

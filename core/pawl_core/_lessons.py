@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from pawl_core._amendments import fault_in_correction
 from pawl_core._briefing import last_request, quoted
 from pawl_core._chat import as_reply
 from pawl_core._config import Config
@@ -117,7 +118,7 @@ def _with_objections(config: Config, store: Store, agent: str) -> list[tuple[Les
 
 
 def _worded(interaction: Interaction, feedback: Feedback) -> tuple[str, str]:
-    if not (steps := acts(interaction.steps)):
+    if not (steps := acts(interaction.steps)) or fault_in_correction(interaction, feedback):
         return "", ""
     request = last_request(steps[0].own_messages)
     if isinstance(feedback.correction, dict):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from pawl_core._amendments import fault_in_correction
 from pawl_core._chat import as_reply
 from pawl_core._errors import ApiError, describe_invalid
 from pawl_core._http import json_response, read_body
@@ -127,6 +128,7 @@ def _record(service: Service, request: Request, body: FeedbackRequest) -> Json:
         *earlier, interaction = _conversation(service, key, body.conversation)
     is_unstored = service.ids.is_unstored(interaction)
     fields = body.model_dump(include={"rating", "score"} if is_unstored else _OPINION, exclude_none=True)
+    note = _UNSTORED if is_unstored else None
     if fields:
         fields |= {"target": "conversation"} if body.id is None else _part(service, interaction, body)
         fields |= {"source": "implicit", "signal": "outcome"} if body.outcome else {}
@@ -134,7 +136,10 @@ def _record(service: Service, request: Request, body: FeedbackRequest) -> Json:
         if serial := service.store.feedback.put(feedback, earlier):
             service.telemetry.counters.count_feedback(feedback)
             note_feedback(service.config, service.store, feedback, serial)
-    return {"object": "feedback", **body.model_dump(exclude_none=True), **({"note": _UNSTORED} if is_unstored else {})}
+        logged = service.store.interactions.get(interaction) if feedback.correction else None
+        if logged and (fault := fault_in_correction(logged, feedback)):
+            note = f"This feedback is stored, but {fault}. Post it again with another, or with none."
+    return {"object": "feedback", **body.model_dump(exclude_none=True), **({"note": note} if note else {})}
 
 
 def _issue(service: Service, request: Request, body: _TokenRequest) -> Json:

@@ -109,8 +109,8 @@ def test_it_asks_for_an_admin_key_and_loads_nothing_from_elsewhere(page, start, 
     page.on("request", lambda request: asked.append(request.url))
     page.goto(f"{pawl.url}/console/")
     for key, outcome in (
-        ("wrong", "Send a valid key"),
-        ("client-key", "needs an admin key"),
+        ("wrong", "That key is wrong"),
+        ("client-key", "a client's key"),
         ("admin-key", "Overview"),
     ):
         page.get_by_label("Admin key").fill(key)
@@ -147,6 +147,17 @@ def test_the_review_queue_is_worked_by_keyboard(page, pawl, engine):
         "arguments": '{"order": "8"}',
     }
     assert [each["rating"] for each in opinions.values()] == ["up", "down"]
+
+
+def test_a_correction_adds_a_missing_call_and_an_unusable_one_is_explained(page, pawl):
+    reply = pawl.ask().id
+    press(visit(page, pawl.url, f"conversations/{reply}"), "Correct")
+    page.get_by_label("Tool").select_option("lookup")
+    press(page, "Save")
+    expect(page.get_by_role("alert")).to_contain_text("broke its schema")
+    page.get_by_label("Arguments").fill('{"order": "7"}')
+    press(page, "Save")
+    expect(page.get_by_role("main")).to_contain_text('lookup({"order": "7"})')
 
 
 def test_the_playground_asks_for_approval_and_shows_a_failure(page, start, engine, tool_calls):

@@ -66,7 +66,7 @@ def test_status_says_what_the_learner_is_doing_or_waiting_for(pawl):
         state = pawl.admin("/agents/support/status")["learner"]
         return f"{state['state']}: {state['summary']}"
 
-    assert learner().startswith("absent: No learner is running.")
+    assert learner().startswith("absent: No learner is running")
     assert (
         learner(due=None)
         == "waiting: The learner is waiting for new ratings. Its next run can start when you ask for one."

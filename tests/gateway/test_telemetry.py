@@ -129,7 +129,8 @@ def test_a_trace_has_the_agent_its_steps_and_its_tools_and_no_content(start, eng
     assert (agent.trace_id.hex(), agent.parent_span_id.hex(), about["gen_ai.response.id"]) == (TRACE, SPAN, reply.id)
     assert {span.parent_span_id for span, _ in inside} == {agent.span_id}
     times = [time for span, _ in inside for time in (span.start_time_unix_nano, span.end_time_unix_nano)]
-    assert sorted(times := [agent.start_time_unix_nano, *times, agent.end_time_unix_nano]) == times
+    times = [agent.start_time_unix_nano, *times, agent.end_time_unix_nano]
+    assert sorted(times) == times
     assert sum(values.get("gen_ai.usage.output_tokens", 0) for _, values in inside) == reply.usage.completion_tokens
     assert "private" not in str(collector.spans)
 

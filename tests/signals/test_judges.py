@@ -4,7 +4,9 @@ import json
 import re
 
 import pytest
+from click.testing import CliRunner
 
+from pawl_cli._main import main
 from pawl_core._store.judgements import agreement
 from tests.practice.conftest import stage  # noqa: F401
 from tests.support.learning import daemon, learn
@@ -130,3 +132,12 @@ def test_judges_share_in_an_episodes_reward(stage, hosted, tmp_path):  # noqa: F
     played = [sums.play(said, judges_share=0.5) for said in ("4, please.", "4", "5, please.", "4")]
     assert [each.reward for each in played[:3]] == [1, 0.75, 0.5]
     assert played[3].missing == "the judge a has used up its daily_calls"
+
+
+def test_doctor_tries_each_judge_and_teacher(start, hosted, tmp_path):
+    without_v1 = hosted.settings | {"url": hosted.settings["url"].removesuffix("/v1")}
+    start(sections={"judges": {"a": without_v1}}, teacher=hosted.settings)
+    result = CliRunner().invoke(main, ["doctor", "--json", "--config", str(tmp_path / "pawl.toml")])
+    found = {each["check"]: each for each in json.loads(result.stdout)}
+    assert (found["judge a"]["status"], found["teacher of support"]["status"]) == ("failed", "ok")
+    assert "usually ends in /v1" in found["judge a"]["detail"]

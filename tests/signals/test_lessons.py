@@ -117,3 +117,22 @@ def test_erasure_reaches_the_prompts_that_carried_a_lesson(start, engine, traine
     for each in (carrier, late):
         pawl.rate(each, "up")
     assert learn(pawl).metrics["new"] == 2
+
+
+@pytest.mark.parametrize(
+    ("correction", "cause"),
+    [
+        ({"tool_calls": [{"function": {"name": "route_ticket", "arguments": {"desk": "frawd"}}}]}, "broke its schema"),
+        ({"tool_calls": [{"function": {"name": "route_ticket", "arguments": "{desk"}}]}, "broke its schema"),
+        ({"tool_calls": [{"function": {"name": "invented", "arguments": {}}}]}, "was not offered"),
+        ({"name": "route_ticket", "arguments": {"desk": "fraud"}}, "neither text nor"),
+        (" ", "neither text nor"),
+    ],
+)
+def test_a_correction_that_cannot_be_used_is_said_to_be_and_makes_no_lesson(start, correction, cause):
+    pawl = start(lessons={"raters": "all"})
+    reply = pawl.ask(LOST, tools=[ROUTE]).id
+    assert cause in pawl.rate(reply, correction=correction)["note"]
+    assert listed(pawl) == []
+    assert "note" not in pawl.rate(reply, correction="Ring fraud.")
+    assert len(listed(pawl)) == 1

@@ -4,7 +4,7 @@ from pawl_core._config import Config
 from pawl_core._records import Json, Run
 from pawl_core._store import Store
 
-_NO_LEARNER = "No learner is running. `pawl up` or `pawl learn` starts one, which can take a minute to load."
+_NO_LEARNER = "No learner is running yet. One takes up to a minute to load, after `pawl up` or `pawl learn`."
 
 
 def learner_state(config: Config, store: Store, agent: str) -> Json:

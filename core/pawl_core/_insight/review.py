@@ -34,5 +34,5 @@ def _why(reply: Unrated) -> str:
     if reply.faulty:
         return "it was cut off or empty, or a tool call failed"
     if (nats := doubt(reply)) is None:
-        return "the model has not learned it, since it came from a teacher or an import"
+        return "it came from a teacher or an import, so the model's doubt is not known"
     return f"the model's doubt was {nats:.2f} nats a token"

@@ -83,7 +83,9 @@ class Browsing:
                 select * from interactions where agent = ? order by {by_age("id")} desc limit ?
             ) as latest join steps on interaction = id
             where latest.revision = ? and status = 'completed' and not opted_out and not outage and purpose = 'act'
-            and not exists (select 1 from feedback where interaction = id and source in ('user', 'import'))
+            and not exists (
+                select 1 from feedback where interaction = id and (source in ('user', 'import') or signal = 'outcome')
+            )
             order by {by_age("id")} desc
         """
         found: dict[str, Unrated] = {}

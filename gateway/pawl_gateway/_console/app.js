@@ -18,6 +18,7 @@ import { versions } from "./pages/versions.js";
 const PAGES = { overview, conversations, review, versions, playground, tools, environments, lessons, raters, keys };
 const ITEM_PAGES = { conversations: conversation, versions: version };
 const REFRESH_MS = 3000;
+const REFUSALS = { 401: "That key is wrong, revoked or expired.", 403: "That is a client's key, not an admin's." };
 
 const titled = (name) => name[0].toUpperCase() + name.slice(1);
 const brand = () => h("div.brand", h("img", { src: "console/icon.svg", alt: "", width: 24, height: 24 }), "Pawl");
@@ -30,7 +31,8 @@ async function start() {
   try {
     agents = (await list("admin/agents")).map((agent) => agent.name);
   } catch (error) {
-    return signIn(session.key || error.status !== 401 ? error.message : "");
+    if (!session.key) return signIn(error.status === 401 ? "" : error.message);
+    return signIn(REFUSALS[error.status] ?? error.message);
   }
   fill(document.body, h("div.frame", header, main), toasts);
   return route();
@@ -98,6 +100,7 @@ async function route() {
     reload: () => show(page, context),
   };
   document.title = `${titled(name)} · ${agent} · Pawl`;
+  document.querySelector("dialog")?.close();
   drawHeader(agent, name);
   main.ariaBusy = "true";
   await context.reload();

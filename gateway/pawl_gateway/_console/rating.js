@@ -2,7 +2,7 @@
 
 import { post } from "./api.js";
 import { h } from "./dom.js";
-import { ask, button, input, textarea } from "./parts.js";
+import { ask, button, select, textarea } from "./parts.js";
 
 // Without a name of its own, a rating would count as that of the conversation's user.
 export const RATER = "pawl-console";
@@ -13,8 +13,9 @@ export const SHORTCUTS = { Up: "u", Down: "d", Correct: "c" };
 export function ratingButtons(record, done = () => {}, { hints = false } = {}) {
   const own = record.feedback.find((each) => each.user === RATER && each.target === "interaction");
   const rate = async (opinion) => {
-    await post("v1/feedback", { id: record.id, user: RATER, ...opinion });
+    const { note } = await post("v1/feedback", { id: record.id, user: RATER, ...opinion });
     mark(opinion);
+    if (note && opinion.correction) throw new Error(note);
     await done(opinion);
   };
   const actions = {
@@ -36,19 +37,27 @@ export function ratingButtons(record, done = () => {}, { hints = false } = {}) {
 }
 
 function correct(record, rate) {
-  const made = record.steps.flatMap((step) => step.tool_calls)[0]?.function;
+  const made = record.steps.flatMap((step) => step.tool_calls)[0]?.function ?? { name: "", arguments: "{}" };
+  const offered = new Set(record.steps.flatMap((step) => step.tools).map((tool) => tool.function.name));
   const said = record.reply.content ?? "";
+  const callFields = [
+    select("name", "Tool", [["", "None"], ...offered], made.name),
+    textarea("given", "Arguments, as JSON", made.arguments, { class: "code", rows: 3, autofocus: !!made.name }),
+  ];
   const fields = [
-    made && input("name", "Tool", { value: made.name }),
-    made && textarea("given", "Arguments, as JSON", made.arguments, { class: "code", rows: 3, autofocus: true }),
-    textarea("answer", made ? "Or else the answer" : "Answer", said, { rows: made ? 2 : 6 }),
+    ...(offered.size ? callFields : []),
+    textarea("answer", offered.size ? "Or else the answer" : "Answer", said, { rows: offered.size ? 2 : 6 }),
     textarea("comment", "Or say what was wrong"),
   ];
-  ask("Correct this reply", "Change it to what it should have been.", fields.filter(Boolean), "Save", async (typed) => {
-    const isNewCall = made && (typed.name !== made.name || typed.given !== made.arguments);
-    const correction = isNewCall ? asCall(typed) : typed.answer.trim() !== said.trim() ? typed.answer.trim() : null;
-    if (!correction && !typed.comment.trim()) throw new Error("Nothing has been changed.");
-    await rate({ rating: "down", correction: correction || null, comment: typed.comment.trim() || null });
+  ask("Correct this reply", "Change it to what it should have been.", fields, "Save", async (typed) => {
+    const isNewCall = typed.name && (typed.name !== made.name || typed.given !== made.arguments);
+    // With no tool in place of one, the answer should have come at the first step.
+    const dropsCall = made.name && typed.name === "";
+    const answer = dropsCall || typed.answer.trim() !== said.trim() ? typed.answer.trim() : "";
+    const [correction, comment] = [isNewCall ? asCall(typed) : answer || null, typed.comment.trim() || null];
+    if (!correction && !comment) throw new Error("Nothing has been changed.");
+    const step = dropsCall ? record.steps.findIndex((each) => each.tool_calls.length) : null;
+    await rate({ rating: "down", correction, comment, step });
   });
 }
 

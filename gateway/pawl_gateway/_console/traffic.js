@@ -6,8 +6,10 @@ import { count, percent, sentence } from "./format.js";
 import { ask, badge, button, card, link, note, select, table, toast } from "./parts.js";
 
 async function order({ api, agent, reload }, route, fields) {
-  const { live, canary } = await post(`${api}/${route}`, fields);
-  toast(`${agent} serves ${live}${canary ? `, with ${canary.version} as its canary` : ""}.`);
+  const { live, canary, teacher_serves: isTeacher } = await post(`${api}/${route}`, fields);
+  toast(
+    `${agent} serves ${isTeacher ? "its teacher" : live}${canary ? `, with ${canary.version} as its canary` : ""}.`,
+  );
   await reload();
 }
 
@@ -38,11 +40,11 @@ export function rollbackButton(context, text, version) {
   );
 }
 
-export function canaryCard(context, { canary, live }) {
+export function canaryCard(context, { canary, live, teacher_serves: isTeacher }) {
   if (!canary) return null;
   const share = (mean) => (mean == null ? "–" : percent(mean));
   const arms = table(["canary", "live"], {
-    Version: (side) => [side === "live" ? live : canary.version, " ", badge(side)],
+    Version: (side) => [side === "canary" ? canary.version : isTeacher ? "teacher" : live, " ", badge(side)],
     Replies: (side) => count(Math.round(canary.errors[side].count)),
     Errors: (side) => share(canary.errors[side].mean),
     Ratings: (side) => count(Math.round(canary.ratings[side].count)),

@@ -49,7 +49,7 @@ def paired_mean(differences: Sequence[float], weights: Sequence[float] | None = 
 def ratings(gains: Sequence[float], weights: Sequence[float]) -> Check:
     """The latest first. A gain is how much more the candidate sides with a rating than the live version does."""
     if sum(weights) < MIN_PAIRS / 2 or len(gains) < MIN_PAIRS:
-        return Check("ratings", "skipped", f"{len(gains)} ratings are held out, and it takes {MIN_PAIRS}")
+        return Check("ratings", "skipped", f"it takes {MIN_PAIRS} held-out ratings, and has {len(gains)}")
     mean, error = paired_mean(gains, [weight * 0.5 ** (age / _HALF_LIFE) for age, weight in enumerate(weights)])
     text = f"it agrees with {len(gains)} held-out ratings by {100 * mean:+.1f} ± {100 * error:.1f} points"
     return Check("ratings", _result(mean, error), text)

@@ -49,7 +49,10 @@ async def judge_new(config: Config, store: Store, line: Line, panel: Panel) -> l
         problems += await _until_one_fails(ask([judge], each, as_feedback=False) for each in rated)
     trusted, unrated = _to_score(config, store, line)
     problems += await _until_one_fails(ask(trusted, each, as_feedback=True) for each in unrated)
-    return [*dict.fromkeys(problems), *(f"{count} times, {problem}" for problem, count in unusable.items())]
+    return [
+        *dict.fromkeys(problems),
+        *(f"{f'{count} times' if count > 1 else 'once'}, {problem}" for problem, count in unusable.items()),
+    ]
 
 
 def _to_measure(config: Config, store: Store, line: Line) -> list[tuple[JudgeStanding, list[str]]]:

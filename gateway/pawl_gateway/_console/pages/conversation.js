@@ -53,39 +53,32 @@ function interaction(record, reload) {
   );
 }
 
-function opinion({
-  rating,
-  score,
-  comment,
-  correction,
-  user,
-  key,
-  source,
-  signal,
-  target,
-  part,
-  model_labelled: byModel,
-}) {
-  const who = source === "judge" ? "a judge" : (user ?? `the key ${key}`);
+/** A correction or a retry: text, or a message with calls. */
+function asText(reply) {
+  const written = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+  const calls = reply.tool_calls?.map(({ function: { name, arguments: given } }) =>
+    callText({ name, arguments: written(given) }),
+  );
+  return calls?.join("\n") || written(reply.content ?? reply);
+}
+
+function opinion({ rating, score, comment, correction, tone, retry, source, signal, target, ...feedback }) {
   const about = [
+    `From ${source === "judge" ? "a judge" : (feedback.user ?? `the key ${feedback.key}`)}`,
     signal && source !== "judge" && words(signal),
-    target !== "interaction" && `${target} ${part}`,
-    byModel && "model-labelled",
+    target !== "interaction" && `${target} ${feedback.part}`,
+    tone != null && `read as ${tone > 0.5 ? "praise" : "criticism"}`,
+    feedback.model_labelled && "model-labelled",
   ];
-  const asText = ({ name, arguments: given }) =>
-    callText({ name, arguments: typeof given === "string" ? given : JSON.stringify(given) });
-  const better =
-    typeof correction === "string"
-      ? correction
-      : correction?.tool_calls?.map((call) => asText(call.function)).join("\n");
   return h(
     "div.stack.tight",
     note(
       rating && [badge(rating), " "],
       score != null && [badge("", `score ${score}`), " "],
-      [`From ${who}`, ...about].filter(Boolean).join(" · "),
+      about.filter(Boolean).join(" · "),
     ),
     comment && bubble("user", comment, "comment"),
-    correction && bubble("user", better || JSON.stringify(correction.content), "correction"),
+    retry && bubble("assistant", asText(retry), "what the model made of the comment"),
+    correction && bubble("user", asText(correction), "correction"),
   );
 }

@@ -9,10 +9,12 @@ import { answer, bubble } from "../transcript.js";
 import { isServable } from "./version.js";
 
 export async function playground({ agent, api, signal }) {
-  const made = (await list(`${api}/versions`)).filter(isServable).reverse();
+  const [all, { has_teacher: hasTeacher }] = await Promise.all([list(`${api}/versions`), get(api)]);
+  const made = all.filter(isServable).reverse();
   const named = [
     ...made.map(({ name, state }) => [`${agent}@${name}`, `${name} (${state.replace("_", " ")})`]),
     [`${agent}@base`, "base"],
+    ...(hasTeacher ? [[`${agent}@teacher`, "teacher"]] : []),
   ];
   const board = h("div.columns");
   let chats = [];

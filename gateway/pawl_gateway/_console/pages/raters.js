@@ -39,7 +39,10 @@ export async function raters({ api, reload }) {
     Judge: (row) => [
       row.name,
       " ",
-      badge(row.trusted ? "trusted" : "blocked", row.trusted ? "trusted" : "not trusted"),
+      badge(
+        row.trusted ? (row.agreement == null ? "" : "trusted") : "blocked",
+        row.trusted ? "its scores count" : "not trusted",
+      ),
     ],
     Agreement: (row) => (row.agreement == null ? "Not yet known" : figure(row.agreement)),
     Compared: (row) => count(row.compared),
