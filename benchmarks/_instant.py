@@ -13,7 +13,7 @@ import httptools
 import orjson
 import uvloop
 
-from pawl_core._http import SSE_DONE, sse
+from pawl_core._http.streams import SSE_DONE, sse
 from pawl_core._records import Json
 
 MODEL = "instant"

@@ -14,11 +14,12 @@ from unittest.mock import patch
 from pydantic.json_schema import models_json_schema
 
 from pawl_core._gate import orders
-from pawl_core._http import new_app
+from pawl_core._http.apps import new_app
 from pawl_core._key_orders import Issuing
 from pawl_core._lessons import Writing
 from pawl_gateway import _app, _feedback
 from pawl_gateway._chat_request import ClientRequest
+from pawl_gateway._comparing import Comparison
 from pawl_gateway._responses.request import ResponseRequest
 from tests.support.gateway import gateway
 from tests.support.scripted import MODEL, ScriptedEngine
@@ -40,6 +41,7 @@ BODIES = {
     "/lessons": Writing,
     "/{lesson_id}": Writing,
     "/keys": Issuing,
+    "/compare": Comparison,
 }
 
 

@@ -145,7 +145,7 @@ def engine(config_file: Path | None, port: int | None, supervised: bool) -> None
     """Run the model server alone: the embedded one, or vLLM if engine.vllm_command is set."""
     from pawl_core import _server as server
     from pawl_core._config.secrets import ENGINE_KEY, engine_key
-    from pawl_core._http import is_loopback
+    from pawl_core._http.access import is_loopback
     from pawl_engine._vllm import run_vllm
 
     config = _start("engine", config_file, supervised)

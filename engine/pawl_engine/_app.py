@@ -10,7 +10,10 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from pawl_core._errors import ApiError
-from pawl_core._http import EventStream, bears, json_response, new_app, read_body, refuse_foreign, while_connected
+from pawl_core._http.access import bears, refuse_foreign
+from pawl_core._http.apps import json_response, new_app
+from pawl_core._http.bodies import read_body
+from pawl_core._http.streams import EventStream, while_connected
 from pawl_engine._engine import Engine
 from pawl_engine._lora import Adapter
 from pawl_engine._protocol import EngineRequest, LoadAdapter, UnloadAdapter

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from pawl_core._errors import ApiError
-from pawl_core._http import SSE_DONE, sse
+from pawl_core._http.streams import SSE_DONE, sse
 from pawl_core._records import Json
 from pawl_engine._engine import Engine, Generation
 from pawl_engine._text import CallParser

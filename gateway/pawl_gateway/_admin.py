@@ -12,7 +12,7 @@ from pawl_agent._replica import Replica
 from pawl_core._config import Config
 from pawl_core._errors import ApiError
 from pawl_core._gate.overview import overview, without_probe
-from pawl_core._http import json_response
+from pawl_core._http.apps import json_response
 from pawl_core._records import Feedback, Json
 from pawl_core._store.browsing import Search
 from pawl_gateway._guard import key_of, require_agent

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 from pawl_agent._runtime import Runtime
 from pawl_core._config import Config
 from pawl_core._errors import ApiError
-from pawl_core._http import json_response, new_app, with_shortcut
+from pawl_core._http.apps import json_response, new_app, with_shortcut
 from pawl_core._mcp_file import McpServer
 from pawl_core._store import Store
 from pawl_gateway._admin import admin_routes

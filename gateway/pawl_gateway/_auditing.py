@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from fastapi import Request
 
 from pawl_core._errors import ApiError
-from pawl_core._http import read_object
+from pawl_core._http.bodies import read_object
 from pawl_core._store.audit import AuditLog
 from pawl_gateway._guard import key_of
 

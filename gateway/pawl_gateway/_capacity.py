@@ -3,7 +3,8 @@
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pawl_core._errors import ApiError
-from pawl_core._http import MAX_BODY_BYTES, error_response, too_large
+from pawl_core._http.apps import error_response
+from pawl_core._http.bodies import MAX_BODY_BYTES, too_large
 from pawl_gateway._guard import is_for_clients
 
 # Of the bodies of all requests under way.

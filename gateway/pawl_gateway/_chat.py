@@ -8,7 +8,9 @@ from fastapi import APIRouter, Request, Response
 
 from pawl_agent._assembly import Delta
 from pawl_core._errors import ApiError
-from pawl_core._http import SSE_DONE, EventStream, json_response, read_body, sse, while_connected
+from pawl_core._http.apps import json_response
+from pawl_core._http.bodies import read_body
+from pawl_core._http.streams import SSE_DONE, EventStream, sse, while_connected
 from pawl_core._records import Interaction, Json
 from pawl_gateway._chat_request import ClientRequest
 from pawl_gateway._fields import ignored_header

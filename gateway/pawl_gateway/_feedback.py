@@ -10,7 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pawl_core._amendments import fault_in_correction
 from pawl_core._chat import as_reply
 from pawl_core._errors import ApiError, describe_invalid
-from pawl_core._http import json_response, read_body
+from pawl_core._http.apps import json_response
+from pawl_core._http.bodies import read_body
 from pawl_core._key_orders import at_most_days
 from pawl_core._lessons import note_feedback
 from pawl_core._records import Feedback, Json

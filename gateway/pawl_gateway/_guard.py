@@ -7,7 +7,8 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pawl_core._errors import ApiError
-from pawl_core._http import error_response, refuse_foreign
+from pawl_core._http.access import refuse_foreign
+from pawl_core._http.apps import error_response
 from pawl_core._store.keys import Key
 from pawl_gateway._console_routes import is_console
 from pawl_gateway._keyring import ANONYMOUS, Keyring

@@ -7,7 +7,9 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from pawl_agent._agents import Agent
 from pawl_core._config import Config
 from pawl_core._config.learning import BUNDLED_ENVIRONMENTS
-from pawl_core._http import json_response, read_body, while_connected
+from pawl_core._http.apps import json_response
+from pawl_core._http.bodies import read_body
+from pawl_core._http.streams import while_connected
 from pawl_core._insight.review import review_queue
 from pawl_core._insight.status import status
 from pawl_core._records import Json, Run

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 from pawl_core._errors import ApiError, PawlError
-from pawl_core._http import bearer, bears, is_loopback
+from pawl_core._http.access import bearer, bears, is_loopback
 from pawl_core._store.keys import CACHE_SECONDS, SECRET, Key, Keys
 from pawl_gateway._ids import Ids
 from pawl_gateway._tokens import FeedbackToken

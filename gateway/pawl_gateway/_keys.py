@@ -5,7 +5,8 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 
 from pawl_core._config import Config
-from pawl_core._http import json_response, read_body
+from pawl_core._http.apps import json_response
+from pawl_core._http.bodies import read_body
 from pawl_core._key_orders import Issuing, listed, revoke, rotate
 from pawl_core._store import Store
 from pawl_gateway._admin import Limit, listing

@@ -5,7 +5,8 @@ import asyncio
 from fastapi import APIRouter, Depends, Request, Response
 
 from pawl_agent._agents import Agent
-from pawl_core._http import json_response, read_body
+from pawl_core._http.apps import json_response
+from pawl_core._http.bodies import read_body
 from pawl_core._lessons import Writing, find, listed
 from pawl_gateway._admin import listing
 from pawl_gateway._service import Service

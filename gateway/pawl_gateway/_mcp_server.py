@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.routing import BaseRoute
 
 from pawl_core._errors import PawlError, describe_invalid
-from pawl_core._http import MAX_BODY_BYTES
+from pawl_core._http.bodies import MAX_BODY_BYTES
 from pawl_core._records import Json
 from pawl_gateway._feedback import FeedbackRequest, record_feedback
 from pawl_gateway._responses.reply import Reply

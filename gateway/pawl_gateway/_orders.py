@@ -9,7 +9,8 @@ from pawl_core._config import Config
 from pawl_core._gate import control
 from pawl_core._gate.orders import Forgetting, Marking, Pinning, Promotion, Quarantining, Rollback
 from pawl_core._gate.overview import raters
-from pawl_core._http import json_response, read_body
+from pawl_core._http.apps import json_response
+from pawl_core._http.bodies import read_body
 from pawl_core._records import VersionState
 from pawl_gateway._admin import describe_agent, listing
 from pawl_gateway._service import Service

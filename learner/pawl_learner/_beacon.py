@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -9,7 +10,7 @@ from dataclasses import replace
 from pawl_core._errors import PawlError
 from pawl_core._store.learners import Learners, Occupation
 
-_SECONDS = 1
+_SECONDS = 0.5
 # Without a sign of life for this long, it counts as gone.
 _PRESENCE_SECONDS = 15
 
@@ -34,9 +35,12 @@ class Beacon:
         done = threading.Event()
 
         def announce() -> None:
+            said, repeat_at = None, 0.0
             while not done.is_set():
-                with suppress(PawlError):  # The daemon reports an outage.
-                    self._learners.announce(self._occupation, _PRESENCE_SECONDS)
+                if (occupation := self._occupation) != said or time.monotonic() > repeat_at:
+                    with suppress(PawlError):  # The daemon reports an outage.
+                        self._learners.announce(occupation, _PRESENCE_SECONDS)
+                        said, repeat_at = occupation, time.monotonic() + _PRESENCE_SECONDS / 3
                 done.wait(_SECONDS)
 
         announcing = threading.Thread(target=announce, daemon=True)

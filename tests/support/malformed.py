@@ -66,6 +66,7 @@ def _bodies(reply):
         (f"{_AGENT}/rollback", {"version": "v0", "keep_ratings": True}),
         (f"{_AGENT}/quarantines", {"since": "2h", "until": 2e9, "tool": "t", "key": "client", "reason": "r"}),
         (f"{_AGENT}/lessons", {"text": "t", "request": "r"}),
+        (f"{_AGENT}/compare", {"versions": ["base", "base"], "limit": 1, "max_tokens": 1}),
         ("/admin/raters", {"user": "u", "standing": "blocked"}),
         ("/admin/forget", {"interaction": "absent", "now": False}),
         # Its agent does not exist and its name is reserved, since a key that was made would lock the rest out.
@@ -76,6 +77,12 @@ def _bodies(reply):
 _PATHS = [
     *("/v1/models/{}", "/v1/models/support@{}", "/v1/responses/{}", "/v1/responses/{}/input_items?limit={}&after={}"),
     *("/admin/interactions?agent={}&before={}", "/admin/interactions?limit={}", "/admin/interactions/{}"),
+    *("/admin/interactions?q={}&user={}", "/admin/interactions?conversation={}&version={}", "/console/{}"),
+    *(
+        "/admin/interactions?rating={}",
+        "/admin/agents/support/status?hours={}",
+        "/admin/agents/support/review?limit={}",
+    ),
     *("/admin/runs/{}", "/admin/images/{}", "/admin/agents/{}", "/admin/audit?before={}", "/admin/keys/{}", "/{}"),
     *(f"{_AGENT}/{kind}/{{}}" for kind in ("versions", "lessons", "quarantines")),
 ]

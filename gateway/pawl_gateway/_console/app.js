@@ -114,7 +114,7 @@ async function route() {
   }
 }
 
-const isInUse = () => document.hidden || document.querySelector("dialog, select:focus") || !getSelection().isCollapsed;
+const isInUse = () => document.hidden || document.querySelector("dialog, select:focus, main:active") || !getSelection().isCollapsed;
 
 async function show(page, context) {
   const content = await page(context).catch((error) => {

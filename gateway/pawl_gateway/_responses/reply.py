@@ -9,7 +9,7 @@ from itertools import count
 from fastapi import Request
 
 from pawl_core._errors import ApiError
-from pawl_core._http import sse
+from pawl_core._http.streams import sse
 from pawl_core._records import Interaction, Items, Json
 from pawl_gateway._asking import Ask, Origin
 from pawl_gateway._fields import ignored_header

@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 
 from pawl_core._errors import ApiError
-from pawl_core._http import EventStream, json_response, read_body, while_connected
+from pawl_core._http.apps import json_response
+from pawl_core._http.bodies import read_body
+from pawl_core._http.streams import EventStream, while_connected
 from pawl_core._records import Items
 from pawl_gateway._guard import key_of
 from pawl_gateway._responses.envelope import as_response, with_tools

@@ -113,6 +113,6 @@ class Verdicts:
         ]
         if amending:
             best = feedback[max(amending)[-1]]
-            with suppress(PawlError):  # A correction that is not text leaves its thumb.
+            with suppress(PawlError):  # A correction that cannot be used leaves its thumb.
                 return Verdict(approval, best.is_model_labelled or not best.correction, amendment_of(interaction, best))
         return Verdict(approval, all(feedback[each.serial].is_model_labelled for each in opinions))
