@@ -46,6 +46,19 @@ class Index:
         return {fragment: weight / length for fragment, weight in weights.items()}
 
 
+def _still_needed(nearest: list[Lesson], inherited: set[str], trained_at: float) -> list[Lesson]:
+    """What training left unlearned is rich in mistakes, so it must not move up into the places of what has retired.
+
+    Behind a nearer lesson that the weights have, only one that is newer than they are, or the operator's, is shown.
+    """
+    first_learned = next((at for at, each in enumerate(nearest) if each.learned_by in inherited), len(nearest))
+    return [
+        each
+        for at, each in enumerate(nearest)
+        if each.learned_by not in inherited and (at < first_learned or each.edited or each.changed > trained_at)
+    ]
+
+
 class LessonBook:
     def __init__(self, config: Config, store: Store) -> None:
         self._config = config
@@ -63,9 +76,9 @@ class LessonBook:
         index = self._indexes.get(agent)
         if not (index and index.lessons and (request := last_request(messages))):
             return []
-        inherited = await self._inherited(version) if version else set()
-        needed = [each for each in index.like(request) if each.learned_by not in inherited]
-        return index.general + needed[: self._config.agents[agent].lessons.per_request][::-1]
+        nearest = index.like(request)[: self._config.agents[agent].lessons.per_request]
+        needed = _still_needed(nearest, await self._inherited(version), version.created) if version else nearest
+        return index.general + needed[::-1]
 
     async def _inherited(self, version: Version) -> set[str]:
         if (names := self._ancestors.get(version.adapter)) is None:
