@@ -1,6 +1,7 @@
 """A real gateway in a thread, with the OpenAI SDK pointed at it."""
 
 import json
+import ssl
 import time
 from contextlib import closing, contextmanager
 
@@ -19,12 +20,16 @@ from tests.support import scripted
 from tests.support.serving import eventually, running
 from tests.support.wire import user
 
+# Loading the system's would be a third of the work of most tests, which speak plain HTTP.
+_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
 
 class Client:
     def __init__(self, url):
         self.url = url
-        self.http = httpx2.Client(base_url=url, timeout=200)
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        self.http = httpx2.Client(base_url=url, timeout=200, verify=_NO_CERTIFICATES)
+        transport = openai.DefaultHttpxClient(verify=_NO_CERTIFICATES)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=transport)
 
     def close(self):
         self.http.close()
