@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
 
-from pawl_core._records import Json
+from pawl_core._records import TEACHER, Json
 from pawl_core._store import Store
 
 _Z = 1.96
@@ -47,7 +47,7 @@ def approval_by_version(store: Store, agent: str, live: str) -> Json:
         if each.source == "user":
             by_version[each.version].append(each.approval)
     served = [live, *store.registry.predecessors(agent)]
-    served = [name for name in dict.fromkeys([*served, "teacher"]) if name in by_version]
+    served = [name for name in dict.fromkeys([*served, TEACHER]) if name in by_version]
     versions = {name: vars(Approval.of(approvals)) for name, approvals in by_version.items()}
     return {"versions": versions, **_summed_up(served, by_version)}
 

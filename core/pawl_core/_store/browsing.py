@@ -50,7 +50,6 @@ class Unrated:
     # The same for the same request.
     request: bytes | None
     faulty: bool
-    canary: str | None
     logprobs: list[float]
 
 
@@ -65,7 +64,9 @@ class Browsing:
         for searched, (each, matches) in enumerate(self._scan(search, before, limit + 1)):
             if len(found) == limit or searched == MAX_SEARCHED:
                 return self.summaries(found), before
-            found, before = found + [each] * matches, each
+            if matches:
+                found.append(each)
+            before = each
         return self.summaries(found), None
 
     def summaries(self, ids: list[str]) -> list[Json]:
@@ -79,7 +80,7 @@ class Browsing:
     def unrated(self, agent: str, revision: str, among: int) -> list[Unrated]:
         """Those of the agent's latest interactions that a rating would teach something."""
         sql = f"""
-            select id, latest.messages as request, faulty, canary, logprobs from (
+            select id, latest.messages as request, faulty, logprobs from (
                 select * from interactions where agent = ? order by {by_age("id")} desc limit ?
             ) as latest join steps on interaction = id
             where latest.revision = ? and status = 'completed' and not opted_out and not outage and purpose = 'act'
@@ -90,7 +91,7 @@ class Browsing:
         """
         found: dict[str, Unrated] = {}
         for row in self._db.rows(sql, [agent, among, revision]):
-            first = Unrated(row["id"], row["request"], bool(row["faulty"]), row["canary"], [])
+            first = Unrated(row["id"], row["request"], bool(row["faulty"]), [])
             found.setdefault(row["id"], first).logprobs.extend(unpack("f", row["logprobs"]))
         return list(found.values())
 
