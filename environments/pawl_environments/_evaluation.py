@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import as_completed
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from statistics import NormalDist, fmean, stdev
+from statistics import fmean, stdev
 
+from pawl_core._intervals import Z, wilson_interval
 from pawl_core._records import Json
 from pawl_environments._arena import Arena
 from pawl_environments._episodes import Assignment, Rollout
-
-_Z = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,7 @@ def pass_at(k: int, attempts: int, passes: int) -> float:
 
 def wilson(rates: Sequence[float]) -> Estimate:
     """Over tasks, since attempts at one task are not independent. No rate varies more than a pass or fail does."""
-    mean, spread = fmean(rates), _Z**2 / len(rates)
-    centre = (mean + spread / 2) / (1 + spread)
-    margin = math.sqrt(spread * mean * (1 - mean) + spread**2 / 4) / (1 + spread)
-    return Estimate(mean, max(centre - margin, 0), min(centre + margin, 1))
+    return Estimate(*wilson_interval(rates))
 
 
 def paired_difference(rates: dict[int, float], baseline: dict[int, float]) -> Estimate | None:
@@ -43,7 +39,7 @@ def paired_difference(rates: dict[int, float], baseline: dict[int, float]) -> Es
         return None
     # One imagined win and one loss, so that a few tasks that all agree do not give an interval of no width.
     padded = [*differences, -1, 1]
-    margin = _Z * stdev(padded) / math.sqrt(len(padded))
+    margin = Z * stdev(padded) / math.sqrt(len(padded))
     return Estimate(fmean(differences), max(fmean(padded) - margin, -1), min(fmean(padded) + margin, 1))
 
 

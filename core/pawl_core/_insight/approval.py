@@ -4,13 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Self
 
+from pawl_core._intervals import wilson_interval
 from pawl_core._records import TEACHER, Json
 from pawl_core._store import Store
 
-_Z = 1.96
 _LATEST_RATINGS = 5000
 # Versions that served in a row are pooled until they have this many.
 _ENOUGH = 20
@@ -26,10 +25,7 @@ class Approval:
     @classmethod
     def of(cls, approvals: Sequence[float]) -> Self:
         """With Wilson's 95% interval, which takes the ratings to be independent."""
-        count, mean = len(approvals), fmean(approvals)
-        centre = (mean + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
-        radius = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
-        return cls(count, mean, max(centre - radius, 0), min(centre + radius, 1))
+        return cls(len(approvals), *wilson_interval(approvals))
 
 
 def trend(earlier: Approval, later: Approval) -> str:
