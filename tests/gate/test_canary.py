@@ -19,6 +19,8 @@ _numbers = count()
 
 
 def offer(pawl, **options):
+    # A gateway records it in the background, and evidence from before then counts for nothing.
+    eventually(lambda: pawl.store.registry.line("support").revision)
     return pawl.ended(publish(pawl.store, state=VersionState.PASSED, **options))
 
 
