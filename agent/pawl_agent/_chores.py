@@ -1,13 +1,26 @@
-"""Work that goes on in the background for as long as a process serves."""
+"""Work that goes on side by side, and ends with whatever started it."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 from pawl_core._errors import first_line
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+async def together(work: Iterable[Coroutine[None, None, T]]) -> list[T]:
+    """The first failure cancels the rest. A task group would do that too, but wrap the error in a group."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 @asynccontextmanager

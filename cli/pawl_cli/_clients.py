@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
+from pawl_cli._client_errors import one_line_errors
 from pawl_cli._options import config_option, examples
-from pawl_cli._traffic import _one_line_errors
 
 _url_option = click.option("--url", "gateway", metavar="URL", help="The gateway. [default: the one in the config]")
 
@@ -24,7 +24,7 @@ def chat(agent: str | None, config_file: Path | None, gateway: str | None, user:
     from pawl_clients._api import connected
     from pawl_clients._chat import Chat
 
-    with _one_line_errors(), connected(gateway or _configured_url(config_file)) as pawl:
+    with one_line_errors(), connected(gateway or _configured_url(config_file)) as pawl:
         Chat(pawl, agent, user).run()
 
 
@@ -41,7 +41,7 @@ def sync_open_webui(url: str, config_file: Path | None, gateway: str | None) -> 
     from pawl_clients._api import connected
     from pawl_clients._sync import sync
 
-    with _one_line_errors(), connected(gateway or _configured_url(config_file)) as pawl:
+    with one_line_errors(), connected(gateway or _configured_url(config_file)) as pawl:
         click.echo("\n".join(sync(url, pawl).lines()))
 
 

@@ -1,15 +1,13 @@
 """The commands that play users."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 
 import click
 
+from pawl_cli._client_errors import one_line_errors
 from pawl_cli._options import config_option, examples
-from pawl_core._errors import PawlError
 
 _noise_option = click.option(
     "--noise", type=click.FloatRange(0, 1), default=0.0, show_default=True, help="The share of thumbs to flip."
@@ -58,7 +56,7 @@ def simulate(
     from pawl_core._config import load_config
 
     config, rng = load_config(config_file), Random(seed)
-    with _one_line_errors():
+    with one_line_errors():
         tickets = read_tickets(file, text_column, label_column)
         rng.shuffle(tickets)
         simulator = Simulator(Gateway(url or config.url), agent or next(iter(config.agents)), rng, concurrency)
@@ -90,19 +88,9 @@ def demo(config_file: Path | None, rounds: int, noise: float, seed: int) -> None
     settings["engine"]["model"] = config.engine.source
     click.echo(starting(config))
     with (
-        _one_line_errors(),
+        one_line_errors(),
         TemporaryDirectory(prefix="pawl-demo-") as folder,
         scratch_pawl(Path(folder), settings) as pawl,
     ):
         simulator = Simulator(Gateway(pawl.config.url), next(iter(pawl.config.agents)), Random(seed), max_tokens=32)
         run_watched(pawl, demonstration(simulator, rounds, noise))
-
-
-@contextmanager
-def _one_line_errors() -> Iterator[None]:
-    from pawl_clients._errors import ClientError
-
-    try:
-        yield
-    except ClientError as error:
-        raise PawlError(str(error)) from error

@@ -78,10 +78,9 @@ def _check_call(function: Json, step: Step) -> None:
     """The causes quote nothing, since a run's record of them outlives an erasure."""
     if step.origin == "imported" and not step.tools:
         return
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in step.tools}
-    if function["name"] not in schemas:
+    if (schema := step.schemas.get(function["name"])) is None:
         raise _unusable("it calls a tool that the model was not offered")
-    if not ArgumentSchema(schemas[function["name"]]).accepts(_parsed({"function": function})[1]):
+    if not ArgumentSchema(schema).accepts(_parsed({"function": function})[1]):
         raise _unusable("a tool call's arguments broke its schema")
 
 
@@ -92,9 +91,9 @@ def _unusable(cause: str) -> PawlError:
 def variations(step: Step) -> Iterator[Variation]:
     if len(step.tool_calls) != 1:
         return
-    call, schemas = step.tool_calls[0], {each["function"]["name"]: each["function"] for each in step.tools}
+    (call,) = step.tool_calls
     name = call["function"]["name"]
-    schema = ArgumentSchema(schemas.get(name, {}).get("parameters") or {})
+    schema = ArgumentSchema(step.schemas.get(name, {}))
     try:
         arguments = orjson.loads(call["function"]["arguments"])
     except orjson.JSONDecodeError:

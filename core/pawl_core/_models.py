@@ -32,6 +32,10 @@ def load_model(name: str, device: str, dtype: str = "float32", memory_share: flo
     return model.to(target).eval().requires_grad_(False), tokenizer
 
 
+def suits_onednn(weight: torch.Tensor) -> bool:
+    return weight.is_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
 def load_tokenizer(name: str) -> Any:
     with _loading(name):
         tokenizer = AutoTokenizer.from_pretrained(name)

@@ -12,6 +12,8 @@ Json: TypeAlias = dict[str, Any]
 BASE = "base"
 # In place of a version's name, for replies that no weights of Pawl's gave.
 TEACHER, IMPORTED = "teacher", "imported"
+# How an interaction's id begins, in each dialect.
+COMPLETION, RESPONSE = "chatcmpl-", "resp_"
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,11 @@ class Step:
     def own_messages(self) -> list[Json]:
         """Without the lessons, which are other users' words."""
         return without_lessons(self.messages) if self.lessons else self.messages
+
+    @property
+    def schemas(self) -> dict[str, Json]:
+        """Of the arguments of each tool that was offered, by its name."""
+        return {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in self.tools}
 
     def tokens_are_complete(self) -> bool:
         return 0 < len(self.prompt_token_ids) == self.usage.get("prompt_tokens") and len(self.token_ids) == len(

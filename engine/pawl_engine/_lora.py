@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from pawl_core._errors import ApiError, first_line
-from pawl_core._models import adaptable_layers
+from pawl_core._models import adaptable_layers, suits_onednn
 
 _UNSUPPORTED = ("use_dora", "lora_bias", "modules_to_save", "rank_pattern", "alpha_pattern")
 
@@ -79,7 +79,7 @@ class _Linear(nn.Module):
         self.bias = linear.bias
         self.weight = linear.weight.data
         # oneDNN's blocked layout doubles a CPU's speed at the batch sizes of decoding.
-        if self.weight.is_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        if suits_onednn(self.weight):
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 16)
             del linear.weight
 

@@ -18,10 +18,10 @@ from pawl_agent._hub import failure
 from pawl_agent._tools import ServerTool
 from pawl_core._chat import tool_call
 from pawl_core._errors import ApiError
-from pawl_core._records import Feedback, Interaction, Json, ToolResult, tool_message
+from pawl_core._records import COMPLETION, RESPONSE, Feedback, Interaction, Json, ToolResult, tool_message
 from pawl_core._store import Store
 from pawl_gateway._history import canonical
-from pawl_gateway._ids import COMPLETION, DIGITS, RESPONSE, SIGNATURE_DIGITS, Ids
+from pawl_gateway._ids import DIGITS, SIGNATURE_DIGITS, Ids
 
 FUNCTION = "mcp_approval_request"
 

@@ -10,10 +10,9 @@ from starlette.requests import Request
 from pawl_agent._tools import Caller
 from pawl_core._config import Config
 from pawl_core._errors import ApiError
-from pawl_core._records import Interaction, Items, Json
+from pawl_core._records import COMPLETION, Interaction, Items, Json
 from pawl_core._store.keys import Key
 from pawl_gateway._guard import headers_of, key_of
-from pawl_gateway._ids import COMPLETION
 from pawl_gateway._retries import Attempt
 from pawl_gateway._toolset import Pick, RequestedServer
 

@@ -27,6 +27,7 @@ def another_choice(turn: Turn, first: Interaction, number: int, choice_id: str) 
         client_calls=[],
         awaiting_approval=[],
         finish_reason=None,
+        timings={},
     )
     # Outside any canary, which has counted the request once already.
     unanswered = replace(first, status="aborted", fingerprint=None, idempotency_key=None, canary=None)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from pawl_agent._agents import Agent
 from pawl_agent._assembly import StepAssembler
+from pawl_agent._chores import together
 from pawl_agent._engine import NEUTRAL_SAMPLING
 from pawl_core._records import Json, Step, Version, acts
 from pawl_core._store import Store
@@ -30,13 +31,9 @@ class Comparison(BaseModel):
         first, second = [await router.find(agent.name, name) for name in self.versions]
         prompts = await asyncio.to_thread(_latest_prompts, service.store, agent, self.limit)
         with router.lease(first), router.lease(second):
-            asked = [(version, step) for _, step in prompts for version in (first, second)]
-            tasks = [asyncio.create_task(self._reply(service, *each)) for each in asked]
-            try:
-                replies = await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
+            replies = await together(
+                self._reply(service, version, step) for _, step in prompts for version in (first, second)
+            )
         return [
             {"id": row["id"], "request": row["request"], "changed": before != after, "replies": [before, after]}
             for (row, _), before, after in zip(prompts, replies[::2], replies[1::2], strict=True)

@@ -7,7 +7,8 @@ from hashlib import blake2b
 
 import orjson
 
-COMPLETION, RESPONSE = "chatcmpl-", "resp_"
+from pawl_core._records import COMPLETION
+
 # What follows the prefix.
 DIGITS = "[0-9a-f]{40}"
 SIGNATURE_DIGITS = 16

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from pawl_agent._agents import Agent
 from pawl_agent._assembly import Delta
+from pawl_agent._chores import together
 from pawl_agent._runtime import Runtime
 from pawl_agent._turn import Event, Turn
 from pawl_agent._window import Memory
@@ -158,7 +159,7 @@ class Service:
 
     async def _run(self, ask: Ask, turn: Turn, interaction: Interaction, history: History) -> AsyncGenerator[Event]:
         interaction.steps, interaction.approved = turn.steps, turn.approved_results
-        shared_steps, turn.timings = len(turn.steps), {}
+        shared_steps = len(turn.steps)
         logs.interaction_id.set(interaction.id)
         with self.scribe.expecting():
             try:
@@ -188,12 +189,7 @@ class Service:
             async with aclosing(self._run(ask, other, choice, history)) as events:
                 return choice, [shared, *[event async for event in events]]
 
-        tasks = [asyncio.create_task(choose(number)) for number in range(1, ask.choices)]
-        try:
-            return sorted(await asyncio.gather(*tasks), key=lambda pair: pair[0].id)
-        finally:
-            for task in tasks:
-                task.cancel()
+        return sorted(await together(map(choose, range(1, ask.choices))), key=lambda pair: pair[0].id)
 
     def _conclude(self, interaction: Interaction, turn: Turn, history: History) -> None:
         interaction.seconds = time.time() - interaction.created

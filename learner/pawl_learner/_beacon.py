@@ -1,7 +1,6 @@
 """Tells the store that this learner is running, and what it is doing."""
 
 import secrets
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +8,7 @@ from dataclasses import replace
 
 from pawl_core._errors import PawlError
 from pawl_core._store.learners import Learners, Occupation
+from pawl_learner._heartbeat import heartbeat
 
 _SECONDS = 0.5
 # Without a sign of life for this long, it counts as gone.
@@ -19,6 +19,8 @@ class Beacon:
     def __init__(self, learners: Learners, agents: list[str]) -> None:
         self._learners = learners
         self._occupation = Occupation(secrets.token_hex(8), agents)
+        self._said: Occupation | None = None
+        self._repeat_at = 0.0
 
     def expect(self, due: float) -> None:
         self._occupation = replace(self._occupation, due=due if due < float("inf") else None)
@@ -32,23 +34,14 @@ class Beacon:
 
     @contextmanager
     def shining(self) -> Iterator[None]:
-        done = threading.Event()
-
-        def announce() -> None:
-            said, repeat_at = None, 0.0
-            while not done.is_set():
-                if (occupation := self._occupation) != said or time.monotonic() > repeat_at:
-                    with suppress(PawlError):  # The daemon reports an outage.
-                        self._learners.announce(occupation, _PRESENCE_SECONDS)
-                        said, repeat_at = occupation, time.monotonic() + _PRESENCE_SECONDS / 3
-                done.wait(_SECONDS)
-
-        announcing = threading.Thread(target=announce, daemon=True)
-        announcing.start()
         try:
-            yield
+            with heartbeat(self._announce, _SECONDS):
+                yield
         finally:
-            done.set()
-            announcing.join()
             with suppress(PawlError):
                 self._learners.leave(self._occupation.id)
+
+    def _announce(self) -> None:
+        if (occupation := self._occupation) != self._said or time.monotonic() > self._repeat_at:
+            self._learners.announce(occupation, _PRESENCE_SECONDS)
+            self._said, self._repeat_at = occupation, time.monotonic() + _PRESENCE_SECONDS / 3

@@ -1,10 +1,10 @@
 """Takes runs from the job table, and adds its own on the schedule."""
 
 import logging
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from typing import Literal
 
 from pawl_core._config import Config
@@ -19,6 +19,7 @@ from pawl_core._store.runs import Lease, LeaseLostError
 from pawl_environments._catalogue import named_courses, practice_copies
 from pawl_learner._beacon import Beacon
 from pawl_learner._crew import Crew
+from pawl_learner._heartbeat import heartbeat
 from pawl_learner._publishing import unexamined
 from pawl_learner._round import Learner
 from pawl_learner._signals.gathering import may_find_signals
@@ -129,21 +130,12 @@ class Daemon:
 
     @contextmanager
     def _holding(self, lease: Lease) -> Iterator[None]:
-        done = threading.Event()
-
-        def renew() -> None:
-            while not done.wait(lease.seconds / 5):
-                with suppress(PawlError):  # Whether the lease has held is settled when the run ends.
-                    self._store.runs.renew(lease)
-
-        renewing = threading.Thread(target=renew, daemon=True)
-        renewing.start()
         self._beacon.take(lease.run.id)
         try:
-            yield
+            # Whether the lease has held is settled when the run ends.
+            with heartbeat(partial(self._store.runs.renew, lease), lease.seconds / 5):
+                yield
         finally:
-            done.set()
-            renewing.join()
             self._beacon.take(None)
             self._store.runs.release(lease)
 

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pawl_core._models import suits_onednn
+
 
 class _Product(torch.autograd.Function):
     """oneDNN's kernel has no backward pass of its own."""
@@ -27,11 +29,10 @@ class _FrozenLinear(nn.Linear):
 
 
 def use_onednn(model: nn.Module) -> None:
-    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        for layer in model.modules():
-            if type(layer) is nn.Linear and _is_frozen_float32_on_a_cpu(layer.weight):
-                layer.__class__ = _FrozenLinear
+    for layer in model.modules():
+        if type(layer) is nn.Linear and suits_onednn(layer.weight) and _is_frozen_float32(layer.weight):
+            layer.__class__ = _FrozenLinear
 
 
-def _is_frozen_float32_on_a_cpu(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad
+def _is_frozen_float32(weight: Tensor) -> bool:
+    return weight.dtype == torch.float32 and not weight.requires_grad

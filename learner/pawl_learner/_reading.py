@@ -58,7 +58,7 @@ def read_step(step: Step, vocabulary: Vocabulary, privacy: PrivacyFilter | None 
     if len(blocks) > len(step.tool_calls):
         raise UnlearnableError("a tool call was malformed or cut off")
 
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in step.tools}
+    schemas = step.schemas
     if forced := named_tool(step.sampling.get("tool_choice")):
         schemas = {forced: schemas[forced]}
     cursor = 0

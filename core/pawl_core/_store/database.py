@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import orjson
 
-from pawl_core._records import Json
+from pawl_core._records import COMPLETION, RESPONSE, Json
 
 Parameters: TypeAlias = Sequence[Any] | Json
 T = TypeVar("T")
@@ -103,7 +103,7 @@ def _marks(values: Sequence[Any]) -> str:
 
 def by_age(interaction_id: str) -> str:
     """SQL: a key that sorts ids by time, whatever their prefix. The indexes are on exactly this."""
-    return f"replace({interaction_id}, 'resp_', 'chatcmpl-')"
+    return f"replace({interaction_id}, '{RESPONSE}', '{COMPLETION}')"
 
 
 def quoted(columns: Iterable[str]) -> str:

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from pawl_core._records import COMPLETION, RESPONSE
 from pawl_core._store.database import Database, by_age
 from pawl_core._store.opinions import APPROVAL, SEARCHED
 
 # So that a busy span costs little more than a quiet one.
 MAX_TIMED, MAX_RATINGS = 500, 2000
 
-_PREFIXES = ("chatcmpl-", "resp_")
 _WITHIN = f"from interactions where agent = ? and {by_age('id')} >= ? and {by_age('id')} < ?"
 
 
@@ -39,13 +39,13 @@ class Trends:
         return next((row["created"] for row in self._db.rows(sql, [agent, SEARCHED])), None)
 
     def period(self, agent: str, start: float, end: float) -> Period:
-        span = [agent, *_ids(_PREFIXES[0], start, end)]
+        span = [agent, *_ids(COMPLETION, start, end)]
         if not (count := self._db.rows(f"select count(*) as count {_WITHIN}", span)[0]["count"]):
             return Period(0, [], None, [])
         latest = self._db.rows(f"select seconds, status {_WITHIN} order by {by_age('id')} desc limit {MAX_TIMED}", span)
         seconds = [row["seconds"] for row in latest if row["status"] == "completed" and row["seconds"]]
         failed = sum(row["status"] == "failed" for row in latest) / max(len(latest), 1)
-        rated = sorted(each for prefix in _PREFIXES for each in self._ratings(agent, prefix, start, end))
+        rated = sorted(each for prefix in (COMPLETION, RESPONSE) for each in self._ratings(agent, prefix, start, end))
         return Period(count, seconds, failed, [approval for _, approval in rated[-MAX_RATINGS:]])
 
     def _ratings(self, agent: str, prefix: str, start: float, end: float) -> list[tuple[float, float]]:

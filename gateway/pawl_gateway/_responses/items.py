@@ -8,8 +8,8 @@ import orjson
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from pawl_core._chat import Open
-from pawl_core._records import Json
-from pawl_gateway._ids import DIGITS, RESPONSE
+from pawl_core._records import RESPONSE, Json
+from pawl_gateway._ids import DIGITS
 
 _OUR_ID = re.compile(rf"[a-z]+_(?:[0-9a-f]+_{RESPONSE})?({DIGITS})_")
 

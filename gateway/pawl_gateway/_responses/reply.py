@@ -10,11 +10,10 @@ from fastapi import Request
 
 from pawl_core._errors import ApiError
 from pawl_core._http.streams import sse
-from pawl_core._records import Interaction, Items, Json
+from pawl_core._records import RESPONSE, Interaction, Items, Json
 from pawl_gateway._asking import Ask, Origin
 from pawl_gateway._fields import ignored_header
 from pawl_gateway._guard import key_of
-from pawl_gateway._ids import RESPONSE
 from pawl_gateway._responses.envelope import as_response
 from pawl_gateway._responses.items import as_listed, response_of
 from pawl_gateway._responses.messages import as_messages

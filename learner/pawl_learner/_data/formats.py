@@ -126,7 +126,7 @@ def _arguments(call: Json) -> Json | str:
 
 def _is_sound(step: Step) -> bool:
     """Whether it is fit to imitate."""
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in step.tools}
+    schemas = step.schemas
     calls_are_valid = all(
         (name := call["function"]["name"]) in schemas and ArgumentSchema(schemas[name]).accepts(_arguments(call))
         for call in step.tool_calls

@@ -11,8 +11,8 @@ from pawl_agent._turn import Turn
 from pawl_core._config import Config
 from pawl_core._errors import PawlError
 from pawl_core._mcp_file import load_mcp_servers
-from pawl_core._records import IMPORTED, Interaction, Json, Step, ToolResult
-from pawl_gateway._ids import COMPLETION, Ids
+from pawl_core._records import COMPLETION, IMPORTED, Interaction, Json, Step, ToolResult
+from pawl_gateway._ids import Ids
 from pawl_learner._data.rows import Row
 from pawl_learner._data.shapes import Exchange
 
