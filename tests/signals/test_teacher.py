@@ -51,6 +51,10 @@ def test_a_version_takes_over_only_through_the_canary(tmp_path, hosted, liked, o
             pawl.ask()
             offer(pawl, favoured=True)
             assert (state(pawl), pawl.admin("/agents/support")["teacher_serves"]) == ("canary", True)
+            assert (
+                'pawl_traffic_share{agent="support",role="live",version="teacher"} 0.8'
+                in pawl.http.get("/metrics").text
+            )
             assert rate_until_decided(pawl, lambda version: version == liked) == outcome
             eventually(lambda: {visit(pawl)[1] for _ in range(20)} == {liked})
             pawl.http.post("/admin/agents/support/rollback", json={"version": "base"}).raise_for_status()

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from pawl_core._errors import StoreUnavailableError
+from pawl_core._records import BASE, TEACHER
 from pawl_core._store import Store
 from pawl_gateway._service import Service
 
@@ -53,7 +54,8 @@ class _State(Collector):
         try:
             self._service.check_store()
             for agent in self._service.config.agents:
-                samples += [(name, {"agent": agent} | labels, value) for name, labels, value in _of(store, agent)]
+                own = _of(store, agent, has_teacher=agent in runtime.teachers)
+                samples += [(name, {"agent": agent} | labels, value) for name, labels, value in own]
                 ended = store.runs.tally(agent)
                 for status in ("done", "skipped", "failed"):
                     count, latest = ended.get(status, (0, 0))
@@ -69,15 +71,15 @@ class _State(Collector):
         yield from gauges.values()
 
 
-def _of(store: Store, agent: str) -> Iterator[Sample]:
+def _of(store: Store, agent: str, *, has_teacher: bool) -> Iterator[Sample]:
     line, canary = store.registry.line(agent), store.registry.canaries().get(agent)
     yield "learners", {}, len(store.learners.of(agent))
     yield "learning_paused", {}, line.paused
     yield "backlog", {}, store.ratings.backlog(agent)
     yield "last_feedback_timestamp_seconds", {}, store.trends.last_rating(agent) or 0
-    yield "traffic_share", {"version": line.live, "role": "live"}, 1 - (canary.share if canary else 0)
-    if canary:
-        yield "traffic_share", {"version": canary.version, "role": "canary"}, canary.share
+    arms = [("canary", canary.version, canary.share)] if canary else []
+    for role, version, share in [("live", line.live, 1 - (canary.share if canary else 0)), *arms]:
+        yield "traffic_share", {"version": TEACHER if has_teacher and version == BASE else version, "role": role}, share
     if (newest := store.registry.version(agent, f"v{line.versions_made}")) and newest.evidence.get("loss") is not None:
         yield "last_training_loss", {}, newest.evidence["loss"]
         yield "last_training_kl", {}, newest.evidence["after"]["kl"]
