@@ -4,6 +4,7 @@ from typing import Any
 
 import orjson
 
+from pawl_core._nesting import loads_shallow
 from pawl_core._records import Json
 
 
@@ -24,7 +25,7 @@ def _with_parsed_arguments(message: Json) -> Json:
 
     def parsed(call: Json) -> Json:
         try:
-            arguments = orjson.loads(call["function"]["arguments"] or "{}")
+            arguments = loads_shallow(call["function"]["arguments"] or "{}")
         except orjson.JSONDecodeError:
             return call
         return call | {"function": call["function"] | {"arguments": arguments}}

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from pawl_core._chat import Message, Tool
 from pawl_core._errors import PawlError, describe_invalid
+from pawl_core._nesting import loads_shallow
 from pawl_core._records import Json
 from pawl_environments._recording import RecordedWorld, call_key
 from pawl_environments._types import Call, Environment, Episode, Task, World
@@ -126,9 +127,8 @@ def read_cases(file: Path) -> list[Case]:
 
 def _case(line: str, place: str) -> Case:
     try:
-        fields: Any = json.loads(line)
-        return Case.model_validate(fields)
+        return Case.model_validate(loads_shallow(line))
     except ValidationError as error:
         raise PawlError(f"{place}: {describe_invalid(error.errors())[1]}") from None
-    except (ValueError, RecursionError) as error:
-        raise PawlError(f"{place}: not JSON ({getattr(error, 'msg', error)}); each line is one whole case") from None
+    except json.JSONDecodeError as error:
+        raise PawlError(f"{place}: not JSON ({error.msg}); each line is one whole case") from None

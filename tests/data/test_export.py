@@ -55,6 +55,12 @@ def test_a_retry_is_a_model_labelled_pair(site, sites):
     assert [row["model_labelled"] for row in other.exported("dpo")] == [True, False]
 
 
+def test_arguments_too_deep_to_write_stay_text(site):
+    call = {"id": "c1", "function": {"name": "f", "arguments": '{"a":' * 300 + "1" + "}" * 300}}
+    logged(site, "a", step={"messages": [said("user", "a"), said("assistant", "", tool_calls=[call])]})
+    assert [row["prompt"][1]["tool_calls"] for row in site.exported("sft")] == [[call]]
+
+
 def test_a_rating_covers_the_calls_that_the_client_ran(site):
     logged(
         site, "a", step={"content": "", "tool_calls": routed("fraud")["tool_calls"], "tools": [ROUTE]}, opinion=False

@@ -7,6 +7,7 @@ from tests.support import tiny
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'
 PARSED = ("f", '{"a":"é"}')
+TOO_DEEP = CALL.replace('"é"', "[" * 300 + "]" * 300)
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,7 @@ PARSED = ("f", '{"a":"é"}')
         ('<tool_call>{"name": "f"}', "", [("f", "{}")]),
         ('<tool_call>{"name": "f", "argu', '<tool_call>{"name": "f", "argu', []),
         (f"<tool_call>[1]</tool_call>{CALL}", "<tool_call>[1]</tool_call>", [PARSED]),
+        pytest.param(TOO_DEEP, TOO_DEEP, [], id="too deep"),
     ],
 )
 def test_calls_are_found_however_the_text_is_cut(text, content, calls):

@@ -185,6 +185,7 @@ def test_an_answer_is_matched_whole(text, found):
         ("a.jsonl", '\n{"prompt": "Hi"}', {}, "line 2: needs .* or doing nothing would pass"),
         ("a.jsonl", '{"prompt": "Hi", "anser": "4"}', {}, "line 1: anser: unknown key"),
         ("a.jsonl", '{\n"prompt": "Hi"}', {}, "line 1: not JSON"),
+        ("a.jsonl", '{"history": [{"role": "user", "content": "\\ud83d"}]}', {}, "line 1: not JSON"),
         ("a.jsonl", "\n", {}, "it has no cases"),
         ("a.jsonl", "", {"mcp_servers": ["helpdesk"]}, "'helpdesk' is a server that an agent uses for real"),
         ("a.py", "x = 1", {}, "should have one Environment subclass"),

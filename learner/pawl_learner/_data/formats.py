@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import orjson
 
 from pawl_core._amendments import does_the_same
+from pawl_core._nesting import loads_shallow
 from pawl_core._private import PrivacyFilter
 from pawl_core._records import Interaction, Json, Step, acts, transcript
 from pawl_core._schemas import ArgumentSchema
@@ -119,7 +120,7 @@ def _for_templates(message: Json) -> Json:
 def _arguments(call: Json) -> Json | str:
     text: str = call["function"]["arguments"]
     with suppress(orjson.JSONDecodeError):
-        if isinstance(arguments := orjson.loads(text or "{}"), dict):
+        if isinstance(arguments := loads_shallow(text or "{}"), dict):
             return arguments
     return text
 
