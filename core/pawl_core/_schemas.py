@@ -4,11 +4,11 @@ import copy
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from jsonschema import Draft202012Validator, SchemaError, ValidationError
+from jsonschema import Draft202012Validator, ValidationError
 from jsonschema.validators import validator_for
 from referencing import Registry
-from referencing.exceptions import Unresolvable
 
+from pawl_core._nesting import is_too_deep
 from pawl_core._records import Json
 
 Path: TypeAlias = tuple[str | int, ...]
@@ -18,16 +18,16 @@ _IN_NO_ENUM = "\0"
 
 class ArgumentSchema:
     def __init__(self, schema: Json) -> None:
-        kind = validator_for(schema, default=Draft202012Validator)
         try:
+            kind = validator_for(schema, default=Draft202012Validator)
             kind.check_schema(schema)
-        except SchemaError:
-            schema = {}
+        except Exception:  # noqa: BLE001  Besides its own error, jsonschema passes on those of `re`, `urllib` and more.
+            kind, schema = Draft202012Validator, {}
         # An empty registry, or a `$ref` to a URL would be fetched.
         self._validator = kind(schema, registry=Registry())
 
     def accepts(self, arguments: Any) -> bool:
-        return isinstance(arguments, dict) and not self._errors(arguments)
+        return isinstance(arguments, dict) and not is_too_deep(arguments) and not self._errors(arguments)
 
     def options(self, arguments: Json, path: Path) -> list[Any] | None:
         """Every value allowed at `path`, or None where the schema does not list them.
@@ -59,7 +59,7 @@ class ArgumentSchema:
     def _errors(self, arguments: Json) -> list[ValidationError]:
         try:
             return list(self._validator.iter_errors(arguments))
-        except (Unresolvable, RecursionError):
+        except Exception:  # noqa: BLE001  A `$ref` may lead nowhere, in a circle, or to what is not a schema.
             return []  # A schema that cannot be evaluated says nothing against the call.
 
 

@@ -1,5 +1,7 @@
 """Which tokens a thumb is about."""
 
+import json
+
 import pytest
 
 from pawl_core._schemas import ArgumentSchema
@@ -107,8 +109,22 @@ def test_options_are_found_through_references_and_unions(key, options):
 
 
 @pytest.mark.parametrize(
-    "schema", [{"type": "nonsense"}, {"$ref": "#"}, {"$ref": "#/missing"}, {"$ref": "urn:elsewhere"}]
+    "schema",
+    [
+        {"type": "nonsense"},
+        {"$ref": "#"},
+        {"$ref": "#/missing"},
+        {"$ref": "urn:elsewhere"},
+        {"$ref": "#/required", "required": ["a"]},
+        {"$schema": []},
+        {"$schema": "//["},
+        {"pattern": "a{99999999999}"},
+    ],
 )
 def test_a_schema_that_cannot_be_evaluated_lists_nothing(schema):
     assert ArgumentSchema(schema).accepts({"a": 1})
     assert ArgumentSchema(schema).options({"a": 1}, ("a",)) is None
+
+
+def test_arguments_too_deep_to_write_are_not_valid():
+    assert not ArgumentSchema({}).accepts({"a": json.loads("[" * 300 + "]" * 300)})
