@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from io import StringIO
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -135,9 +136,9 @@ def _entry(file: _File, name: str, path: Path, key: str) -> McpServer:
     server = validated(McpServer, entry | filled, path, key)
     server.cwd = str(path.parent / server.cwd)
     if "envFile" in filled:
-        if not (env_file := folder / str(filled["envFile"])).is_file():
+        if not os.path.isfile(env_file := folder / str(filled["envFile"])):  # noqa: PTH113  It never raises.
             raise PawlError(f"{path}: {key}.envFile: there is no file {env_file}")
-        given = dotenv_values(env_file, interpolate=False, encoding="utf-8-sig")
+        given = read_file(env_file, lambda text: dotenv_values(stream=StringIO(text), interpolate=False))
         server.env = {name: value for name, value in given.items() if value and not holds_a_key(name)} | server.env
     return server
 

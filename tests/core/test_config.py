@@ -53,6 +53,11 @@ def test_paths_are_relative_to_the_file(tmp_path):
         ("agents.x.practice = {requests = true, group_size = 1}", "group_size should be 2 or more"),
         ("[environments.chess]", "environments.chess.file: name its Python file"),
         ("data_dir = ", "pawl.toml: Invalid value"),
+        pytest.param("data_dir = " + "[" * 1000, "pawl.toml: it is nested too deeply", id="too deep"),
+        ('data_dir = "~no-such-user"', "data_dir: no such user's home folder"),
+        ('engine.model = "~no-such-user"', "engine.model: no such user's home folder"),
+        ('store.ledger = "a\\u0000"', "store.ledger: a path cannot hold a null character"),
+        ('privacy.patterns = ["a{99999999999}"]', "privacy.patterns.0: not a regular expression"),
         ('agents.x.mcp_servers = ["desk"]', "agents.x.mcp_servers: no server named 'desk'"),
     ],
 )

@@ -35,6 +35,7 @@ def load(tmp_path, monkeypatch):
 
     def load(text, names=("a", "b"), more=""):
         (tmp_path / ".env").write_text("TOKEN=hush\nPAWL_API_KEY=own")
+        (tmp_path / "wide.env").write_text("TOKEN=hush", encoding="utf-16")
         (tmp_path / "mcp.json").write_text(text)
         (tmp_path / "pawl.toml").write_text(f"agents.x.mcp_servers = {list(names)}\n{more}")
         return load_mcp_servers(load_config(tmp_path / "pawl.toml"))
@@ -63,6 +64,8 @@ def test_a_shell_script_keeps_its_own_variables(load):
         ({"command": "a", "env": {"K": "${input:db-pass}"}}, "", "the environment variable DB_PASS"),
         ({"command": "a", "env": {"K": "${PAWL_ADMIN_KEY}"}}, "", "Pawl's own key"),
         ({"command": "a", "envFile": "none"}, "", "mcpServers.a.envFile: there is no file"),
+        ({"command": "a", "envFile": "x" * 300}, "", "mcpServers.a.envFile: there is no file"),
+        ({"command": "a", "envFile": "wide.env"}, "", "wide.env: not UTF-8 text"),
         ({"url": "http://localhost", "type": "ws"}, "", "mcpServers.a.type"),
         ({"url": "http://localhost", "headers": {"a": "hush\né"}}, "", "mcpServers.a.headers.a: a header should"),
         ({"command": "a"}, "mcp.forward.b.user = true", "mcp.forward.b: no agent has"),

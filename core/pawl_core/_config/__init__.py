@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from pawl_core._config.agents import STARTER_AGENT, AgentConfig, GuardrailsConfig, JudgeConfig
-from pawl_core._config.kinds import Name, Section
+from pawl_core._config.kinds import Location, Name, Section
 from pawl_core._config.learning import (
     BUNDLED_ENVIRONMENTS,
     EnvironmentConfig,
@@ -36,7 +36,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class Config(Section):
-    data_dir: str = "data"
+    data_dir: Location = "data"
     """Holds the adapters and, unless `store.url` is set, the store."""
     store: StoreConfig = Field(default_factory=StoreConfig)
     gateway: GatewayConfig = Field(default_factory=GatewayConfig)
@@ -148,6 +148,8 @@ def read_file(path: Path, parse: Callable[[str], Any]) -> Any:
         raise PawlError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise PawlError(f"{path}: not UTF-8 text; save it as UTF-8") from error
+    except RecursionError:
+        raise PawlError(f"{path}: it is nested too deeply") from None
     except ValueError as error:
         raise PawlError(f"{path}: {error}") from error
 

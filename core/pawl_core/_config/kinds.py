@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -35,6 +36,16 @@ def command_words(command: Any) -> Any:
     return shlex.split(command) if isinstance(command, str) else command
 
 
+def _location(path: str) -> str:
+    if "\0" in path:
+        raise ValueError("a path cannot hold a null character")
+    try:
+        Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError("no such user's home folder; for your own, begin with ~/") from None
+    return path
+
+
 def _interval(text: str) -> str:
     interval_seconds(text)
     return text
@@ -43,7 +54,7 @@ def _interval(text: str) -> str:
 def regular_expression(pattern: str) -> str:
     try:
         re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"not a regular expression ({error})") from None
     return pattern
 
@@ -78,6 +89,7 @@ HeaderName = Annotated[str, AfterValidator(_header_name)]
 ClientHeader = Annotated[HeaderName, AfterValidator(_not_the_key)]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 Interval = Annotated[str, AfterValidator(_interval)]
+Location = Annotated[str, AfterValidator(_location)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[Share, BeforeValidator(_switch_as_weight)]
 Name = Annotated[str, AfterValidator(_name)]

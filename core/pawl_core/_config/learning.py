@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from pawl_core._config.kinds import Device, HttpUrl, Interval, Section, Share, regular_expression
+from pawl_core._config.kinds import Device, HttpUrl, Interval, Location, Section, Share, regular_expression
 from pawl_core._schedule import check_schedule
 
 BUNDLED_ENVIRONMENTS = ("helpdesk", "sql", "code", "search")
@@ -129,7 +129,7 @@ class SimulatedUserConfig(Section):
 
 
 class EnvironmentConfig(Section):
-    file: str = ""
+    file: Location = ""
     """A [Python file or a JSONL of cases](practice.md#environments). A bundled name needs none."""
     mcp_servers: list[str] = []
     """Names from `mcp.json`, of servers with no real effects."""

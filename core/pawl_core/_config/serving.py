@@ -10,6 +10,7 @@ from pawl_core._config.kinds import (
     Device,
     HeaderName,
     HttpUrl,
+    Location,
     Port,
     Section,
     command_words,
@@ -40,12 +41,12 @@ class GatewayConfig(Section):
 class StoreConfig(Section):
     url: Annotated[str, AfterValidator(postgres_url)] = Field("", repr=False)
     """`postgresql://user@host/database`, with the password in `PGPASSWORD` or the URL. Empty: SQLite."""
-    ledger: str = ""
+    ledger: Location = ""
     """The file of what a [restore](operations.md#backup-and-restore) must not undo. Empty: `data_dir/ledger.jsonl`."""
 
 
 class EngineConfig(Section):
-    model: str = Field("ibm-granite/granite-4.0-350m", min_length=1)
+    model: Location = Field("ibm-granite/granite-4.0-350m", min_length=1)
     """A Hugging Face name or a folder. For tools, its chat template must be Hermes-style: JSON in `<tool_call>`
     tags."""
     urls: list[Annotated[HttpUrl, AfterValidator(engine_root)]] = []
@@ -105,7 +106,7 @@ class ForwardConfig(Section):
 
 
 class McpConfig(Section):
-    config: str = "mcp.json"
+    config: Location = "mcp.json"
     """See [MCP](mcp.md)."""
     call_timeout: float = Field(60, gt=0)
     """Seconds for one tool call."""
