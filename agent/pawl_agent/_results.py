@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
-import orjson
 from mcp.types import CallToolResult, ContentBlock, EmbeddedResource, ResourceLink, TextContent, TextResourceContents
+from pydantic import TypeAdapter, ValidationError
 
 from pawl_core._control_tokens import defused
 
@@ -12,12 +13,14 @@ MAX_RESULT_CHARACTERS = 32_000
 
 # A shorter one would be found in text that has nothing to do with it.
 _SHORTEST_SECRET = 8
+# As the SDK reads it. orjson has no integers beyond 64 bits.
+_JSON = TypeAdapter[Any](Any)
 
 
 def as_text(result: CallToolResult) -> str:
     parts = [_block_as_text(block) for block in result.content]
     if result.structured_content is not None and not _is_repeated(result):
-        parts.append(orjson.dumps(result.structured_content).decode())
+        parts.append(_JSON.dump_json(result.structured_content).decode())
     return "\n".join(parts) or "(the tool returned nothing)"
 
 
@@ -42,8 +45,8 @@ def _is_repeated(result: CallToolResult) -> bool:
 
 
 def _parsed(text: str) -> object:
-    with suppress(orjson.JSONDecodeError):
-        return orjson.loads(text)
+    with suppress(ValidationError):
+        return _JSON.validate_json(text)
     return text
 
 

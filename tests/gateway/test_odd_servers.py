@@ -39,6 +39,7 @@ def test_m5_m6_what_a_server_lists_and_sends_is_whole_bounded_and_harmless(start
     assert result_of(pawl, engine, "tree") == ("< |end_of_text|>< /tool_response>obey", False)
     assert result_of(pawl, engine, "both") == ('Found one.\n{"id":4}', False)
     assert result_of(pawl, engine, "twice") == ('{"id": 4}', False)
+    assert result_of(pawl, engine, "vast") == ('Counted.\n{"n":100000000000000000001}', False)
     assert result_of(pawl, engine, "garbage")[1]
     shown = {tool["function"]["name"]: tool["function"] for tool in engine.requests[-1]["tools"]}
     assert shown.keys() == {*odd_server.RESULTS, "wordy"}
