@@ -86,6 +86,8 @@ class _Feed:
         return self
 
     def __next__(self) -> str:
+        if self.taken and self._given_back:  # It is within quotes, as the broken row was here, and would end as badly.
+            raise csv.Error("the row does not end")
         self.taken.append(line := self._given_back.popleft() if self._given_back else next(self._lines))
         self._characters += len(line)
         if self._characters > self._limit:

@@ -141,6 +141,11 @@ def test_a_broken_csv_row_costs_only_itself(site):
     assert report["unread"] == ["mood"]
 
 
+def test_rows_that_each_leave_a_quote_open_are_not_each_read_to_the_end(site):
+    report = site.take(b"prompt,response\nfirst,a\n" + b'a","\n' * 50_000 + b"last,b\n")
+    assert (report["added"], report["bad"]) == (2, 50_000)
+
+
 def test_one_star_is_not_a_thumbs_up(site):
     table = "User,Bot,Stars,Day\na,b,1,01/02/2024\nc,d,5,02/02/2024\ne,f,4,03/02/2024\n"
     options = ["--column=prompt=User", "--column=response=Bot", "--column=rating=Stars", "--column=created=Day"]
