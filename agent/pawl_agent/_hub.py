@@ -15,6 +15,7 @@ from pawl_agent._connection import START_SECONDS, Connection
 from pawl_agent._results import as_text, harmless
 from pawl_agent._tools import Caller, ServerTool
 from pawl_core._errors import PawlError, first_line
+from pawl_core._json import loads_exact
 from pawl_core._mcp_file import McpServer
 from pawl_core._records import Json, ToolResult
 
@@ -134,6 +135,6 @@ async def _all_tried(connections: Iterable[Connection]) -> None:
 
 def _arguments(call: Json) -> Json:
     with suppress(orjson.JSONDecodeError):
-        if isinstance(arguments := orjson.loads(call["function"]["arguments"] or "{}"), dict):
+        if isinstance(arguments := loads_exact(call["function"]["arguments"] or "{}"), dict):
             return arguments
     raise ValueError("the arguments are not a JSON object")

@@ -4,7 +4,7 @@ import re
 
 import orjson
 
-from pawl_core._nesting import loads_shallow
+from pawl_core._json import loads_exact
 from pawl_core._records import Json
 
 OPEN = "<tool_call>"
@@ -16,7 +16,7 @@ BLOCK = re.compile(f"{OPEN}(.*?)(?:{CLOSE}|\\Z)", re.DOTALL)
 def parse_call(body: str) -> Json | None:
     """The call written between the tags, or None if it is malformed."""
     try:
-        call = loads_shallow(body)
+        call = loads_exact(body)
     except orjson.JSONDecodeError:
         return None
     return call if isinstance(call, dict) and isinstance(call.get("name"), str) else None

@@ -4,12 +4,11 @@ import copy
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from jsonschema import Draft202012Validator, ValidationError
-from jsonschema.validators import validator_for
-from referencing import Registry
+from jsonschema import ValidationError
 
-from pawl_core._nesting import is_too_deep
+from pawl_core._json import is_too_deep
 from pawl_core._records import Json
+from pawl_core._validation import BoundedValidator
 
 Path: TypeAlias = tuple[str | int, ...]
 
@@ -18,13 +17,7 @@ _IN_NO_ENUM = "\0"
 
 class ArgumentSchema:
     def __init__(self, schema: Json) -> None:
-        try:
-            kind = validator_for(schema, default=Draft202012Validator)
-            kind.check_schema(schema)
-        except Exception:  # noqa: BLE001  Besides its own error, jsonschema passes on those of `re`, `urllib` and more.
-            kind, schema = Draft202012Validator, {}
-        # An empty registry, or a `$ref` to a URL would be fetched.
-        self._validator = kind(schema, registry=Registry())
+        self._errors = BoundedValidator(schema).errors
 
     def accepts(self, arguments: Any) -> bool:
         return isinstance(arguments, dict) and not is_too_deep(arguments) and not self._errors(arguments)
@@ -55,12 +48,6 @@ class ArgumentSchema:
         if isinstance(value, bool) and value not in listed:
             listed += [True, False]
         return listed if value in listed else None
-
-    def _errors(self, arguments: Json) -> list[ValidationError]:
-        try:
-            return list(self._validator.iter_errors(arguments))
-        except Exception:  # noqa: BLE001  A `$ref` may lead nowhere, in a circle, or to what is not a schema.
-            return []  # A schema that cannot be evaluated says nothing against the call.
 
 
 def _flatten(errors: Iterable[ValidationError]) -> Iterator[ValidationError]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from pawl_core._nesting import loads_shallow
+from pawl_core._json import loads_exact
 from pawl_core._records import Json
 
 
@@ -25,7 +25,7 @@ def _with_parsed_arguments(message: Json) -> Json:
 
     def parsed(call: Json) -> Json:
         try:
-            arguments = loads_shallow(call["function"]["arguments"] or "{}")
+            arguments = loads_exact(call["function"]["arguments"] or "{}")
         except orjson.JSONDecodeError:
             return call
         return call | {"function": call["function"] | {"arguments": arguments}}

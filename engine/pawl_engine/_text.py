@@ -1,9 +1,9 @@
 """Turns tokens into the parts of a reply as they arrive. Streamed and plain replies both go through it."""
 
+import json
 import secrets
 from typing import Any
 
-import orjson
 from tokenizers.decoders import DecodeStream
 
 from pawl_core import _hermes as hermes
@@ -88,7 +88,7 @@ class CallParser:
         while (block := hermes.BLOCK.search(self._held)) and (last or block[0].endswith(hermes.CLOSE)):
             if call := hermes.parse_call(block[1]):
                 content += self._held[: block.start()].rstrip()
-                arguments = orjson.dumps(call.get("arguments", {})).decode()
+                arguments = json.dumps(call.get("arguments", {}), ensure_ascii=False, separators=(",", ":"))
                 calls.append(tool_call(f"call_{secrets.token_hex(12)}", call["name"], arguments))
             else:
                 content += self._held[: block.end()]

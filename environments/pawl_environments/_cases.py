@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from pawl_core._chat import Message, Tool
 from pawl_core._errors import PawlError, describe_invalid
-from pawl_core._nesting import loads_shallow
+from pawl_core._json import loads_shallow
 from pawl_core._records import Json
 from pawl_environments._recording import RecordedWorld, call_key
 from pawl_environments._types import Call, Environment, Episode, Task, World

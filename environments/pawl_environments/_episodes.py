@@ -17,6 +17,7 @@ from pawl_agent._turn import Turn
 from pawl_core._config import Config
 from pawl_core._config.agents import AgentConfig
 from pawl_core._errors import PawlError, first_line
+from pawl_core._json import loads_exact
 from pawl_core._records import Json, Step, Version, transcript
 from pawl_environments._catalogue import describe_fault
 from pawl_environments._course import Course
@@ -144,7 +145,7 @@ def _episode(task: Task, steps: Sequence[Step], messages: list[Json]) -> Episode
         for call, result in zip(step.tool_calls, step.tool_results, strict=True):
             arguments = None
             with suppress(orjson.JSONDecodeError):
-                arguments = orjson.loads(call["function"]["arguments"] or "{}")
+                arguments = loads_exact(call["function"]["arguments"] or "{}")
             calls.append(Call(result.name, arguments, result.content, result.failed))
     return Episode(task=task, calls=calls, answer=steps[-1].content, messages=messages)
 

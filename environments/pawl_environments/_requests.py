@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import orjson
 from pydantic import ValidationError
 
+from pawl_core._json import loads_shallow
 from pawl_core._records import Interaction, Json, transcript
 from pawl_environments._cases import Case
 
@@ -41,7 +42,7 @@ def _calls(turn: Sequence[Json]) -> list[Json]:
     by_id: dict[str, Json] = {}
     for message in turn:
         for call in message.get("tool_calls", []):
-            arguments = orjson.loads(call["function"]["arguments"] or "{}")
+            arguments = loads_shallow(call["function"]["arguments"] or "{}")
             calls.append({"name": call["function"]["name"], "arguments": arguments, "optional": False})
             by_id[call["id"]] = calls[-1]
         if answered := by_id.get(message.get("tool_call_id", "")):

@@ -20,6 +20,7 @@ TOO_DEEP = CALL.replace('"é"', "[" * 300 + "]" * 300)
         ('<tool_call>{"name": "f"}', "", [("f", "{}")]),
         ('<tool_call>{"name": "f", "argu', '<tool_call>{"name": "f", "argu', []),
         (f"<tool_call>[1]</tool_call>{CALL}", "<tool_call>[1]</tool_call>", [PARSED]),
+        (CALL.replace('"é"', "89014103211118510720"), "", [("f", '{"a":89014103211118510720}')]),
         pytest.param(TOO_DEEP, TOO_DEEP, [], id="too deep"),
     ],
 )

@@ -5,6 +5,7 @@ import sys
 from contextlib import ExitStack
 
 import pytest
+from mcp.server import MCPServer
 
 from pawl_agent._hub import Hub
 from pawl_mcp_servers.helpdesk import create_server
@@ -28,6 +29,18 @@ def test_m4_m5_every_kind_of_result_reaches_the_model(pawl, engine):
     assert result_of(pawl, engine, "refuse") == ("Error: Error executing tool refuse: no refunds on Sundays", True)
     assert result_of(pawl, engine, "invented") == ("Error: there is no tool named invented", True)
     assert result_of(pawl, engine, "lookup", order="x" * 40_000)[0].endswith("[8018 more characters were cut]")
+
+
+def test_a_tool_gets_every_digit_of_a_long_number(start, engine):
+    server = MCPServer("sims", log_level="CRITICAL")
+
+    @server.tool()
+    def following(number: int) -> str:
+        return str(number + 1)
+
+    with running(server.streamable_http_app()) as url:
+        pawl = start({"sims": {"url": f"{url}/mcp"}})
+        assert result_of(pawl, engine, "following", number=89014103211118510720) == ("89014103211118510721", False)
 
 
 def test_m1_a_tool_that_hangs_meets_a_deadline(start, engine):

@@ -126,5 +126,21 @@ def test_a_schema_that_cannot_be_evaluated_lists_nothing(schema):
     assert ArgumentSchema(schema).options({"a": 1}, ("a",)) is None
 
 
+@pytest.mark.parametrize(
+    ("pattern", "text", "valid"), [("[0-9]$", "no. 7", True), ("^(a+)+$", "a" * 99 + "!", False), ("(?=b)", "a", True)]
+)
+def test_patterns_are_matched_without_backtracking(pattern, text, valid):
+    inner = {"$schema": "http://json-schema.org/draft-07/schema#", "pattern": pattern}
+    assert ArgumentSchema({"properties": {"a": inner}}).accepts({"a": text}) is valid
+    assert ArgumentSchema({"patternProperties": {pattern: {}}, "additionalProperties": False}).accepts({text: 1})
+
+
+@pytest.mark.parametrize(("doublings", "evaluated"), [(5, True), (60, False)])
+def test_references_that_multiply_are_given_up_on(doublings, evaluated):
+    levels = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(doublings)}
+    schema = {"$defs": levels | {f"d{doublings}": {}}, "$ref": "#/$defs/d0", "required": ["b"]}
+    assert ArgumentSchema(schema).accepts({"a": 1}) is not evaluated
+
+
 def test_arguments_too_deep_to_write_are_not_valid():
     assert not ArgumentSchema({}).accepts({"a": json.loads("[" * 300 + "]" * 300)})

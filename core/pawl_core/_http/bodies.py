@@ -1,6 +1,5 @@
 """Reads a request's JSON body, within the limits."""
 
-from itertools import chain
 from typing import Any, TypeVar
 
 import orjson
@@ -9,11 +8,11 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
 from pawl_core._errors import ApiError, describe_invalid
+from pawl_core._json import MAX_DEPTH, is_too_deep
 
 MAX_BODY_BYTES = 32 * 2**20
 # Checking one takes microseconds of the event loop, and a body could hold millions.
 MAX_OBJECTS = 200_000
-MAX_DEPTH = 128
 MAX_LENGTHS = {"messages": 10_000, "input": 10_000, "tools": 1_024}
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -60,18 +59,9 @@ def _parsed(body: bytearray) -> dict[str, Any]:
         raise ApiError(400, f"The request body is not usable JSON: {error}") from error
     if not isinstance(parsed, dict):
         raise ApiError(400, "The request body must be a JSON object.")
-    if openings > MAX_DEPTH and _is_too_deep(parsed):
+    if openings > MAX_DEPTH and is_too_deep(parsed):
         raise ApiError(400, f"The request body is nested more deeply than the limit of {MAX_DEPTH} levels.")
     for name, limit in MAX_LENGTHS.items():
         if isinstance(given := parsed.get(name), list) and len(given) > limit:
             raise ApiError(400, f"{name}: {len(given):,} is over the limit of {limit:,}.", param=name)
     return parsed
-
-
-def _is_too_deep(body: dict[str, Any]) -> bool:
-    level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
-        inside = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [each for each in inside if isinstance(each, (dict, list))]):
-            return False
-    return True

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import orjson
 
 from pawl_core._amendments import does_the_same
-from pawl_core._nesting import loads_shallow
+from pawl_core._json import loads_shallow
 from pawl_core._private import PrivacyFilter
 from pawl_core._records import Interaction, Json, Step, acts, transcript
 from pawl_core._schemas import ArgumentSchema

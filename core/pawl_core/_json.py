@@ -1,5 +1,6 @@
-"""Bounds the depth of JSON from outside. orjson reads 1,024 levels, but writes only 255, and recursion fails too."""
+"""Reads JSON from outside, within a depth: orjson reads 1,024 levels but writes only 255, and recursion fails too."""
 
+import json
 from itertools import chain
 from typing import Any
 
@@ -13,6 +14,12 @@ def loads_shallow(text: str) -> Any:
     if is_too_deep(value := orjson.loads(text)):
         raise orjson.JSONDecodeError("nested too deeply", text, 0)
     return value
+
+
+def loads_exact(text: str) -> Any:
+    """For a tool's arguments. orjson would round an integer beyond 64 bits, such as a SIM card's number."""
+    loads_shallow(text)
+    return json.loads(text)
 
 
 def is_too_deep(value: Any) -> bool:
