@@ -1,8 +1,9 @@
 """Sends each engine call to the best replica, and to another if that one fails before its first byte."""
 
-from collections.abc import AsyncGenerator, Collection
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
+from contextlib import aclosing, asynccontextmanager
 
+from pawl_agent._chores import in_background, repeat
 from pawl_agent._engine import EngineRefusalError
 from pawl_agent._replica import Replica
 from pawl_core._config import Config
@@ -14,6 +15,7 @@ WARM_SLACK = 4
 
 # A request that makes engines fail must not be offered to every one of them.
 _MAX_REFUSALS = 3
+_CHECK_SECONDS = 1
 
 
 class Pool:
@@ -22,6 +24,17 @@ class Pool:
         self.replicas = [Replica(url, config) for url in config.engine.replicas]
         # The least recently chosen first, so that idle replicas take turns.
         self._queue = list(self.replicas)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Each replica is checked by itself, so that one that hangs holds up no other."""
+        checks = [repeat(f"checking {replica.name}", replica.check, _CHECK_SECONDS) for replica in self.replicas]
+        try:
+            async with in_background(checks):
+                yield
+        finally:
+            for replica in self.replicas:
+                await replica.close()
 
     @property
     def context_tokens(self) -> int | None:

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _SYNC_SECONDS = 0.25
 _RELOAD_SECONDS = 0.5
-CHECK_SECONDS = 1
+_CHECK_SECONDS = 1
 
 
 class Runtime:
@@ -52,19 +52,16 @@ class Runtime:
         chores = [
             repeat("following the registry", self.router.refresh, _SYNC_SECONDS),
             repeat("syncing adapters", self._reconciler.sync, _SYNC_SECONDS),
-            repeat("noting erasures", self._reconciler.note_erasures, CHECK_SECONDS),
-            repeat("recording revisions", self._record_revisions, CHECK_SECONDS),
-            repeat("reading the lessons", self.lessons.refresh, CHECK_SECONDS),
+            repeat("noting erasures", self._reconciler.note_erasures, _CHECK_SECONDS),
+            repeat("recording revisions", self._record_revisions, _CHECK_SECONDS),
+            repeat("reading the lessons", self.lessons.refresh, _CHECK_SECONDS),
             repeat("reloading the tools", self._reloader.check, _RELOAD_SECONDS),
-            *(repeat(f"checking {replica.name}", replica.check, CHECK_SECONDS) for replica in self.pool.replicas),
         ]
-        async with self.hub.running():
+        async with self.hub.running(), self.pool.running():
             try:
                 async with in_background(chores):
                     yield
             finally:
-                for replica in self.pool.replicas:
-                    await replica.close()
                 for teacher in self.teachers.values():
                     await teacher.aclose()
                 with suppress(ApiError):  # Without the store, its presence lapses by itself.

@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from pawl_agent._chores import in_background, repeat
 from pawl_agent._pool import Pool
 from pawl_agent._router import PRESENCE_SECONDS
-from pawl_agent._runtime import CHECK_SECONDS
 from pawl_core._config import Config
 from pawl_core._errors import ApiError
 from pawl_core._records import Version
@@ -25,14 +24,11 @@ class Visitor:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        chores = [repeat(f"checking {replica.name}", replica.check, CHECK_SECONDS) for replica in self.pool.replicas]
-        chores.append(repeat("holding adapters", lambda: asyncio.to_thread(self._announce), PRESENCE_SECONDS / 4))
+        holding = repeat("holding adapters", lambda: asyncio.to_thread(self._announce), PRESENCE_SECONDS / 4)
         try:
-            async with in_background(chores):
+            async with self.pool.running(), in_background([holding]):
                 yield
         finally:
-            for replica in self.pool.replicas:
-                await replica.close()
             with suppress(ApiError):  # Without the store, its presence lapses by itself.
                 await asyncio.to_thread(self._gateways.leave, self._id)
 
