@@ -64,6 +64,8 @@ def create(config_file: Path | None, as_json: bool, **fields: Any) -> None:
         _show_secret(order.carry_out(desk.config, desk.store), as_json)
     if is_first and not as_json:
         click.echo("Every request now needs a key. Pawl's own commands read PAWL_API_KEY and PAWL_ADMIN_KEY.", err=True)
+        if order.role != "admin":
+            click.echo("For the console and /admin, make one more: pawl keys create ops --role admin", err=True)
 
 
 @keys.command(epilog=examples("keys rotate shop"))

@@ -76,7 +76,8 @@ def backup(folder: Path, config_file: Path | None, as_json: bool) -> None:
 
     with opened(config_file, audited=True) as desk, progress_bar("Backing up", counts=False):
         made = back_up(desk.config, desk.store, folder)
-    click.echo(json.dumps(made) if as_json else f"Backed up to {folder}. {_HOLDS.format_map(made)}")
+    advice = f"A restore also needs the config, and {desk.config.ledger_path} as it is by then."
+    click.echo(json.dumps(made) if as_json else f"Backed up to {folder}. {_HOLDS.format_map(made)}\n{advice}")
 
 
 @click.command(epilog=examples("restore backups/monday --replace"))
@@ -101,6 +102,8 @@ def restore(folder: Path, config_file: Path | None, replace: bool, without_ledge
     said += "Interactions: {interactions}. Left out, having been erased since: {erased}.".format_map(done)
     if revoked := [name for name, state in done["keys"].items() if state == "revoked"]:
         said += f"\nKeys that are revoked: {', '.join(revoked)}. `pawl keys rotate` brings one back, with a new secret."
+    if agents := done["agents_not_in_config"]:
+        said += f"\nIt holds agents that the config lacks, which are served once it has them: {', '.join(agents)}."
     if without_ledger:
         said += "\nRepeat each erasure and revocation since then, and check `pawl keys` before you serve."
     click.echo(json.dumps(done) if as_json else said)

@@ -33,7 +33,7 @@ def up(config_file: Path | None) -> None:
     with suppress(KeyboardInterrupt), Supervisor(config_file) as supervisor:
         click.echo(starting(supervisor.config), err=True)
         health = supervisor.wait_until_ready()
-        click.echo(welcome(supervisor.config))
+        click.echo(welcome(supervisor.config, has_stored_keys=supervisor.has_stored_keys))
         if down := health["mcp_servers_down"]:
             click.echo(f"Warning: MCP servers not connected: {down}. Their tools are missing until they are.", err=True)
         if down := health["engines_down"]:

@@ -35,6 +35,7 @@ class Supervisor(Family):
         load_mcp_servers(config)
         with closing(Store(config)) as store:
             GivenKeys.from_environment(config.gateway.host, store.keys)
+            self.has_stored_keys = store.keys.exist()
         listen(config.gateway.host, config.gateway.port, "gateway.port").close()
         for agent in config.agents:
             named_courses(config, agent, [])

@@ -13,10 +13,11 @@ def starting(config: Config) -> str:
     return f"Starting Pawl with {engine.model}." + " A first start downloads it." * from_a_hub
 
 
-def welcome(config: Config) -> str:
+def welcome(config: Config, *, has_stored_keys: bool) -> str:
     agent = next(iter(config.agents))
     question = "My card has not arrived." if config.agents[agent] == STARTER_AGENT else "What can you do?"
-    variable = next((name for name in ("PAWL_API_KEY", "PAWL_ADMIN_KEY") if os.environ.get(name)), None)
+    given = (name for name in ("PAWL_API_KEY", "PAWL_ADMIN_KEY") if os.environ.get(name))
+    variable = next(given, "PAWL_API_KEY" if has_stored_keys else None)
     imports, key = ("import os\n", f'os.environ["{variable}"]') if variable else ("", '"none"')
     header = ' -H "Authorization: Bearer $PAWL_ADMIN_KEY"' if variable else ""
     return f"""

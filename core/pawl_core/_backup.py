@@ -33,7 +33,7 @@ _ADAPTERS = "adapters"
 _CARRIED_OVER = ("api_keys", "key_usage", "audit")
 _NO_RECORD = (
     "{} is missing or does not know this backup, so what was erased or revoked since would come back; "
-    "put the ledger there, or give --without-ledger and repeat those orders"
+    "copy it there from the old data_dir, or give --without-ledger and repeat those orders"
 )
 
 
@@ -86,6 +86,7 @@ def restore(config: Config, folder: Path, *, replace: bool, without_ledger: bool
             remaining = store._db.rows("select count(*) as count from interactions")[0]["count"]
             store.audit.end(store.audit.begin(unix_user(), "pawl restore", {"folder": folder}), "done")
             keys = {key.name: key.state for key in store.keys.all()}
+            unconfigured = sorted(set(store.registry.agents()) - config.agents.keys())
         for adapter in kept:
             shutil.copytree(folder / _ADAPTERS / adapter, scratch / _ADAPTERS / adapter)
         flush(*scratch.rglob("*"))
@@ -97,6 +98,7 @@ def restore(config: Config, folder: Path, *, replace: bool, without_ledger: bool
         "interactions": remaining,
         "erased": erased,
         "keys": keys,
+        "agents_not_in_config": unconfigured,
     }
 
 
@@ -139,8 +141,8 @@ def _catch_up(config: Config, store: Store, later: set[Entry]) -> None:
         match entry:
             case ("version", agent, number):
                 store.registry.update(agent, versions_made=max(number, store.registry.line(agent).versions_made))
-            case ("key", name):
-                store.keys.add_revoked(name)
+            case ("key", terms):
+                store.keys.add_revoked(terms)
             case ("revoked", digest):
                 store.keys.revoke_hash(digest)
     Custodian(config, store).forget(now=True)

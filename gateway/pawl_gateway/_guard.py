@@ -103,7 +103,7 @@ def _check_role(key: Key, method: str, path: str) -> None:
     if is_for_clients(path):
         return
     if key.role == "client":
-        raise _forbidden("This route needs an admin key, such as PAWL_ADMIN_KEY.")
+        raise _forbidden("This route needs an admin key: PAWL_ADMIN_KEY, or one from `pawl keys create --role admin`.")
     match path.split("/"):
         case ["", "admin", "agents", agent, *_]:
             require_agent(key, agent)

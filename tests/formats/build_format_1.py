@@ -47,7 +47,8 @@ _LAYERS = {
 def build(folder):
     (data := folder / "data").mkdir(parents=True)
     (folder / "pawl.toml").write_text(_CONFIG)
-    (data / "ledger.jsonl").write_text('\n["version","support",1]\n["key","ops"]')
+    key = r'"{\"name\":\"ops\",\"role\":\"admin\",\"agents\":[],\"created\":1798369125.9}"'
+    (data / "ledger.jsonl").write_text(f'\n["version","support",1]\n["key",{key}]')
     with closing(sqlite3.connect(data / "pawl.db")) as db:
         db.executescript(Path(__file__).with_name("format_1.sql").read_text(encoding="utf-8"))
         (adapter,) = db.execute("select adapter from versions").fetchone()

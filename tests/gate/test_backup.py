@@ -68,12 +68,12 @@ def test_a_restore_brings_back_the_store_and_its_adapters_but_not_what_was_erase
         site.train(store, "b")
         kept_key, leaked_key = store.keys.create(Key("kept")), store.keys.create(Key("leaked"))
         before = store.interactions.get("a")
-        assert site.pawl("backup", tmp_path / "copy").output.endswith("Interactions: 4. Ratings: 4. Adapters: 2.\n")
+        assert "Interactions: 4. Ratings: 4. Adapters: 2.\n" in site.pawl("backup", tmp_path / "copy").output
 
         site.say(store, "later", "ann")
         assert site.train(store, "later") == "v3"
         store.keys.revoke("leaked")
-        store.keys.create(Key("later"))
+        store.keys.create(later := Key("later", "reader", ("support",), 5, 6, created=1, expires=2e9))
         custodian = Custodian(site.config, store)
         custodian.forget(user="bob")
         custodian.forget(interaction="c")
@@ -93,6 +93,7 @@ def test_a_restore_brings_back_the_store_and_its_adapters_but_not_what_was_erase
         assert (site.config.adapter_path("support-v1") / "weights").read_text() == "v1"
         assert [store.keys.with_secret(each).state for each in (kept_key, leaked_key)] == ["active", "revoked"]
         assert store.keys.named("later").state == {"ledger": "active", "store": "revoked"}[lost]
+        assert replace(store.keys.named("later"), revoked=None) == later
         orders = [(each["action"], each["outcome"]) for each in store.audit.newest(9)]
         assert orders == [("pawl restore", "done"), ("pawl backup", "done" if lost == "ledger" else None)]
         assert site.train(store) == "v4"
@@ -144,7 +145,9 @@ def test_without_its_ledger_a_restore_must_be_insisted_on_and_skips_names(tmp_pa
     site.pawl("backup", tmp_path / "copy")
     shutil.rmtree(site.config.data_dir)
     assert "does not know this backup" in site.pawl("restore", tmp_path / "copy").stderr
-    assert site.pawl("restore", tmp_path / "copy", "--without-ledger").exit_code == 0
+    site = Site(tmp_path / "site", agents={"other": {}})
+    said = site.pawl("restore", tmp_path / "copy", "--without-ledger").output
+    assert "agents that the config lacks, which are served once it has them: support." in said
     with site.open() as store:
         assert site.train(store) == "v10002"
 

@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from pawl_cli._main import main
+from pawl_cli._welcome import welcome
 from pawl_core._store import keys as stored_keys
 from tests.support.gateway import Client, gateway, publish
 from tests.support.scripted import MODEL, Say
@@ -59,6 +60,12 @@ def test_a_key_works_from_its_creation_to_its_revocation_and_only_its_hash_is_ke
     kept += (caplog.text + command(pawl, "keys", "--json").output + command(pawl, "audit", "--json").output).encode()
     assert b"shop" in kept
     assert not any(each["authorization"][12:].encode() in kept for each in (shop, rotated))
+
+
+def test_the_first_key_and_the_banner_say_how_to_get_in(pawl):
+    assert "--role admin" in command(pawl, "keys", "create", "shop").stderr
+    assert 'api_key="none"' in welcome(pawl.config, has_stored_keys=False)
+    assert 'api_key=os.environ["PAWL_API_KEY"]' in welcome(pawl.config, has_stored_keys=True)
 
 
 def test_a_key_expires(pawl, monkeypatch):

@@ -34,6 +34,8 @@ def outcome_of(run: Run) -> str:
     if run.version is None:
         return f"{run.status}: {run.reason}"
     counts = [f"{run.metrics.get('new', 0)} new and {run.metrics.get('replayed', 0)} replayed ratings"]
+    if left_out := sum(run.metrics.get("left_out", {}).values()):
+        counts += [f"{left_out} held out or left out"]
     counts += [f"backlog {run.metrics.get('backlog', 0)}"]
     if practice := run.metrics.get("practice"):
         counts += [f"{practice['episodes']} episodes of practice"]

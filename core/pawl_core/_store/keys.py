@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from hashlib import sha256
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -82,13 +82,14 @@ class Keys:
                 raise ApiError(409, f"The name {key.name} is Pawl's own. Choose another.", param="name")
             if self.named(key.name):
                 raise ApiError(409, f"There is a key named {key.name}. Choose another name.", param="name")
-            self._ledger.add("key", key.name)
+            self._ledger.add("key", orjson.dumps(key).decode())
             return self._add(key)
 
-    def add_revoked(self, name: str) -> None:
-        """For a key of which only the name is known. It keeps the name taken, and the gateway closed."""
-        if not self.named(name):
-            self._add(Key(name, created=time.time(), revoked=time.time()))
+    def add_revoked(self, entry: str) -> None:
+        """For a key that only the ledger knows. It keeps the name taken, and the gateway closed."""
+        key = Key(**orjson.loads(entry))
+        if not self.named(key.name):
+            self._add(replace(key, revoked=time.time()))
 
     def rotate(self, name: str) -> str:
         """Gives it a new secret, and revives it if it was revoked."""

@@ -1,6 +1,7 @@
 """What a restore must not undo. It is a file beside the store, so that it outlives the store.
 
-Each line is a JSON list: a kind, and then hashes, ids, numbers or a key's name. It has no user's name or words.
+Each line is a JSON list: a kind, and then hashes, ids, numbers or a key's name, role and limits. It has no user's name
+or words.
 """
 
 import logging

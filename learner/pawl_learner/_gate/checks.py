@@ -51,7 +51,8 @@ def ratings(gains: Sequence[float], weights: Sequence[float]) -> Check:
     if sum(weights) < MIN_PAIRS / 2 or len(gains) < MIN_PAIRS:
         return Check("ratings", "skipped", f"it takes {MIN_PAIRS} held-out ratings, and has {len(gains)}")
     mean, error = paired_mean(gains, [weight * 0.5 ** (age / _HALF_LIFE) for age, weight in enumerate(weights)])
-    text = f"it agrees with {len(gains)} held-out ratings by {100 * mean:+.1f} ± {100 * error:.1f} points"
+    gain = f"{100 * mean:+.1f} ± {100 * error:.1f} points"
+    text = f"its agreement with {len(gains)} held-out ratings is {gain} from the live version's"
     return Check("ratings", _result(mean, error), text)
 
 

@@ -41,7 +41,7 @@ export async function version(context) {
         "KL from the parent": evidence.after && figure(evidence.after.kl),
         Traffic: link(`${agent}/conversations?version=${name}`, "Its conversations"),
       }),
-      Object.entries(evidence.left_out ?? {}).map(([reason, times]) => note(`${count(times)} left out, as ${reason}.`)),
+      Object.entries(evidence.left_out ?? {}).map(([reason, times]) => note(`Left out: ${count(times)}. Why: ${reason}.`)),
     ),
     curves(evidence),
     card("The offline gate", table(evidence.gate?.checks ?? [], checks, "It did not go through the offline gate.")),
