@@ -5,6 +5,7 @@ from dataclasses import replace
 from pawl_learner import _recipe
 from pawl_learner._scoring import replies_of
 from pawl_learner._trainer import Trainer
+from pawl_learner._turns import TurnReader
 from tests.support.learning import daemon, learn, rated
 from tests.support.scripted import Say, call
 from tests.support.wire import ROUTE, user
@@ -152,13 +153,12 @@ def test_a_disliked_loop_that_is_cut_off_is_learned_from(start, engine):
     assert [pawl.record(each)["learning"]["status"] for each in (no_loop, loop)] == ["skipped", "learned"]
 
 
-def test_a_record_that_breaks_the_reader_costs_only_itself(start, engine):
-    pawl = start()
-    engine.will(call("odd"))
-    odd = rated(pawl, tools=[{"type": "function", "function": {"name": "odd", "parameters": {"$schema": []}}}])
-    rated(pawl)
+def test_a_record_that_breaks_the_reader_costs_only_itself(start, monkeypatch):
+    pawl, read = start(), TurnReader.read
+    odd, _ = rated(pawl, "up", "Odd"), rated(pawl)
+    monkeypatch.setattr(TurnReader, "read", lambda reader, name: {}["a secret"] if name == odd else read(reader, name))
     assert learn(pawl).metrics["new"] == 1
-    assert "could not be read" in pawl.record(odd)["learning"]["reason"]
+    assert pawl.record(odd)["learning"]["reason"] == "it could not be read (KeyError)"
 
 
 def test_ratings_of_another_revision_are_neither_learned_nor_replayed(start):
