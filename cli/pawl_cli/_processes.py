@@ -1,5 +1,6 @@
 """The commands that run Pawl's processes."""
 
+import gc
 import logging
 import os
 import signal
@@ -49,12 +50,12 @@ def up(config_file: Path | None) -> None:
 def serve(config_file: Path | None, engine_port: int | None, supervised: bool, descriptor: int | None) -> None:
     """Run the gateway alone."""
     # sqlite-utils imports these where they are installed, which would double the gateway's memory.
-    with _hidden("numpy", "pandas"):
+    with _hidden("numpy", "pandas"), _collector_paused():
+        from pawl_core import _server as server
+        from pawl_core._mcp_file import load_mcp_servers
         from pawl_core._store import Store
-    from pawl_core import _server as server
-    from pawl_core._mcp_file import load_mcp_servers
-    from pawl_core._store.move import why_move_first
-    from pawl_gateway._keyring import GivenKeys
+        from pawl_core._store.move import why_move_first
+        from pawl_gateway._keyring import GivenKeys
 
     config = _start("gateway", config_file, supervised)
     config.engine.port = engine_port or config.engine.port
@@ -72,9 +73,11 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool, d
         if descriptor is None and settings.workers > 1:
             _run_workers(config, config_file, listener)
         else:
-            from pawl_gateway._app import create_app
+            with _collector_paused():
+                from pawl_gateway._app import create_app
 
-            server.serve(create_app(config, servers, store, keys), listener, settings)
+                app = create_app(config, servers, store, keys)
+            server.serve(app, listener, settings)
 
 
 def _run_workers(config: "Config", config_file: Path | None, listener: socket.socket) -> None:
@@ -101,6 +104,17 @@ def _hidden(*modules: str) -> Iterator[None]:
     finally:
         for name in absent:
             del sys.modules[name]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Imports leave almost no garbage, and looking for it slows the gateway's start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @click.command(epilog=examples("learn", "learn --once"))
