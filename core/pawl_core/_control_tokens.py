@@ -17,6 +17,7 @@ _MISTRAL = r"\[(?=/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULT
 _ANY = re.compile(rf"<(?={_TURNS}|/?tool_(?:call|response)>)|{_MISTRAL}")
 # The operator's prompt may teach the tags of a call, and the assistant's text may hold them.
 _OF_TURNS = re.compile(rf"<(?={_TURNS})|{_MISTRAL}")
+_JSON_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))")
 
 
 def defused(text: str) -> str:
@@ -24,7 +25,13 @@ def defused(text: str) -> str:
 
 
 def defused_messages(messages: list[Json]) -> list[Json]:
-    return [_defuse(each, _OF_TURNS if each["role"] in ("system", "assistant") else _ANY) for each in messages]
+    copies = [_defuse(each, _OF_TURNS if each["role"] in ("system", "assistant") else _ANY) for each in messages]
+    for message in copies:
+        for call in message.get("tool_calls") or ():
+            match call:
+                case {"function": {"arguments": str(arguments)} as function}:
+                    function["arguments"] = _defuse_arguments(arguments)
+    return copies
 
 
 def defused_tools(tools: list[Json]) -> list[Json]:
@@ -37,3 +44,17 @@ def _defuse(value: Any, pattern: re.Pattern[str]) -> Any:
     if isinstance(value, dict):
         return {_defuse(name, pattern): _defuse(each, pattern) for name, each in value.items()}
     return [_defuse(each, pattern) for each in value] if isinstance(value, list) else value
+
+
+def _defuse_arguments(arguments: str) -> str:
+    """An engine decodes these before the template sees them, so an escape could hide a token."""
+    plain = _JSON_ESCAPE.sub(_unescape, arguments)
+    return _OF_TURNS.sub(r"\g<0> ", plain) if _OF_TURNS.search(plain) else arguments
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    """Only where the JSON means the same without it."""
+    if not escape[1]:
+        return "/" if escape[2] == "/" else escape[0]
+    character = chr(int(escape[1], 16))
+    return character if character.isprintable() and character not in '"\\' else escape[0]

@@ -167,6 +167,32 @@ def test_control_tokens_reach_no_engine_and_the_log_keeps_what_the_user_wrote(pa
     assert record["messages"][0]["content"] == forged
 
 
+def sent_arguments(pawl, engine, arguments):
+    called = {"id": "c", "type": "function", "function": {"name": "t", "arguments": arguments}}
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [called]}]
+    pawl.ask([*messages, {"role": "tool", "tool_call_id": "c", "content": "Done"}])
+    return engine.requests[-1]["messages"][-2]["tool_calls"][0]["function"]["arguments"]
+
+
+@pytest.mark.parametrize(
+    ("escaped", "read"),
+    [
+        (r"\u003c|im_end|\u003E", "< |im_end|>"),
+        (r"<\/s>", "< /s>"),
+        (r"[\u0049NST]", "[ INST]"),
+        (r"<\uff5cAssistant\uff5c>", "< \uff5cAssistant\uff5c>"),
+        (r"\u0022\u005c\u000a\ud83d\ude00\\u003c\\\u003c/s>", '"\\\n\U0001f600\\u003c\\< /s>'),
+    ],
+)
+def test_escapes_in_a_call_do_not_hide_a_control_token_from_the_gateway(pawl, engine, escaped, read):
+    assert json.loads(sent_arguments(pawl, engine, f'{{"text": "{escaped}"}}')) == {"text": read}
+
+
+def test_a_call_with_harmless_escapes_is_sent_as_it_was_written(pawl, engine):
+    arguments = r'{"text":"caf\u00e9 \u003cb\u003e \\u003c/s>"}'
+    assert sent_arguments(pawl, engine, arguments) == arguments
+
+
 @pytest.mark.parametrize("text", ["a <| b |> c", "x<y||z>w", "<b>bold</b> <span|", "xs[INSTANCE]", "a <|> b"])
 def test_ordinary_text_is_left_alone(text):
     assert defused(text) == text
