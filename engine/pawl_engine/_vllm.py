@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # Left for CUDA's own needs in both processes, which neither limit counts.
 _SPARE_MEMORY = 0.05
+# Kills a process group once its input closes, which happens however this process ends.
+_REAPER = ["sh", "-c", 'read -r _; kill -s KILL -- "-$0" 2> /dev/null']
 
 
 def command_line(config: Config) -> list[str]:
@@ -66,6 +68,7 @@ def run_vllm(config: Config) -> None:
         vllm = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
     except OSError as error:
         raise PawlError(f"engine.vllm_command: cannot start {command[0]!r}: {error.strerror}") from error
+    reaper = subprocess.Popen([*_REAPER, str(vllm.pid)], stdin=subprocess.PIPE, env={}, start_new_session=True)
     try:
         # Whatever the status: vLLM exits with 0 after a worker crashes.
         raise PawlError(f"engine.vllm_command: vLLM stopped (exit status {vllm.wait()}); see its output")
@@ -75,5 +78,4 @@ def run_vllm(config: Config) -> None:
         vllm.terminate()
         with suppress(subprocess.TimeoutExpired):
             vllm.wait(config.gateway.drain_seconds)
-        with suppress(ProcessLookupError):
-            os.killpg(vllm.pid, signal.SIGKILL)
+        reaper.communicate()

@@ -41,7 +41,7 @@ def test_up_gives_vllm_its_key_and_no_other_and_leaves_no_worker_behind_when_kil
     command = [sys.executable, "-c", STAND_IN, str(tmp_path)]
     with started("up", tmp_path, {"engine": {"vllm_command": command}, "agents": {"a": {}}}) as client:
         children = descendants(client.process)
-        assert len(children) == 5
+        assert len(children) == 6
         client.process.kill()
         eventually(lambda: all_gone(children), 60)
     given = json.loads((tmp_path / "given.json").read_text())
@@ -49,6 +49,19 @@ def test_up_gives_vllm_its_key_and_no_other_and_leaves_no_worker_behind_when_kil
     assert given["environment"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "True"
     assert "hush" not in given["environment"].values()
     assert "for-vllm" not in str(given["arguments"]) + (tmp_path / "output").read_text()
+
+
+def test_a_killed_engine_command_takes_vllm_with_it_and_up_starts_another(tmp_path):
+    (tmp_path / "health").touch()
+    command = [sys.executable, "-c", STAND_IN, str(tmp_path)]
+    with started("up", tmp_path, {"engine": {"vllm_command": command}, "agents": {"a": {}}}) as client:
+        (engine,) = [child for child in descendants(client.process) if "engine" in child.cmdline()]
+        family = engine.children(recursive=True)
+        assert len(family) >= 2
+        (tmp_path / "given.json").unlink()
+        engine.kill()
+        eventually(lambda: all_gone(family))
+        eventually((tmp_path / "given.json").exists, 60)
 
 
 def test_a_command_that_cannot_start_or_ends_or_an_open_engine_without_a_key_is_one_line(tmp_path):
