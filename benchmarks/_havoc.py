@@ -81,6 +81,11 @@ class Site:
     async def settle(self) -> None:
         await self.until(lambda: _health(self.config.url))
 
+    async def recover(self) -> None:
+        """The gateway's health can lag behind its engine's death, so this asks the engine too."""
+        await self.until(lambda: _health(f"http://127.0.0.1:{self.config.engine.port}") is not None)
+        await self.settle()
+
     def _start(self, name: str) -> Child:
         return Child([_COMMANDS[name], "--config", str(self.config.file)], self._log)
 

@@ -104,13 +104,14 @@ async def server_errors(url: str, reply: str, count: int, rng: Random) -> Json:
     statuses: Counter[int] = Counter()
     async with httpx2.AsyncClient(base_url=url, timeout=120) as http:
         for _ in range(count):
-            status, request = 599, malformed(rng, reply)
+            status, text, request = 599, "no reply", malformed(rng, reply)
             with suppress(httpx2.TransportError):
                 response = await http.request(**request)
-                status = 500 if '"server_error"' in response.text else response.status_code
+                text = response.text
+                status = 500 if '"server_error"' in text else response.status_code
             statuses[status] += 1
             if status >= 500:
-                click.echo(f"{status}: {request}", err=True)
+                click.echo(f"{text[-300:]}, for {request}", err=True)
     errors = sum(times for status, times in statuses.items() if status >= 500)
     return {"malformed": count, "malformed_accepted": statuses[200], "server_errors": errors}
 
@@ -125,7 +126,7 @@ async def survive(site: Site, seed: int, kills: int, versions: int, ratings: int
             await havoc.wreak(kills, lambda: min(site.published() / versions, len(users.ratings) / ratings))
             for visit in visits:
                 visit.cancel()
-        await site.settle()
+        await site.recover()
         # A run that a killed learner held is taken again before this one ends.
         await gateway.order(f"/agents/{AGENT}/pause")
         await gateway.train(AGENT)
