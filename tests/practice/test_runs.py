@@ -95,11 +95,11 @@ def test_every_recipe_and_method_makes_a_version_through_pawl_learn(start, tmp_p
 
 
 def test_practice_raises_the_pass_rate_that_pawl_eval_reports(start, tmp_path):
-    pawl = start(episodes=96)
+    pawl = start(episodes=192)
     assert pawl.ended(learn(pawl).id)["status"] == "done"
     result = command("eval", "desk", "-k", 60, "--split", "train", "--json", cwd=tmp_path)
     base, live = json.loads(result.stdout)["versions"].values()
-    assert 0.2 < base["pass_at_1"]["value"] < 0.75 < live["pass_at_1"]["value"]
+    assert 0.2 < base["pass_at_1"]["value"] < 0.8 < live["pass_at_1"]["value"]
     assert live["gain"]["value"] == pytest.approx(live["pass_at_1"]["value"] - base["pass_at_1"]["value"])
 
 
