@@ -1,6 +1,7 @@
 """Starts the gateway, the learner and the engine, and stops them together."""
 
 import json
+import socket
 import sys
 import time
 from collections.abc import Iterator
@@ -24,7 +25,9 @@ _PATIENCE_SECONDS = 15
 
 
 def free_port() -> int:
-    with listen("127.0.0.1", 0, "the network") as listener:
+    """A closed connection keeps it in TIME_WAIT, so that for a minute it goes only to whoever asks for it by number."""
+    with listen("127.0.0.1", 0, "the network") as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
         return int(listener.getsockname()[1])
 
 
