@@ -13,6 +13,7 @@ from typing import IO, NoReturn, Self
 from pawl_core._config import Config
 from pawl_core._config.secrets import USER_KEY, WEBHOOK_SECRET
 from pawl_core._errors import PawlError
+from pawl_core._interrupts import interrupt_on_sigterm
 
 POLL_SECONDS = 0.2
 
@@ -22,7 +23,6 @@ _WITHHELD = {
     "learn": ("PAWL_API_KEY", "PAWL_ADMIN_KEY", WEBHOOK_SECRET),
     "engine": ("PAWL_API_KEY", "PAWL_ADMIN_KEY", "PGPASSWORD", USER_KEY, WEBHOOK_SECRET),
 }
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.5, 60
 # Beyond gateway.drain_seconds, for the log's last commit and for MCP servers to end.
 _CLOSING_SECONDS = 5
@@ -87,11 +87,11 @@ class Family:
         self._log = log
 
     def __enter__(self) -> Self:
-        self._handlers = {number: signal.signal(number, signal.default_int_handler) for number in _STOP_SIGNALS}
+        self._handlers = interrupt_on_sigterm(signal.SIGINT, signal.SIGHUP)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number in _STOP_SIGNALS:
+        for number in self._handlers:
             signal.signal(number, signal.SIG_IGN)
         # The engine last, so that it can finish the replies that the gateway waits for.
         others = [child for name, child in self.children.items() if name != "engine"]

@@ -16,6 +16,7 @@ import click
 
 from pawl_cli._options import config_option, examples
 from pawl_core._errors import PawlError
+from pawl_core._interrupts import interrupt_on_sigterm
 
 if TYPE_CHECKING:
     from pawl_core._config import Config
@@ -135,7 +136,7 @@ def learn(config_file: Path | None, once: bool, engine_port: int | None, supervi
 
     reuse_freed_memory()
     # As an exception, so that a run under way is handed back to the queue.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_sigterm()
     crew = Crew(config)
     if not crew.leads:
         crew.follow()

@@ -11,6 +11,7 @@ from pawl_core._config import Config
 from pawl_core._config.secrets import ENGINE_KEY, engine_key
 from pawl_core._config.serving import EngineConfig
 from pawl_core._errors import PawlError
+from pawl_core._interrupts import interrupt_on_sigterm
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +63,7 @@ def run_vllm(config: Config) -> None:
     if key := engine_key():
         environment["VLLM_API_KEY"] = key  # As a flag, every user of the machine could read it.
     log.info("starting %s", shlex.join([command[0], *command[len(config.engine.vllm_command) :]]))
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+    interrupt_on_sigterm(signal.SIGHUP)
     try:
         vllm = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
     except OSError as error:
