@@ -83,7 +83,7 @@ class Site:
 
     async def recover(self) -> None:
         """The gateway's health can lag behind its engine's death, so this asks the engine too."""
-        await self.until(lambda: _health(f"http://127.0.0.1:{self.config.engine.port}") is not None)
+        await self.until(lambda: _health(self.config.engine.replicas[0]) is not None)
         await self.settle()
 
     def _start(self, name: str) -> Child:
