@@ -49,7 +49,8 @@ def _defuse(value: Any, pattern: re.Pattern[str]) -> Any:
 def _defuse_arguments(arguments: str) -> str:
     """An engine decodes these before the template sees them, so an escape could hide a token."""
     plain = _JSON_ESCAPE.sub(_unescape, arguments)
-    return _OF_TURNS.sub(r"\g<0> ", plain) if _OF_TURNS.search(plain) else arguments
+    safe: str = _defuse(plain, _OF_TURNS)
+    return arguments if safe == plain else safe
 
 
 def _unescape(escape: re.Match[str]) -> str:
