@@ -16,6 +16,7 @@ from pawl_learner._packing import TREE_ATTENTION, Branches, Tree, build_tree
 from pawl_learner._reading import Vocabulary
 from pawl_learner._samples import Reply
 from pawl_learner._trunk import Trunk
+from pawl_learner._widening import widened
 
 # A pass over more tokens than this recomputes its activations, rather than keeping them.
 KEPT_TOKENS = 768
@@ -76,6 +77,16 @@ class Policy:
     def as_base(self) -> Iterator[None]:
         with torch.no_grad(), self.model.disable_adapter():
             yield
+
+    @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """For passes without gradients. The cache is left out, since it holds what the model's own dtype gave."""
+        trunk, self.trunk = self.trunk, None
+        try:
+            with widened(self.model):
+                yield
+        finally:
+            self.trunk = trunk
 
     def reset(self) -> None:
         """Starts a new adapter, which changes nothing until it is trained."""

@@ -21,6 +21,8 @@ def make_probe(policy: Policy) -> Probe:
     def top_logprobs() -> list[float]:
         return policy.logits([Reply(prompt, tokens=[0])])[0].log_softmax(0).topk(_TOP_LOGPROBS).values.tolist()
 
-    with policy.as_base():
-        base = top_logprobs()
-    return Probe(_MESSAGES, prompt, top_logprobs(), base)
+    # Rounding in bf16 moves logprobs by more than a young adapter does, and would pass for its effect.
+    with policy.in_float32():
+        with policy.as_base():
+            base = top_logprobs()
+        return Probe(_MESSAGES, prompt, top_logprobs(), base)

@@ -14,7 +14,10 @@ from pawl_core._models import load_model
 from pawl_learner._gradients import summed_gradient
 from pawl_learner._onednn import use_onednn
 from pawl_learner._policy import Policy
+from pawl_learner._probe import make_probe
+from pawl_learner._samples import Reply
 from pawl_learner._trainer import Trainer
+from tests.support import tiny
 from tests.support.learning import daemon, learn, rated
 from tests.support.samples import routed
 from tests.support.scripted import call
@@ -109,7 +112,7 @@ def test_on_a_shared_device_the_model_is_freed_between_runs(start, settings, kep
 
 def test_two_processes_give_the_same_update_as_one(start, engine, tmp_path, monkeypatch):
     # Batches of 3, 2 and 2 samples, so that the shares are uneven.
-    pawl = start(batch_size=3)
+    pawl = start(batch_size=3, device="cpu")
     for number in range(7):
         engine.will(call("route_ticket", desk=DESKS[number % 4]) if number else "Hello there!")
         rated(pawl, "up" if number % 2 else "down", f"Ticket {number}", tools=[ROUTE])
@@ -129,3 +132,17 @@ def test_two_processes_give_the_same_update_as_one(start, engine, tmp_path, monk
     # B starts at zero, so it is the update itself. Muon orthogonalises in bf16, which rounds at about 0.4%.
     one, two = (torch.cat([each[name].flatten() for name in one if "lora_B" in name]) for each in (one, two))
     assert (one - two).norm() < 0.02 * one.norm()
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_a_bf16_learners_probe_shows_the_adapter_and_not_rounding(tiny_models, kind):
+    coarse, exact = (Policy(*load_model(str(tiny_models(kind)), "cpu", "bfloat16"), 4, depth=0.5) for _ in range(2))
+    exact.model.float()
+    coarse.cache_frozen_blocks(2**20)
+    # A first small step. A float32 engine would be refused if the probe claimed four times its effect.
+    for name, weight in coarse.weights.items():
+        exact.weights[name].data.copy_(torch.nn.init.normal_(weight, std=0.003))
+    coarse.logits([Reply(make_probe(exact).prompt_token_ids, [0])])
+    probe, served = make_probe(coarse), make_probe(exact)
+    assert probe.logprobs + probe.base_logprobs == pytest.approx(served.logprobs + served.base_logprobs, abs=1e-5)
+    assert coarse.model.get_input_embeddings().weight.dtype == torch.bfloat16
