@@ -58,7 +58,8 @@ def _loss(policy: Policy, pack: Sequence[Sample], noise: float) -> Tensor:
     lengths = [sum(len(reply.tokens) for each in samples for reply in each.computed) for samples in kinds.values()]
     # The backward pass of a split makes a copy.
     parts = zip(kinds.items(), logits.split(lengths) if len(kinds) > 1 else [logits], strict=True)
-    return torch.stack([loss for (losses, samples), part in parts for loss in losses(samples, part)]).sum()
+    # A thumb's loss is worked out on the CPU, and an episode's on the model's device.
+    return torch.stack([loss.cpu() for (losses, samples), part in parts for loss in losses(samples, part)]).sum()
 
 
 def rehearsal_losses(samples: Sequence[Sample], logits: Tensor) -> list[Tensor]:
@@ -68,7 +69,7 @@ def rehearsal_losses(samples: Sequence[Sample], logits: Tensor) -> list[Tensor]:
     losses = []
     for (weight, answer), rows in zip(answers, by_sample, strict=True):
         own = rows.gather(1, torch.tensor(answer.tokens, device=rows.device)).cpu()
-        losses.append(weight * divergence(own, torch.tensor(answer.logprobs)).sum().float().to(rows.device))
+        losses.append(weight * divergence(own, torch.tensor(answer.logprobs)).sum().float())
     return losses
 
 

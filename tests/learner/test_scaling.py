@@ -19,7 +19,7 @@ from pawl_learner._samples import Reply
 from pawl_learner._trainer import Trainer
 from tests.support import tiny
 from tests.support.learning import daemon, learn, rated
-from tests.support.samples import routed
+from tests.support.samples import of_every_kind, routed
 from tests.support.scripted import call
 from tests.support.wire import ROUTE
 
@@ -146,3 +146,21 @@ def test_a_bf16_learners_probe_shows_the_adapter_and_not_rounding(tiny_models, k
     probe, served = make_probe(coarse), make_probe(exact)
     assert probe.logprobs + probe.base_logprobs == pytest.approx(served.logprobs + served.base_logprobs, abs=1e-5)
     assert coarse.model.get_input_embeddings().weight.dtype == torch.bfloat16
+
+
+class OnAGpu(torch.Tensor):
+    """As on a real one, what is computed from it stays there until `cpu`, and cannot be joined to what is not."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.cpu:
+            return args[0].as_subclass(torch.Tensor)
+        if function in (torch.stack, torch.cat):
+            assert all(isinstance(each, cls) for each in args[0]), "tensors on two devices"
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def test_every_kind_of_sample_can_share_a_step_on_another_device(policy, monkeypatch):
+    policy.pack_tokens, logits = 4096, policy.logits
+    monkeypatch.setattr(policy, "logits", lambda replies: logits(replies).as_subclass(OnAGpu))
+    assert summed_gradient(policy, of_every_kind(policy), 0.1)[1].norm() > 0

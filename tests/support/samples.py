@@ -1,11 +1,17 @@
 """Steps and samples as the learner would read them from the log."""
 
+from collections import Counter
+from dataclasses import replace
+
 import torch
 
 from pawl_core import _hermes as hermes
 from pawl_core._records import Step
+from pawl_learner._gate.rehearsal import with_teacher
+from pawl_learner._practice.attempts import Attempt
+from pawl_learner._practice.recipes import RECIPES, samples_of
 from pawl_learner._reading import read_step
-from pawl_learner._samples import Sample
+from pawl_learner._samples import Pair, Reply, Sample
 from tests.support.scripted import call
 from tests.support.wire import ROUTE, user
 
@@ -25,6 +31,19 @@ def read(policy, text, tools=(ROUTE,), tokens=None):
 
 def routed(policy, desk, approval):
     return Sample(("id",), [read(policy, call("route_ticket", desk=desk).raw)], approval)
+
+
+def of_every_kind(policy):
+    liked, disliked = routed(policy, "cards", 1), routed(policy, "fraud", 0)
+    attempts = [Attempt([Reply([5, 6, 7], [8, last])], [-9.0, -9.0], last, bool(last)) for last in (0, 1)]
+    return [
+        liked,
+        disliked,
+        replace(liked, pair=Pair(disliked.replies[0], 0)),
+        # Long enough that its activations are recomputed.
+        *with_teacher(policy, [Sample((), [Reply([5, 6] * 400, [7, 8])], approval=1)]),
+        *samples_of(RECIPES["grpo"], [attempts], Counter()),
+    ]
 
 
 @torch.no_grad()
