@@ -1,5 +1,6 @@
 """The plain ways to generate and to train, which the engine and the learner are measured against."""
 
+import time
 from dataclasses import replace
 
 import torch
@@ -15,6 +16,13 @@ from pawl_learner._policy import Policy
 from pawl_learner._scoring import score
 from pawl_learner._selection import read_all
 from pawl_learner._turns import TurnReader
+
+
+def clock() -> float:
+    """The time once the accelerator, if any, has done all that it was given."""
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return time.perf_counter()
 
 
 class Generator:

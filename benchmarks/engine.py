@@ -60,9 +60,11 @@ async def serve_batch(pawl: Supervisor, tickets: list[Ticket]) -> tuple[float, l
 
 
 def timed(work: Callable[[], Any]) -> float:
-    started = time.perf_counter()
+    from benchmarks._peers import clock
+
+    started = clock()
     work()
-    return time.perf_counter() - started
+    return clock() - started
 
 
 @click.command(help=__doc__)

@@ -1,7 +1,6 @@
 """A whole GRPO step, sampling and update, against TRL's GRPOTrainer."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, redirect_stdout
@@ -18,6 +17,7 @@ from transformers import TrainerCallback
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
+from benchmarks._peers import clock
 from benchmarks._report import json_option, report
 from pawl_agent._engine import NEUTRAL_SAMPLING
 from pawl_cli._supervisor import some_engine
@@ -99,14 +99,14 @@ class TakingTurns(TrainerCallback):
         self.pawl: list[float] = []
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._started = time.perf_counter()
+        self._started = clock()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        ended = time.perf_counter()
+        ended = clock()
         self._ours()
         self.trl.append(ended - self._started)
-        self.pawl.append(time.perf_counter() - ended)
-        click.echo(f"TRL {self.trl[-1]:.1f} s, Pawl {self.pawl[-1]:.1f} s", err=True)
+        self.pawl.append(clock() - ended)
+        click.echo(f"TRL {self.trl[-1]:.2f} s, Pawl {self.pawl[-1]:.2f} s", err=True)
 
 
 def run_trl(config: Config, conversations: list[list[Json]], tools: list[Json], turns: TakingTurns, seed: int) -> None:
