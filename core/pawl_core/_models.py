@@ -29,7 +29,11 @@ def load_model(name: str, device: str, dtype: str = "float32", memory_share: flo
         torch.set_flush_denormal(True)
     elif target.type == "cuda" and memory_share:
         torch.cuda.set_per_process_memory_fraction(memory_share, target.index)
-    return model.to(target).eval().requires_grad_(False), tokenizer
+    try:
+        return model.to(target).eval().requires_grad_(False), tokenizer
+    except torch.OutOfMemoryError:
+        advice = "free some, or raise learner.memory_share" if memory_share else "free some, or choose a smaller model"
+        raise PawlError(f"engine.model: {name!r} does not fit in the memory of {target}; {advice}") from None
 
 
 def suits_onednn(weight: torch.Tensor) -> bool:
@@ -60,6 +64,8 @@ def _pick_device(name: str) -> torch.device:
     device = torch.device(name)
     if device.type != "cpu" and (accelerator is None or accelerator.type != device.type):
         raise PawlError(f'the device {name!r} is not available here; use "auto" or "cpu"')
+    if device.type != "cpu" and (device.index or 0) >= (count := torch.accelerator.device_count()):
+        raise PawlError(f"the device {name!r} is not available here; the last is {device.type}:{count - 1}")
     return device
 
 

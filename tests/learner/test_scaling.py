@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from pawl_cli._supervisor import free_port
+from pawl_core._errors import PawlError
 from pawl_core._models import load_model
 from pawl_learner._gradients import summed_gradient
 from pawl_learner._onednn import use_onednn
@@ -164,3 +165,16 @@ def test_every_kind_of_sample_can_share_a_step_on_another_device(policy, monkeyp
     policy.pack_tokens, logits = 4096, policy.logits
     monkeypatch.setattr(policy, "logits", lambda replies: logits(replies).as_subclass(OnAGpu))
     assert summed_gradient(policy, of_every_kind(policy), 0.1)[1].norm() > 0
+
+
+def test_a_gpu_that_is_absent_or_too_small_is_named(tiny_model, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch.nn.Module, "to", out_of_memory)
+    with pytest.raises(PawlError, match=r"does not fit.*learner\.memory_share"):
+        load_model(str(tiny_model), "cpu", memory_share=0.1)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
+    with pytest.raises(PawlError, match="'cuda:2' is not available here; the last is cuda:1"):
+        load_model(str(tiny_model), "cuda:2")
