@@ -48,26 +48,26 @@ class NewLinks:
     """Collects an interaction's lists. Each method returns the tip by which its list is found again."""
 
     def __init__(self) -> None:
-        self._links: dict[bytes, tuple[bytes | None, bytes]] = {}
+        self._links: dict[bytes, tuple[bytes, bytes | None, bytes]] = {}
         self._images: dict[str, bytes] = {}
 
     def objects(self, objects: Sequence[Json]) -> bytes | None:
-        return self._chain([_IMAGE.sub(self._set_apart, orjson.dumps(each)) for each in objects])
+        tip: bytes | None = None
+        for data in map(orjson.dumps, objects):
+            tip = self._link(tip, _IMAGE.sub(self._set_apart, data) if b'"data:' in data else data)
+        return tip
 
     def tokens(self, tokens: Sequence[int]) -> bytes | None:
-        packed, size = pack("I", tokens), 4 * _TOKENS_PER_LINK
-        return self._chain([packed[start : start + size] for start in range(0, len(packed), size)])
-
-    def include(self, others: "NewLinks") -> None:
-        self._links |= others._links
-        self._images |= others._images
+        packed, size, tip = pack("I", tokens), 4 * _TOKENS_PER_LINK, None
+        for start in range(0, len(packed), size):
+            tip = self._link(tip, packed[start : start + size])
+        return tip
 
     def save(self, db: Database) -> None:
         stored = {row["hash"] for row in db.rows_in("select hash from links where hash in ({})", self._links)}
         # In one order everywhere, so that two writers of the same links cannot deadlock.
-        missing = [(link, *self._links[link]) for link in sorted(self._links.keys() - stored)]
-        rows = [{"hash": link, "previous": previous, "data": data} for link, previous, data in missing]
-        db.insert_many("links", rows, unless_there=True)
+        missing = [self._links[link] for link in sorted(self._links.keys() - stored)]
+        db.insert_many("links", ("hash", "previous", "data"), missing, unless_there=True)
         if self._images:
             self._save_images(db, [(link, name.decode()) for link, _, data in missing for name in _names_in(data)])
 
@@ -81,12 +81,10 @@ class NewLinks:
         db.write_many("insert into images values (?, ?) on conflict do nothing", [(n, self._images[n]) for n in new])
         db.write_many("insert into image_uses values (?, ?) on conflict do nothing", uses)
 
-    def _chain(self, parts: list[bytes]) -> bytes | None:
-        tip: bytes | None = None
-        for data in parts:
-            previous, tip = tip, blake2b(data, digest_size=16, salt=tip or b"").digest()
-            self._links[tip] = (previous, data)
-        return tip
+    def _link(self, previous: bytes | None, data: bytes) -> bytes:
+        link = blake2b(data, digest_size=16, salt=previous or b"").digest()
+        self._links[link] = (link, previous, data)
+        return link
 
 
 class Chains:

@@ -11,6 +11,7 @@ import orjson
 from pawl_core._records import COMPLETION, RESPONSE, Json
 
 Parameters: TypeAlias = Sequence[Any] | Json
+Row: TypeAlias = Sequence[Any]
 T = TypeVar("T")
 
 # The lock for versions, runs and what a run has seen. They change seldom, and often together.
@@ -69,26 +70,27 @@ class Database(ABC):
 
     def insert(self, table: str, row: Json, *, replacing: str | None = None) -> None:
         """Lists, dicts and records are stored as JSON. The row replaces one with the same `replacing` column."""
-        values = as_values(row)
+        values = [value if isinstance(value, _PLAIN) else as_json(value) for value in row.values()]
         sql = f"insert into {table} ({quoted(row)}) values ({_marks(values)})"
         if replacing:
             updates = ", ".join(f'"{column}" = excluded."{column}"' for column in row)
             sql += f" on conflict ({replacing}) do update set {updates}"
         self.write(sql, values)
 
-    def insert_many(self, table: str, rows: Sequence[Json], *, unless_there: bool = False) -> None:
-        """They all have the same columns, in the same order."""
+    def insert_many(
+        self, table: str, columns: Sequence[str], rows: Sequence[Row], *, unless_there: bool = False
+    ) -> None:
         if rows:
-            sql = f"insert into {table} ({quoted(rows[0])}) values {{}}{' on conflict do nothing' * unless_there}"
-            self._insert_rows(sql, f"({_marks(list(rows[0]))})", list(map(as_values, rows)))
+            sql = f"insert into {table} ({quoted(columns)}) values {{}}{' on conflict do nothing' * unless_there}"
+            self._insert_rows(sql, f"({_marks(columns)})", rows)
 
-    def _insert_rows(self, sql: str, marks: str, rows: list[list[Any]]) -> None:
+    def _insert_rows(self, sql: str, marks: str, rows: Sequence[Row]) -> None:
         """`sql` has `{}` where the marks of one or more rows go."""
         self.write_many(sql.format(marks), rows)
 
 
-def as_values(row: Json) -> list[Any]:
-    return [value if isinstance(value, _PLAIN) else orjson.dumps(value).decode() for value in row.values()]
+def as_json(value: Any) -> str:
+    return orjson.dumps(value).decode()
 
 
 def _batches(values: Iterable[T]) -> Iterator[list[T]]:
@@ -107,7 +109,7 @@ def by_age(interaction_id: str) -> str:
 
 
 def quoted(columns: Iterable[str]) -> str:
-    return ", ".join(f'"{column}"' for column in columns)
+    return '"' + '", "'.join(columns) + '"'
 
 
 def decoded(row: Json, *columns: str) -> Json:

@@ -2,17 +2,15 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import orjson
 
 from pawl_core._briefing import without_lessons
 from pawl_core._records import Interaction, Items, Json, Step, ToolResult, text_of
-from pawl_core._store.chains import Chains, NewLinks, pack, unpack
+from pawl_core._store.chains import Chains, NewLinks, unpack
 from pawl_core._store.database import LOG, Database, by_age, decoded, flagged
+from pawl_core._store.rows import Entry, Rows
 from pawl_core._store.subjects import Subjects
-
-Entry: TypeAlias = tuple[Interaction, Items | None]
 
 
 @dataclass(frozen=True)
@@ -36,19 +34,14 @@ class InteractionLog:
 
     def add_many(self, entries: Sequence[Entry]) -> None:
         """Each takes its idempotency key over from any that has it. One erased while under way is dropped."""
-        db, links, all_rows = self._db, NewLinks(), [_Rows(*entry) for entry in entries]
-        with db.transaction(sharing=LOG):
-            erased = self._erased_meanwhile([interaction for interaction, _ in entries])
-            kept = [self._with_lessons_in_force(rows) for rows in all_rows if rows.interaction.id not in erased]
-            for rows in kept:
-                links.include(rows.links)
-            self._hand_over_keys([rows.own for rows in kept if rows.own["idempotency_key"]])
-            links.save(db)
-            db.insert_many("interactions", [rows.own for rows in kept])
-            db.insert_many("steps", [step for rows in kept for step in rows.steps])
-            db.insert_many("responses", [rows.response for rows in kept if rows.response])
-            uses = [{"lesson": each, "interaction": rows.interaction.id} for rows in kept for each in rows.lessons]
-            db.insert_many("lesson_uses", uses)
+        rows = Rows(entries)
+        with self._db.transaction(sharing=LOG):
+            if (kept := self._in_force(entries, rows.lessons)) is not None:
+                rows = Rows(kept)
+            for key in sorted(rows.idempotency_keys):
+                with self._db.transaction(key):
+                    self._db.write("update interactions set idempotency_key = null where idempotency_key = ?", [key])
+            rows.save(self._db)
 
     def delete(self, ids: Collection[str]) -> int:
         """With their steps, and all that only they held. The caller has the lock LOG."""
@@ -143,20 +136,13 @@ class InteractionLog:
             gists[row["id"]] = Gist(text_of(orjson.loads(row["data"])), earlier + calls, row["content"])
         return gists
 
-    def _with_lessons_in_force(self, rows: "_Rows") -> "_Rows":
-        """Its prompts lose their lessons if one of those has been erased."""
-        if len(self._db.rows_in("select 1 from lessons where id in ({})", rows.lessons)) == len(rows.lessons):
-            return rows
-        return _Rows(replace(rows.interaction, steps=list(map(_unbriefed, rows.interaction.steps))), rows.items)
-
-    def _hand_over_keys(self, rows: list[Json]) -> None:
-        heirs = {row["idempotency_key"]: row for row in rows}
-        for row in rows:
-            row["idempotency_key"] = None
-        for key, heir in sorted(heirs.items()):
-            with self._db.transaction(key):
-                self._db.write("update interactions set idempotency_key = null where idempotency_key = ?", [key])
-            heir["idempotency_key"] = key
+    def _in_force(self, entries: Sequence[Entry], lessons: set[str]) -> list[Entry] | None:
+        """Without what has been erased meanwhile, if anything has. Prompts lose their lessons if one of those has."""
+        erased = self._erased_meanwhile([interaction for interaction, _ in entries])
+        lost = lessons - {row["id"] for row in self._db.rows_in("select id from lessons where id in ({})", lessons)}
+        if not (erased or lost):
+            return None
+        return [(_unbriefed(each, lost), items) for each, items in entries if each.id not in erased]
 
     def _erased_meanwhile(self, interactions: Sequence[Interaction]) -> set[str]:
         users = {self._subjects.user(user): user for user in {each.user for each in interactions} if user}
@@ -190,56 +176,14 @@ class InteractionLog:
         return Step(**decoded(row, "sampling", "usage", "tool_calls", "lessons") | unpacked)
 
 
-class _Rows:
-    """An interaction as the tables hold it."""
-
-    def __init__(self, interaction: Interaction, items: Items | None) -> None:
-        self.interaction, self.items = interaction, items
-        self.links = links = NewLinks()
-        kept = interaction if interaction.stored else _usage_only(interaction)
-        tokens = sum(step.usage.get("completion_tokens", 0) for step in interaction.steps)
-        self.own = vars(kept) | {"messages": links.objects(kept.messages), "tokens": tokens}
-        self.own |= {"outage": interaction.outage, "faulty": interaction.faulty}
-        del self.own["steps"]
-        self.steps = [
-            {"interaction": kept.id, "number": number} | _step_row(step, links)
-            for number, step in enumerate(kept.steps)
-        ]
-        self.lessons = {lesson for step in kept.steps for lesson in step.lessons}
-        self.response: Json | None = None
-        if items and interaction.stored:
-            tips = {"settings": links.objects([items.settings]), "items": links.objects(items.input + items.output)}
-            self.response = {"interaction": kept.id, "outputs": len(items.output), **tips}
-
-
-def _step_row(step: Step, links: NewLinks) -> Json:
-    return vars(step) | {
-        "messages": links.objects(step.messages),
-        "tools": links.objects(step.tools),
-        "prompt_token_ids": links.tokens(step.prompt_token_ids),
-        "token_ids": pack("I", step.token_ids),
-        "logprobs": pack("f", step.logprobs),
-    }
-
-
-def _unbriefed(step: Step) -> Step:
-    return replace(step, messages=step.own_messages, prompt_token_ids=[], lessons=[]) if step.lessons else step
-
-
-def _usage_only(interaction: Interaction) -> Interaction:
-    """With the names of the tools that it called, by which guardrails count."""
+def _unbriefed(interaction: Interaction, lost: set[str]) -> Interaction:
+    if lost.isdisjoint(lesson for step in interaction.steps for lesson in step.lessons):
+        return interaction
     steps = [
-        Step(
-            *(step.base_model, step.version, step.revision, {}, [], []),
-            usage=step.usage,
-            tool_calls=[{"function": {"name": call["function"]["name"]}} for call in step.tool_calls],
-            finish_reason=step.finish_reason,
-            replica=step.replica,
-            purpose=step.purpose,
-        )
+        replace(step, messages=step.own_messages, prompt_token_ids=[], lessons=[]) if step.lessons else step
         for step in interaction.steps
     ]
-    return replace(interaction, messages=[], metadata={}, reply={}, error=None, approved=[], steps=steps)
+    return replace(interaction, steps=steps)
 
 
 def read_results(column: str) -> list[ToolResult]:

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from pawl_core._errors import PawlError, StoreUnavailableError
 from pawl_core._records import Json
-from pawl_core._store.database import Database, Parameters, quoted
+from pawl_core._store.database import Database, Parameters, Row, quoted
 from pawl_core._store.sqlite_migrations import migrate
 
 FILE = "pawl.db"
@@ -42,6 +42,11 @@ _OUTAGES = {
     sqlite3.SQLITE_CORRUPT: "Restore a backup.",
     sqlite3.SQLITE_NOTADB: "Restore a backup.",
 }
+
+# These change no value. Without one, the module searches for an adapter each time that it binds such a value.
+sqlite3.register_adapter(bytes, bytes)
+sqlite3.register_adapter(bool, int)
+sqlite3.register_adapter(type(None), {None: None}.get)
 
 
 class Sqlite(Database):
@@ -125,8 +130,10 @@ class Sqlite(Database):
             for _, connection in self._connections:
                 connection.close()
 
-    def _insert_rows(self, sql: str, marks: str, rows: list[list[Any]]) -> None:
+    def _insert_rows(self, sql: str, marks: str, rows: Sequence[Row]) -> None:
         """Many in one statement, since each statement waits for the interpreter's lock again."""
+        # A failure rolls the transaction back, so the statement need not keep copies of pages to undo itself by.
+        sql = sql.replace("insert", "insert or fail", 1)
         with self.transaction():
             while rows:
                 # A power of two, so that a few prepared statements serve groups of every size.
