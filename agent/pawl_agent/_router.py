@@ -5,7 +5,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from hashlib import blake2b
 
 import orjson
@@ -22,6 +22,7 @@ from pawl_core._store.gateways import Presence
 PRESENCE_SECONDS = 5
 
 _REMEMBERED_ADAPTERS = 256
+_NO_LEASE = nullcontext()
 
 
 class Router:
@@ -70,21 +71,23 @@ class Router:
     def serving(self) -> list[Version]:
         return [*self.live.values(), *(version for _, version in self.canaries.values() if version)]
 
-    @contextmanager
-    def lease(self, version: Version | None) -> Iterator[None]:
+    def lease(self, version: Version | None) -> AbstractContextManager[None]:
         """Keeps a version from being unloaded, from an interaction's first step to its last."""
-        if version is None:
-            yield
-            return
-        self._users[version.adapter] += 1
-        self._last_used.pop(version.adapter, None)
-        self._last_used[version.adapter] = time.time()
+        return self._lease(version.adapter) if version else _NO_LEASE
+
+    @contextmanager
+    def _lease(self, adapter: str) -> Iterator[None]:
+        self._users[adapter] += 1
+        self._last_used.pop(adapter, None)
+        self._last_used[adapter] = time.time()
         if len(self._last_used) > _REMEMBERED_ADAPTERS:
             del self._last_used[next(iter(self._last_used))]
         try:
             yield
         finally:
-            self._users -= Counter([version.adapter])
+            self._users[adapter] -= 1
+            if not self._users[adapter]:
+                del self._users[adapter]
 
     def presence(self) -> Presence:
         return Presence(

@@ -57,7 +57,7 @@ class Message(Open):
         str | list[ContentPart], PlainValidator(_text_or_parts), PlainSerializer(lambda value: value)
     ] = ""
     name: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: list[ToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
@@ -153,7 +153,7 @@ class ChatRequest(Open):
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     stop: Annotated[
         list[Stop], Field(max_length=64), BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
-    ] = []
+    ] = Field(default_factory=list)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)

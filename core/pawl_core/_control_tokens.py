@@ -25,17 +25,23 @@ def defused(text: str) -> str:
 
 
 def defused_messages(messages: list[Json]) -> list[Json]:
-    copies = [_defuse(each, _OF_TURNS if each["role"] in ("system", "assistant") else _ANY) for each in messages]
-    for message in copies:
-        for call in message.get("tool_calls") or ():
-            match call:
-                case {"function": {"arguments": str(arguments)} as function}:
-                    function["arguments"] = _defuse_arguments(arguments)
-    return copies
+    return list(map(_defused_message, messages))
 
 
 def defused_tools(tools: list[Json]) -> list[Json]:
     return [_defuse(each, _ANY) for each in tools]
+
+
+def _defused_message(message: Json) -> Json:
+    # Most are a role and a text in which no token can begin.
+    if len(message) == 2 and isinstance(text := message.get("content"), str) and not ("<" in text or "[" in text):
+        return dict(message)
+    copy: Json = _defuse(message, _OF_TURNS if message["role"] in ("system", "assistant") else _ANY)
+    for call in copy.get("tool_calls") or ():
+        match call:
+            case {"function": {"arguments": str(arguments)} as function}:
+                function["arguments"] = _defuse_arguments(arguments)
+    return copy
 
 
 def _defuse(value: Any, pattern: re.Pattern[str]) -> Any:

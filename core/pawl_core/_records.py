@@ -1,7 +1,9 @@
 """The records that the gateway and the learner share. `docs/architecture.md` defines the words."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from operator import attrgetter
 from statistics import fmean
 from typing import Any, Literal, TypeAlias
 
@@ -97,6 +99,15 @@ def acts(steps: list[Step]) -> list[Step]:
     return [step for step in steps if step.purpose == "act"]
 
 
+def tokens_of(steps: Iterable[Step]) -> tuple[int, int]:
+    """Of their prompts and of their replies, by the engine's count."""
+    prompt = completion = 0
+    for step in steps:
+        prompt += step.usage.get("prompt_tokens", 0)
+        completion += step.usage.get("completion_tokens", 0)
+    return prompt, completion
+
+
 @dataclass
 class Interaction:
     """One API request and its reply."""
@@ -149,7 +160,10 @@ class Interaction:
 
     @property
     def results(self) -> list[ToolResult]:
-        return [*self.approved, *(result for step in self.steps for result in step.tool_results)]
+        results = list(self.approved)
+        for step in self.steps:
+            results += step.tool_results
+        return results
 
     @property
     def ran_tools(self) -> bool:
@@ -157,15 +171,21 @@ class Interaction:
 
     @property
     def outage(self) -> bool:
-        return self.status == "failed" or any(result.outage for result in self.results)
+        return self.status == "failed" or any(map(_is_outage, self.results))
 
     @property
     def faulty(self) -> bool:
         """It failed, was cut off or came out empty, or one of its tool calls failed."""
-        did_something = any(step.content.strip() or step.tool_calls for step in acts(self.steps))
-        empty = self.status == "completed" and not did_something
-        failed_call = any(result.failed for result in self.results)
-        return self.status == "failed" or self.finish_reason == "length" or empty or failed_call
+        if self.status == "failed" or self.finish_reason == "length" or any(map(_has_failed, self.results)):
+            return True
+        return self.status == "completed" and not any(map(_did_something, self.steps))
+
+
+_is_outage, _has_failed = attrgetter("outage"), attrgetter("failed")
+
+
+def _did_something(step: Step) -> bool:
+    return step.purpose == "act" and bool(step.content.strip() or step.tool_calls)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What becomes of the fields that a dialect does not read itself. `docs/compatibility.md` lists them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Annotated, Any
 from urllib.parse import quote
 
@@ -57,5 +57,5 @@ def _response_format(wanted: Any) -> Any:
 ResponseFormat = Annotated[Json, BeforeValidator(_response_format)]
 
 
-def ignored_header(fields: Iterable[str]) -> dict[str, str]:
-    return {"x-pawl-ignored": names} if (names := ", ".join(sorted(quote(name[:64]) for name in fields)[:64])) else {}
+def ignored_header(fields: Collection[str]) -> dict[str, str]:
+    return {"x-pawl-ignored": ", ".join(sorted(quote(name[:64]) for name in fields)[:64])} if fields else {}

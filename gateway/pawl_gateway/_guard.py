@@ -1,6 +1,6 @@
 """Decides who may use a route, before the route is chosen. Whatever it does not name is for admins alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -45,6 +45,8 @@ class Guard:
         self._keyring = keyring
         self._meter = meter
         self._origins = origins
+        # "*" matches no origin where there is no key: any web page could then run the agents' tools.
+        self._named_origins = set(origins) - {"*"}
         self._with_cors = CORSMiddleware(
             self._guard,
             allow_origins=origins,
@@ -53,12 +55,12 @@ class Guard:
             expose_headers=["x-pawl-version", "x-pawl-ignored", "x-should-retry", "retry-after"],
         )
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            return self._app(scope, receive, send)
         if self._origins and scope["path"].startswith("/v1/"):
-            return await self._with_cors(scope, receive, send)
-        return await self._guard(scope, receive, send)
+            return self._with_cors(scope, receive, send)
+        return self._guard(scope, receive, send)
 
     async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -82,8 +84,7 @@ class Guard:
             if (method, path) != ("POST", "/v1/feedback"):
                 raise _forbidden("A feedback token opens only POST /v1/feedback.")
         elif key is ANONYMOUS:
-            # "*" matches no origin here: with no key, any web page could then run the agents' tools.
-            refuse_foreign(headers, set(self._origins) - {"*"} if path.startswith("/v1/") else ())
+            refuse_foreign(headers, self._named_origins if path.startswith("/v1/") else ())
             if not is_for_clients(path):
                 _refuse_other_pages(headers)
         else:

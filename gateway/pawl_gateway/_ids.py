@@ -20,6 +20,7 @@ _UNSTORED = "unstored "
 class Ids:
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
+        self._signer = hmac.new(secret, digestmod="sha256")
         self._process = secrets.token_hex(3)
         self._last = 0
 
@@ -51,4 +52,6 @@ class Ids:
         return hmac.compare_digest(signature.encode(), self._signature(unsigned).encode())
 
     def _signature(self, unsigned: str) -> str:
-        return hmac.new(self._secret, unsigned.encode(), "sha256").hexdigest()[:SIGNATURE_DIGITS]
+        signer = self._signer.copy()
+        signer.update(unsigned.encode())
+        return signer.hexdigest()[:SIGNATURE_DIGITS]

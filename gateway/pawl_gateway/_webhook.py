@@ -7,7 +7,6 @@ import logging
 import os
 import time
 
-import aiohttp
 import orjson
 
 from pawl_core._config.secrets import WEBHOOK_SECRET
@@ -35,6 +34,8 @@ async def announce(url: str | None, decisions: Decisions) -> None:
 
 async def _post(url: str, decision: Decision) -> str | None:
     """Returns what went wrong, without the URL, which often holds a secret."""
+    import aiohttp  # Slow to import, and most gateways have no webhook.
+
     # Chat services show `text`, and take some characters for markup.
     text = decision.text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     body = orjson.dumps(vars(decision) | {"text": text})

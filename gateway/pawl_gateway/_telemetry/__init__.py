@@ -7,7 +7,7 @@ from pawl_agent._turn import Turn
 from pawl_core._config.serving import TelemetryConfig
 from pawl_core._errors import PawlError
 from pawl_core._logs import requests_log
-from pawl_core._records import Interaction
+from pawl_core._records import Interaction, tokens_of
 from pawl_gateway._telemetry.counters import Counters
 
 
@@ -24,9 +24,10 @@ class Telemetry:
 
     def note(self, interaction: Interaction, turn: Turn, trace_headers: Mapping[str, str]) -> None:
         # Another choice shares its earlier steps with the first, which has reported them.
-        steps = [turn.steps[number] for number in turn.timings if number < len(turn.steps)]
-        results = [*interaction.approved, *(result for step in steps for result in step.tool_results)]
-        tokens = [sum(step.usage.get(f"{kind}_tokens", 0) for step in steps) for kind in ("prompt", "completion")]
+        steps = turn.steps[min(turn.timings, default=len(turn.steps)) :]
+        tokens, results = tokens_of(steps), list(interaction.approved)
+        for step in steps:
+            results += step.tool_results
         self.counters.count_interaction(interaction, tokens, results, turn.agent.tools)
         if requests_log.isEnabledFor(logging.INFO):
             fields = {name: getattr(interaction, name) for name in ("agent", "version", "key", "status", "seconds")}

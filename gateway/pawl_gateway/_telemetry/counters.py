@@ -1,7 +1,7 @@
 """What a gateway counts as it serves. No label takes a value that a client or a model chooses."""
 
 import os
-from collections.abc import Container, Sequence
+from collections.abc import Awaitable, Container, Sequence
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
@@ -49,8 +49,8 @@ class Counters:
     ) -> None:
         agent = interaction.agent
         self._interactions(agent, interaction.status).inc()
-        for kind, count in zip(("prompt", "completion"), tokens, strict=True):
-            self._tokens(agent, kind).inc(count)
+        self._tokens(agent, "prompt").inc(tokens[0])
+        self._tokens(agent, "completion").inc(tokens[1])
         if interaction.status == "completed":
             self._seconds(agent).observe(interaction.seconds)
         for result in results:
@@ -61,13 +61,16 @@ class Counters:
         self._feedback("none" if feedback.approval is None else "up" if feedback.approval > 0.5 else "down").inc()
 
 
+def _route_of(path: str) -> str:
+    return next((name for start, name in _ROUTES.items() if path.startswith(start)), "other")
+
+
 def counting_responses(app: ASGIApp, counters: Counters) -> ASGIApp:
     async def counted(scope: Scope, receive: Receive, send: Send) -> None:
-        async def note(message: Message) -> None:
+        def note(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
-                route = next((name for start, name in _ROUTES.items() if scope["path"].startswith(start)), "other")
-                counters.responses(route, message["status"]).inc()
-            await send(message)
+                counters.responses(_ROUTES.get(scope["path"]) or _route_of(scope["path"]), message["status"]).inc()
+            return send(message)
 
         await app(scope, receive, note)
 
