@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
+import orjson
 from datasets import Dataset
 from mcp import Client
 from transformers import TrainerCallback
@@ -82,7 +83,7 @@ class Ours:
         body |= {"max_tokens": NEW_TOKENS, "ignore_eos": True, "logprobs": True, "return_token_ids": True}
 
         async def attempt(reward: float) -> Attempt:
-            [(_, reply)] = [each async for each in self._arena.visitor.pool.chat(weights, body, None)]
+            reply = orjson.loads(await self._arena.visitor.pool.complete(weights, body))
             (choice,) = reply["choices"]
             logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
             return Attempt([Reply(reply["prompt_token_ids"], choice["token_ids"])], logprobs, reward, reward == 1)

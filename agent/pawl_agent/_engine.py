@@ -1,16 +1,16 @@
 """A client for vLLM's HTTP API, which the embedded engine speaks too."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
-from functools import cached_property
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable
 from itertools import takewhile
+from typing import Any
 from urllib.parse import urlsplit
 
-import aiohttp
 import orjson
 
 from pawl_core._config.secrets import ENGINE_KEY, engine_key
-from pawl_core._errors import ApiError, first_line
+from pawl_core._errors import ApiError
+from pawl_core._http.client import HttpClient, HttpError
 from pawl_core._records import Json
 
 # vLLM fills what a request leaves out from the model's generation_config.json, and the log would not show it.
@@ -24,9 +24,8 @@ NEUTRAL_SAMPLING: Json = {
     "repetition_penalty": 1.0,
 }
 
-_QUICK = aiohttp.ClientTimeout(total=5)
-# The caller sets the deadline.
-_SLOW = aiohttp.ClientTimeout(sock_connect=5)
+_CHAT = "/v1/chat/completions"
+_QUICK_SECONDS = 5
 # A stream's first event holds the whole prompt's token ids.
 _MAX_EVENT_BYTES = 2**24
 
@@ -71,86 +70,90 @@ def _is_done(line: bytearray) -> bool:
     return line[5:16].strip() == b"[DONE]"
 
 
+def _is_no_error(chunk: bytes) -> bool:
+    return b'"error"' not in chunk or not (isinstance(event := _parsed(chunk), dict) and "error" in event)
+
+
+def _parsed(reply: bytes) -> Any:
+    try:
+        return orjson.loads(reply)
+    except orjson.JSONDecodeError as error:
+        raise ApiError(502, "The engine's reply is not JSON. Check engine.urls.") from error
+
+
 class EngineClient:
+    """The caller sets the deadline for replies and for loading."""
+
     def __init__(self, url: str) -> None:
         self._url = url
+        self._http = HttpClient(engine_key())
+        self.close = self._http.close
         parts = urlsplit(url)
         self.name = parts.netloc.rpartition("@")[2] + parts.path
 
-    @cached_property
-    def _session(self) -> aiohttp.ClientSession:
-        """Made on first use, because it needs the running event loop."""
-        key = engine_key()
-        return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),  # vLLM closes idle connections after 5 s.
-            headers={"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {}),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
-
-    async def close(self) -> None:
-        await self._session.close()
-
     async def check_health(self) -> None:
         try:
-            async with self._request("/health", None, _QUICK):
-                pass
+            await self._ask_quickly("/health")
         except EngineRefusalError as refusal:
             raise self._unreachable(f"its /health gave {refusal.engine_status}") from refusal
 
     async def models(self) -> list[Json]:
-        async with self._request("/v1/models", None, _QUICK) as response:
-            match orjson.loads(await response.read()):
-                case {"data": list(models)}:
-                    return models
+        match _parsed(await self._ask_quickly("/v1/models")):
+            case {"data": list(models)}:
+                return models
         raise ApiError(502, f"The server at {self.name} lists no models. Check engine.urls.")
 
     async def load_adapter(self, name: str, path: str) -> None:
-        async with self._request("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path}, _SLOW):
-            pass
+        await self._ask("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})
 
     async def unload_adapter(self, name: str) -> None:
-        async with self._request("/v1/unload_lora_adapter", {"lora_name": name}, _QUICK):
-            pass
+        await self._ask_quickly("/v1/unload_lora_adapter", {"lora_name": name})
 
     async def complete(self, body: Json) -> Json:
-        async with self._request("/v1/chat/completions", body, _SLOW) as response:
-            return dict(orjson.loads(await response.read()))
+        return dict(_parsed(await self.whole(body)))
 
-    async def stream(self, body: Json) -> AsyncGenerator[list[Json]]:
+    def whole(self, body: Json) -> Awaitable[bytes]:
+        """A reply that is not streamed, as it came."""
+        return self._ask(_CHAT, body)
+
+    async def stream(self, body: Json) -> AsyncGenerator[list[bytes]]:
         """The chunks of a streamed reply, as many at a time as have arrived."""
-        async with self._request("/v1/chat/completions", body, _SLOW) as response:
-            unended = bytearray()
-            async for data in response.content.iter_any():
-                unended += data
-                if len(unended) > _MAX_EVENT_BYTES:
-                    raise ApiError(502, f"The engine sent an event of over {_MAX_EVENT_BYTES >> 20} MiB.")
-                if b"\n" not in data:
-                    continue
-                *lines, unended = unended.split(b"\n")
-                chunks = [orjson.loads(line[5:]) for line in lines if line.startswith(b"data:") and not _is_done(line)]
-                good = list(takewhile(lambda chunk: "error" not in chunk, chunks))
-                yield good
-                if len(good) < len(chunks):
-                    raise EngineRefusalError(500, orjson.dumps(chunks[len(good)]))
-
-    @asynccontextmanager
-    async def _request(
-        self, path: str, body: Json | None, limits: aiohttp.ClientTimeout
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        method, data = ("GET", None) if body is None else ("POST", orjson.dumps(body))
         try:
-            async with self._session.request(method, self._url + path, data=data, timeout=limits) as response:
-                if response.status != 200:
-                    raise EngineRefusalError(response.status, await response.read())
-                yield response
-        except aiohttp.ClientConnectorError as error:
-            # Its own text repeats the address twice, among aiohttp's settings.
-            refused = isinstance(error.os_error, ConnectionRefusedError)
-            raise self._unreachable("connection refused" if refused else first_line(error.os_error)) from error
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise self._unreachable(first_line(error)) from error
-        except orjson.JSONDecodeError as error:
-            raise ApiError(502, "The engine's reply is not JSON. Check engine.urls.") from error
+            with await self._http.request(self._url + _CHAT, orjson.dumps(body)) as reply:
+                if reply.status != 200:
+                    raise EngineRefusalError(reply.status, await reply.read())
+                unended = bytearray()
+                while data := await reply.read_some():
+                    unended += data
+                    if len(unended) > _MAX_EVENT_BYTES:
+                        raise ApiError(502, f"The engine sent an event of over {_MAX_EVENT_BYTES >> 20} MiB.")
+                    if b"\n" not in data:
+                        continue
+                    *lines, unended = unended.split(b"\n")
+                    chunks = [bytes(line[5:]) for line in lines if line.startswith(b"data:") and not _is_done(line)]
+                    if good := list(takewhile(_is_no_error, chunks)):  # Keep-alives are no progress.
+                        yield good
+                    if len(good) < len(chunks):
+                        raise EngineRefusalError(500, chunks[len(good)])
+        except HttpError as error:
+            raise self._unreachable(str(error)) from error
+
+    async def _ask(self, path: str, body: Json | None) -> bytes:
+        try:
+            with await self._http.request(self._url + path, None if body is None else orjson.dumps(body)) as reply:
+                data = await reply.read()
+                if reply.status != 200:
+                    raise EngineRefusalError(reply.status, data)
+                return data
+        except HttpError as error:
+            raise self._unreachable(str(error)) from error
+
+    async def _ask_quickly(self, path: str, body: Json | None = None) -> bytes:
+        try:
+            async with asyncio.timeout(_QUICK_SECONDS):
+                return await self._ask(path, body)
+        except TimeoutError as error:
+            raise self._unreachable(f"nothing came in {_QUICK_SECONDS} s") from error
 
     def _unreachable(self, cause: str) -> EngineUnreachableError:
         advice = "Start it (`pawl up`, `pawl engine` or vLLM), or check engine.urls."

@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -15,6 +14,7 @@ from pawl_agent._assembly import Delta, StepAssembler
 from pawl_agent._endpoint import Endpoint
 from pawl_agent._engine import NEUTRAL_SAMPLING
 from pawl_agent._hub import Hub, failure
+from pawl_agent._pool import Take
 from pawl_agent._turn import Called, Calling, Event, Turn
 from pawl_agent._window import Window
 from pawl_core._briefing import with_lessons
@@ -27,7 +27,9 @@ from pawl_core._records import TEACHER, Json, Step, ToolResult, Version, acts, t
 log = logging.getLogger(__name__)
 
 # One engine call, as `Pool.chat` makes it.
-Chat: TypeAlias = Callable[[Version | None, Json, str | None], AsyncGenerator[tuple[str, Json]]]
+Chat: TypeAlias = Callable[[Version | None, Json, str | None, Take], Awaitable[None]]
+# The loop waits for it, so a slow listener holds the engine back.
+Tell: TypeAlias = Callable[[Event], Awaitable[None]]
 
 _PARAGRAPH = "\n\n"
 # Thinking would use up a summary's tokens before it began.
@@ -38,54 +40,55 @@ _TEACHER_FIELDS = (
 )
 
 
+async def _tell_nobody(_: Event) -> None:
+    pass
+
+
 class AgentLoop:
     def __init__(self, engine: EngineConfig, chat: Chat, hub: Hub) -> None:
         self._engine = engine
         self._chat = chat
         self._hub = hub
 
-    async def run(self, turn: Turn) -> AsyncGenerator[Event]:
-        """Yields at least once, and only when a tool or the engine has begun. The caller keeps the version loaded."""
+    async def run(self, turn: Turn, tell: Tell = _tell_nobody) -> None:
+        """Tells at least once, and only when a tool or the engine has begun. The caller keeps the version loaded."""
+        messages = turn.messages
         if turn.approved:
-            async with aclosing(self._run_tools(turn, turn.approved, turn.approved_results)) as events:
-                async for event in events:
-                    yield event
-        results = {each.call_id: tool_message(each.call_id, each.content) for each in turn.approved_results}
-        messages = [results.get(message.get("tool_call_id", ""), message) for message in turn.messages]
+            await self._run_tools(turn, turn.approved, turn.approved_results, tell)
+        if turn.approved_results:
+            results = {each.call_id: tool_message(each.call_id, each.content) for each in turn.approved_results}
+            messages = [results.get(message.get("tool_call_id", ""), message) for message in messages]
         window = Window(turn.agent.with_system_prompt(_format_notice(turn) + messages), turn.memory)
-        for step in acts(turn.steps):
-            window.messages += transcript(step.content, step.tool_calls, step.tool_results)
+        for step in turn.steps:
+            if step.purpose == "act":
+                window.messages += transcript(step.content, step.tool_calls, step.tool_results)
         while turn.finish_reason is None:
-            for part in (self._speak, self._act):
-                async with aclosing(part(turn, window)) as events:
-                    async for event in events:
-                        yield event
+            step = await self._speak(turn, window, tell)
+            if step.tool_calls:
+                await self._act(turn, step, tell)
+                window.measure(step)
+                window.messages += transcript(step.content, step.tool_calls, step.tool_results)
+            else:
+                turn.finish_reason = step.finish_reason
 
-    async def _speak(self, turn: Turn, window: Window) -> AsyncGenerator[Event]:
+    async def _speak(self, turn: Turn, window: Window, tell: Tell) -> Step:
         while True:
-            tools = turn.shown_tools(window.messages)
-            sampling = _sampling(turn, tools)
-            await window.fit(tools, turn.tokens_left, partial(self._summarise, turn))
+            tools, tokens_left = turn.shown_tools(window.messages), turn.tokens_left
+            sampling = _sampling(turn, tools, tokens_left)
+            await window.fit(tools, tokens_left, partial(self._summarise, turn))
             step = self._new_step(turn, sampling, window.view(), tools)
             if turn.lessons:
                 step.messages = with_lessons(step.messages, [lesson.as_shown for lesson in turn.lessons])
                 step.lessons = [lesson.id for lesson in turn.lessons]
             try:
-                async with aclosing(self._generate(turn, step, stream=turn.stream)) as deltas:
-                    has_begun = False
-                    async for delta in deltas:
-                        yield _say(turn, delta, begins=not has_begun)
-                        has_begun |= bool(delta.content)
+                await self._generate(turn, step, tell)
+                return step
             except ApiError as error:
                 if step.replica or not window.can_recover(error, step):
                     raise
                 turn.steps.pop()
-            else:
-                window.measure(step)
-                return
 
-    async def _act(self, turn: Turn, window: Window) -> AsyncGenerator[Event]:
-        step = turn.steps[-1]
+    async def _act(self, turn: Turn, step: Step, tell: Tell) -> None:
         turn.client_calls = [call for call in step.tool_calls if call["function"]["name"] in turn.client_tool_names]
         server_calls = [call for call in step.tool_calls if call not in turn.client_calls]
         if cut_off := step.finish_reason == "length":
@@ -94,20 +97,15 @@ class AgentLoop:
             guarded = {name for name, tool in turn.server_tools.items() if tool.needs_approval}
             turn.awaiting_approval = [call for call in server_calls if call["function"]["name"] in guarded]
             free = [call for call in server_calls if call["function"]["name"] not in guarded]
-            async with aclosing(self._run_tools(turn, free, step.tool_results)) as events:
-                async for event in events:
-                    yield event
-        window.messages += transcript(step.content, step.tool_calls, step.tool_results)
+            await self._run_tools(turn, free, step.tool_results, tell)
 
         if (turn.client_calls or turn.awaiting_approval) and not cut_off:
             turn.finish_reason = "tool_calls"
-        elif not server_calls:
-            turn.finish_reason = step.finish_reason
         elif cut_off or turn.tokens_left == 0:
             turn.finish_reason = "length"
         elif (count := len(acts(turn.steps))) >= turn.agent.config.max_steps:
             turn.finish_reason = "length"
-            yield _say(turn, Delta(f"[Stopped at the agent's limit of {count} steps.]", "", []), begins=True)
+            await tell(_say(turn, Delta(f"[Stopped at the agent's limit of {count} steps.]", "", []), begins=True))
 
     async def _summarise(self, turn: Turn, prompt: str, max_tokens: int) -> Step:
         sampling = _SUMMARY_SAMPLING | {"max_tokens": max_tokens}
@@ -115,9 +113,7 @@ class AgentLoop:
         step.purpose = "summary"
         log.info("%s: summarising a long conversation, in up to %d tokens", turn.agent.name, max_tokens)
         try:
-            async with aclosing(self._generate(turn, step, stream=False)) as deltas:
-                async for _ in deltas:
-                    pass
+            await self._generate(turn, step, None)
         except ApiError:
             turn.steps.pop()
             raise
@@ -138,30 +134,38 @@ class AgentLoop:
         turn.steps.append(step)
         return step
 
-    async def _generate(self, turn: Turn, step: Step, *, stream: bool) -> AsyncGenerator[Delta]:
-        step.messages, step.tools = defused_messages(step.messages), defused_tools(step.tools)
-        body = step.sampling | {"messages": step.messages, "logprobs": True, "return_token_ids": True}
+    async def _generate(self, turn: Turn, step: Step, tell: Tell | None) -> None:
+        """Without `tell`, the step is no part of the reply."""
+        step.messages, step.tools = defused_messages(step.messages), step.tools and defused_tools(step.tools)
+        body = {**step.sampling, "messages": step.messages, "logprobs": True, "return_token_ids": True}
         if step.tools:
             body["tools"] = step.tools
-        if stream:
+        if tell and turn.stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-        assembler = StepAssembler(step)
-        source = _taught(turn.teacher, body) if turn.teacher else self._chat(turn.version, body, turn.replica)
+        assembler, said_before = StepAssembler(step, shows_logprobs=turn.shows_logprobs), len(turn.content)
+
+        async def take(replica: str, chunk: bytes) -> None:
+            delta = assembler.add(chunk)
+            step.replica = turn.replica = replica
+            if tell:
+                await tell(_say(turn, delta, begins=len(turn.content) == said_before))
+
         began = time.time()
         try:
-            async with aclosing(source) as chunks:
-                async for replica, chunk in chunks:
-                    step.replica = turn.replica = replica
-                    yield assembler.add(chunk)
+            if turn.teacher:
+                await _taught(turn.teacher, body, take)
+            else:
+                await self._chat(turn.version, body, turn.replica, take)
         finally:
             turn.timings[len(turn.steps) - 1] = began, time.time()
-        yield assembler.finish()
+        if (rest := assembler.finish()) and tell:
+            await tell(_say(turn, rest, begins=len(turn.content) == said_before))
 
-    async def _run_tools(self, turn: Turn, calls: list[Json], results: list[ToolResult]) -> AsyncGenerator[Event]:
+    async def _run_tools(self, turn: Turn, calls: list[Json], results: list[ToolResult], tell: Tell) -> None:
         """In order, since one call may depend on the effect of the last."""
         for call in calls:
             tool, started = turn.server_tools.get(call["function"]["name"]), time.monotonic()
-            yield Calling(call, tool)
+            await tell(Calling(call, tool))
             if turn.max_calls is not None and sum(len(step.tool_results) for step in turn.steps) >= turn.max_calls:
                 results.append(failure(call, f"not run: the request allows {turn.max_calls} calls"))
             else:
@@ -170,10 +174,10 @@ class AgentLoop:
                 except asyncio.CancelledError:
                     results.append(failure(call, "cancelled; the tool may still have run", started))
                     raise
-            yield Called(results[-1])
+            await tell(Called(results[-1]))
 
 
-async def _taught(teacher: Endpoint, body: Json) -> AsyncGenerator[tuple[str, Json]]:
+async def _taught(teacher: Endpoint, body: Json, take: Take) -> None:
     """Only OpenAI's own fields, and not at their defaults, which some of its models refuse."""
     request = {key: body[key] for key in _TEACHER_FIELDS if key in body and body[key] != NEUTRAL_SAMPLING.get(key)}
     if "max_tokens" in body:
@@ -181,7 +185,7 @@ async def _taught(teacher: Endpoint, body: Json) -> AsyncGenerator[tuple[str, Js
     try:
         async with aclosing(teacher.chat(request)) as chunks:
             async for chunk in chunks:
-                yield TEACHER, chunk
+                await take(TEACHER, orjson.dumps(chunk))
     except ApiError as error:
         if error.status != 400:  # That is the client's fault, and may quote its words.
             log.warning("%s", error)
@@ -190,7 +194,7 @@ async def _taught(teacher: Endpoint, body: Json) -> AsyncGenerator[tuple[str, Js
 
 def _say(turn: Turn, delta: Delta, *, begins: bool) -> Delta:
     if begins and delta.content and turn.content:
-        delta = replace(delta, gap=_PARAGRAPH)
+        delta.gap = _PARAGRAPH
     turn.content += delta.gap + delta.content
     return delta
 
@@ -204,28 +208,31 @@ def _format_notice(turn: Turn) -> list[Json]:
     return [{"role": "system", "content": f"Give your final answer as JSON{fitting}"}]
 
 
-def _sampling(turn: Turn, tools: list[Json]) -> Json:
-    sampling = NEUTRAL_SAMPLING | turn.agent.sampling_defaults | turn.sampling
-    if turn.tokens_left:
-        sampling["max_tokens"] = turn.tokens_left
+def _sampling(turn: Turn, tools: list[Json], tokens_left: int | None) -> Json:
+    sampling = {**NEUTRAL_SAMPLING, **turn.agent.sampling_defaults, **turn.sampling}
+    if tokens_left:
+        sampling["max_tokens"] = tokens_left
     if _is_forced(choice := sampling.get("tool_choice")):
         if acts(turn.steps) or turn.approved:
             sampling["tool_choice"] = "auto"  # Forcing every step would leave no way to answer.
         elif not any(named_tool(choice) in (None, tool["function"]["name"]) for tool in tools):
             raise ApiError(400, "tool_choice asks for a tool that is not offered.", param="tool_choice")
     if not tools:
-        return {key: value for key, value in sampling.items() if key not in ("tool_choice", "parallel_tool_calls")}
+        sampling.pop("tool_choice", None)
+        sampling.pop("parallel_tool_calls", None)
     return sampling
 
 
 def _is_forced(choice: str | Json | None) -> bool:
-    return choice == "required" or named_tool(choice) is not None
+    return choice == "required" or isinstance(choice, dict)
 
 
 def _may_apply_grammar(sampling: Json, tools: list[Json]) -> bool:
     """Under a grammar, even raw logprobs are renormalised. Some of vLLM's parsers apply one to unforced calls too."""
     if sampling.get("response_format", {"type": "text"}) != {"type": "text"} or "structured_outputs" in sampling:
         return True
+    if not tools:
+        return False
     choice = sampling.get("tool_choice")
     strict = any(tool["function"].get("strict") for tool in tools) or sampling.get("parallel_tool_calls") is False
     return _is_forced(choice) or (strict and choice != "none")

@@ -1,7 +1,9 @@
 """Sends each engine call to the best replica, and to another if that one fails before its first byte."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import aclosing, asynccontextmanager
+from operator import attrgetter
+from typing import TypeAlias
 
 from pawl_agent._chores import in_background, repeat
 from pawl_agent._engine import EngineRefusalError
@@ -10,12 +12,16 @@ from pawl_core._config import Config
 from pawl_core._errors import ApiError
 from pawl_core._records import Json, Version
 
+# Is given a replica's name with each chunk of its reply, or with the whole reply. It may refuse one with an `ApiError`.
+Take: TypeAlias = Callable[[str, bytes], Awaitable[None]]
+
 # A conversation leaves its warm replica once that has twice the requests of the least busy one, and this many more.
 WARM_SLACK = 4
 
 # A request that makes engines fail must not be offered to every one of them.
 _MAX_REFUSALS = 3
 _CHECK_SECONDS = 1
+_context_of = attrgetter("context_tokens")
 
 
 class Pool:
@@ -34,12 +40,12 @@ class Pool:
                 yield
         finally:
             for replica in self.replicas:
-                await replica.close()
+                replica.close()
 
     @property
     def context_tokens(self) -> int | None:
         """What every replica can take, as far as they say."""
-        return min((replica.context_tokens for replica in self.replicas if replica.context_tokens), default=None)
+        return min(filter(None, map(_context_of, self.replicas)), default=None)
 
     async def prepare(self, version: Version) -> None:
         """Returns once some replica serves this version."""
@@ -53,8 +59,8 @@ class Pool:
                 if not untried:
                     raise
 
-    async def chat(self, version: Version | None, body: Json, warm: str | None) -> AsyncGenerator[tuple[str, Json]]:
-        """Yields each chunk with its replica's name. `warm` names the one that served the conversation last."""
+    async def chat(self, version: Version | None, body: Json, warm: str | None, take: Take) -> None:
+        """`warm` names the replica that served the conversation last."""
         body = body | {"model": version.adapter if version else self._model}
         untried, refusals = list(self.replicas), 0
         while True:
@@ -63,11 +69,13 @@ class Pool:
             try:
                 if version:
                     await replica.prepare(version)
-                async with aclosing(replica.chat(body)) as chunks:
+                if not body.get("stream"):
+                    return await take(replica.name, await replica.whole(body))
+                async with aclosing(replica.stream(body)) as chunks:
                     async for chunk in chunks:
+                        await take(replica.name, chunk)
                         started = True
-                        yield replica.name, chunk
-                return
+                return None
             except ApiError as error:
                 refused = error.engine_status if isinstance(error, EngineRefusalError) else None
                 refusals += refused is not None
@@ -79,6 +87,15 @@ class Pool:
                     raise
             finally:
                 replica.requests -= 1
+
+    async def complete(self, version: Version | None, body: Json) -> bytes:
+        replies: list[bytes] = []
+
+        async def keep(_: str, reply: bytes) -> None:
+            replies.append(reply)
+
+        await self.chat(version, body, None, keep)
+        return replies[0]
 
     def _choose(self, among: Collection[Replica], version: Version | None, warm: str | None) -> Replica:
         if len(self.replicas) == 1:

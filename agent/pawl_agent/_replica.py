@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, Awaitable
+from contextlib import aclosing, suppress
 from pathlib import PurePath
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from pawl_agent._engine import EngineClient, EngineRefusalError, EngineUnreachableError, model_problem
@@ -13,8 +14,11 @@ from pawl_agent._proof import UnservableError, prove
 from pawl_core._config import Config
 from pawl_core._errors import ApiError
 from pawl_core._records import Json, Version
+from pawl_core._waits import GivenUpError, Waits
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # An engine that fails its health checks for this long is frozen or gone, and nothing more is awaited from it.
 DEAD_SECONDS = 15
@@ -41,7 +45,7 @@ class Replica:
         self._answered_at = time.monotonic()
         self._unservable_until: dict[str, float] = {}
         self._changing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._deadlines: set[asyncio.Timeout] = set()
+        self._waits = Waits()
 
     def serves(self, adapter: str) -> bool:
         return adapter in self.proven or adapter in self.vouched
@@ -62,7 +66,7 @@ class Replica:
         except ApiError as error:
             self._report(str(error))
             if time.monotonic() > self._answered_at + DEAD_SECONDS:
-                self._stop_waiting()
+                self._waits.end_all()
             self.answers &= not isinstance(error, EngineUnreachableError)
             return
         self._report(model_problem(self.name, models, self._config.engine.model))
@@ -84,8 +88,8 @@ class Replica:
             if self.serves(adapter):
                 return
             try:
-                async with self._within(_LOAD_SECONDS, "loading an adapter"):
-                    await prove(self._client, version, self._config.adapter_path_on_engine(adapter))
+                proof = prove(self._client, version, self._config.adapter_path_on_engine(adapter))
+                await self._within(_LOAD_SECONDS, "loading an adapter", proof)
             except UnservableError:
                 now = time.monotonic()
                 self._unservable_until = {each: until for each, until in self._unservable_until.items() if until > now}
@@ -101,47 +105,33 @@ class Replica:
             with suppress(EngineRefusalError):
                 await self._client.unload_adapter(adapter)
 
-    async def chat(self, body: Json) -> AsyncGenerator[Json]:
-        """The chunks of a streamed reply, or a whole reply as one."""
+    def whole(self, body: Json) -> Awaitable[bytes]:
+        return self._within(self._config.engine.reply_timeout, "engine.reply_timeout", self._client.whole(body))
+
+    async def stream(self, body: Json) -> AsyncGenerator[bytes]:
         engine, received = self._config.engine, 0
-        if not body.get("stream"):
-            async with self._within(engine.reply_timeout, "engine.reply_timeout"):
-                reply = await self._client.complete(body)
-            yield reply
-            return
         async with aclosing(self._client.stream(body)) as arrivals:
             while True:
                 # The first chunk only names the role. The request may still be queued, or its prompt being read.
                 setting = "reply_timeout" if received < 2 else "stall_timeout"
-                async with self._within(getattr(engine, setting), f"engine.{setting}"):
-                    while (chunks := await anext(arrivals, None)) == []:  # Keep-alives are no progress.
-                        pass
+                chunks = await self._within(getattr(engine, setting), f"engine.{setting}", anext(arrivals, None))
                 if chunks is None:
                     return
                 received += len(chunks)
                 for chunk in chunks:
                     yield chunk
 
-    @asynccontextmanager
-    async def _within(self, seconds: float, limit: str) -> AsyncIterator[None]:
-        deadline = asyncio.timeout(seconds)
+    async def _within(self, seconds: float, limit: str, work: Awaitable[T]) -> T:
         try:
-            async with deadline:
-                self._deadlines.add(deadline)
-                yield
+            return await self._waits.wait(work, seconds)
         except TimeoutError:
-            cause = f"sent nothing for {seconds:g} s ({limit})" if deadline in self._deadlines else "stopped answering"
-            raise EngineUnreachableError(f"The engine at {self.name} {cause}.", status=504) from None
+            cause = f"sent nothing for {seconds:g} s ({limit})"
+        except GivenUpError:
+            cause = "stopped answering"
         except EngineUnreachableError as error:
             self._report(str(error))
             raise
-        finally:
-            self._deadlines.discard(deadline)
-
-    def _stop_waiting(self) -> None:
-        while self._deadlines:
-            if not (deadline := self._deadlines.pop()).expired():
-                deadline.reschedule(0)
+        raise EngineUnreachableError(f"The engine at {self.name} {cause}.", status=504)
 
     def _report(self, problem: str | None) -> None:
         is_news = (problem is None) != (self.problem is None) or self.problem == _UNCHECKED

@@ -17,6 +17,9 @@ class Caller:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
+NOBODY = Caller()
+
+
 class Callee(Protocol):
     async def call(self, tool: str, arguments: Json, caller: Caller) -> CallToolResult: ...
 

@@ -1,14 +1,16 @@
 """What is asked of an agent, and what happens while it answers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
+
+from msgspec import Struct, field
 
 from pawl_agent._agents import Agent
 from pawl_agent._assembly import Delta
 from pawl_agent._endpoint import Endpoint
 from pawl_agent._tool_search import SEARCH, in_use, search_tool
-from pawl_agent._tools import Caller, ServerTool
+from pawl_agent._tools import NOBODY, Caller, ServerTool
 from pawl_agent._window import Memory
 from pawl_core._chat import named_tool
 from pawl_core._records import BASE, TEACHER, Json, Lesson, Step, ToolResult, Version, acts
@@ -28,8 +30,7 @@ class Called:
 Event: TypeAlias = Delta | Calling | Called
 
 
-@dataclass
-class Turn:
+class Turn(Struct, dict=True):
     """It stays readable if the loop is cut short."""
 
     agent: Agent
@@ -38,9 +39,10 @@ class Turn:
     client_tools: list[Json]
     sampling: Json
     stream: bool
+    shows_logprobs: bool = False
     # The replica that served the conversation last.
     replica: str | None = None
-    caller: Caller = field(default_factory=Caller)
+    caller: Caller = NOBODY
     # In place of the agent's, where a request narrows them or adds some.
     tools: dict[str, ServerTool] | None = None
     max_calls: int | None = None
@@ -81,7 +83,7 @@ class Turn:
     @property
     def tokens_left(self) -> int | None:
         """A limit on tokens holds for all steps together."""
-        limit = (self.agent.sampling_defaults | self.sampling).get("max_tokens")
+        limit: int | None = self.sampling.get("max_tokens", self.agent.sampling_defaults.get("max_tokens"))
         return limit and max(limit - sum(step.usage.get("completion_tokens", 0) for step in acts(self.steps)), 0)
 
     @property
@@ -89,6 +91,8 @@ class Turn:
         return self.sampling.get("response_format", {}).get("type") in ("json_object", "json_schema")
 
     def shown_tools(self, messages: list[Json]) -> list[Json]:
+        if not (self.agent.tools if self.tools is None else self.tools):
+            return self.client_tools
         names = list(tools := self.server_tools)
         if len(tools) > self.agent.config.search_tools_above and SEARCH in tools:
             wanted = [SEARCH, named_tool(self.sampling.get("tool_choice")), *in_use(messages, tools)]

@@ -5,10 +5,10 @@ The gateway has no tokenizer. It estimates from the engine's counts for earlier 
 
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from hashlib import blake2b
 
 import orjson
+from msgspec import Struct
 
 from pawl_core._errors import ApiError
 from pawl_core._records import Json, Step
@@ -30,8 +30,7 @@ _ASK = (
 _TELL = "[Notes on the earlier conversation, and on what has been done so far]\n{notes}\n[End of notes]\n\n"
 
 
-@dataclass(frozen=True)
-class Memory:
+class Memory(Struct, frozen=True):
     """What a turn needs in order to summarise."""
 
     tokens: int
@@ -55,7 +54,7 @@ class Window:
         self._tokens = memory.tokens if memory else 0
         self._bytes_per_token = _FIRST_GUESS_BYTES_PER_TOKEN
         self._covered, self._notes = 0, ""
-        self._is_sure = bool(memory and memory.is_sure)
+        self._is_sure = memory is not None and memory.is_sure
         self._is_measured = self._recalled = self._overflowed = False
 
     def view(self) -> list[Json]:

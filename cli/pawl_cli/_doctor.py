@@ -67,7 +67,7 @@ async def examine(config: Config) -> AsyncIterator[tuple[str, Finding]]:
             except TimeoutError:
                 yield f"Engine at {client.name}", finding("engine", f"no reply in {_ENGINE_SECONDS} s; restart it")
             finally:
-                await client.close()
+                client.close()
 
 
 def _adapter_files(config: Config, store: Store) -> Finding:

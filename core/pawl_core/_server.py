@@ -4,15 +4,21 @@ import asyncio
 import gc
 import resource
 import socket
+from collections.abc import Awaitable
 from contextlib import suppress
+from typing import TypeVar
 
 import orjson
 import uvicorn
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from pawl_core._config.serving import GatewayConfig
 from pawl_core._errors import ApiError, PawlError
+from pawl_core._waits import GivenUpError, Waits
+
+T = TypeVar("T")
 
 MAX_HEAD_BYTES = 2**16
 
@@ -32,12 +38,16 @@ class _Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._waits = Waits()
+        self.app_state = self.app_state | {"while_connected": self._while_connected}
         self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
 
     def connection_lost(self, exc: Exception | None) -> None:
         for timer in filter(None, (self._read_timer, self._write_timer)):
             timer.cancel()
         super().connection_lost(exc)
+        self._waits.end_all()
+        self.app_state = {}  # It refers back to this.
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -75,6 +85,17 @@ class _Connection(HttpToolsProtocol):
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(ApiError(400, "This is not a valid HTTP request."))
+
+    async def _while_connected(self, work: Awaitable[T]) -> T:
+        """ASGI's own way to notice a hang-up would take a task for each request."""
+        if self in self.connections:
+            self.flow.resume_reading()  # A large body pauses it.
+        else:
+            self.loop.call_soon(self._waits.end_all)
+        try:
+            return await self._waits.wait(work)
+        except GivenUpError:
+            raise ClientDisconnect from None
 
     def _give_up_reading(self) -> None:
         if self._is_arriving:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -13,7 +14,7 @@ from pawl_core._errors import ApiError
 from pawl_core._http.access import bears, refuse_foreign
 from pawl_core._http.apps import json_response, new_app
 from pawl_core._http.bodies import read_body
-from pawl_core._http.streams import EventStream, while_connected
+from pawl_core._http.streams import EventStream, relay, while_connected
 from pawl_engine._engine import Engine
 from pawl_engine._lora import Adapter
 from pawl_engine._protocol import EngineRequest, LoadAdapter, UnloadAdapter
@@ -57,7 +58,7 @@ def create_app(engine: Engine, key: str = "") -> FastAPI:
         adapter = None if body.model == engine.model_name else find(body.model)
         reply = Reply(await engine.prepare(body, adapter), engine)
         if body.stream:
-            return EventStream(reply.chunks())
+            return EventStream(partial(relay, reply.chunks()))
         return json_response(await while_connected(request, reply.whole()))
 
     @app.post("/v1/load_lora_adapter")

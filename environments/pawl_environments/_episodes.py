@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -105,9 +105,7 @@ class Player:
             settings = AgentConfig(system=system, max_steps=steps_left, search_tools_above=search_above)
             agent = Agent(self.agent, settings, tools)
             turn = Turn(agent, assignment.version, messages, [], sampling, stream=False, replica=replica)
-            async with aclosing(loop.run(turn)) as deltas:
-                async for _ in deltas:
-                    pass
+            await loop.run(turn)
             rollout.steps += turn.steps
             messages = messages + [m for s in turn.steps for m in transcript(s.content, s.tool_calls, s.tool_results)]
             if turn.finish_reason == "length":

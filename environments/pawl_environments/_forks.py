@@ -1,9 +1,12 @@
 """Starts an episode part of the way through another."""
 
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
+
+import orjson
 
 from pawl_agent._loop import Chat
+from pawl_agent._pool import Take
 from pawl_core._records import Json, Step, Version
 
 
@@ -14,19 +17,20 @@ class Fork:
         self._engine = engine
         self._steps = deque(steps)
 
-    def chat(self, version: Version | None, body: Json, warm: str | None) -> AsyncGenerator[tuple[str, Json]]:
+    async def chat(self, version: Version | None, body: Json, warm: str | None, take: Take) -> None:
         if self._steps and self._steps[0].messages == body["messages"]:
-            return _again(self._steps.popleft())
+            step = self._steps.popleft()
+            return await take(step.replica or "", _as_reply(step))
         # If this world has answered otherwise, the rest was sampled for another prompt.
         self._steps.clear()
-        return self._engine(version, body, warm)
+        return await self._engine(version, body, warm, take)
 
 
-async def _again(step: Step) -> AsyncGenerator[tuple[str, Json]]:
+def _as_reply(step: Step) -> bytes:
     choice = {
         "message": {"content": step.content, "reasoning": step.reasoning, "tool_calls": step.tool_calls},
         "token_ids": step.token_ids,
         "logprobs": {"content": [{"logprob": logprob} for logprob in step.logprobs]},
         "finish_reason": step.finish_reason,
     }
-    yield step.replica or "", {"prompt_token_ids": step.prompt_token_ids, "usage": step.usage, "choices": [choice]}
+    return orjson.dumps({"prompt_token_ids": step.prompt_token_ids, "usage": step.usage, "choices": [choice]})

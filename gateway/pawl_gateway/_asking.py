@@ -1,14 +1,17 @@
 """A request in no particular API dialect, and what its headers say about it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
+import msgspec
+from msgspec import Struct
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from starlette.requests import Request
 
-from pawl_agent._tools import Caller
+from pawl_agent._tools import NOBODY, Caller
 from pawl_core._config import Config
+from pawl_core._config.serving import ForwardConfig
 from pawl_core._errors import ApiError
 from pawl_core._records import COMPLETION, Interaction, Items, Json
 from pawl_core._store.keys import Key
@@ -23,7 +26,7 @@ _SWITCH = TypeAdapter(bool)
 _NO_JOB = ("", "0", "false", "no", "off", "none")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Origin:
     key: Key
     user: str | None
@@ -38,9 +41,7 @@ class Origin:
     def of(cls, request: Request, config: Config, user: str | None) -> Self:
         """The user's header wins over the body's field, since a front end sets it where a user cannot."""
         names, headers = config.headers, headers_of(request)
-        forwarded = {name: headers.get(name) for each in config.mcp.forward.values() for name in each.headers}
-        if odd := [name for name, value in forwarded.items() if value and not value.isascii()]:
-            raise ApiError(400, f"The header {odd[0]} is forwarded to a server, so it should be ASCII.")
+        forwarded = _forwarded(headers, config.mcp.forward.values())
         return cls(
             key=key_of(request),
             user=named_in(headers, names.user) or user or None,
@@ -48,13 +49,13 @@ class Origin:
             external_id=named_in(headers, names.external_id),
             background=headers.get(names.background, "").lower() not in _NO_JOB,
             opts_out="x-pawl-train" in headers and _opts_out(headers["x-pawl-train"]),
-            forwarded={name: value for name, value in forwarded.items() if value},
-            trace_headers={name: headers[name] for name in ("traceparent", "tracestate") if name in headers},
+            forwarded=forwarded,
+            trace_headers=_trace_headers(headers) if "traceparent" in headers else {},
         )
 
     @property
     def caller(self) -> Caller:
-        return Caller(self.user, self.forwarded)
+        return Caller(self.user, self.forwarded) if self.user or self.forwarded else NOBODY
 
     def attempt(self, request: Request, body: BaseModel) -> Attempt:
         """The same body from another caller is another request."""
@@ -75,8 +76,7 @@ class Seen:
     transcript: list[Json]
 
 
-@dataclass(frozen=True)
-class Ask:
+class Ask(Struct, frozen=True):
     model: str
     origin: Origin
     messages: list[Json]
@@ -85,14 +85,15 @@ class Ask:
     metadata: Json
     stream: bool
     attempt: Attempt
+    logprobs: bool = False
     store: bool = True
     choices: int = 1
     id_prefix: str = COMPLETION
     # For this request only, so no part of the conversation's history.
     instructions: str | None = None
     # By position in `messages`.
-    seen: Mapping[int, Seen] = field(default_factory=dict)
-    servers: list[RequestedServer] = field(default_factory=list)
+    seen: Mapping[int, Seen] = msgspec.field(default_factory=dict)
+    servers: list[RequestedServer] = msgspec.field(default_factory=list)
     # None: every tool.
     picks: list[Pick] | None = None
     max_calls: int | None = None
@@ -111,6 +112,20 @@ def named_in(headers: Mapping[str, str], header: str) -> str | None:
     if len(value) > MAX_HEADER_CHARACTERS:
         raise ApiError(400, f"The header {header} is over the limit of {MAX_HEADER_CHARACTERS} characters.")
     return value
+
+
+def _forwarded(headers: Mapping[str, str], rules: Iterable[ForwardConfig]) -> dict[str, str]:
+    forwarded = {}
+    for rule in rules:
+        for name in filter(headers.get, rule.headers):
+            if not headers[name].isascii():
+                raise ApiError(400, f"The header {name} is forwarded to a server, so it should be ASCII.")
+            forwarded[name] = headers[name]
+    return forwarded
+
+
+def _trace_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
 
 
 def _opts_out(header: str) -> bool:

@@ -1,34 +1,33 @@
 """OpenAI's chat completions, plain and streamed, and the list of models."""
 
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import Iterator
 from functools import cached_property
 
 from fastapi import APIRouter, Request, Response
 
 from pawl_agent._assembly import Delta
+from pawl_agent._turn import Event
 from pawl_core._errors import ApiError
 from pawl_core._http.apps import json_response
 from pawl_core._http.bodies import read_body
-from pawl_core._http.streams import SSE_DONE, EventStream, sse, while_connected
-from pawl_core._records import Interaction, Json
+from pawl_core._http.streams import SSE_DONE, EventStream, Write, sse, while_connected
+from pawl_core._records import Interaction, Json, tokens_of
+from pawl_gateway._asking import Ask
 from pawl_gateway._chat_request import ClientRequest
 from pawl_gateway._fields import ignored_header
 from pawl_gateway._guard import key_of
-from pawl_gateway._service import Answer, Service
+from pawl_gateway._service import Service
+from pawl_gateway._toolset import Toolset
 
 CHAT = "/v1/chat/completions"
 
 
 async def complete(service: Service, request: Request) -> Response:
     body = await read_body(request, ClientRequest)
-    reply = _Reply(body, service.answer(body.as_ask(request, service.config)))
-    if not body.stream:
-        return json_response(await while_connected(request, reply.whole()), headers=reply.headers)
-    chunks = reply.chunks()
-    # Until the first chunk, a failure can still be an HTTP error.
-    first = await while_connected(request, anext(chunks))
-    return EventStream(chunks, first, reply.headers)
+    reply = _Reply(service, body, body.as_ask(request, service.config))
+    if body.stream:
+        return EventStream(reply.stream, reply.headers)
+    return json_response(await while_connected(request, reply.whole()), headers=reply.headers)
 
 
 def chat_routes(service: Service) -> APIRouter:
@@ -58,46 +57,48 @@ def _card(name: str) -> Json:
 
 
 class _Reply:
-    def __init__(self, request: ClientRequest, events: Answer) -> None:
-        self._request = request
-        self._events = events
+    def __init__(self, service: Service, request: ClientRequest, ask: Ask) -> None:
+        self._service, self._request, self._ask = service, request, ask
         self._choices: list[Interaction] = []
         self.headers = ignored_header(request.ignored)
 
     async def whole(self) -> Json:
         logprobs: list[list[Json]] = []
-        async with aclosing(self._events):
-            async for interaction, event in self._events:
-                if self._begins(interaction):
-                    logprobs.append([])
-                logprobs[-1] += event.logprobs if isinstance(event, Delta) else []
+
+        async def listen(interaction: Interaction, event: Event | Toolset) -> None:
+            if self._begins(interaction):
+                logprobs.append([])
+            if isinstance(event, Delta):
+                logprobs[-1] += event.logprobs
+
+        await self._service.answer(self._ask, listen)
         choices = [
             self._choice(index, logprobs[index], each.finish_reason) | {"message": {**each.reply, "refusal": None}}
             for index, each in enumerate(self._choices)
         ]
         return {**self._head("chat.completion"), "choices": choices, "usage": self._usage()}
 
-    async def chunks(self) -> AsyncGenerator[bytes]:
-        async with aclosing(self._events):
-            try:
-                async for interaction, event in self._events:
-                    if self._begins(interaction):
-                        # LangChain drops a chunk's own id, and keeps this one.
-                        opening = {"role": "assistant", "content": "", "id": interaction.id}
-                        yield self._chunk(len(self._choices) - 1, opening)
-                    if isinstance(event, Delta):
-                        said = {"content": text} if (text := event.gap + event.content) else {}
-                        if event.reasoning:
-                            said["reasoning"] = event.reasoning
-                        if said or (event.logprobs and self._request.logprobs):
-                            yield self._chunk(len(self._choices) - 1, said, event.logprobs or None)
-            except ApiError as error:
-                if not self._choices:
-                    raise
-                yield sse(error.body()) + SSE_DONE
-                return
-        for ending in self._endings():
-            yield ending
+    async def stream(self, write: Write) -> None:
+        async def listen(interaction: Interaction, event: Event | Toolset) -> None:
+            if self._begins(interaction):
+                # LangChain drops a chunk's own id, and keeps this one.
+                opening = {"role": "assistant", "content": "", "id": interaction.id}
+                await write(self._chunk(len(self._choices) - 1, opening))
+            if isinstance(event, Delta):
+                said = {"content": text} if (text := event.gap + event.content) else {}
+                if event.reasoning:
+                    said["reasoning"] = event.reasoning
+                if said or event.logprobs:
+                    await write(self._chunk(len(self._choices) - 1, said, event.logprobs or None))
+
+        try:
+            await self._service.answer(self._ask, listen)
+        except ApiError as error:
+            if not self._choices:
+                raise
+            await write(sse(error.body()) + SSE_DONE)
+        else:
+            await write(b"".join(self._endings()))
 
     def _endings(self) -> Iterator[bytes]:
         for index, choice in enumerate(self._choices):
@@ -139,7 +140,7 @@ class _Reply:
 
     def _usage(self) -> Json:
         first, *others = self._choices
-        prompt = sum(step.usage.get("prompt_tokens", 0) for step in first.steps)
-        sampled = first.steps + [other.steps[-1] for other in others]
-        completion = sum(step.usage.get("completion_tokens", 0) for step in sampled)
+        prompt, completion = tokens_of(first.steps)
+        for other in others:
+            completion += tokens_of(other.steps[-1:])[1]
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

@@ -3,9 +3,9 @@
 from typing import Annotated, Any, Literal
 
 from fastapi import Request
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
-from pawl_core._chat import ChatRequest, Open, Tool
+from pawl_core._chat import ChatRequest, Message, Open, Tool
 from pawl_core._config import Config
 from pawl_core._records import Json
 from pawl_gateway._asking import Ask, Origin
@@ -17,6 +17,7 @@ _READ_HERE = {"model", "messages", "tools", "stream", "stream_options", "n", "lo
 _READ_HERE |= {"max_completion_tokens", "safety_identifier", "allowed_tools", "audio", "web_search_options"}
 _READ_HERE |= {"moderation", "modalities"}
 _IGNORED = NEVER_SENT | {"functions", "function_call"}
+_NOT_SAMPLING = _READ_HERE | _IGNORED
 
 
 def _only_functions(tools: Any) -> Any:
@@ -26,12 +27,22 @@ def _only_functions(tools: Any) -> Any:
     return tools
 
 
+def _plain_or_checked(message: Any) -> Json | Message:
+    """Most messages are a role and its text, and need no model."""
+    if type(message) is dict and len(message) == 2:
+        role, content = message.get("role"), message.get("content")
+        if role in ("user", "assistant", "system") and type(content) is str:
+            return {"role": role, "content": content}
+    return Message.model_validate(message)
+
+
 class _AllowedTools(Open):
     mode: Literal["auto", "required"] = "auto"
     tools: list[Tool]
 
 
 class ClientRequest(ChatRequest):
+    messages: list[Annotated[Any, PlainValidator(_plain_or_checked)]] = Field(min_length=1)
     tools: Annotated[list[Tool], BeforeValidator(_only_functions)] = Field(default_factory=list)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     user: str | None = None
@@ -62,16 +73,18 @@ class ClientRequest(ChatRequest):
 
     def as_ask(self, request: Request, config: Config) -> Ask:
         origin = Origin.of(request, config, self.user or self.safety_identifier)
-        sampling = self.model_dump(exclude_unset=True, exclude=_READ_HERE | _IGNORED)
+        given = self.model_fields_set - _NOT_SAMPLING
+        sampling = self.model_dump(include=given) if given else {}
         return Ask(
             model=self.model,
             origin=origin,
-            messages=[message.plain() for message in self.messages],
+            messages=[each if type(each) is dict else each.plain() for each in self.messages],
             tools=self.plain_tools(),
             sampling=sampling | ({"max_tokens": self.token_limit} if self.token_limit else {}),
             metadata=self.metadata,
             stream=self.stream,
             attempt=origin.attempt(request, self),
+            logprobs=self.logprobs,
             store=self.store is not False,
             choices=self.n,
             picks=[Pick(tool.function.name) for tool in self.allowed_tools.tools] if self.allowed_tools else None,

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from msgspec import structs
+
 from pawl_agent._turn import Turn
 from pawl_core._chat import named_tool
 from pawl_core._records import Interaction, acts
@@ -16,7 +18,7 @@ def another_choice(turn: Turn, first: Interaction, number: int, choice_id: str) 
         sampling["seed"] ^= number
     if not turn.client_tools or named_tool(sampling.get("tool_choice")) not in (None, *turn.client_tool_names):
         sampling.pop("tool_choice", None)
-    other = replace(
+    other = structs.replace(
         turn,
         sampling=sampling,
         stream=False,

@@ -1,7 +1,6 @@
 """Puts logged prompts to two versions, to see which replies changed. No tool is run, and nothing is logged."""
 
 import asyncio
-from contextlib import aclosing
 from dataclasses import replace
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -43,10 +42,9 @@ class Comparison(BaseModel):
         """Greedy, so that a difference is the versions' and not chance's."""
         body = NEUTRAL_SAMPLING | {"messages": logged.own_messages, "temperature": 0, "max_tokens": self.max_tokens}
         body |= {"tools": logged.tools} if logged.tools else {}
-        assembler = StepAssembler(step := replace(logged, content="", token_ids=[], logprobs=[], finish_reason=None))
-        async with aclosing(service.runtime.pool.chat(version, body, None)) as chunks:
-            async for _, chunk in chunks:
-                assembler.add(chunk)
+        step = replace(logged, content="", tool_calls=[], token_ids=[], logprobs=[], finish_reason=None)
+        assembler = StepAssembler(step)
+        assembler.add(await service.runtime.pool.complete(version, body))
         assembler.finish()
         calls = [call["function"] | {"arguments": canonical(call["function"]["arguments"])} for call in step.tool_calls]
         return {"content": step.content.strip(), "calls": calls}

@@ -2,19 +2,20 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
 from hashlib import blake2b
-from itertools import groupby
+from itertools import chain, groupby
 
 import orjson
+from msgspec import Struct
 
 from pawl_core._records import Json
 from pawl_core._store.conversations import Conversations, Match
 from pawl_gateway._asking import Ask
 
+_OF_TOOL_STEPS = frozenset(["tool_calls", "tool_call_id"])
 
-@dataclass(frozen=True)
-class Linked:
+
+class Linked(Struct, frozen=True):
     messages: list[Json]
     parent: Match | None
     # The client's messages after the parent's reply.
@@ -47,16 +48,22 @@ class History:
         return fingerprint if is_new else None
 
     async def link(self, conversations: Conversations) -> Linked:
+        if not self._replies:
+            return Linked(self._messages, None, self._messages)
         wanted = {each: self._seen[at].interaction if at in self._seen else None for at, each in self._replies.items()}
-        matches = await asyncio.to_thread(conversations.matches, wanted) if wanted else {}
+        matches = await asyncio.to_thread(conversations.matches, wanted)
         found = {position: matches[each] for position, each in self._replies.items() if each in matches}
         messages = []
         for position, message in enumerate(self._messages):
             known = [source[position].transcript for source in (found, self._seen) if position in source]
             messages += next(filter(None, known), [message])
-        last = max(self._replies, default=-1)
+        last = max(self._replies)
         parent = found.get(last)
         return Linked(messages, parent, self._messages[last + 1 :] if parent else self._messages)
+
+
+def has_tool_steps(messages: list[Json]) -> bool:
+    return not _OF_TOOL_STEPS.isdisjoint(chain.from_iterable(messages))
 
 
 def in_call_order(messages: list[Json]) -> list[Json]:
@@ -74,11 +81,12 @@ def in_call_order(messages: list[Json]) -> list[Json]:
 def _essence(message: Json) -> bytes:
     """A message without what clients change when they send it back: outer white space and the layout of JSON."""
     content = message.get("content") or ""
-    calls = [
-        (call["id"], call["function"]["name"], canonical(call["function"]["arguments"]))
-        for call in message.get("tool_calls", ())
-    ]
+    calls = list(map(_essence_of_call, message["tool_calls"])) if "tool_calls" in message else []
     return orjson.dumps([message["role"], content.strip() if isinstance(content, str) else content, calls])
+
+
+def _essence_of_call(call: Json) -> tuple[str, str, str]:
+    return call["id"], call["function"]["name"], canonical(call["function"]["arguments"])
 
 
 def canonical(arguments: str) -> str:

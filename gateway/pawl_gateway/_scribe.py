@@ -2,16 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 from pawl_core._errors import StoreUnavailableError
-from pawl_core._store.interactions import Entry, InteractionLog
+from pawl_core._store.interactions import InteractionLog
+from pawl_core._store.rows import Entry
 
 _MAX_GROUP = 256
 # After a failed commit, the store counts as down for this long.
 _PAUSE_SECONDS = 1
+
+
+class _Count:
+    count = 0
+
+    def __enter__(self) -> None:
+        self.count += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.count -= 1
 
 
 class Scribe:
@@ -21,20 +30,13 @@ class Scribe:
         self._thread = ThreadPoolExecutor(1, "scribe")
         self._waiting: list[tuple[Entry, asyncio.Future[None]]] = []
         self._writing: asyncio.Task[None] | None = None
-        self._expected = 0
+        # Entered for each interaction that is still to be written.
+        self.expecting = _Count()
         self._outage, self._outage_ends = "", 0.0
 
     @property
     def problem(self) -> str | None:
         return self._outage if time.monotonic() < self._outage_ends else None
-
-    @contextmanager
-    def expecting(self) -> Iterator[None]:
-        self._expected += 1
-        try:
-            yield
-        finally:
-            self._expected -= 1
 
     def write(self, entry: Entry) -> asyncio.Future[None]:
         """Done once it is committed. It is written even if this is cancelled."""
@@ -45,7 +47,7 @@ class Scribe:
 
     async def close(self) -> None:
         """Waits until every interaction that began is in the log."""
-        while self._expected or self._writing:  # noqa: ASYNC110
+        while self.expecting.count or self._writing:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         self._thread.shutdown()
 

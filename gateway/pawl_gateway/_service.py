@@ -3,14 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeAlias
 
 from pawl_agent._agents import Agent
 from pawl_agent._assembly import Delta
 from pawl_agent._chores import together
+from pawl_agent._loop import Tell
 from pawl_agent._runtime import Runtime
 from pawl_agent._turn import Event, Turn
 from pawl_agent._window import Memory
@@ -18,14 +18,14 @@ from pawl_core import _logs as logs
 from pawl_core._config import Config
 from pawl_core._custody import Custodian
 from pawl_core._errors import ApiError, StoreUnavailableError, first_line
-from pawl_core._records import BASE, TEACHER, Interaction, Items, Version, acts
+from pawl_core._records import BASE, TEACHER, Interaction, Items, Version
 from pawl_core._store import Store
 from pawl_core._store.keys import Key
 from pawl_gateway._approvals import Approvals, is_involved
 from pawl_gateway._asking import Ask
 from pawl_gateway._choices import another_choice
 from pawl_gateway._guard import require_agent
-from pawl_gateway._history import History, Linked, in_call_order
+from pawl_gateway._history import History, Linked, has_tool_steps, in_call_order
 from pawl_gateway._ids import Ids
 from pawl_gateway._meter import Meter
 from pawl_gateway._retries import Retries
@@ -35,7 +35,7 @@ from pawl_gateway._toolset import Toolset, opened_toolset
 
 log = logging.getLogger(__name__)
 
-Answer: TypeAlias = AsyncGenerator[tuple[Interaction, Event | Toolset]]
+Listener: TypeAlias = Callable[[Interaction, Event | Toolset], Awaitable[None]]
 
 
 class Service:
@@ -51,16 +51,16 @@ class Service:
         self.meter = Meter(store.keys)
         self.telemetry = Telemetry(config.telemetry)
 
-    async def answer(self, ask: Ask) -> Answer:
-        """Yields at least once for each choice. When it ends without an error, all are complete and stored.
+    async def answer(self, ask: Ask, listener: Listener) -> None:
+        """The listener hears of each choice at least once. When this returns, all are complete and stored.
 
-        Its first event is the toolset, unless the request has been answered before.
+        The first event is the toolset, unless the request has been answered before.
         """
         self.check_store()
         async with self._retries.once(ask.attempt) as earlier:
             if earlier:
                 for choice in [earlier, *await asyncio.to_thread(self.store.interactions.other_choices, earlier.id)]:
-                    yield choice, Delta(choice.reply["content"] or "", choice.reply.get("reasoning", ""), [])
+                    await listener(choice, Delta(choice.reply["content"] or "", choice.reply.get("reasoning", ""), []))
                 return
             self.meter.check_budget(ask.origin.key)
             agent, version = await self.resolve(ask.model, ask.origin.key)
@@ -70,17 +70,20 @@ class Service:
                 history = History(agent.name, ask)
                 turn, first = await self._begin(ask, agent, version, history, toolset)
                 has_begun = False
+
+                async def tell(event: Event) -> None:
+                    nonlocal has_begun
+                    if not has_begun:
+                        has_begun = True
+                        await listener(first, toolset)
+                    await listener(first, event)
+
                 with self.runtime.router.lease(turn.version):
-                    async with aclosing(self._run(ask, turn, first, history)) as events:
-                        async for event in events:
-                            if not has_begun:
-                                has_begun = True
-                                yield first, toolset
-                            yield first, event
+                    await self._run(ask, turn, first, history, tell)
                     others = await self._other_choices(ask, turn, first, history) if ask.choices > 1 else []
-                    for choice, events_of_choice in others:
-                        for event in events_of_choice:
-                            yield choice, event
+                for choice, events in others:
+                    for event in events:
+                        await listener(choice, event)
 
     def check_store(self) -> None:
         """So that no tool is run for a reply that could not be logged."""
@@ -130,12 +133,14 @@ class Service:
             background=origin.background,
             external_id=None if origin.background else origin.external_id,
         )
-        if is_involved(ask.messages):
+        if has_tool_steps(ask.messages) and is_involved(ask.messages):
             settle = partial(self._approvals.settle, interaction, ask.messages, turn.messages, toolset.tools)
             settled = await asyncio.to_thread(settle)
             turn.messages, turn.approved, turn.approved_results = settled.messages, settled.to_run, settled.results
-        instructions = [{"role": "system", "content": ask.instructions}] if ask.instructions else []
-        turn.messages = instructions + in_call_order(turn.messages)
+        if has_tool_steps(turn.messages):
+            turn.messages = in_call_order(turn.messages)
+        if ask.instructions:
+            turn.messages = [{"role": "system", "content": ask.instructions}, *turn.messages]
         return turn, interaction
 
     def _new_turn(
@@ -145,7 +150,7 @@ class Service:
         if (picks := ask.picks) is not None:
             tools = {name: tool for name, tool in tools.items() if any(pick.takes(name, tool) for pick in picks)}
             own = [tool for tool in own if any(pick.takes(tool["function"]["name"]) for pick in picks)]
-        turn = Turn(agent, version, linked.messages, own, ask.sampling, ask.stream)
+        turn = Turn(agent, version, linked.messages, own, ask.sampling, ask.stream, ask.logprobs)
         turn.replica = parent.replica if parent else None
         turn.caller, turn.tools, turn.max_calls = ask.origin.caller, tools, ask.max_calls
         if ask.summarise and agent.config.summarise:
@@ -157,15 +162,13 @@ class Service:
     async def _recall(self, digests: list[str]) -> dict[str, str]:
         return await asyncio.to_thread(self.store.conversations.summaries, digests)
 
-    async def _run(self, ask: Ask, turn: Turn, interaction: Interaction, history: History) -> AsyncGenerator[Event]:
+    async def _run(self, ask: Ask, turn: Turn, interaction: Interaction, history: History, tell: Tell) -> None:
         interaction.steps, interaction.approved = turn.steps, turn.approved_results
         shared_steps = len(turn.steps)
         logs.interaction_id.set(interaction.id)
-        with self.scribe.expecting():
+        with self.scribe.expecting:
             try:
-                async with aclosing(self.runtime.loop.run(turn)) as events:
-                    async for event in events:
-                        yield event
+                await self.runtime.loop.run(turn, tell)
                 interaction.status = "completed"
             except Exception as error:
                 interaction.status, interaction.error = "failed", first_line(error)
@@ -185,9 +188,13 @@ class Service:
     ) -> list[tuple[Interaction, list[Event]]]:
         async def choose(number: int) -> tuple[Interaction, list[Event]]:
             other, choice = another_choice(turn, first, number, self.ids.new(first.key, stored=first.stored))
-            shared = Delta(other.content, "", [])
-            async with aclosing(self._run(ask, other, choice, history)) as events:
-                return choice, [shared, *[event async for event in events]]
+            events: list[Event] = [Delta(other.content, "", [])]
+
+            async def keep(event: Event) -> None:
+                events.append(event)
+
+            await self._run(ask, other, choice, history, keep)
+            return choice, events
 
         return sorted(await together(map(choose, range(1, ask.choices))), key=lambda pair: pair[0].id)
 
@@ -195,14 +202,15 @@ class Service:
         interaction.seconds = time.time() - interaction.created
         interaction.finish_reason = turn.finish_reason
         interaction.reply = {"role": "assistant", "content": turn.content}
-        requests = [
-            self._approvals.request(interaction, call, turn.server_tools[call["function"]["name"]])
-            for call in turn.awaiting_approval
-        ]
-        if calls := requests + turn.client_calls:
-            interaction.reply |= {"content": turn.content or None, "tool_calls": calls}
-        if reasoning := "".join(step.reasoning for step in acts(turn.steps)):
-            interaction.reply["reasoning"] = reasoning
+        if turn.awaiting_approval or turn.client_calls:
+            requests = [
+                self._approvals.request(interaction, call, turn.server_tools[call["function"]["name"]])
+                for call in turn.awaiting_approval
+            ]
+            interaction.reply |= {"content": turn.content or None, "tool_calls": requests + turn.client_calls}
+        for step in turn.steps:
+            if step.reasoning and step.purpose == "act":
+                interaction.reply["reasoning"] = interaction.reply.get("reasoning", "") + step.reasoning
         if interaction.status == "completed" and not interaction.background:
             interaction.fingerprint = history.claim_fingerprint(interaction.reply)
 

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
+from msgspec import Struct
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from pawl_agent._agents import Agent
@@ -80,8 +81,7 @@ class Pick:
         return tool is not None and tool.server == self.server and self.name in (None, tool.name_on_server)
 
 
-@dataclass(frozen=True)
-class Toolset:
+class Toolset(Struct, frozen=True):
     tools: dict[str, ServerTool]
     # Every server by its name, with why it is down if it is.
     servers: dict[str, str | None]

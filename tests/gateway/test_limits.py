@@ -93,6 +93,15 @@ def test_a_client_that_stops_reading_is_cut_off(start, engine):
         assert pawl.only_record()["status"] == "aborted"
 
 
+def test_a_hang_up_is_noticed_after_a_body_so_large_that_reading_was_paused(pawl, engine):
+    engine.will(Say("Late.", gate=threading.Event()))
+    body = json.dumps({"model": "support", "messages": user("a" * 200_000)}).encode()
+    with sent(pawl, HEAD + b"content-length: %d\r\n\r\n%b" % (len(body), body)):
+        eventually(lambda: engine.requests)
+    eventually(lambda: engine.hang_ups)
+    assert pawl.only_record()["status"] == "aborted"
+
+
 def test_overload_is_a_503_with_retry_after_and_spares_the_operator(start, engine):
     pawl, gate = start(gateway={"max_requests": 2}), threading.Event()
     engine.will(*[Say("Held", gate=gate)] * 2)

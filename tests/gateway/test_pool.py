@@ -12,7 +12,7 @@ from pawl_agent import _replica
 from pawl_agent._pool import WARM_SLACK
 from pawl_cli._supervisor import free_port
 from tests.support.gateway import publish
-from tests.support.scripted import BASE_LOGPROBS, MODEL, Fail, Say, ScriptedEngine, call
+from tests.support.scripted import BASE_LOGPROBS, MODEL, Fail, Garble, Say, ScriptedEngine, call
 from tests.support.serving import eventually, running
 from tests.support.wire import user
 
@@ -80,6 +80,17 @@ def test_a_failure_before_the_first_byte_goes_to_another_replica(pooled, engines
     engines[0].will(Fail(status, "no"))
     (step,) = pawl.record(pawl.ask(stream=stream).id)["steps"]
     assert (counts(engines), f"http://{step['replica']}") == ([1, 1], engines[1].url)
+
+
+def test_what_is_no_chat_completion_goes_to_another_replica_and_is_then_a_502(pooled, engines, stream):
+    pawl = pooled()
+    for garbage in ["<html>", "[]", '{"choices": [{"token_ids": ["a"]}]}', '{"usage": ' + '{"a": ' * 100_000]:
+        for engine in engines:
+            engine.will(Garble(garbage))
+        with pytest.raises(openai.APIStatusError, match="not a chat completion") as refusal:
+            pawl.ask(stream=stream)
+        assert refusal.value.status_code == 502
+    assert counts(engines) == [4, 4]
 
 
 def test_neither_a_bad_request_nor_half_a_reply_is_sent_again(pooled, engines):

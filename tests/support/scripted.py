@@ -40,6 +40,13 @@ class Fail:
     message: str
 
 
+@dataclass
+class Garble:
+    """Sent with status 200, as the whole reply or as its first event."""
+
+    text: str
+
+
 def call(name, **arguments):
     return Say(calls=[(name, arguments)])
 
@@ -103,6 +110,8 @@ class ScriptedEngine:
         say = self.script.popleft() if self.script else self.improvises(body)
         if isinstance(say, Fail):
             return _error(say.status, say.message)
+        if isinstance(say, Garble):
+            return Response(f"data: {say.text}\n\n" if body.get("stream") else say.text)
 
         prompt, tokens = self._tokens(body, say)
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(tokens)}

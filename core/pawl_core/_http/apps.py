@@ -1,7 +1,7 @@
 """Apps and responses whose every error has OpenAI's shape."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import orjson
@@ -14,8 +14,20 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from pawl_core._errors import ApiError, describe_invalid
 
 
+class _JsonResponse(Response):
+    """Spared Starlette's search of the headers for those that it would add."""
+
+    def __init__(self, body: bytes, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        self.body, self.status_code, self.background = body, status, None
+        self.raw_headers = [*headers, (b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
+
+
+def as_raw(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+    return [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in headers.items()]
+
+
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(orjson.dumps(body), status, headers, media_type="application/json")
+    return _JsonResponse(orjson.dumps(body), status, as_raw(headers or {}))
 
 
 def error_response(error: ApiError) -> Response:
@@ -36,6 +48,13 @@ def response_to(request: Request, error: Exception) -> Response:
     return error_response(ApiError(500, f"Internal error ({type(error).__name__}); the server's log has details."))
 
 
+def response_to_failure(request: Request, error: Exception) -> Response:
+    """For one that does not pass through FastAPI, which would have it logged."""
+    if not isinstance(error, ApiError | ClientDisconnect):
+        logging.getLogger(__name__).error("%s %s failed", request.method, request.scope["path"], exc_info=error)
+    return response_to(request, error)
+
+
 def with_shortcut(app: ASGIApp, path: str, post: Callable[[Request], Awaitable[Response]]) -> ASGIApp:
     """One route that is spared FastAPI's layers, since it takes nearly all the traffic."""
 
@@ -45,10 +64,8 @@ def with_shortcut(app: ASGIApp, path: str, post: Callable[[Request], Awaitable[R
         request = Request(scope, receive)
         try:
             response = await post(request)
-        except Exception as error:
-            if not isinstance(error, ApiError | ClientDisconnect):
-                logging.getLogger(__name__).exception("POST %s failed", path)
-            response = response_to(request, error)
+        except Exception as error:  # noqa: BLE001
+            response = response_to_failure(request, error)
         return await response(scope, receive, send)
 
     return dispatch

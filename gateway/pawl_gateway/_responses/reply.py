@@ -1,15 +1,15 @@
 """Answers one request for a response, whole or as a stream."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from itertools import count
 
 from fastapi import Request
 
+from pawl_agent._turn import Event
 from pawl_core._errors import ApiError
-from pawl_core._http.streams import sse
+from pawl_core._http.streams import Write, sse
 from pawl_core._records import RESPONSE, Interaction, Items, Json
 from pawl_gateway._asking import Ask, Origin
 from pawl_gateway._fields import ignored_header
@@ -30,34 +30,40 @@ class Reply:
         self.headers = ignored_header(body.ignored)
 
     async def whole(self) -> Json:
-        async with aclosing(self._events()) as events:
-            async for event in events:
-                response: Json = event.get("response", {})
-        return response
+        async def drop(_: Json) -> None:
+            pass
 
-    async def stream(self) -> AsyncGenerator[bytes]:
+        return await self._answer(drop)
+
+    async def stream(self, write: Write) -> None:
         numbers = count()
-        async with aclosing(self._events()) as events:
-            async for event in events:
-                yield f"event: {event['type']}\n".encode() + sse(event | {"sequence_number": next(numbers)})
 
-    async def _events(self) -> AsyncGenerator[Json]:
-        body, interaction, is_new = self._body, None, False
+        async def send(event: Json) -> None:
+            await write(f"event: {event['type']}\n".encode() + sse(event | {"sequence_number": next(numbers)}))
+
+        await self._answer(send)
+
+    async def _answer(self, send: Callable[[Json], Awaitable[None]]) -> Json:
+        body, is_new = self._body, False
+        interaction: Interaction | None = None
         origin, given = await self._gather()
         settings = body.settings()
         output = Output(settings, given, logprobs=body.wants_logprobs)
+
+        async def listen(current: Interaction, event: Event | Toolset) -> None:
+            nonlocal interaction, is_new
+            if interaction is None:
+                interaction, is_new = current, isinstance(event, Toolset)
+                self.headers["x-pawl-version"] = interaction.version
+                for kind in ("created", "in_progress"):
+                    await send({"type": f"response.{kind}", "response": as_response(interaction, settings, None)})
+            if is_new:
+                output.add(interaction, event)
+            while output.pending:
+                await send(output.pending.pop(0))
+
         try:
-            async with aclosing(self._service.answer(self._ask(origin, given, output))) as answer:
-                async for current, event in answer:
-                    if interaction is None:
-                        interaction, is_new = current, isinstance(event, Toolset)
-                        self.headers["x-pawl-version"] = interaction.version
-                        for kind in ("created", "in_progress"):
-                            yield {"type": f"response.{kind}", "response": as_response(interaction, settings, None)}
-                    if is_new:
-                        output.add(interaction, event)
-                    while output.pending:
-                        yield output.pending.pop(0)
+            await self._service.answer(self._ask(origin, given, output), listen)
         except ApiError as error:
             if interaction is None or not body.stream:
                 raise
@@ -67,8 +73,9 @@ class Reply:
         items = self._items or await asyncio.to_thread(self._stored, interaction.id, "Idempotency-Key")
         response = as_response(interaction, items.settings, items.output)
         for each in output.pending if is_new else replayed(response["output"]):
-            yield each
-        yield {"type": f"response.{response['status']}", "response": response}
+            await send(each)
+        await send({"type": f"response.{response['status']}", "response": response})
+        return response
 
     def _ask(self, origin: Origin, given: list[Json], output: Output) -> Ask:
         def finish(interaction: Interaction) -> Items:
@@ -87,6 +94,7 @@ class Reply:
             metadata=body.metadata,
             stream=body.stream,
             attempt=origin.attempt(self._request, body),
+            logprobs=body.wants_logprobs,
             store=body.store,
             id_prefix=RESPONSE,
             instructions=body.instructions,

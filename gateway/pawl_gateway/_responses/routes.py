@@ -29,12 +29,9 @@ def response_routes(service: Service) -> APIRouter:
     async def create(request: Request) -> Response:
         body = await read_body(request, ResponseRequest)
         reply = Reply(service, request, body)
-        if not body.stream:
-            return json_response(await while_connected(request, reply.whole()), headers=reply.headers)
-        events = reply.stream()
-        # Until the first event, a failure can still be an HTTP error.
-        first = await while_connected(request, anext(events))
-        return EventStream(events, first, reply.headers)
+        if body.stream:
+            return EventStream(reply.stream, reply.headers)
+        return json_response(await while_connected(request, reply.whole()), headers=reply.headers)
 
     @router.get("/{response_id}")
     def retrieve(request: Request, response_id: str, stream: bool = False) -> Response:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 
@@ -48,9 +47,7 @@ def _start(config: Config, arena: Arena, version: Version | None, questions: Seq
         agent, sampling = Agent("", AgentConfig(max_steps=1), {}), question.sampling | {"priority": PRIORITY}
         turn = Turn(agent, version, question.messages, question.tools, sampling, stream=False)
         loop = AgentLoop(config.engine, arena.visitor.pool.chat, Hub({}, config.mcp.call_timeout))
-        async with aclosing(loop.run(turn)) as deltas:
-            async for _ in deltas:
-                pass
+        await loop.run(turn)
         return turn.steps[0]
 
     return [arena.start(partial(ask, question)) for question in questions]
