@@ -49,7 +49,7 @@ def test_what_is_logged_comes_back_the_same(store):
     for number in range(50):
         messages = [{"role": "user", "content": text()} for _ in range(rng.randrange(4))]
         step = Step("m", "v1", "r", {"seed": number}, messages, [], constrained=bool(number % 2), content=text())
-        step.prompt_token_ids = shared[: rng.choice([0, 1, 63, 64, 65, 128, 200])] + [number] * rng.randrange(3)
+        step.prompt_token_ids = shared[: rng.choice([0, 1, 63, 64, 65, 127, 128, 200])] + [number] * rng.randrange(3)
         step.token_ids, step.logprobs = [number, 0], [-0.5, -9999.0]
         step.tool_results = [ToolResult("c", "t", text(), True, 0.1)]
         record = replace(interaction(str(number), step, step), user=text(), created=1.8e9 + number / 7)
@@ -64,13 +64,37 @@ def test_a_shared_prompt_is_stored_once(store):
         step = Step("m", "base", "r", {}, [system, {"role": "user", "content": str(number)}], [])
         step.prompt_token_ids = [*range(40_000), number]
         store.interactions.add(interaction(str(number), step))
-    assert 180_000 < store._db.rows("select sum(length(data)) as size from links")[0]["size"] < 182_000
+    # 20,000 bytes of text and 160,000 of tokens, and then each prompt's own last 65 tokens and last message.
+    assert 185_000 < store._db.rows("select sum(length(data)) as size from links")[0]["size"] < 186_000
+
+
+def test_a_long_last_message_is_stored_once_too(store):
+    for number in range(3):
+        step = Step("m", "base", "r", {}, [{"role": "user", "content": "page " * 4000}], [])
+        store.interactions.add(interaction(str(number), step))
+        time.sleep(0.002)
+    assert store._db.rows("select sum(length(data)) as size from links")[0]["size"] < 20_200
+
+
+def test_a_commit_of_short_prompts_writes_few_pages_of_a_large_store(tmp_path):
+    def group(numbers):
+        for number in numbers:
+            messages = [{"role": "system", "content": "rule"}, {"role": "user", "content": str(number)}]
+            step = Step("m", "base", "r", {}, messages, [], prompt_token_ids=[*range(200), number])
+            yield replace(interaction(f"{number:09}", step), messages=messages), None
+
+    with opened(tmp_path, "") as store:
+        store.interactions.add_many(list(group(range(10_000))))
+        store._db.rows("pragma wal_checkpoint(truncate)")
+        store.interactions.add_many(list(group(range(10_000, 10_064))))
+        # Filed by hash, each would write a page in four indexes.
+        assert store._db.rows("pragma wal_checkpoint")[0]["log"] < 100
 
 
 def test_writers_of_the_same_links_in_another_order_lose_nothing(another, store):
     def write(store, number):
         for turn in range(20):
-            first, second = ([{"turn": turn, "part": part}] for part in (number % 2, 1 - number % 2))
+            first, second = ([{"turn": turn, "part": part}, {}] for part in (number % 2, 1 - number % 2))
             store.interactions.add(interaction(f"{number}-{turn}", Step("m", "base", "r", {}, first, second)))
 
     together(another, write)

@@ -134,6 +134,7 @@ def test_the_review_queue_has_faults_then_doubts_and_each_request_once(pawl):
 
     log("sure", "a", [-0.1, -0.1])
     log("unsure", "b", [-3, -1])
+    time.sleep(0.002)  # A request's name in the store begins with the millisecond.
     log("repeat", "b", [-1, -1])
     log("cut", "c", [-0.01], finish_reason="length")
     log("opted out", "d", [-9], opted_out=True)

@@ -8,7 +8,7 @@ from typing import Literal
 import orjson
 
 from pawl_core._records import Json
-from pawl_core._store.chains import unpack
+from pawl_core._store.chains import undated, unpack
 from pawl_core._store.database import Database, by_age, decoded
 from pawl_core._store.interactions import Gist, InteractionLog
 from pawl_core._store.opinions import APPROVAL
@@ -91,7 +91,7 @@ class Browsing:
         """
         found: dict[str, Unrated] = {}
         for row in self._db.rows(sql, [agent, among, revision]):
-            first = Unrated(row["id"], row["request"], bool(row["faulty"]), [])
+            first = Unrated(row["id"], undated(row["request"]), bool(row["faulty"]), [])
             found.setdefault(row["id"], first).logprobs.extend(unpack("f", row["logprobs"]))
         return list(found.values())
 

@@ -3,10 +3,15 @@
 A list is a chain of links, each named by a hash of itself and all before it. System prompts and the earlier turns
 of a conversation are therefore shared, while a user's own links are reached only from that user's steps, and can be
 deleted with them. An image is in several lists, so it is kept apart, under a hash of its own.
+
+Hashes scatter, so each new one costs a page written in every index that holds it. A prompt's last link is in most of
+those indexes and is seldom shared. If it is short, its name therefore begins with the time, and it is written beside
+the other recent ones, at the price of a second copy when a later prompt has it too.
 """
 
 import re
 import struct
+import time
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from typing import Any
@@ -17,6 +22,8 @@ from pawl_core._records import Json
 from pawl_core._store.database import Database
 
 _TOKENS_PER_LINK = 64
+_HASH_BYTES = 16
+_MAX_DATED_BYTES = 1024
 # Inside a string of JSON these quotes would be escaped, so only a real field matches.
 _IMAGE = re.compile(rb'url":"(data:[^"\\]+)"')
 _IMAGE_NAME = re.compile(rb'url":"pawl-image:([0-9a-f]{32})"')
@@ -40,6 +47,10 @@ def unpack(code: str, data: bytes) -> list[Any]:
     return list(struct.unpack(f"<{len(data) // struct.calcsize(code)}{code}", data))
 
 
+def undated(tip: bytes | None) -> bytes | None:
+    return tip and tip[-_HASH_BYTES:]
+
+
 def _names_in(link: bytes) -> list[bytes]:
     return _IMAGE_NAME.findall(link)
 
@@ -49,27 +60,35 @@ class NewLinks:
 
     def __init__(self) -> None:
         self._links: dict[bytes, tuple[bytes, bytes | None, bytes]] = {}
+        self._dated: dict[bytes, tuple[bytes, bytes | None, bytes]] = {}
+        self._date = (time.time_ns() // 1_000_000).to_bytes(6)
         self._images: dict[str, bytes] = {}
 
     def objects(self, objects: Sequence[Json]) -> bytes | None:
-        tip: bytes | None = None
-        for data in map(orjson.dumps, objects):
-            tip = self._link(tip, _IMAGE.sub(self._set_apart, data) if b'"data:' in data else data)
-        return tip
+        """Equal lists get equal tips."""
+        return self._chain(self._encoded(objects))
+
+    def messages(self, messages: Sequence[Json]) -> bytes | None:
+        """Equal lists get tips that are equal once `undated`."""
+        return self._prompt(self._encoded(messages))
 
     def tokens(self, tokens: Sequence[int]) -> bytes | None:
-        packed, size, tip = pack("I", tokens), 4 * _TOKENS_PER_LINK, None
-        for start in range(0, len(packed), size):
-            tip = self._link(tip, packed[start : start + size])
-        return tip
+        """The last link takes the odd tokens too."""
+        packed, size = pack("I", tokens), 4 * _TOKENS_PER_LINK
+        last = max(len(packed) // size - 1, 0) * size
+        parts = [packed[start : start + size] for start in range(0, last, size)]
+        return self._prompt([*parts, packed[last:]]) if packed else None
 
     def save(self, db: Database) -> None:
         stored = {row["hash"] for row in db.rows_in("select hash from links where hash in ({})", self._links)}
         # In one order everywhere, so that two writers of the same links cannot deadlock.
-        missing = [self._links[link] for link in sorted(self._links.keys() - stored)]
+        missing = [self._links[link] for link in sorted(self._links.keys() - stored)] + sorted(self._dated.values())
         db.insert_many("links", ("hash", "previous", "data"), missing, unless_there=True)
         if self._images:
             self._save_images(db, [(link, name.decode()) for link, _, data in missing for name in _names_in(data)])
+
+    def _encoded(self, objects: Sequence[Json]) -> list[bytes]:
+        return [_IMAGE.sub(self._set_apart, data) if b'"data:' in data else data for data in map(orjson.dumps, objects)]
 
     def _set_apart(self, image: re.Match[bytes]) -> bytes:
         name = blake2b(image[1], digest_size=16).hexdigest()
@@ -81,9 +100,19 @@ class NewLinks:
         db.write_many("insert into images values (?, ?) on conflict do nothing", [(n, self._images[n]) for n in new])
         db.write_many("insert into image_uses values (?, ?) on conflict do nothing", uses)
 
-    def _link(self, previous: bytes | None, data: bytes) -> bytes:
-        link = blake2b(data, digest_size=16, salt=previous or b"").digest()
-        self._links[link] = (link, previous, data)
+    def _chain(self, parts: list[bytes]) -> bytes | None:
+        previous = None
+        for data in parts:
+            link = blake2b(data, digest_size=_HASH_BYTES, salt=previous or b"").digest()
+            self._links[link], previous = (link, previous, data), link
+        return previous
+
+    def _prompt(self, parts: list[bytes]) -> bytes | None:
+        if not parts or len(last := parts[-1]) > _MAX_DATED_BYTES:
+            return self._chain(parts)
+        previous = self._chain(parts[:-1])
+        link = self._date + blake2b(last, digest_size=_HASH_BYTES, salt=previous or b"").digest()
+        self._dated[link] = (link, previous, last)
         return link
 
 

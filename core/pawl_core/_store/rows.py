@@ -44,7 +44,10 @@ class Rows:
 
     def _add(self, interaction: Interaction, items: Items | None) -> None:
         kept, links = interaction if interaction.stored else _usage_only(interaction), self._links
-        key, messages, tokens = interaction.idempotency_key, links.objects(kept.messages), 0
+        # A request whose sender is known is looked up by its tip, to see whether it was sent again.
+        has_sender = kept.user or kept.conversation != kept.id
+        messages = links.objects(kept.messages) if has_sender else links.messages(kept.messages)
+        key, tokens = interaction.idempotency_key, 0
         for number, step in enumerate(kept.steps):
             tokens += step.usage.get("completion_tokens", 0)
             self._add_step(kept.id, number, step, messages if step.messages == kept.messages else None)
@@ -68,7 +71,7 @@ class Rows:
         row = (
             interaction_id,
             number,
-            messages or self._links.objects(step.messages),
+            messages or self._links.messages(step.messages),
             self._links.objects(step.tools),
             self._links.tokens(step.prompt_token_ids),
             pack("I", step.token_ids),
