@@ -12,6 +12,7 @@ import orjson
 import uvicorn
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from pawl_core._config.serving import GatewayConfig
@@ -27,6 +28,48 @@ _BACKLOG = 4096
 _IDLE_SECONDS = 75
 
 
+class _Joiner:
+    """One reply's transport. It sends the head in one write with the body, if that has a length and so is at hand."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None and b"\r\ncontent-length: " in data:
+            self._head = data
+        else:
+            self._transport.write(self._head + data if self._head else data)
+            self._head = b""
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._transport, name)
+
+
+class _Presence:
+    """Ends work when its client hangs up. ASGI's own way to notice that would take a task for each request.
+
+    Requests refer to it, so it must not refer to their connection, or they would outlive it as a cycle.
+    """
+
+    def __init__(self, flow: FlowControl) -> None:
+        self._flow, self._waits, self._has_ended = flow, Waits(), False
+
+    def end(self) -> None:
+        self._has_ended = True
+        self._waits.end_all()
+
+    async def while_connected(self, work: Awaitable[T]) -> T:
+        if self._has_ended:
+            asyncio.get_running_loop().call_soon(self._waits.end_all)
+        else:
+            self._flow.resume_reading()  # A large body pauses it.
+        try:
+            return await self._waits.wait(work)
+        except GivenUpError:
+            raise ClientDisconnect from None
+
+
 class _Connection(HttpToolsProtocol):
     """uvicorn alone would wait for ever on a client that stops sending or reading, and take a head of any size."""
 
@@ -38,16 +81,15 @@ class _Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._waits = Waits()
-        self.app_state = self.app_state | {"while_connected": self._while_connected}
+        self._presence = _Presence(self.flow)
+        self.app_state = self.app_state | {"while_connected": self._presence.while_connected}
         self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for timer in filter(None, (self._read_timer, self._write_timer)):
+        for timer in filter(None, (self._read_timer, self._write_timer, self.timeout_keep_alive_task)):
             timer.cancel()
         super().connection_lost(exc)
-        self._waits.end_all()
-        self.app_state = {}  # It refers back to this.
+        self._presence.end()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -66,6 +108,8 @@ class _Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         super().on_headers_complete()
+        if self.scope["method"] != "HEAD":  # Its reply has a length and no body.
+            self.cycle.transport = _Joiner(self.transport)  # type: ignore[assignment]
 
     def on_message_complete(self) -> None:
         self._is_arriving = False
@@ -85,17 +129,6 @@ class _Connection(HttpToolsProtocol):
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(ApiError(400, "This is not a valid HTTP request."))
-
-    async def _while_connected(self, work: Awaitable[T]) -> T:
-        """ASGI's own way to notice a hang-up would take a task for each request."""
-        if self in self.connections:
-            self.flow.resume_reading()  # A large body pauses it.
-        else:
-            self.loop.call_soon(self._waits.end_all)
-        try:
-            return await self._waits.wait(work)
-        except GivenUpError:
-            raise ClientDisconnect from None
 
     def _give_up_reading(self) -> None:
         if self._is_arriving:

@@ -1,3 +1,4 @@
+import gc
 import json
 import socket
 import threading
@@ -5,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from pawl_core._control_tokens import defused
 from pawl_gateway import _capacity
@@ -91,6 +93,36 @@ def test_a_client_that_stops_reading_is_cut_off(start, engine):
     body = json.dumps({"model": "plain", "messages": user("Hi"), "stream": True}).encode()
     with sent(pawl, HEAD + b"content-length: %d\r\n\r\n" % len(body) + body):
         assert pawl.only_record()["status"] == "aborted"
+
+
+def test_replies_arrive_whole_after_a_continue_a_head_request_and_in_a_pipeline(pawl):
+    body = json.dumps({"model": "plain", "messages": user("Hi")}).encode()
+    head = HEAD + b"content-length: %d\r\n" % len(body)
+    with sent(pawl, head + b"expect: 100-continue\r\n\r\n") as connection, connection.makefile("rb") as replies:
+        assert replies.readline() + replies.readline() == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(body + b"HEAD /nowhere HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        connection.sendall(head + b"connection: close\r\n\r\n" + body)
+        _, first, bodiless, last = replies.read().split(b"HTTP/1.1 ")
+    assert (bodiless[:3], bodiless[-4:]) == (b"404", b"\r\n\r\n")
+    assert [json.loads(each.partition(b"\r\n\r\n")[2])["model"] for each in (first, last)] == ["plain"] * 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_closed_connection_is_freed_without_the_garbage_collector(pawl, stream):
+    def alive():
+        requests = [each for each in gc.get_objects() if type(each) is RequestResponseCycle]
+        return any((b"x-mark", b"1") in each.scope["headers"] for each in requests)
+
+    body = json.dumps({"model": "plain", "messages": user("Hi"), "stream": stream}).encode()
+    gc.disable()
+    try:
+        with sent(pawl, HEAD + b"x-mark: 1\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)) as connection:
+            assert connection.recv(12) == b"HTTP/1.1 200"
+            pawl.only_record()
+            assert alive()
+        eventually(lambda: not alive())
+    finally:
+        gc.enable()
 
 
 def test_a_hang_up_is_noticed_after_a_body_so_large_that_reading_was_paused(pawl, engine):
