@@ -9,6 +9,9 @@ from pawl_core._store.interactions import InteractionLog
 from pawl_core._store.rows import Entry
 
 _MAX_GROUP = 256
+_MAX_GATHERING_TURNS, _MAX_GATHERING_SECONDS = 16, 0.02
+# A turn of the event loop that is quicker than this had nothing to do.
+_IDLE_TURN_SECONDS = 50e-6
 # After a failed commit, the store counts as down for this long.
 _PAUSE_SECONDS = 1
 
@@ -52,7 +55,9 @@ class Scribe:
         self._thread.shutdown()
 
     async def _write_all(self) -> None:
-        while group := self._waiting[:_MAX_GROUP]:
+        while self._waiting:
+            await self._gather()
+            group = self._waiting[:_MAX_GROUP]
             del self._waiting[:_MAX_GROUP]
             entries = [entry for entry, _ in group]
             errors = await asyncio.get_running_loop().run_in_executor(self._thread, self._commit, entries)
@@ -64,6 +69,16 @@ class Scribe:
                 else:
                     committed.set_result(None)
         self._writing = None
+
+    async def _gather(self) -> None:
+        """Much of a commit's cost is fixed, so it lets the event loop first finish the requests that it has in hand."""
+        began = turned = time.monotonic()
+        for _ in range(_MAX_GATHERING_TURNS):
+            await asyncio.sleep(0)
+            before, turned = turned, time.monotonic()
+            is_enough = len(self._waiting) >= _MAX_GROUP or turned - began > _MAX_GATHERING_SECONDS
+            if is_enough or turned - before < _IDLE_TURN_SECONDS:
+                return
 
     def _commit(self, entries: list[Entry]) -> list[Exception | None]:
         try:
