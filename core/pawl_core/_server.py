@@ -8,6 +8,7 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from typing import TypeVar
 
+import httptools
 import orjson
 import uvicorn
 from starlette.requests import ClientDisconnect
@@ -92,7 +93,10 @@ class _Connection(HttpToolsProtocol):
         self._presence.end()
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        unparsed = data
+        while unparsed:
+            unparsed = self._parse(unparsed)
         if self._head_bytes is not None:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
@@ -108,7 +112,8 @@ class _Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         super().on_headers_complete()
-        if self.scope["method"] != "HEAD":  # Its reply has a length and no body.
+        # A reply to HEAD has a length and no body.
+        if self.scope["method"] != "HEAD" and not self.parser.should_upgrade():
             self.cycle.transport = _Joiner(self.transport)  # type: ignore[assignment]
 
     def on_message_complete(self) -> None:
@@ -127,8 +132,27 @@ class _Connection(HttpToolsProtocol):
         if self._write_timer:
             self._write_timer.cancel()
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(ApiError(400, "This is not a valid HTTP request."))
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what is still to be parsed."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            if self.parser.get_method() != b"CONNECT":
+                return self._decline_upgrade() + data[upgrade.args[0] :]
+            self._refuse(ApiError(400, "This server is not a proxy."))
+        except httptools.HttpParserError:
+            self._refuse(ApiError(400, "This is not a valid HTTP request."))
+        return b""
+
+    def _should_upgrade(self) -> bool:
+        """So that uvicorn leaves such a request alone. It would run it without its body."""
+        return True
+
+    def _decline_upgrade(self) -> bytes:
+        """Java's client and `curl --http2` offer HTTP/2. Returns the head without that, for a new parser to read."""
+        start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        self.parser = httptools.HttpRequestParser(self)
+        return b"\r\n".join([start, *(b"%b: %b" % each for each in self.headers if each[0] != b"upgrade"), b"\r\n"])
 
     def _give_up_reading(self) -> None:
         if self._is_arriving:

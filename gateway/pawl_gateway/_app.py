@@ -59,6 +59,7 @@ def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, k
     app.include_router(metrics_routes(service))
     app.router.routes.extend([*mcp_routes, *console_routes()])
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
         service.check_store()

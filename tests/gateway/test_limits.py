@@ -2,6 +2,7 @@ import gc
 import json
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -105,6 +106,26 @@ def test_replies_arrive_whole_after_a_continue_a_head_request_and_in_a_pipeline(
         _, first, bodiless, last = replies.read().split(b"HTTP/1.1 ")
     assert (bodiless[:3], bodiless[-4:]) == (b"404", b"\r\n\r\n")
     assert [json.loads(each.partition(b"\r\n\r\n")[2])["model"] for each in (first, last)] == ["plain"] * 2
+
+
+@pytest.mark.parametrize("cut", [0, 30, -100, -1])
+@pytest.mark.parametrize("protocol", [b"h2c", b"websocket"])
+def test_an_offer_to_change_protocol_is_passed_over_and_the_body_is_kept(pawl, protocol, cut):
+    body = json.dumps({"model": "plain", "messages": user("Hi " * 50)}).encode()
+    offer = HEAD + b"connection: Upgrade, HTTP2-Settings\r\nupgrade: %b\r\n" % protocol
+    sized = offer + b"content-length: %d\r\n\r\n%b" % (len(body), body)
+    chunked = b"connection: close\r\ntransfer-encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)
+    both = sized + offer + chunked
+    with sent(pawl, both[:cut]) as connection, connection.makefile("rb") as replies:
+        time.sleep(0.05)
+        connection.sendall(both[cut:])
+        assert [reply[:3] for reply in replies.read().split(b"HTTP/1.1 ")] == [b"", b"200", b"200"]
+
+
+def test_health_answers_head_and_a_wrong_method_is_told_the_right_one(pawl):
+    eventually(lambda: pawl.http.head("/health").status_code == 200)
+    assert pawl.http.get("/v1/chat/completions").headers["allow"] == "POST"
+    assert answer_to(pawl, b"CONNECT localhost:1 HTTP/1.1\r\nhost: localhost\r\n\r\n")[0] == 400
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -40,7 +40,9 @@ def response_to(request: Request, error: Exception) -> Response:
         case ApiError():
             return error_response(error)
         case HTTPException():
-            return error_response(ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}"))
+            refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+            refusal.headers |= error.headers or {}
+            return error_response(refusal)
         case RequestValidationError():
             return error_response(ApiError(400, describe_invalid(error.errors())[1]))
         case ClientDisconnect():
