@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pawl_core._errors import StoreUnavailableError
 from pawl_core._store.interactions import InteractionLog
-from pawl_core._store.rows import Entry
+from pawl_core._store.rows import Entry, compact
 
 _MAX_GROUP = 256
 _MAX_GATHERING_TURNS, _MAX_GATHERING_SECONDS = 16, 0.02
@@ -43,6 +43,8 @@ class Scribe:
 
     def write(self, entry: Entry) -> asyncio.Future[None]:
         """Done once it is committed. It is written even if this is cancelled."""
+        for step in entry[0].steps:
+            compact(step)
         committed = asyncio.get_running_loop().create_future()
         self._waiting.append((entry, committed))
         self._writing = self._writing or asyncio.create_task(self._write_all())

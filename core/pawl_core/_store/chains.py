@@ -14,7 +14,7 @@ import struct
 import time
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Literal
 
 import orjson
 
@@ -40,7 +40,14 @@ _UNUSED = """
 
 
 def pack(code: str, numbers: Sequence[float]) -> bytes:
+    if isinstance(numbers, memoryview):
+        return bytes(numbers.obj)
     return struct.pack(f"<{len(numbers)}{code}", *numbers)
+
+
+def packed_view(code: Literal["I", "f"], numbers: Sequence[float]) -> Any:
+    """Reads like the list, in a tenth of its memory, and is packed already."""
+    return memoryview(pack(code, numbers)).cast(code)
 
 
 def unpack(code: str, data: bytes) -> list[Any]:

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import TypeAlias
 
 from pawl_core._records import Interaction, Items, Step
-from pawl_core._store.chains import NewLinks, pack
+from pawl_core._store.chains import NewLinks, pack, packed_view
 from pawl_core._store.database import Database, Row, as_json
 
 Entry: TypeAlias = tuple[Interaction, Items | None]
@@ -20,6 +20,12 @@ _MADE_FOR_STEP = (
 _KEPT_OF_INTERACTION = [each.name for each in fields(Interaction) if each.name not in (*_MADE_FOR_INTERACTION, "steps")]
 _KEPT_OF_STEP = [each.name for each in fields(Step) if each.name not in _MADE_FOR_STEP]
 _kept_of_interaction, _kept_of_step = attrgetter(*_KEPT_OF_INTERACTION), attrgetter(*_KEPT_OF_STEP)
+
+
+def compact(step: Step) -> None:
+    """For a finished step that waits for its commit. Its numbers cost less to pack and free while they are new."""
+    step.prompt_token_ids = packed_view("I", step.prompt_token_ids)
+    step.token_ids, step.logprobs = packed_view("I", step.token_ids), packed_view("f", step.logprobs)
 
 
 class Rows:
