@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
+from pawl_core import _server
 from pawl_core._control_tokens import defused
 from pawl_gateway import _capacity
 from tests.support.scripted import Say
@@ -86,6 +87,19 @@ def test_a_slow_reply_is_not_taken_for_a_slow_client(start, engine, stream):
     engine.will(Say("Worth the wait", gate=gate))
     threading.Timer(1, gate.set).start()
     assert pawl.ask(stream=stream).choices[0].message.content == "Worth the wait"
+
+
+def test_a_connection_is_closed_when_idle_and_not_while_it_waits_for_a_reply(start, engine, monkeypatch):
+    monkeypatch.setattr(_server, "_IDLE_SECONDS", 1)
+    pawl, gate = start(), threading.Event()
+    engine.will(Say("Worth the wait", gate=gate))
+    body = json.dumps({"model": "plain", "messages": user("Hi")}).encode()
+    request = HEAD + b"content-length: %d\r\n\r\n%b" % (len(body), body)
+    with sent(pawl, b"") as silent, sent(pawl, request) as asking, asking.makefile("rb") as replies:
+        assert silent.recv(1) == b""
+        time.sleep(0.5)
+        gate.set()
+        assert b"Worth the wait" in replies.read()
 
 
 def test_a_client_that_stops_reading_is_cut_off(start, engine):
