@@ -59,9 +59,8 @@ class AgentLoop:
             results = {each.call_id: tool_message(each.call_id, each.content) for each in turn.approved_results}
             messages = [results.get(message.get("tool_call_id", ""), message) for message in messages]
         window = Window(turn.agent.with_system_prompt(_format_notice(turn) + messages), turn.memory)
-        for step in turn.steps:
-            if step.purpose == "act":
-                window.messages += transcript(step.content, step.tool_calls, step.tool_results)
+        for step in acts(turn.steps):
+            window.messages += transcript(step.content, step.tool_calls, step.tool_results)
         while turn.finish_reason is None:
             step = await self._speak(turn, window, tell)
             if step.tool_calls:

@@ -13,7 +13,7 @@ from pawl_agent._tool_search import SEARCH, in_use, search_tool
 from pawl_agent._tools import NOBODY, Caller, ServerTool
 from pawl_agent._window import Memory
 from pawl_core._chat import named_tool
-from pawl_core._records import BASE, TEACHER, Json, Lesson, Step, ToolResult, Version, acts
+from pawl_core._records import BASE, TEACHER, Json, Lesson, Step, ToolResult, Version, acts, tokens_of
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Turn(Struct, dict=True):
     def tokens_left(self) -> int | None:
         """A limit on tokens holds for all steps together."""
         limit: int | None = self.sampling.get("max_tokens", self.agent.sampling_defaults.get("max_tokens"))
-        return limit and max(limit - sum(step.usage.get("completion_tokens", 0) for step in acts(self.steps)), 0)
+        return limit and max(limit - tokens_of(acts(self.steps))[1], 0)
 
     @property
     def wants_json(self) -> bool:

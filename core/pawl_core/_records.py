@@ -178,14 +178,14 @@ class Interaction:
         """It failed, was cut off or came out empty, or one of its tool calls failed."""
         if self.status == "failed" or self.finish_reason == "length" or any(map(_has_failed, self.results)):
             return True
-        return self.status == "completed" and not any(map(_did_something, self.steps))
+        return self.status == "completed" and not any(map(_did_something, acts(self.steps)))
 
 
 _is_outage, _has_failed = attrgetter("outage"), attrgetter("failed")
 
 
 def _did_something(step: Step) -> bool:
-    return step.purpose == "act" and bool(step.content.strip() or step.tool_calls)
+    return bool(step.content.strip() or step.tool_calls)
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,10 @@ def undated(tip: bytes | None) -> bytes | None:
     return tip and tip[-_HASH_BYTES:]
 
 
+def _hash(previous: bytes | None, data: bytes) -> bytes:
+    return blake2b(data, digest_size=_HASH_BYTES, salt=previous or b"").digest()
+
+
 def _names_in(link: bytes) -> list[bytes]:
     return _IMAGE_NAME.findall(link)
 
@@ -110,7 +114,7 @@ class NewLinks:
     def _chain(self, parts: list[bytes]) -> bytes | None:
         previous = None
         for data in parts:
-            link = blake2b(data, digest_size=_HASH_BYTES, salt=previous or b"").digest()
+            link = _hash(previous, data)
             self._links[link], previous = (link, previous, data), link
         return previous
 
@@ -118,7 +122,7 @@ class NewLinks:
         if not parts or len(last := parts[-1]) > _MAX_DATED_BYTES:
             return self._chain(parts)
         previous = self._chain(parts[:-1])
-        link = self._date + blake2b(last, digest_size=_HASH_BYTES, salt=previous or b"").digest()
+        link = self._date + _hash(previous, last)
         self._dated[link] = (link, previous, last)
         return link
 

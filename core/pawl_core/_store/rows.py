@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from operator import attrgetter
 from typing import TypeAlias
 
-from pawl_core._records import Interaction, Items, Step
+from pawl_core._records import Interaction, Items, Step, tokens_of
 from pawl_core._store.chains import NewLinks, pack, packed_view
 from pawl_core._store.database import Database, Row, as_json
 
@@ -32,7 +32,6 @@ class Rows:
     def __init__(self, entries: Sequence[Entry]) -> None:
         # Of several with one key, the last gets it.
         self.idempotency_keys = {each.idempotency_key: each for each, _ in entries if each.idempotency_key}
-        self.lessons: set[str] = set()
         self._links = NewLinks()
         self._interactions: list[Row] = []
         self._steps: list[Row] = []
@@ -40,6 +39,10 @@ class Rows:
         self._lesson_uses: set[tuple[str, str]] = set()
         for interaction, items in entries:
             self._add(interaction, items)
+
+    @property
+    def lessons(self) -> set[str]:
+        return {lesson for lesson, _ in self._lesson_uses}
 
     def save(self, db: Database) -> None:
         self._links.save(db)
@@ -53,9 +56,8 @@ class Rows:
         # A request whose sender is known is looked up by its tip, to see whether it was sent again.
         has_sender = kept.user or kept.conversation != kept.id
         messages = links.objects(kept.messages) if has_sender else links.messages(kept.messages)
-        key, tokens = interaction.idempotency_key, 0
+        key, (_, tokens) = interaction.idempotency_key, tokens_of(kept.steps)
         for number, step in enumerate(kept.steps):
-            tokens += step.usage.get("completion_tokens", 0)
             self._add_step(kept.id, number, step, messages if step.messages == kept.messages else None)
         row = (
             key if key and self.idempotency_keys[key] is interaction else None,
@@ -90,7 +92,6 @@ class Rows:
         )
         self._steps.append(row + _kept_of_step(step))
         for lesson in step.lessons:
-            self.lessons.add(lesson)
             self._lesson_uses.add((lesson, interaction_id))
 
 
