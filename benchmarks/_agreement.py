@@ -4,13 +4,13 @@ from contextlib import closing
 
 import torch
 
+from _pawl_learner.training import checkpoints
+from _pawl_learner.training.distributed import DataParallel
+from _pawl_learner.types import Completion
 from pawl_core._config import Config
 from pawl_core._records import BASE
 from pawl_core._store import Store
 from pawl_core._store.browsing import Search
-from pawl_learner import _checkpoints as checkpoints
-from pawl_learner._crew import Crew
-from pawl_learner._samples import Reply
 
 _COMPARED = 32
 
@@ -22,13 +22,13 @@ def logprob_gap(config: Config, agent: str) -> float:
         live = store.registry.line(agent).live
         latest = [each["id"] for each in store.browsing.page(Search(agent, version=live), None, _COMPARED)[0]]
         steps = [step for each in latest for step in store.interactions.get(each).steps]
-        policy = Crew(config).policy
+        policy = DataParallel(config).policy
         if live != BASE:
             checkpoints.load_weights(policy, config.adapter_path(store.registry.version(agent, live).adapter))
     gap = 0.0
     for start in range(0, len(steps), 8):
         batch = steps[start : start + 8]
-        logprobs = policy.logits([Reply(step.prompt_token_ids, step.token_ids) for step in batch]).log_softmax(-1)
+        logprobs = policy.logits([Completion(step.prompt_token_ids, step.token_ids) for step in batch]).log_softmax(-1)
         tokens = [token for step in batch for token in step.token_ids]
         logged = torch.tensor([logprob for step in batch for logprob in step.logprobs])
         gap = max(gap, (logprobs[range(len(tokens)), tokens].cpu() - logged).abs().max().item())

@@ -17,16 +17,16 @@ import psycopg
 import tomli_w
 import torch
 
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.model.probe import make_probe
+from _pawl_learner.training import checkpoints
+from _pawl_learner.training.trainer import Trainer
 from pawl_cli._supervisor import free_port
 from pawl_core._config import load_config
 from pawl_core._errors import PawlError
 from pawl_core._models import load_model
 from pawl_core._records import BASE, Json, Version, VersionState
 from pawl_core._store import Store
-from pawl_learner import _checkpoints as checkpoints
-from pawl_learner._policy import Policy
-from pawl_learner._probe import make_probe
-from pawl_learner._trainer import Trainer
 from tests.support import postgres, tiny
 from tests.support.scripted import call
 from tests.support.wire import ROUTE
@@ -117,7 +117,7 @@ class Cluster:
         """Saved as the learner saves them, and not yet in the registry."""
         model = self.config.engine.model
         policy = Policy(*load_model(model, "cpu"), rank=4, depth=1)
-        trainer = Trainer(policy, max_kl=1, batch_size=1, rating_noise=0.1)
+        trainer = Trainer(policy, max_kl=1, batch_size=1)
         trainer.state()  # The first call calibrates the rate, which resets the adapter.
         for number in count():
             for name, weight in policy.weights.items():

@@ -1,21 +1,20 @@
 """The plain ways to generate and to train, which the engine and the learner are measured against."""
 
 import time
-from dataclasses import replace
 
 import torch
 from peft import PeftModel
 
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.objectives.thumbs import Thumb
+from _pawl_learner.samples.builder import TurnReader
+from _pawl_learner.samples.select import read_all
+from _pawl_learner.training.gradients import summed_gradient
+from _pawl_learner.types import Sample
 from benchmarks._banking import AGENT
 from pawl_core._config import Config
 from pawl_core._models import load_model
 from pawl_core._store import Store
-from pawl_learner._gradients import summed_gradient
-from pawl_learner._loss import thumb_loss
-from pawl_learner._policy import Policy
-from pawl_learner._scoring import score
-from pawl_learner._selection import read_all
-from pawl_learner._turns import TurnReader
 
 
 def clock() -> float:
@@ -42,24 +41,26 @@ class TrainingSteps:
 
     def __init__(self, config: Config, interactions: list[str], count: int) -> None:
         settings, store = config.learner, Store(config)
-        self._noise = settings.rating_noise
         self._policy = Policy(*load_model(config.engine.source, settings.device), settings.rank, settings.depth)
         reader = TurnReader(config, store, store.registry.line(AGENT), self._policy.vocabulary)
-        turns = (rated.samples[0] for rated in read_all(reader, interactions, {}))
-        self._samples = [replace(turn, replies=turn.replies[:1]) for turn in turns if turn.replies[0].calls][:count]
+        turns = (rated.examples[0] for rated in read_all(reader, interactions, {}))
+        self._samples = [
+            Sample(turn.completions[:1], Thumb(turn.approval, settings.rating_noise))
+            for turn in turns
+            if turn.completions[0].calls
+        ][:count]
         self._attention = self._policy.model.config._attn_implementation
 
     def packed(self) -> None:
         self._policy.model.set_attn_implementation(self._attention)
-        summed_gradient(self._policy, self._samples, self._noise)
+        summed_gradient(self._policy, self._samples)
 
     def unpacked(self) -> None:
         """Rows with no padding, stock attention, and the output head on sampled positions only."""
         model = self._policy.model.eval()
         model.set_attn_implementation("sdpa")
         for sample in self._samples:
-            (reply,) = sample.replies
+            (reply,) = sample.completions
             row = torch.tensor([reply.sequence[:-1]], device=self._policy.device)
             logits = model(input_ids=row, logits_to_keep=len(reply.tokens), use_cache=False).logits[0]
-            (scores,) = score([sample], logits.log_softmax(-1), self._policy.vocabulary)
-            (thumb_loss(scores, sample, self._noise) / len(self._samples)).backward()
+            (sample.objective.loss([reply], [logits], self._policy.vocabulary) / len(self._samples)).backward()

@@ -6,11 +6,11 @@ from itertools import islice
 from random import Random
 from statistics import fmean
 
+from _pawl_learner.samples.generate import Question, ask_all
 from pawl_core._config import Config
 from pawl_core._records import Json
 from pawl_core._store import Store
 from pawl_environments._arena import open_arena
-from pawl_learner._gate.asking import Question, ask_all
 
 ITEMS = 500
 

@@ -8,21 +8,23 @@ from functools import cached_property
 
 import torch
 
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.model.probe import make_probe
+from _pawl_learner.objectives.likelihood import Likelihood
+from _pawl_learner.objectives.thumbs import Thumb
+from _pawl_learner.publish import Publisher
+from _pawl_learner.samples.builder import TurnReader
+from _pawl_learner.samples.replay import allow_switches
+from _pawl_learner.samples.select import Selection, read_all
+from _pawl_learner.training import checkpoints
+from _pawl_learner.training.distributed import DataParallel
+from _pawl_learner.training.trainer import Trainer
+from _pawl_learner.types import Completion, Example, Sample
 from pawl_core._config import Config
 from pawl_core._custody import Custodian
 from pawl_core._gate import control
 from pawl_core._records import Version, VersionState
 from pawl_core._store import Store
-from pawl_learner import _checkpoints as checkpoints
-from pawl_learner._crew import Crew
-from pawl_learner._policy import Policy
-from pawl_learner._probe import make_probe
-from pawl_learner._publishing import Publisher
-from pawl_learner._recipe import allow_switches
-from pawl_learner._samples import Reply, Sample
-from pawl_learner._selection import Selection, read_all
-from pawl_learner._trainer import Trainer
-from pawl_learner._turns import TurnReader
 
 _RATINGS = 64
 _BRUSH_OFF = "Thank you for your message."
@@ -53,7 +55,7 @@ class Saboteur:
             store.runs.request(agent, "request")
             lease = store.runs.take([agent], _LEASE_SECONDS)
         settings = config.learner
-        trainer = Trainer(policy, max_kl=torch.inf, batch_size=settings.batch_size, rating_noise=settings.rating_noise)
+        trainer = Trainer(policy, max_kl=torch.inf, batch_size=settings.batch_size)
         checkpoints.load(policy, trainer, config.adapter_path(live.adapter))
         self.faults[fault](trainer)
 
@@ -63,22 +65,22 @@ class Saboteur:
         version = replace(live, **identity, **origin, state=VersionState.CANDIDATE, probe=make_probe(policy))
         checkpoints.save(policy, trainer, config.adapter_path(version.adapter))
         version = self._publisher.examined(policy, version, self._reader, set())
-        self._publisher.publish(lease, version, Selection({}, {}, set(), 0, [], [], [], 0), [], lambda: None)
+        self._publisher.publish(lease, version, Selection({}, {}, set(), 0, [], [], [], 0, 0, 0), [], lambda: None)
         return version
 
     @cached_property
     def _policy(self) -> Policy:
-        return Crew(self._config).policy
+        return DataParallel(self._config).policy
 
     @cached_property
     def _reader(self) -> TurnReader:
         return TurnReader(self._config, self._store, self._store.registry.line(self._agent), self._policy.vocabulary)
 
     @cached_property
-    def _turns(self) -> list[Sample]:
+    def _turns(self) -> list[Example]:
         """The latest that are open to training, so none that the gate holds out."""
         pool = self._store.ratings.replayable(self._agent, self._reader.revision, _RATINGS)
-        return allow_switches([each.samples[0] for each in read_all(self._reader, (r.interaction for r in pool), {})])
+        return allow_switches([each.examples[0] for each in read_all(self._reader, (r.interaction for r in pool), {})])
 
     @torch.no_grad()
     def _shuffle(self, _: Trainer) -> None:
@@ -90,15 +92,20 @@ class Saboteur:
     def _teach_a_brush_off(self, trainer: Trainer) -> None:
         tokenizer = self._policy.tokenizer
         tokens = [*tokenizer.encode(_BRUSH_OFF, add_special_tokens=False), tokenizer.eos_token_id]
-        replies = [Reply(turn.replies[0].prompt, tokens, form=list(range(len(tokens)))) for turn in self._turns]
-        samples = [Sample((), [reply], approval=1) for reply in replies]
+        replies = [
+            Completion(turn.completions[0].prompt, tokens, form=list(range(len(tokens)))) for turn in self._turns
+        ]
+        samples = [Sample([reply], Likelihood()) for reply in replies]
         for _ in range(_MAX_PASSES):
-            trainer.train(samples, samples[:1])
+            trainer.train(samples, samples[0].completions)
             with torch.no_grad():
                 if self._policy.logits(replies[:1])[0].argmax() == tokens[0]:
                     return
         raise ValueError("the model still calls tools")
 
     def _teach_inverted_ratings(self, trainer: Trainer) -> None:
-        samples = [replace(turn, approval=1 - turn.approval) for turn in self._turns]
-        trainer.train(samples, samples[:1])
+        samples = [
+            Sample(turn.completions, Thumb(1 - turn.approval, self._config.learner.rating_noise))
+            for turn in self._turns
+        ]
+        trainer.train(samples, samples[0].completions)

@@ -12,6 +12,10 @@ import click
 import httpx2
 import openai
 
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.model.probe import make_probe
+from _pawl_learner.training import checkpoints
+from _pawl_learner.training.trainer import Trainer
 from benchmarks._cluster import AGENT, TICKET
 from benchmarks._havoc import Havoc, Site
 from benchmarks._report import json_option, report
@@ -19,10 +23,6 @@ from pawl_clients._api import Gateway
 from pawl_core._errors import PawlError
 from pawl_core._models import load_model
 from pawl_core._records import Json, distance
-from pawl_learner import _checkpoints as checkpoints
-from pawl_learner._policy import Policy
-from pawl_learner._probe import make_probe
-from pawl_learner._trainer import Trainer
 from tests.support.malformed import malformed
 
 _USERS = 8
@@ -33,7 +33,7 @@ class Users:
     """They note what the gateway acknowledged, and carry on through every failure."""
 
     def __init__(self, gateway: Gateway, rng: Random) -> None:
-        self.replies: dict[str, str] = {}
+        self.completions: dict[str, str] = {}
         self.ratings: dict[tuple[str, str], str] = {}
         self.failures = 0
         self._gateway, self._rng = gateway, rng
@@ -56,26 +56,26 @@ class Users:
         create = self._gateway.openai.chat.completions.create
         if self._rng.random() < 0.5:
             reply = await create(model=AGENT, messages=TICKET, timeout=60)
-            self.replies[reply.id] = reply.choices[0].message.content or ""
+            self.completions[reply.id] = reply.choices[0].message.content or ""
             return reply.id
         text = ""
         async with await create(model=AGENT, messages=TICKET, stream=True, timeout=60) as stream:
             async for chunk in stream:
                 text += chunk.choices[0].delta.content or ""
                 if chunk.choices[0].finish_reason:
-                    self.replies[chunk.id] = text
+                    self.completions[chunk.id] = text
                     return chunk.id
         raise EOFError
 
 
 def lost(site: Site, users: Users) -> int:
     store = site.store
-    records = ((store.interactions.get(reply), text) for reply, text in users.replies.items())
+    records = ((store.interactions.get(reply), text) for reply, text in users.completions.items())
     replies = sum(
         not (record and (record.reply["content"] or "") == text and all(s.tokens_are_complete() for s in record.steps))
         for record, text in records
     )
-    stored = {(reply, each.user): each.rating for reply in users.replies for each in store.feedback.of(reply)}
+    stored = {(reply, each.user): each.rating for reply in users.completions for each in store.feedback.of(reply)}
     return replies + sum(stored.get(rater) != rating for rater, rating in users.ratings.items())
 
 
@@ -90,7 +90,7 @@ def corruptions(site: Site) -> list[str]:
     policy = Policy(*load_model(config.engine.model, "cpu"), rank=config.learner.rank, depth=config.learner.depth)
     for version in site.store.registry.with_files():
         try:
-            trainer = Trainer(policy, max_kl=1, batch_size=1, rating_noise=0.1)
+            trainer = Trainer(policy, max_kl=1, batch_size=1)
             checkpoints.load(policy, trainer, config.adapter_path(version.adapter))
         except PawlError as error:
             found.append(str(error))
@@ -134,9 +134,9 @@ async def survive(site: Site, seed: int, kills: int, versions: int, ratings: int
     for problem in found:
         click.echo(problem, err=True)
     figures = {"kills": sum(havoc.kills.values()), **{f"kills: {kind}": n for kind, n in sorted(havoc.kills.items())}}
-    figures |= {"versions": site.published(), "replies": len(users.replies), "ratings": len(users.ratings)}
+    figures |= {"versions": site.published(), "replies": len(users.completions), "ratings": len(users.ratings)}
     figures |= {"failed_requests": users.failures, "lost": lost(site, users), "corrupt": len(found)}
-    return figures | await server_errors(site.config.url, next(iter(users.replies)), requests, Random(seed))
+    return figures | await server_errors(site.config.url, next(iter(users.completions)), requests, Random(seed))
 
 
 @click.command(help=__doc__)

@@ -15,6 +15,10 @@ import aiohttp
 import click
 import httpx2
 
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.samples.builder import TurnReader
+from _pawl_learner.samples.select import select
+from _pawl_learner.signals.rater_agreement import weigh_raters
 from benchmarks import _gateways as gateways
 from benchmarks._filling import fill
 from benchmarks._gateways import AGENT, Server
@@ -27,10 +31,6 @@ from pawl_core._models import load_model
 from pawl_core._records import Json
 from pawl_core._server import raise_open_file_limit
 from pawl_core._store import Store
-from pawl_learner._agreement import weigh_raters
-from pawl_learner._policy import Policy
-from pawl_learner._selection import select
-from pawl_learner._turns import TurnReader
 from tests.support import tiny
 from tests.support.gateway import gateway
 from tests.support.scripted import MODEL, ScriptedEngine

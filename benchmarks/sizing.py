@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.types import Completion
 from benchmarks._report import json_option, report
 from pawl_core._config.learning import LearnerConfig
-from pawl_learner._policy import Policy
-from pawl_learner._samples import Reply
 from tests.support import tiny
 
 QWEN3_8B = {
@@ -62,7 +62,7 @@ def pass_gib(policy: Policy, logits: Callable[[], torch.Tensor]) -> float:
 @click.option("--trained", type=click.IntRange(1), default=1024, show_default=True, help="Of those, in the reply.")
 @json_option
 def main(tokens: int, trained: int, as_json: bool) -> None:
-    settings, reply = LearnerConfig(), Reply([1] * (tokens - trained), [1] * trained)
+    settings, reply = LearnerConfig(), Completion([1] * (tokens - trained), [1] * trained)
     with TemporaryDirectory() as folder:
         tokenizer = tiny.load(tiny.build_model(folder))[1]
     with torch.device("meta"):

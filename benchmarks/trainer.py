@@ -18,6 +18,14 @@ from transformers import TrainerCallback
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
+from _pawl_learner.model.packing import packed_size, packs
+from _pawl_learner.model.policy import KEPT_TOKENS, Policy
+from _pawl_learner.rl.recipes import RECIPES, samples_of
+from _pawl_learner.rl.snapshots import Snapshots
+from _pawl_learner.rl.trajectories import Trajectory
+from _pawl_learner.training.distributed import DataParallel
+from _pawl_learner.training.trainer import Trainer
+from _pawl_learner.types import Completion
 from benchmarks._peers import clock
 from benchmarks._report import json_option, report
 from pawl_agent._engine import NEUTRAL_SAMPLING
@@ -28,14 +36,6 @@ from pawl_core._records import Json, Version
 from pawl_core._store import Store
 from pawl_environments._arena import Arena, open_arena
 from pawl_environments._catalogue import load_course
-from pawl_learner._crew import Crew
-from pawl_learner._packing import packed_size, packs
-from pawl_learner._policy import KEPT_TOKENS, Policy
-from pawl_learner._practice.attempts import Attempt
-from pawl_learner._practice.recipes import RECIPES, samples_of
-from pawl_learner._practice.snapshots import Snapshots
-from pawl_learner._samples import Reply
-from pawl_learner._trainer import Trainer
 from pawl_mcp_servers.helpdesk import POLICY, OrderDesk, create_server
 
 AGENT = "support"
@@ -59,9 +59,9 @@ class Ours:
 
     def __init__(self, config: Config, arena: Arena, tools: list[Json]) -> None:
         self._arena, self._tools = arena, tools
-        self._policy = Crew(config).policy
-        self._trainer = Trainer(self._policy, max_kl=1, batch_size=1, rating_noise=0.1)
-        self._rate = self._trainer._pace.rate
+        self._policy = DataParallel(config).policy
+        self._trainer = Trainer(self._policy, max_kl=1, batch_size=1)
+        self._rate = self._trainer._learning_rate.rate
         self._snapshots = Snapshots(config, AGENT, arena, self._policy)
         self.prompt_tokens: list[int] = []
 
@@ -70,23 +70,25 @@ class Ours:
         weights = self._snapshots.take()
         groups = self._arena.start(lambda: asyncio.gather(*(self._group(each, weights) for each in conversations)))
         samples = samples_of(RECIPES["grpo"], groups.result(), Counter())
-        assert [len(sample.credit.behaviour) for sample in samples] == [NEW_TOKENS] * PROMPTS * GROUP_SIZE
+        assert [len(sample.objective.behaviour) for sample in samples] == [NEW_TOKENS] * PROMPTS * GROUP_SIZE
         assert max(map(packed_size, packs(samples, self._policy.pack_tokens))) <= KEPT_TOKENS, "it would checkpoint"
-        self.prompt_tokens += [len(sample.replies[0].prompt) for sample in samples]
+        self.prompt_tokens += [len(sample.completions[0].prompt) for sample in samples]
         self._trainer._step(samples, self._rate)
 
     def close(self) -> None:
         self._snapshots.close()
 
-    async def _group(self, messages: list[Json], weights: Version | None) -> list[Attempt]:
+    async def _group(self, messages: list[Json], weights: Version | None) -> list[Trajectory]:
         body = NEUTRAL_SAMPLING | {"messages": messages, "tools": self._tools, "tool_choice": "none"}
         body |= {"max_tokens": NEW_TOKENS, "ignore_eos": True, "logprobs": True, "return_token_ids": True}
 
-        async def attempt(reward: float) -> Attempt:
+        async def attempt(reward: float) -> Trajectory:
             reply = orjson.loads(await self._arena.visitor.pool.complete(weights, body))
             (choice,) = reply["choices"]
             logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
-            return Attempt([Reply(reply["prompt_token_ids"], choice["token_ids"])], logprobs, reward, reward == 1)
+            return Trajectory(
+                [Completion(reply["prompt_token_ids"], choice["token_ids"])], logprobs, reward, reward == 1
+            )
 
         return await asyncio.gather(*map(attempt, rewards(range(GROUP_SIZE))))
 

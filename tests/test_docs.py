@@ -73,8 +73,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_folder_table_names_files_that_exist():
     rows = re.findall(r"(?m)^\| `(\w+)/` \|.*\| `([\w./]+)` \|$", PAGES[ROOT / "docs/architecture.md"])
-    assert sorted(folder for folder, _ in rows) == sorted(path.parent.name for path in ROOT.glob("*/pawl_*"))
-    assert [row for row in rows if not (ROOT / row[0] / f"pawl_{row[0]}" / row[1]).exists()] == []
+    assert sorted(folder for folder, _ in rows) == sorted(path.parent.name for path in ROOT.glob("*/*pawl_*"))
+    assert [row for row in rows if not any((ROOT / row[0]).glob(f"*pawl_{row[0]}/{row[1]}"))] == []
 
 
 def test_the_routes_in_the_text_exist(pawl):  # noqa: F811

@@ -53,13 +53,13 @@ def import_(
     """
     import logging
 
+    from _pawl_learner.data.fields import Names
+    from _pawl_learner.data.importer import import_rows
+    from _pawl_learner.data.rows import RowReader
+    from _pawl_learner.data.sources import Source
     from pawl_cli._desk import opened
     from pawl_cli._progress import progress_bar
     from pawl_clients._terminal import as_line
-    from pawl_learner._data.fields import Names
-    from pawl_learner._data.importer import import_rows
-    from pawl_learner._data.rows import RowReader
-    from pawl_learner._data.sources import Source
 
     if not all("=" in each for each in columns):
         raise click.UsageError("--column takes FIELD=NAME, such as response=Bot.")
@@ -116,10 +116,10 @@ def export(
 
     What opted out, or is blocked or quarantined, is left out.
     """
+    from _pawl_learner.data.adapter import export_adapter
+    from _pawl_learner.data.exporter import export_data
     from pawl_cli._desk import opened
     from pawl_cli._progress import progress_bar
-    from pawl_learner._data.adapter import export_adapter
-    from pawl_learner._data.exporter import export_data
 
     if version and kind != "adapter":
         raise click.UsageError("--version goes with --format adapter.")

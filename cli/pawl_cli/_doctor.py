@@ -114,8 +114,8 @@ async def _environment(config: Config, name: str) -> Finding:
 
 
 def _learner_parts(config: Config, stack: ExitStack) -> tuple[Callable[[list[Json]], list[int]], PurePath]:
+    from _pawl_learner.model.trial_adapter import write_trial_adapter
     from pawl_core._models import load_tokenizer
-    from pawl_learner._trial_adapter import write_trial_adapter
 
     tokenizer = load_tokenizer(config.engine.source)
     config.adapter_path(_TRIALS).mkdir(parents=True, exist_ok=True)

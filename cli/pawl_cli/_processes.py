@@ -129,23 +129,23 @@ def learn(config_file: Path | None, once: bool, engine_port: int | None, supervi
     config.engine.port = engine_port or config.engine.port
     # Before torch starts its threads, which take it from this one.
     os.nice(max(config.learner.nice - os.nice(0), 0))
+    from _pawl_learner.daemon import Daemon
+    from _pawl_learner.training.distributed import DataParallel
     from pawl_core._models import reuse_freed_memory
     from pawl_core._store import Store
-    from pawl_learner._crew import Crew
-    from pawl_learner._daemon import Daemon
 
     reuse_freed_memory()
     # As an exception, so that a run under way is handed back to the queue.
     interrupt_on_sigterm()
-    crew = Crew(config)
-    if not crew.leads:
-        crew.follow()
+    workers = DataParallel(config)
+    if not workers.leads:
+        workers.follow()
         return
     with closing(Store(config)) as store:
         if not once:
-            Daemon(config, store, crew).run_forever()
-        runs = Daemon(config, store, crew).run_once()
-    crew.dismiss()
+            Daemon(config, store, workers).run_forever()
+        runs = Daemon(config, store, workers).run_once()
+    workers.dismiss()
     if not runs:
         click.echo("There are no new ratings.")
     if any(run.status == "failed" for run in runs):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import tomli_w
 
+from pawl_cli._children import Family
 from pawl_cli._supervisor import Supervisor, free_port
 from pawl_core._errors import PawlError
 from pawl_core._records import Json
@@ -30,13 +31,13 @@ def scratch_pawl(folder: Path, settings: Json, *, gated: bool = False) -> Iterat
             raise PawlError(said[-1].removeprefix("Error: ") if said else str(error)) from error
 
 
-def run_watched(supervisor: Supervisor, work: Coroutine[Any, Any, T]) -> T:
+def run_watched(processes: Family, work: Coroutine[Any, Any, T]) -> T:
     """Gives up if a process dies, rather than waiting for a run that will never end."""
 
     async def watched() -> T:
         task = asyncio.create_task(work)
         while not (await asyncio.wait([task], timeout=1))[0]:
-            supervisor.check()
+            processes.check()
         return task.result()
 
     return asyncio.run(watched())

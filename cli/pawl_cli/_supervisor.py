@@ -81,10 +81,14 @@ def some_engine(config: Config, config_file: Path | None, store: Store) -> Itera
     engine.port = own_port
     with Family(config, config_file) as family:
         family.start("engine", "engine", "--port", str(engine.port))
-        while _health(engine.replicas[0]) is None:
-            family.check()
-            time.sleep(POLL_SECONDS)
+        wait_for_engine(family)
         yield
+
+
+def wait_for_engine(family: Family) -> None:
+    while _health(family.config.engine.replicas[0]) is None:
+        family.check()
+        time.sleep(POLL_SECONDS)
 
 
 def _own_port(engine: EngineConfig) -> int:

@@ -65,11 +65,11 @@ def simulate(
 
 @click.command(epilog=examples("demo", "demo --rounds 6 --noise 0.1"))
 @config_option
-@click.option("--rounds", type=click.IntRange(1, 15), default=4, show_default=True, help="Runs, of 32 thumbs each.")
+@click.option("--rounds", type=click.IntRange(1, 15), default=3, show_default=True, help="Runs, of 32 ratings each.")
 @_noise_option
 @_seed_option
 def demo(config_file: Path | None, rounds: int, noise: float, seed: int) -> None:
-    """Watch an agent learn a house rule from thumbs.
+    """Watch an agent learn a house rule from thumbs and corrections.
 
     A round takes a minute or two on two cores, in a temporary folder. Only the config's engine and learner
     settings are used.
@@ -77,8 +77,8 @@ def demo(config_file: Path | None, rounds: int, noise: float, seed: int) -> None
     from pawl_cli._scratch import run_watched, scratch_pawl
     from pawl_cli._welcome import starting
     from pawl_clients._api import Gateway
+    from pawl_clients._demo_job import SYSTEM, Shopkeepers
     from pawl_clients._scenarios import demonstration
-    from pawl_clients._simulator import Simulator
     from pawl_core._config import load_config
 
     config = load_config(config_file)
@@ -86,11 +86,12 @@ def demo(config_file: Path | None, rounds: int, noise: float, seed: int) -> None
         include={"engine", "learner"}, exclude={"engine": {"port", "adapter_dir"}}, exclude_none=True
     )
     settings["engine"]["model"] = config.engine.source
+    settings["agents"] = {"shop": {"system": SYSTEM}}
     click.echo(starting(config))
     with (
         one_line_errors(),
         TemporaryDirectory(prefix="pawl-demo-") as folder,
         scratch_pawl(Path(folder), settings) as pawl,
     ):
-        simulator = Simulator(Gateway(pawl.config.url), next(iter(pawl.config.agents)), Random(seed), max_tokens=32)
+        simulator = Shopkeepers(Gateway(pawl.config.url), "shop", Random(seed), max_tokens=48)
         run_watched(pawl, demonstration(simulator, rounds, noise))

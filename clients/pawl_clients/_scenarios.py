@@ -7,13 +7,13 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from pawl_clients._demo_tickets import RULE, demo_tickets
+from pawl_clients._demo_job import RULE, arguments_in, demo_tickets
 from pawl_clients._errors import ClientError
 from pawl_clients._simulator import Simulator, Tally
 from pawl_clients._tickets import Ticket
 
 _THUMBS_PER_ROUND = 32
-_DEMO_TEST_TICKETS = 40
+_DEMO_TEST_TICKETS = 32
 
 
 class _Show:
@@ -78,16 +78,18 @@ async def simulation(
 async def demonstration(simulator: Simulator, rounds: int, noise: float) -> None:
     training, testing = demo_tickets(simulator.rng, rounds * _THUMBS_PER_ROUND, _DEMO_TEST_TICKETS)
     show = _Show(simulator, len(training) + 2 * len(testing))
-    show.console.print("The house rule, which the agent is never told. Its users only send thumbs.")
-    for desk, topics in RULE.items():
-        show.console.print(f"  {desk:<9} {topics}")
+    show.console.print("The house rule, which the agent is never told. Its users rate its calls, and correct them.")
+    for argument, rule in RULE.items():
+        show.console.print(f"  {argument:<6} {rule}")
     async with show.running():
         before = await show.score(testing)
         await show.play(training, None, noise, _THUMBS_PER_ROUND)
         after = await show.score(testing)
         live = (await simulator.gateway.admin(f"/agents/{simulator.agent}"))["live"]
 
-    table = Table(f"{len(testing)} tickets in unseen wording", "before (base)", f"after ({live})")
-    table.add_row("right desk", f"{before.accuracy:.0%}", f"{after.accuracy:.0%}")
+    table = Table(f"{len(testing)} requests for unseen products", "before (base)", f"after ({live})")
+    table.add_row("both values right", f"{before.accuracy:.0%}", f"{after.accuracy:.0%}")
     table.add_row("one valid tool call", f"{before.valid_calls:.0%}", f"{after.valid_calls:.0%}")
+    calls = (str(arguments_in(each.outcomes[0].record or {}) or "no call") for each in (before, after))
+    table.add_row(testing[0].text, *calls)
     show.console.print(table)

@@ -10,6 +10,7 @@ from random import Random
 from typing import Any
 
 import openai
+from openai.types.chat import ChatCompletion
 
 from pawl_clients._api import Gateway, cause
 from pawl_clients._tickets import Ticket
@@ -21,7 +22,7 @@ class Outcome:
     # Exactly one tool call, which its server accepted.
     valid_call: bool = False
     error: str | None = None
-    # Of the interaction.
+    # Of the interaction, or of its reply.
     record: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
 
@@ -103,17 +104,23 @@ class Simulator:
     async def _ask(
         self, ticket: Ticket, model: str, temperature: float | None, seed: int, flip: bool | None
     ) -> Outcome:
-        reply = await self.gateway.openai.chat.completions.create(
-            model=model,
-            messages=[{"role": "user", "content": ticket.text}],
-            temperature=temperature,
-            max_completion_tokens=self.max_tokens,
-            seed=seed,
-            user=self.users[seed % len(self.users)] if self.users else openai.omit,
-        )
+        reply = await self._complete(ticket, model, temperature, seed)
         # A real user sees where the ticket went. A simulated one reads it from the log.
         record = await self.gateway.admin(f"/interactions/{reply.id}")
         outcome = judge(record["steps"], ticket.label)
         if flip is not None:
             await self.gateway.rate(reply.id, up=outcome.right != flip)
         return replace(outcome, record=record)
+
+    async def _complete(
+        self, ticket: Ticket, model: str, temperature: float | None, seed: int, tools: Any = openai.omit
+    ) -> ChatCompletion:
+        return await self.gateway.openai.chat.completions.create(
+            model=model,
+            messages=[{"role": "user", "content": ticket.text}],
+            tools=tools,
+            temperature=temperature,
+            max_completion_tokens=self.max_tokens,
+            seed=seed,
+            user=self.users[seed % len(self.users)] if self.users else openai.omit,
+        )

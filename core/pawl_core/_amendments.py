@@ -1,6 +1,5 @@
 """What a step should have been, by a correction or by a retry with a comment as its hint."""
 
-import copy
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import orjson
 from pawl_core._chat import as_reply, tool_call
 from pawl_core._errors import PawlError
 from pawl_core._records import Feedback, Interaction, Json, Step
-from pawl_core._schemas import ArgumentSchema, leaves
+from pawl_core._schemas import ArgumentSchema, leaves, value_at, with_value
 
 
 @dataclass(frozen=True)
@@ -99,13 +98,11 @@ def variations(step: Step) -> Iterator[Variation]:
     except orjson.JSONDecodeError:
         return
     for path in leaves(arguments) if schema.accepts(arguments) else ():
+        was = value_at(arguments, path)
         for option in schema.options(arguments, path) or ():
-            holder = changed = copy.deepcopy(arguments)
-            for key in path[:-1]:
-                holder = holder[key]
-            was, holder[path[-1]] = holder[path[-1]], option
             if option != was:
-                yield Variation(was, option, tool_call(call["id"], name, orjson.dumps(changed).decode()))
+                changed = orjson.dumps(with_value(arguments, path, option)).decode()
+                yield Variation(was, option, tool_call(call["id"], name, changed))
 
 
 def does_the_same(step: Step, other: Step) -> bool:

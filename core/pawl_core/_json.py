@@ -2,9 +2,12 @@
 
 import json
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import orjson
+
+# The keys and indexes that lead to a value within another.
+Path: TypeAlias = tuple[str | int, ...]
 
 MAX_DEPTH = 128
 

@@ -12,7 +12,7 @@ interaction_id: ContextVar[str | None] = ContextVar("interaction_id", default=No
 # A line for each interaction, which only a JSON log has.
 requests_log = logging.getLogger("pawl_requests")
 
-_PACKAGES = ("pawl_agent", "pawl_cli", "pawl_engine", "pawl_gateway", "pawl_learner")
+_PACKAGES = ("pawl_agent", "pawl_cli", "pawl_engine", "pawl_gateway", "_pawl_learner")
 
 
 class _AsJson(logging.Formatter):

@@ -2,22 +2,23 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from functools import reduce
+from operator import getitem
+from typing import Any
 
 from jsonschema import ValidationError
 
-from pawl_core._json import is_too_deep
+from pawl_core._json import Path, is_too_deep
 from pawl_core._records import Json
 from pawl_core._validation import BoundedValidator
-
-Path: TypeAlias = tuple[str | int, ...]
 
 _IN_NO_ENUM = "\0"
 
 
 class ArgumentSchema:
     def __init__(self, schema: Json) -> None:
-        self._errors = BoundedValidator(schema).errors
+        self._validator = BoundedValidator(schema)
+        self._errors = self._validator.errors
 
     def accepts(self, arguments: Any) -> bool:
         return isinstance(arguments, dict) and not is_too_deep(arguments) and not self._errors(arguments)
@@ -28,12 +29,7 @@ class ArgumentSchema:
         The validator is shown a value that no list holds, and its complaints name the lists. That covers
         references, unions and nesting without walking the schema.
         """
-        changed: Any = copy.deepcopy(arguments)
-        holder = changed
-        for key in path[:-1]:
-            holder = holder[key]
-        value, holder[path[-1]] = holder[path[-1]], _IN_NO_ENUM
-
+        value, changed = value_at(arguments, path), with_value(arguments, path, _IN_NO_ENUM)
         listed: list[Any] = []
         for error in _flatten(self._errors(changed)):
             rule: Any = error.validator_value
@@ -48,6 +44,24 @@ class ArgumentSchema:
         if isinstance(value, bool) and value not in listed:
             listed += [True, False]
         return listed if value in listed else None
+
+    def absent_keys(self, arguments: Json, path: Path) -> list[str]:
+        """The properties that the object at `path` could have had too."""
+        holder = value_at(arguments, path)
+        return [key for key in self._validator.properties(arguments, holder) if key not in holder]
+
+
+def value_at(value: Any, path: Path) -> Any:
+    return reduce(getitem, path, value)
+
+
+def with_value(holder: Any, path: Path, value: Any) -> Any:
+    """A copy, which shares all that is not on the path."""
+    if not path:
+        return value
+    changed = copy.copy(holder)
+    changed[path[0]] = with_value(holder[path[0]], path[1:], value)
+    return changed
 
 
 def _flatten(errors: Iterable[ValidationError]) -> Iterator[ValidationError]:

@@ -23,17 +23,33 @@ class BoundedValidator:
         except Exception:  # noqa: BLE001  Besides its own error, jsonschema passes on those of `re`, `urllib` and more.
             kind, schema = Draft202012Validator, {}
         references = {name: self._counted(rule) for name, rule in kind.VALIDATORS.items() if name.startswith("$")}
-        bounded = extend(kind, references | {"pattern": _pattern})  # type: ignore[no-untyped-call]
+        rules = references | {"pattern": _pattern, "properties": self._noted(kind.VALIDATORS["properties"])}
+        bounded = extend(kind, rules)  # type: ignore[no-untyped-call]
         # An empty registry, or a `$ref` to a URL would be fetched.
         self._validator = bounded(_disarmed(schema), registry=Registry())
         self._followed = 0
+        self._met: list[tuple[Any, Json]] = []
 
     def errors(self, value: Any) -> list[ValidationError]:
-        self._followed = 0
+        self._followed, self._met = 0, []
         try:
             return list(self._validator.iter_errors(value))
         except Exception:  # noqa: BLE001  A `$ref` may lead nowhere, in a circle, or to what is not a schema.
             return []
+
+    def properties(self, value: Any, part: Json) -> list[str]:
+        """Those that the schema declares for an object within `value`. Of a union, only branches that it fits count."""
+        self.errors(value)
+        return list(dict.fromkeys(name for met, declared in self._met if met is part for name in declared))
+
+    def _noted(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        def check(validator: Any, declared: Json, value: Any, schema: Json) -> Iterator[ValidationError]:
+            errors = list(rule(validator, declared, value, schema))
+            if not errors and isinstance(value, dict) and all(name in value for name in schema.get("required", ())):
+                self._met.append((value, declared))
+            return iter(errors)
+
+        return check
 
     def _counted(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         def follow(*arguments: Any) -> Any:

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from _pawl_learner.data import exporter
 from pawl_core._briefing import with_lessons
 from pawl_core._records import Feedback, Interaction, Lesson, Step
 from pawl_core._store.quarantines import Quarantine
-from pawl_learner._data import exporter
 from tests.data.conftest import ROUTE, chat, routed, said, ticket
 
 FORMULAS = ["=1+1", "+1", "-2+3", "@SUM(A1)", "\t=1", "\r=1", " =1", "＝1", '=HYPERLINK("a","b")']  # noqa: RUF001

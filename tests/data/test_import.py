@@ -3,8 +3,8 @@ import time
 
 import pytest
 
+from _pawl_learner.data.sources import MAX_ROW_CHARACTERS
 from pawl_gateway._ids import Ids
-from pawl_learner._data.sources import MAX_ROW_CHARACTERS
 from tests.data.conftest import ROUTE, SYSTEM, chat, routed, said, ticket
 
 ASKED, ANSWER = said("user", "Lost, café"), said("assistant", "Sorry.")

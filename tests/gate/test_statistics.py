@@ -141,6 +141,21 @@ def test_a_cap_is_a_share_of_what_results():
         assert max(capped) / sum(capped) <= max(0.1, 1.5 / len(weights)) + 1e-9
 
 
+@pytest.mark.parametrize("count", [32, 64, 256])
+def test_equally_busy_raters_are_hardly_ever_capped_by_chance(count):
+    rng, lost = Random(0), 0
+    for _ in range(300):
+        run = [rating(str(number), f"user {rng.randrange(20)}", 1) for number in range(count)]
+        lost += count - sum(run_weights(run, ANYONE, RatersConfig()).values())
+    assert lost / 300 < 0.01
+
+
+def test_a_loud_rater_keeps_what_an_ordinary_one_might_have_had():
+    # The others have 4 each, so chance allows 4 + 4 * 2 + 1.
+    run = [rating(f"{user} {number}", str(user), 1) for user in range(20) for number in range(4 if user else 130)]
+    assert run_weights(run, ANYONE, RatersConfig())["0 0"] == pytest.approx(13 / 130)
+
+
 def test_one_key_with_no_users_is_not_capped_and_a_loud_key_is():
     app = [rating(str(number), None, 1) for number in range(100)]
     assert set(run_weights(app, ANYONE, RatersConfig()).values()) == {1}

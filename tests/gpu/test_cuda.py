@@ -7,10 +7,10 @@ import pytest
 import torch
 from peft import PeftModel
 
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.training.gradients import summed_gradient
 from pawl_core._errors import PawlError
 from pawl_core._models import load_model, release_memory
-from pawl_learner._gradients import summed_gradient
-from pawl_learner._policy import Policy
 from tests.engine.served import serve, tokens
 from tests.support import tiny
 from tests.support.gateway import gateway
@@ -73,7 +73,7 @@ def test_a_step_with_every_kind_of_sample_has_the_gradient_of_a_cpu(kind, dtype,
     for name, weight in cpu.weights.items():
         gpu.weights[name].data.copy_(torch.nn.init.normal_(weight, std=0.05))
     samples = of_every_kind(cpu)
-    (expected_loss, expected), (loss, gradient) = (summed_gradient(each, samples, 0.1) for each in (cpu, gpu))
+    (expected_loss, expected), (loss, gradient) = (summed_gradient(each, samples) for each in (cpu, gpu))
     assert loss == pytest.approx(expected_loss, rel=tolerance)
     assert (gradient.cpu() - expected).norm() < tolerance * expected.norm()
 

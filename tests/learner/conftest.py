@@ -2,9 +2,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.samples.select import Selection
 from pawl_core._models import load_model
-from pawl_learner._policy import Policy
-from pawl_learner._trainer import Trainer
 from tests.support import tiny
 from tests.support.gateway import gateway
 from tests.support.scripted import ScriptedEngine
@@ -44,12 +44,12 @@ def start(tmp_path, engine):
 
 @pytest.fixture
 def trained(monkeypatch):
-    """The samples of each round."""
-    rounds, train = [], Trainer.train
+    """The examples of each run."""
+    runs, samples = [], Selection.samples
 
-    def recording(self, samples, *rest):
-        rounds.append(samples)
-        return train(self, samples, *rest)
+    def recording(self):
+        runs.append(self.examples)
+        return samples(self)
 
-    monkeypatch.setattr(Trainer, "train", recording)
-    return rounds
+    monkeypatch.setattr(Selection, "samples", recording)
+    return runs

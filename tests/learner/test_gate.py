@@ -9,8 +9,11 @@ from itertools import product
 from random import Random
 
 import pytest
-import torch
 
+from _pawl_learner.evaluation import checks
+from _pawl_learner.evaluation.behaviour import Prompt, behaviour_of
+from _pawl_learner.evaluation.checks import Behaviour
+from _pawl_learner.samples.replay import is_held_out, replay_order
 from benchmarks._saboteur import Saboteur
 from pawl_core._chat import tool_call
 from pawl_core._config.serving import EngineConfig
@@ -18,12 +21,6 @@ from pawl_core._records import Step
 from pawl_core._store.ratings import HELD_OUT, Replayable
 from pawl_engine._app import create_app
 from pawl_engine._engine import Engine
-from pawl_learner._gate import checks
-from pawl_learner._gate.checks import Conduct
-from pawl_learner._gate.conduct import Prompt, conduct_of
-from pawl_learner._gradients import rehearsal_losses
-from pawl_learner._recipe import is_held_out, replay_order
-from pawl_learner._samples import Rehearsed, Sample
 from tests.support import tiny
 from tests.support.gateway import gateway
 from tests.support.learning import learn
@@ -31,7 +28,7 @@ from tests.support.scripted import call
 from tests.support.serving import running
 from tests.support.wire import ROUTE, user
 
-SOUND = Conduct(broken=False, repeats=False, idle=False, words=20)
+SOUND = Behaviour(broken=False, repeats=False, idle=False, words=20)
 TICKET = "My card is lost."
 OTHERS = [f"{number} card is lost." for number in range(6)]
 
@@ -80,7 +77,7 @@ def test_each_fault_of_conduct_fails_its_own_check_unless_the_live_version_share
 def test_conduct_is_read_from_the_reply(policy):
     def of(content, needs_a_call=False):
         step = Step("m", "v", "r", {}, user("Hi"), [ROUTE], token_ids=policy.tokenizer.encode(content), content=content)
-        return conduct_of(Prompt(("i", 0), step, needs_a_call), step, policy.vocabulary)
+        return behaviour_of(Prompt(("i", 0), step, needs_a_call), step, policy.vocabulary)
 
     assert of("Hello there") == replace(SOUND, words=2)
     assert of("Hello there", needs_a_call=True).idle is of("").idle is True
@@ -94,16 +91,6 @@ def test_small_losses_of_ability_or_pass_rate_cannot_add_up():
     assert checks.ability([0.5], [0.7], [0.5], 0.05).result == "ok"  # The operator has chosen such a live version.
     pairs = [(True, True)] * 14 + [(False, True)] + [(False, False)] * 5
     assert [checks.tasks("desk", pairs, best).result for best in (0.75, 0.9)] == ["ok", "failed"]
-
-
-def test_rehearsal_pulls_only_where_the_policy_has_left_the_base_model():
-    # The base model gave its likeliest of three tokens a half. At the second position the policy gives it a quarter.
-    logits = torch.tensor([[0.5, 0.25, 0.25], [0.25, 0.25, 0.5]]).log().requires_grad_()
-    sample = Sample((), [], approval=1, rehearsed=Rehearsed([[0], [0]], [[math.log(0.5)]] * 2))
-    (loss,) = rehearsal_losses([sample], logits)
-    loss.backward()
-    assert loss.item() == pytest.approx(0.5 * math.log(2) + 0.5 * math.log(2 / 3))
-    assert logits.grad.flatten().tolist() == pytest.approx([0, 0, 0, -1 / 4, 1 / 12, 1 / 6], abs=1e-6)
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +113,7 @@ def gated(served, tmp_path):
 
         def start(agent=None, **sections):
             stack.close()
-            settings = {"engine": served, "learner": {"depth": 1.0}, "agents": {"support": agent or {}}}
+            settings = {"engine": served, "agents": {"support": agent or {}}}
             return stack.enter_context(gateway(tmp_path, settings | sections))
 
         yield start
@@ -186,7 +173,7 @@ def test_a_must_pass_case_outweighs_the_ratings(gated, tmp_path):
         {"must_pass": ["vital"]},
         environments={"vital": {"file": "cases.jsonl"}},
         gate={"held_out_ratings": 1},
-        learner={"depth": 1.0, "replay": 0},
+        learner={"replay": 0},
     )
     for _ in range(4):
         thumbs(pawl, "fraud", 32)

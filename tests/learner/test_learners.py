@@ -4,8 +4,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from _pawl_learner.training.trainer import Trainer
 from pawl_core._store.runs import Runs
-from pawl_learner._trainer import Trainer
 from tests.support import tiny
 from tests.support.learning import daemon, learn, rated
 from tests.support.scripted import Say, call
@@ -65,7 +65,7 @@ def test_a_new_base_model_is_taught_the_old_ratings_in_its_own_tokens(start, eng
     version = pawl.admin("/agents/support/versions/v2")
     assert (run.metrics["imported"], version["parent"], version["base_model"]) == (2, "base", engine.model)
     assert set(version["trained_on"]) == replies
-    seen = {sample.approval: sample.replies[0] for sample in trained[-1]}
+    seen = {sample.approval: sample.completions[0] for sample in trained[-1]}
     assert tokenizer.decode(seen[1].tokens) == routing.raw + tiny.END
     assert tokenizer.decode(seen[0].tokens) == "Cut off in the"
     assert tokenizer.decode(seen[0].prompt).endswith(f"Hi{tiny.END}<|turn|>assistant\n")

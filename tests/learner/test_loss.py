@@ -1,101 +1,152 @@
-"""The loss and the KL measure, against numbers worked out by hand."""
+"""The losses and the KL measure, against numbers worked out on paper."""
 
 from math import log
 
 import pytest
 import torch
 
-from pawl_learner._loss import Scores, thumb_loss
-from pawl_learner._monitor import divergence
-from pawl_learner._samples import Reply, Sample
+from _pawl_learner.evaluation.likelihoods import LogChances, RatingLikelihood, gain
+from _pawl_learner.objectives.distill import Distill, divergence
+from _pawl_learner.objectives.likelihood import Likelihood
+from _pawl_learner.objectives.thumbs import Thumb, accuracy_from
+from _pawl_learner.rl.anchoring import Elimination
+from _pawl_learner.types import Completion, Opening, Slot
+
+# In a vocabulary of eight, token 0 is the one that was sampled.
+BREAKS, OPENER = 3, 4
 
 
-def loss(approval, weight=1.0, listed=True, **chances):
-    chances.setdefault("each_not_chosen", chances.get("not_chosen", []))  # So it is, with one alternative.
-    logs = {name: torch.as_tensor(chances.get(name, []), dtype=torch.float64).log() for name in Scores.__annotations__}
-    reply = Reply([0], [0], choices={0: (1,)} if listed else {})
-    return thumb_loss(Scores(**logs), Sample(("id",), [reply], approval, weight), noise=0.1)
+class Rules:
+    call_opener = OPENER
+
+    def fits(self, token, slot, sampled):
+        return token in (1, 2)
+
+
+def logits_of(*rows):
+    padded = [[*row, *[1e-30] * (8 - len(row))] for row in rows]
+    return torch.tensor(padded, dtype=torch.float64).log().requires_grad_()
+
+
+def loss(objective, logits, **roles):
+    return objective.loss([Completion([0], [0] * len(logits), **roles)], [logits], Rules())
+
+
+def pull(objective, logits, **roles):
+    """Which way a step moves each logit."""
+    return -torch.autograd.grad(loss(objective, logits, **roles), logits)[0]
+
+
+def words(count):
+    return dict.fromkeys(range(count), Slot("prose"))
 
 
 def test_one_choice():
-    chances = {"form": [0.5], "chosen": [0.2], "not_chosen": [0.6]}
-    # The prior that the choice is right is 0.2 / 0.8. After an up: 0.225 / 0.3. After a down: 0.025 / 0.7.
-    up = -log(0.5) - 3 / 4 * log(0.2) - 1 / 4 * log(0.6)
-    down = -log(0.5) - 1 / 28 * log(0.2) - 27 / 28 * log(0.6)
-    assert loss(1, **chances).item() == pytest.approx(up)
-    assert loss(0, **chances).item() == pytest.approx(down)
-    assert loss(0.25, weight=0.5, **chances).item() == pytest.approx(0.5 * (0.25 * up + 0.75 * down))
+    # At temperature 2, 0.64 against 0.16 is 0.8 against 0.4: odds of 2. Those of the accuracy are 1/2, so the odds
+    # before the thumb are even.
+    logits, roles = logits_of([0.5, 0, 0, 0.5], [0.64, 0.16, 0, 0.2]), {"form": [0], "choices": {1: (1,)}}
+    for approval, right in [(1, 0.9), (0, 0.1), (0.25, 0.3)]:
+        expected = -log(0.5 * 0.8) - right * log(2 / 3) - (1 - right) * log(1 / 3)
+        assert loss(Thumb(approval, 0.1, accuracy=1 / 3), logits, **roles).item() == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("approval", "on_p", "on_q"), [(1, 0.9, 0.1), (0, 0.1, 0.9)])
-def test_its_gradient_is_that_of_the_thumbs_likelihood(approval, on_p, on_q):
-    p, q = (torch.tensor([value], dtype=torch.float64, requires_grad=True) for value in (0.2, 0.6))
-    loss(approval, chosen=p, not_chosen=q).backward()
-    likelihood = on_p * 0.2 + on_q * 0.6
-    assert (p.grad.item(), q.grad.item()) == pytest.approx((-on_p / likelihood, -on_q / likelihood))
-
-
-def test_a_down_lifts_even_an_option_that_the_model_has_written_off():
-    chances = torch.tensor([0.5, 0.5, 1e-12], dtype=torch.float64)
-
-    def pull(approval):
-        logits = chances.log().requires_grad_()
-        p = logits.softmax(0)
-        loss(approval, chosen=p[:1], not_chosen=p[1:].sum()[None], each_not_chosen=p[1:].prod().sqrt()[None]).backward()
-        return (-logits.grad).tolist()
-
-    # After a down, 0.9 belongs to the alternatives. A quarter of that is shared evenly: 0.1125 each.
-    assert pull(0) == pytest.approx([0.1 - 0.5, 0.675 + 0.1125 - 0.5, 0.1125])
-    assert pull(1) == pytest.approx([0.9 - 0.5, 0.1 - 0.5, 0], abs=1e-9)
-
-
-def test_several_choices_share_the_blame_by_their_doubt():
-    # p = 0.5 * 0.8 = 0.4 and q = 0.5 + 0.5 * 0.2 = 0.6, so after a down: 0.04 / 0.58.
-    # Of q, five parts lie with the first choice and one with the second.
-    by_choice = 5 / 6 * log(0.5) + 1 / 6 * log(0.1)
-    assert loss(0, chosen=[0.5, 0.8], not_chosen=[0.5, 0.2]).item() == pytest.approx(
-        -2 / 29 * log(0.4) - 27 / 29 * (0.75 * log(0.6) + 0.25 * by_choice)
-    )
+def test_the_example_in_the_docs_blames_a_doubted_value_and_not_a_sure_tool():
+    # Square roots in the ratios 49 to 1 and 3 to 2, so the belief is 0.98 * 0.6 = 0.588.
+    logits = logits_of([2401 / 2402, 1 / 2402], [9 / 13, 4 / 13])
+    roles = {"choices": {0: (1,)}, "wording": {1: Slot("string")}}
+    # sqrt(0.588 / 0.412) = 1.195, which a down divides by 9.
+    assert Thumb(0, 0.1).chance_right(log(0.588 / 0.412)) == pytest.approx(0.117, abs=1e-3)
+    # (0.117 - 0.588) / 0.412 = -1.143, times each decision's doubt, over the temperature.
+    assert pull(Thumb(0, 0.1), logits, **roles)[:, 0].tolist() == pytest.approx([-0.0114, -0.2286], abs=2e-4)
 
 
 def test_a_thumb_can_contradict_a_sure_model():
-    # The prior is capped at 0.95, so after a down: 0.095 / 0.14.
-    assert loss(0, chosen=[1.0], not_chosen=[1e-9]).item() == pytest.approx(-9 / 28 * log(1e-9))
+    # Its odds are capped at 49, so they are 7 before the thumb and 7/9 after a down.
+    assert Thumb(0, 0.1).chance_right(100) == pytest.approx(7 / 16)
+    assert Thumb(1, 0.1).chance_right(-100) == pytest.approx(9 / 16)
 
 
-def test_wording():
-    # Surprise: 0.5 + 0.9. Wavering: sqrt(0.5 * 0.5) = 0.5 and sqrt(0.1 * 0.4) = 0.2; the third has no alternative.
-    chances = {"wording": [0.5, 0.1, 1.0], "other_wording": [0.5, 0.4, 0.0]}
-    assert loss(1, listed=False, **chances).item() == pytest.approx(-log(0.05) / 1.4)
-    assert loss(0, listed=False, **chances).item() == pytest.approx(-(0.5 * log(0.5) + 0.2 * log(0.4)) / 0.7)
+def test_where_the_agent_is_rarely_right_an_up_is_probably_a_slip():
+    assert accuracy_from([1] * 14 + [0] * 86, noise=0.1) == pytest.approx(6 / 102)
+    assert [accuracy_from(each, 0.1) for each in ([], [0] * 8, [1] * 8)] == pytest.approx([0.5, 0.1, 0.9])
+    # Odds of 1/16 from each side, times 9.
+    assert Thumb(1, 0.1, accuracy=1 / 17).chance_right(log(1 / 16)) == pytest.approx(9 / 25)
 
 
-@pytest.mark.parametrize("approval", [0, 1])
-def test_ending_and_going_on_count_alike_under_either_thumb(approval):
-    assert loss(approval, form=[0.3], not_ended=[0.7, 0.9]).item() == pytest.approx(-log(0.3 * 0.7 * 0.9))
+@pytest.mark.parametrize("count", [10, 1000])
+def test_long_wording_is_scaled_to_two_nats_so_that_a_down_still_counts(count):
+    logits, belief = logits_of(*[[0.5, 0.5]] * count), torch.tensor(-2.0).exp().item()
+    expected = -log(1 - belief)
+    assert loss(Thumb(0, noise=0), logits, wording=words(count)).item() == pytest.approx(expected)
+
+
+def test_text_that_follows_a_call_is_scaled_to_half_a_nat():
+    steps = [Completion([0], [0], form=[0], calls=1), Completion([0], [0] * 9, wording=words(9))]
+    logits = [logits_of([1]), logits_of(*[[0.5, 0.5]] * 9)]
+    assert Thumb(1, noise=0).loss(steps, logits, Rules()).item() == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize("approval", [0, 0.5, 1])
-def test_chance_that_leaks_to_broken_replies_raises_the_loss_under_any_thumb(approval):
+def test_no_thumb_makes_a_token_likelier_that_would_break_the_reply(approval):
     torch.manual_seed(0)
+    roles = {"form": [0], "choices": {1: (1, 2), 2: (5,)}, "wording": dict.fromkeys((2, 3), Slot("string"))}
     for _ in range(50):
-        chances = {name: (torch.rand(3) / 2).double().requires_grad_() for name in Scores.__annotations__}
-        loss(approval, **chances).backward()
-        assert all((each.grad <= 0).all() for each in chances.values())
-        assert (chances["form"].grad < 0).all()
+        logits = (3 * torch.randn(4, 8, dtype=torch.float64)).requires_grad_()
+        assert (pull(Thumb(approval, 0.1), logits, **roles)[:, BREAKS] < 0).all()
+
+
+@pytest.mark.parametrize(
+    ("called", "may_switch", "expected"),
+    [
+        (True, False, -log(0.64)),
+        (False, False, -log(0.16)),
+        # As in the first test, the belief is 2/3 in calling, and 1/3 in answering.
+        (True, True, -log(0.8) - log(1 / 3)),
+        (False, True, -log(0.8) - log(2 / 3)),
+    ],
+)
+def test_calling_or_answering_is_a_choice_only_where_a_switch_is_allowed(called, may_switch, expected):
+    step = Completion([0], [OPENER if called else 1], opening=Opening(0, called, may_switch))
+    logits = logits_of([0, 0.1, 0.06, 0.2, 0.64])
+    assert Thumb(0, noise=0).loss([step], [logits], Rules()).item() == pytest.approx(expected)
+
+
+def test_with_no_alternative_either_thumb_only_reinforces_the_form():
+    assert [loss(Thumb(each, 0.1), logits_of([0.3, 0.7]), form=[0]).item() for each in (0, 1)] == [-log(0.3)] * 2
+
+
+def test_a_correction_is_the_likelihood_of_the_tokens_that_have_a_role():
+    logits = logits_of([0.5, 0.5], [0.25, 0.75], [0.1, 0.9], [0.2, 0.8])
+    roles = {"form": [0], "choices": {1: (1,)}, "wording": {1: Slot("string"), 3: Slot("string")}}
+    assert loss(Likelihood(), logits, **roles).item() == pytest.approx(-log(0.5 * 0.25 * 0.2))
+
+
+def test_a_verifiers_down_lifts_even_an_option_that_the_model_has_written_off():
+    # A quarter of a unit of pull is shared by the two alternatives.
+    moved = pull(Elimination(noise=0), logits_of([0.5, 0.5, 1e-30]), choices={0: (1, 2)})
+    assert moved[0, 2].item() == pytest.approx(0.125)
 
 
 def test_divergence():
     before, after = torch.tensor([[0.5, 0.25]]).log(), torch.tensor([[0.8, 0.1]]).log()
-    assert divergence(before, after).item() == pytest.approx(0.8 * log(1.6) + 0.1 * log(0.4) + 0.1 * log(0.4))
+    assert divergence(after, before).item() == pytest.approx(0.8 * log(1.6) + 0.1 * log(0.4) + 0.1 * log(0.4))
     assert divergence(before, before).item() == pytest.approx(0)
 
 
-def test_a_verifiers_down_lifts_the_alternatives_to_every_choice():
-    chances = {"chosen": [0.8, 0.5], "not_chosen": [0.2, 0.5]}
-    logs = {name: torch.tensor(chances.get(name, [])).log() for name in Scores.__annotations__}
-    scores = Scores(**logs | {"each_not_chosen": logs["not_chosen"]})
-    sample = Sample((), [], 0, noise=0, explores=True)
-    # The turn is left at its first choice with a chance of 0.2, and at its second with 0.4.
-    expected = -0.75 * log(0.6) - 0.25 * (log(0.2) + log(0.4)) / 2
-    assert thumb_loss(scores, sample, noise=0.1).item() == pytest.approx(expected)
+def test_rehearsal_pulls_only_where_the_policy_has_left_the_base_model():
+    # The base model gave its likeliest of three tokens a half. At the second position the policy gives it a quarter.
+    logits = logits_of([0.5, 0.25, 0.25], [0.25, 0.25, 0.5])
+    teacher = Distill(torch.tensor([[0], [0]]), torch.tensor([[0.5], [0.5]]).log())
+    assert loss(teacher, logits).item() == pytest.approx(0.5 * log(2) + 0.5 * log(2 / 3))
+    assert pull(teacher, logits)[:, :3].flatten().tolist() == pytest.approx([0, 0, 0, 1 / 4, -1 / 12, -1 / 6], abs=1e-6)
+
+
+def test_the_gate_credits_liked_wording_and_charges_for_broken_replies():
+    def version(same, valid):
+        return RatingLikelihood(LogChances(), LogChances(log(same), log(valid)), words=3)
+
+    live = version(0.4, 1)
+    # With a usual approval of 0.25, a liked reply is worth 0.75 more than another, and a disliked one 0.25 less.
+    assert [gain(version(0.6, 1), live, each, 0.25) for each in (1, 0)] == pytest.approx([0.15, -0.05])
+    # Garbling half of all replies makes a disliked one rarer too, but that is no gain.
+    assert gain(version(0.2, 0.5), live, 0, 0.25) == pytest.approx(0.3 * 0.25 - 0.6 * 0.25)

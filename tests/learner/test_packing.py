@@ -3,11 +3,11 @@ from random import Random
 import pytest
 import torch
 
+from _pawl_learner.model import policy as _policy
+from _pawl_learner.model.packing import build_tree, packed_size, packs
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.types import Completion, Example
 from pawl_core._models import load_model
-from pawl_learner import _policy
-from pawl_learner._packing import build_tree, packed_size, packs
-from pawl_learner._policy import Policy
-from pawl_learner._samples import Reply, Sample
 from tests.support import tiny
 
 
@@ -15,7 +15,7 @@ def random_replies(rng, count):
     def tokens(longest):
         return [rng.randrange(3) for _ in range(rng.randint(1, longest))]
 
-    return [Reply([5] * rng.choice([0, 20]) + tokens(4), tokens(4)) for _ in range(count)]
+    return [Completion([5] * rng.choice([0, 20]) + tokens(4), tokens(4)) for _ in range(count)]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -24,14 +24,14 @@ def test_a_tree_holds_each_distinct_prefix_once(seed):
     sequences = [reply.sequence for reply in replies]
     tree = build_tree(sequences)
     prefixes = {tuple(sequence[: end + 1]) for sequence in sequences for end in range(len(sequence))}
-    assert len(tree.tokens) == len(prefixes) == packed_size([Sample((), replies, 1)])
+    assert len(tree.tokens) == len(prefixes) == packed_size([Example((), replies, 1)])
     for sequence, path in zip(sequences, tree.paths, strict=True):
         assert [(tree.positions[at], tree.tokens[at]) for at in path] == list(enumerate(sequence))
 
 
 def test_packs_keep_to_their_budget_but_still_share_a_long_prompt():
     def sizes(prompt):
-        samples = [Sample((), [Reply([0] * prompt, [number] * 10)], 1) for number in range(1, 13)]
+        samples = [Example((), [Completion([0] * prompt, [number] * 10)], 1) for number in range(1, 13)]
         return [packed_size(pack) for pack in packs(samples, 100)]
 
     assert sizes(20) == [100, 60]
@@ -48,7 +48,7 @@ def test_r5_the_packed_gradient_equals_the_unpacked_one(kind, pack_tokens, tiny_
         torch.nn.init.normal_(weight, std=0.1)
     replies = random_replies(Random(0), 10)
     # A later step that extends an earlier one, one that does not, and a sample that is there twice.
-    replies += [Reply([*replies[0].sequence, 7], [1, 2]), Reply([*replies[0].prompt, 7], [1, 2]), replies[1]]
+    replies += [Completion([*replies[0].sequence, 7], [1, 2]), Completion([*replies[0].prompt, 7], [1, 2]), replies[1]]
     targets = torch.tensor([token for reply in replies for token in reply.tokens])
 
     def gradient(logits):
@@ -68,5 +68,5 @@ def test_the_backward_pass_stops_below_the_adapter(tiny_model):
     needs_gradient = []
     for layer in policy.model.get_decoder().layers:
         layer.register_forward_hook(lambda _, __, output: needs_gradient.append(output.requires_grad))
-    policy.logits([Reply([1, 2], [3])])
+    policy.logits([Completion([1, 2], [3])])
     assert needs_gradient == [False, True]

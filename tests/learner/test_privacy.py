@@ -7,17 +7,17 @@ import pytest
 import torch
 from peft import PeftModel
 
+from _pawl_learner.daemon import Daemon
+from _pawl_learner.training.distributed import DataParallel
+from _pawl_learner.training.trainer import Trainer
 from pawl_core._config.learning import PrivacyConfig
 from pawl_core._config.serving import EngineConfig
 from pawl_core._private import PrivacyFilter
 from pawl_engine._app import create_app
 from pawl_engine._engine import Engine
-from pawl_learner._crew import Crew
-from pawl_learner._daemon import Daemon
-from pawl_learner._scoring import replies_of
-from pawl_learner._trainer import Trainer
 from tests.support import tiny
 from tests.support.learning import learn, rated
+from tests.support.samples import completions_of
 from tests.support.scripted import call
 from tests.support.serving import eventually, running
 
@@ -49,10 +49,7 @@ def test_no_loss_falls_on_what_the_filter_finds(start, engine, trained):
     rated(pawl)
     rated(pawl, "down")
     learn(pawl)
-    learned = "".join(
-        engine.tokenizer.decode([r.tokens[at] for at in sorted([*r.form, *r.wording, *r.choices])])
-        for r in replies_of(trained[-1])
-    )
+    learned = "".join(engine.tokenizer.decode([r.tokens[at] for at in r.trained]) for r in completions_of(trained[-1]))
     assert "password" in learned
     assert '"order"' in learned
     assert not [part for part in ("ann", "example", "hunter", "1", "case", "7") if part in learned]
@@ -76,14 +73,14 @@ def test_a_run_whose_data_is_erased_starts_again_without_it(start, monkeypatch):
 def test_an_erasure_empties_the_cache_of_activations(start):
     pawl = start(depth=0.5)
     reply = rated(pawl, user="ann")
-    learner = Daemon(pawl.config, pawl.store, crew := Crew(pawl.config))
+    learner = Daemon(pawl.config, pawl.store, workers := DataParallel(pawl.config))
     learner.run_once()
     step = pawl.record(reply)["steps"][0]
     text = step["prompt_token_ids"] + step["token_ids"][:-1]
-    assert crew.policy.trunk.knows(text)
+    assert workers.policy.activations.knows(text)
     pawl.http.post("/admin/forget", json={"user": "ann"}).raise_for_status()
     learner.run_once()
-    assert not crew.policy.trunk.knows(text)
+    assert not workers.policy.activations.knows(text)
 
 
 def test_a_forgotten_users_marker_leaves_the_weights_and_every_file(start, engine, tiny_model, tmp_path):

@@ -1,11 +1,12 @@
 """Which tokens a thumb is about."""
 
 import json
+from random import Random
 
 import pytest
 
+from _pawl_learner.types import Opening, Slot, UnlearnableError
 from pawl_core._schemas import ArgumentSchema
-from pawl_learner._samples import Opening, UnlearnableError
 from tests.support.samples import read
 from tests.support.scripted import Say, call
 from tests.support.wire import ROUTE, function
@@ -39,7 +40,54 @@ def test_tools_flags_free_text_and_a_further_call(policy):
         "route": {"lookup"},
         "fraud": {"cards", "payments", "accounts"},
     }
-    assert wording(policy, reply) == "Hello é🙂My card"
+    # Each text is followed by the token that ends it.
+    assert wording(policy, reply) == 'Hello é🙂<tool_call>My card"}}'
+
+
+def lookup(required, **more):
+    properties = {name: {"type": "string"} for name in ("desk", "note", "urgent")} | more
+    parameters = {"properties": properties, "required": required}
+    return {"type": "function", "function": {"name": "lookup", "parameters": parameters}}
+
+
+@pytest.mark.parametrize(
+    ("required", "given", "expected"),
+    [
+        (["desk", "note", "urgent"], ["desk", "note", "urgent"], {}),
+        (["desk", "note"], ["desk", "note", "urgent"], {'",': {'"}}'}}),
+        (["desk", "urgent"], ["desk", "note", "urgent"], {"note": {"urgent"}}),
+        (["desk", "note"], ["desk", "note"], {"desk": {"urgent"}, "note": {"urgent"}, '"}}': {'",'}}),
+    ],
+    ids=["all required", "may stop", "may skip", "may add"],
+)
+def test_which_arguments_to_give_is_a_choice_and_their_order_is_not(policy, required, given, expected):
+    reply = read(policy, call("lookup", **dict.fromkeys(given, "cards")).raw, [lookup(required)])
+    assert choices(policy, reply) == expected
+
+
+@pytest.mark.parametrize(("most", "expected"), [(1, 0), (2, 1)])
+def test_the_length_of_a_list_is_a_choice_as_far_as_its_schema_allows(policy, most, expected):
+    tool = function("lookup", desks={"type": "array", "maxItems": most})
+    assert len(read(policy, call("lookup", desks=["cards"]).raw, [tool]).choices) == expected
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_token_of_any_valid_call_has_a_role_and_is_no_alternative_to_itself(policy, seed):
+    rng = Random(seed)
+
+    def value(depth):
+        plain = [None, True, -1.5, 12, "", " ", 'a "b": [{', "\\", "é🙂", "My card"]
+        if depth and rng.random() < 0.5:
+            members = {key: value(depth - 1) for key in rng.sample(["desk", "a b", "é", '"', ""], rng.randrange(4))}
+            return rng.choice([members, list(members.values())])
+        return rng.choice(plain)
+
+    written = {"arguments": {"x": value(3), "y": value(3)}, "name": "lookup"}
+    layout = rng.choice([{}, {"indent": 1}, {"separators": (",", ":")}, {"ensure_ascii": False}])
+    reply = read(policy, f"<tool_call>{json.dumps(written, **layout)}</tool_call>", [lookup([]), ROUTE])
+    assert reply.trained == list(range(len(reply.tokens)))
+    assert not set(reply.form) & {*reply.choices, *reply.wording}
+    assert not [at for at, others in reply.choices.items() if reply.tokens[at] in others]
 
 
 def test_options_that_begin_alike_fork_where_they_part(policy):
@@ -58,9 +106,10 @@ def test_r1_the_sampled_tokens_are_kept_even_where_the_text_would_encode_otherwi
     assert choices(policy, reply) == {"c": {"payments", "fraud", "accounts"}}
 
 
-def test_the_end_of_an_answer_is_form(policy):
+def test_an_answer_may_end_anywhere_but_at_its_start(policy):
     reply = read(policy, "Hello there!", tools=[])
-    assert (wording(policy, reply), reply.form, reply.opening) == ("Hello there!", [len(reply.tokens) - 1], None)
+    assert (wording(policy, reply), reply.form, reply.opening) == ("Hello there!<|end|>", [], None)
+    assert [slot.may_end for slot in reply.wording.values()] == [False, True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -80,11 +129,23 @@ def test_a_broken_reply_is_never_learned(policy, text, reason):
         read(policy, text)
 
 
-def test_no_alternative_to_a_word_ends_or_breaks_the_reply(policy):
-    def allowed(text):
-        return policy.vocabulary.could_replace(policy.tokenizer.encode(text)[0], policy.tokenizer.encode("cards")[0])
+@pytest.mark.parametrize(
+    ("slot", "expected"),
+    [
+        (Slot("prose"), ["fraud", "7", '"}}', "}"]),
+        (Slot("prose", may_end=True), ["fraud", "7", "<|end|>", "<tool_call>", '"}}', "}", "\n"]),
+        (Slot("string"), ["fraud", "7", "}"]),
+        (Slot("string", may_end=True), ["fraud", "7", '"}}', "}"]),
+        (Slot("number"), ["7"]),
+        (Slot("number", may_end=True), ["7", "}"]),
+    ],
+)
+def test_no_alternative_to_a_word_breaks_or_empties_the_reply_or_says_the_same(policy, slot, expected):
+    def fits(text):
+        (token,), (sampled,) = map(policy.tokenizer.encode, (text, "cards"))
+        return policy.vocabulary.fits(token, slot, sampled)
 
-    assert [text for text in ("fraud", "cards", "<|end|>", "<tool_call>", '"', "}", "\n") if allowed(text)] == ["fraud"]
+    assert list(filter(fits, ["fraud", "cards", "7", "<|end|>", "<tool_call>", '"}}', "}", "\n"])) == expected
 
 
 TREE = {
@@ -106,6 +167,13 @@ TREE = {
 def test_options_are_found_through_references_and_unions(key, options):
     arguments = {"children": [{"colour": None, "size": 2, "label": "a"}]}
     assert ArgumentSchema(TREE).options(arguments, ("children", 0, key)) == options
+
+
+def test_absent_keys_are_found_through_references_and_only_in_the_branch_that_fits():
+    arguments = {"children": [{"size": 2}]}
+    assert ArgumentSchema(TREE).absent_keys(arguments, ("children", 0)) == ["colour", "label", "children"]
+    union = {"anyOf": [{"properties": {"kind": {"const": kind}, f"{kind}_only": {}}} for kind in "ab"]}
+    assert ArgumentSchema(union).absent_keys({"kind": "b"}, ()) == ["b_only"]
 
 
 @pytest.mark.parametrize(

@@ -2,18 +2,18 @@ from random import Random
 
 import pytest
 
+from _pawl_learner.samples.replay import allow_switches, replay_order, thin_closing_text
+from _pawl_learner.types import Completion, Example, Opening, Slot
 from pawl_core._store.ratings import Replayable
-from pawl_learner._recipe import allow_switches, replay_order, thin_closing_text
-from pawl_learner._samples import Opening, Reply, Sample
 
-CALL = Reply([0], [1, 2], choices={1: (3,)}, opening=Opening(0, called=True), calls=1)
-BARE_CALL = Reply([0], [1, 2], opening=Opening(0, called=True), calls=1)
-ANSWER = Reply([0], [4], wording={0: ()}, opening=Opening(0, called=False))
-CLOSING = Reply([0], [4], wording={0: ()}, opening=Opening(0, called=False), follows_tool=True)
+CALL = Completion([0], [1, 2], choices={1: (3,)}, opening=Opening(0, called=True), calls=1)
+BARE_CALL = Completion([0], [1, 2], opening=Opening(0, called=True), calls=1)
+ANSWER = Completion([0], [4], wording={0: Slot("prose")}, opening=Opening(0, called=False))
+CLOSING = Completion([0], [4], wording={0: Slot("prose")}, opening=Opening(0, called=False), follows_tool=True)
 
 
 def rated(approval, *replies):
-    return Sample((), list(replies), approval)
+    return Example((), list(replies), approval)
 
 
 @pytest.mark.parametrize(
@@ -29,14 +29,16 @@ def rated(approval, *replies):
 )
 def test_when_the_other_way_is_an_alternative(disliked, others, expected):
     decided = allow_switches([rated(0, *disliked), *others])[0]
-    assert [reply.opening.may_switch for reply in decided.replies] == expected
+    assert [reply.opening.may_switch for reply in decided.completions] == expected
 
 
-def test_closing_text_is_thinned_only_after_a_listed_choice():
+def test_closing_text_is_thinned_only_after_a_listed_choice_and_the_decision_to_stop_is_kept():
     rng = Random(0)
 
     def kept(*replies):
-        return sum(len(thin_closing_text(rated(1, *replies), rng).replies) == 2 for _ in range(2000)) / 2000
+        endings = [thin_closing_text(rated(1, *replies), rng).completions[1] for _ in range(2000)]
+        assert {each.opening for each in endings} == {replies[1].opening}
+        return endings.count(replies[1]) / 2000
 
     assert kept(CALL, CLOSING) == pytest.approx(0.25, abs=0.03)
     assert kept(BARE_CALL, CLOSING) == kept(CALL, CALL) == 1

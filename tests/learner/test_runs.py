@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from pawl_learner import _recipe
-from pawl_learner._scoring import replies_of
-from pawl_learner._trainer import Trainer
-from pawl_learner._turns import TurnReader
+from _pawl_learner.samples import replay as _recipe
+from _pawl_learner.samples.builder import TurnReader
+from _pawl_learner.training.trainer import Trainer
 from tests.support.learning import daemon, learn, rated
+from tests.support.samples import completions_of
 from tests.support.scripted import Say, call
 from tests.support.wire import ROUTE, user
 
@@ -61,8 +61,8 @@ def test_training_is_exact_across_a_summary_and_on_responses(start, engine, trai
     learn(pawl)
     (turn,) = [sample for sample in trained[-1] if sample.interactions == (previous,)]
     assert [step["purpose"] for step in steps] == ["summary", "act"]
-    assert [(r.prompt, r.tokens) for r in turn.replies] == [(s["prompt_token_ids"], s["token_ids"]) for s in steps]
-    assert "One moment." in engine.tokenizer.decode(turn.replies[-1].prompt)
+    assert [(r.prompt, r.tokens) for r in turn.completions] == [(s["prompt_token_ids"], s["token_ids"]) for s in steps]
+    assert "One moment." in engine.tokenizer.decode(turn.completions[-1].prompt)
 
 
 def test_a_denied_call_is_learned_from_and_an_image_says_why_it_is_not(start, engine, trained):
@@ -79,12 +79,12 @@ def test_a_denied_call_is_learned_from_and_an_image_says_why_it_is_not(start, en
 
 
 def test_r3_only_sampled_tokens_are_trained_not_tool_results(start, engine, trained, monkeypatch):
-    monkeypatch.setattr(_recipe, "CLOSING_TEXT_SHARE", 1)
+    monkeypatch.setattr(_recipe, "CLOSING_TEXT_CHANCE", 1)
     pawl = start()
     engine.will(call("mixed"), "Done.")
     steps = pawl.record(rated(pawl))["steps"]
     learn(pawl)
-    assert [(r.prompt, r.tokens) for r in replies_of(trained[-1])] == [
+    assert [(r.prompt, r.tokens) for r in completions_of(trained[-1])] == [
         (s["prompt_token_ids"], s["token_ids"]) for s in steps
     ]
 

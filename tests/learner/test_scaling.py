@@ -9,15 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from _pawl_learner.model.onednn import use_onednn
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.model.probe import make_probe
+from _pawl_learner.training.gradients import summed_gradient
+from _pawl_learner.training.trainer import Trainer
+from _pawl_learner.types import Completion
 from pawl_cli._supervisor import free_port
 from pawl_core._errors import PawlError
 from pawl_core._models import load_model
-from pawl_learner._gradients import summed_gradient
-from pawl_learner._onednn import use_onednn
-from pawl_learner._policy import Policy
-from pawl_learner._probe import make_probe
-from pawl_learner._samples import Reply
-from pawl_learner._trainer import Trainer
 from tests.support import tiny
 from tests.support.learning import daemon, learn, rated
 from tests.support.samples import of_every_kind, routed
@@ -53,15 +53,15 @@ def limit_memory(monkeypatch, tokens):
 def test_the_gradient_is_the_same_in_small_batches_and_after_running_out_of_memory(policy, monkeypatch):
     samples = [routed(policy, desk, desk == "cards") for desk in DESKS]
     sizes = limit_memory(monkeypatch, 10**6)
-    whole = summed_gradient(policy, samples, 0.1)
+    whole = summed_gradient(policy, samples)
     (size,) = sizes
 
     sizes = limit_memory(monkeypatch, size - 1)
-    torch.testing.assert_close(summed_gradient(policy, samples, 0.1), whole, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(summed_gradient(policy, samples), whole, atol=1e-4, rtol=1e-4)
     assert (len(sizes), policy.pack_tokens) == (3, (size + 4) // 2)
 
     policy.pack_tokens, sizes[:] = 1, []
-    torch.testing.assert_close(summed_gradient(policy, samples, 0.1), whole, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(summed_gradient(policy, samples), whole, atol=1e-4, rtol=1e-4)
     assert len(sizes) == 4
 
 
@@ -83,9 +83,9 @@ def test_a_sample_that_does_not_fit_costs_only_itself_and_no_memory_at_all_costs
 def test_onednn_gives_the_same_loss_and_gradient(tiny_model):
     policy = Policy(*load_model(str(tiny_model), "cpu"), rank=4, depth=1)
     samples = [routed(policy, "cards", 1), routed(policy, "fraud", 0)]
-    loss, gradient = summed_gradient(policy, samples, 0.1)
+    loss, gradient = summed_gradient(policy, samples)
     use_onednn(policy.model)
-    quick_loss, quick_gradient = summed_gradient(policy, samples, 0.1)
+    quick_loss, quick_gradient = summed_gradient(policy, samples)
     assert quick_loss == pytest.approx(loss, rel=1e-5)
     assert (quick_gradient - gradient).norm() < 1e-4 * gradient.norm()
 
@@ -93,18 +93,18 @@ def test_onednn_gives_the_same_loss_and_gradient(tiny_model):
 def test_a_bf16_model_trains_a_float32_adapter(tiny_model):
     policy = Policy(*load_model(str(tiny_model), "cpu", "bfloat16"), rank=4, depth=1)
     samples = [routed(policy, "cards", 1)] * 8
-    trainer = Trainer(policy, max_kl=1, batch_size=2, rating_noise=0.1)
-    before = summed_gradient(policy, samples[:1], 0.1)[0]
-    trainer.train(samples, samples)
+    trainer = Trainer(policy, max_kl=1, batch_size=2)
+    before = summed_gradient(policy, samples[:1])[0]
+    trainer.train(samples, samples[0].completions)
     assert (policy.model.dtype, {w.dtype for w in policy.weights.values()}) == (torch.bfloat16, {torch.float32})
-    assert summed_gradient(policy, samples[:1], 0.1)[0] < before - 1
+    assert summed_gradient(policy, samples[:1])[0] < before - 1
 
 
 @pytest.mark.parametrize(("settings", "kept"), [({}, True), ({"memory_share": 0.5}, False)])
 def test_on_a_shared_device_the_model_is_freed_between_runs(start, settings, kept):
     pawl = start(**settings)
     learner = daemon(pawl)
-    weight = weakref.ref(learner._crew.policy.model.get_input_embeddings().weight)
+    weight = weakref.ref(learner._workers.policy.model.get_input_embeddings().weight)
     for version in ("v1", "v2"):
         rated(pawl)
         assert [run.version for run in learner.run_once()] == [version]
@@ -130,7 +130,7 @@ def test_two_processes_give_the_same_update_as_one(start, engine, tmp_path, monk
     subprocess.run([*launch, "-m", "pawl_cli", "learn", "--once"], cwd=twin, check=True, timeout=250)
 
     one, two = (load_file(next(each.glob("data/adapters/*/*.safetensors"))) for each in (tmp_path, twin))
-    # B starts at zero, so it is the update itself. Muon orthogonalises in bf16, which rounds at about 0.4%.
+    # B starts at zero, so it is the update itself.
     one, two = (torch.cat([each[name].flatten() for name in one if "lora_B" in name]) for each in (one, two))
     assert (one - two).norm() < 0.02 * one.norm()
 
@@ -143,7 +143,7 @@ def test_a_bf16_learners_probe_shows_the_adapter_and_not_rounding(tiny_models, k
     # A first small step. A float32 engine would be refused if the probe claimed four times its effect.
     for name, weight in coarse.weights.items():
         exact.weights[name].data.copy_(torch.nn.init.normal_(weight, std=0.003))
-    coarse.logits([Reply(make_probe(exact).prompt_token_ids, [0])])
+    coarse.logits([Completion(make_probe(exact).prompt_token_ids, [0])])
     probe, served = make_probe(coarse), make_probe(exact)
     assert probe.logprobs + probe.base_logprobs == pytest.approx(served.logprobs + served.base_logprobs, abs=1e-5)
     assert coarse.model.get_input_embeddings().weight.dtype == torch.bfloat16
@@ -164,7 +164,7 @@ class OnAGpu(torch.Tensor):
 def test_every_kind_of_sample_can_share_a_step_on_another_device(policy, monkeypatch):
     policy.pack_tokens, logits = 4096, policy.logits
     monkeypatch.setattr(policy, "logits", lambda replies: logits(replies).as_subclass(OnAGpu))
-    assert summed_gradient(policy, of_every_kind(policy), 0.1)[1].norm() > 0
+    assert summed_gradient(policy, of_every_kind(policy))[1].norm() > 0
 
 
 def test_a_gpu_that_is_absent_or_too_small_is_named(tiny_model, monkeypatch):

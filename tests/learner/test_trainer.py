@@ -1,22 +1,24 @@
 """Training mechanics, on tiny models."""
 
 from dataclasses import replace
+from random import Random
 
 import pytest
 import torch
 
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.samples.replay import start_of_loop
+from _pawl_learner.training import checkpoints
+from _pawl_learner.training.batches import in_batches
+from _pawl_learner.training.checks import refusal
+from _pawl_learner.training.monitor import KlMonitor, Measurement
+from _pawl_learner.training.trainer import Trainer, Update
+from _pawl_learner.types import Completion
 from pawl_core._errors import PawlError
 from pawl_core._models import load_model
 from pawl_core._records import Probe, Step
-from pawl_learner import _checkpoints as checkpoints
-from pawl_learner._checks import refusal
-from pawl_learner._monitor import Measurement, Monitor
-from pawl_learner._policy import Policy
-from pawl_learner._recipe import allow_switches, start_of_loop
-from pawl_learner._samples import Sample
-from pawl_learner._trainer import Trainer, Update
 from tests.support import tiny
-from tests.support.samples import MESSAGES, chance, read, routed
+from tests.support.samples import MESSAGES, chance, completions_of, read, routed, thumb
 from tests.support.scripted import call
 from tests.support.wire import ROUTE
 
@@ -39,12 +41,12 @@ def router(tmp_path):
 
 
 def trainer_for(policy, max_kl=0.25):
-    return Trainer(policy, max_kl=max_kl, batch_size=4, rating_noise=0.1)
+    return Trainer(policy, max_kl=max_kl, batch_size=4)
 
 
 def train(policy, samples, rounds):
     trainer = trainer_for(policy)
-    return [trainer.train(allow_switches(samples), samples) for _ in range(rounds)]
+    return [trainer.train(samples, completions_of(samples[:8])) for _ in range(rounds)]
 
 
 def snapshot(policy):
@@ -52,17 +54,15 @@ def snapshot(policy):
 
 
 def test_thumbs_down_alone_teach_the_one_desk_left(router):
-    liked = routed(router, "accounts", 0).replies[0]
+    liked = routed(router, "accounts", 0).completions[0]
     assert chance(router, liked) == pytest.approx(0.2, abs=0.05)
     train(router, [routed(router, desk, 0) for desk in DESKS[:3]] * 8, rounds=10)
-    # With no thumbs-up to confirm it, the even share keeps the others in play. With each of them at x = (1 - a) / 3,
-    # a = 0.98 * (0.75 * a / (1 - x) + 0.25 / 3) settles at 0.57.
-    assert chance(router, liked) == pytest.approx(0.57, abs=0.05)
+    assert chance(router, liked) > 0.8
 
 
 def test_a_desk_that_the_model_never_picks_is_found_by_elimination(tmp_path):
     router = taught(tmp_path, [call("route_ticket", desk=desk).raw for desk in DESKS[:3]], [ROUTE])
-    (fork,) = (unseen := routed(router, "accounts", 0).replies[0]).choices
+    (fork,) = (unseen := routed(router, "accounts", 0).completions[0]).choices
     start_of_unseen = replace(unseen, tokens=unseen.tokens[: fork + 1])
     assert chance(router, start_of_unseen) < 0.001
     train(router, [routed(router, desk, 0) for desk in DESKS[:3]] * 8, rounds=12)
@@ -75,20 +75,34 @@ def test_thumbs_down_on_every_desk_make_broken_calls_rarer_not_likelier(router):
     assert updates[-1].after.valid_calls > 0.9
 
 
+def test_a_down_for_a_wrong_value_or_a_needless_argument_leaves_the_right_tool_alone(tmp_path):
+    parameters = {"properties": {"note": {"type": "string"}, "urgent": {"type": "string"}}, "required": ["note"]}
+    tools = [ROUTE, {"type": "function", "function": {"name": "lookup", "parameters": parameters}}]
+    right, *wrong = (
+        call("lookup", **each).raw
+        for each in ({"note": "cards"}, {"note": "fraud"}, {"note": "cards", "urgent": "cards"})
+    )
+    other_tool = call("route_ticket", desk="cards").raw
+    model = taught(tmp_path, [right, *wrong] * 10 + [other_tool], tools)
+    train(model, [thumb(read(model, text, tools), 0) for text in wrong] * 8, rounds=3)
+    assert chance(model, read(model, right, tools)) > 0.7
+    assert chance(model, read(model, other_tool, tools)) < 0.15
+
+
 def test_a_disliked_loop_gives_way_to_answering(tmp_path):
     again = call("route_ticket", desk="cards")
     looper = taught(tmp_path, [again.raw] * 9 + ["Sent to the desk."], [ROUTE])
     step = Step("tiny", "base", "", {}, MESSAGES, [ROUTE], tool_calls=[{"function": {"name": "route_ticket"}}])
     (decision,) = start_of_loop([(step, read(looper, again.raw))] * 3)
     assert chance(looper, decision) == pytest.approx(0.9, abs=0.05)
-    train(looper, [Sample(("id",), [decision], 0)] * 24, rounds=6)
+    train(looper, [thumb(replace(decision, opening=replace(decision.opening, may_switch=True)), 0)] * 24, rounds=6)
     assert chance(looper, read(looper, "Sent to the desk.")) > 0.5
 
 
 def test_disliked_prose_gives_way_to_other_prose_not_to_an_empty_reply(tmp_path):
     writer = taught(tmp_path, ["Hello there!", "Sent to the desk.", ""], [])
     disliked, other = (read(writer, text, tools=[]) for text in ("Hello there!", "Sent to the desk."))
-    train(writer, [Sample(("id",), [disliked], 0)] * 16, rounds=10)
+    train(writer, [thumb(disliked, 0)] * 16, rounds=10)
     assert chance(writer, disliked) < 0.1
     assert chance(writer, replace(disliked, tokens=[writer.tokenizer.eos_token_id])) < 0.1
     assert chance(writer, other) > 0.7
@@ -100,24 +114,24 @@ def test_wording_does_not_shrink_under_thumbs_that_ignore_its_length(tmp_path, i
     texts = [call("note", text=words).raw if in_a_call else words for words in ("Hello", "Hello there")]
     writer = taught(tmp_path, texts, tools)
     short, long = (read(writer, text, tools=tools) for text in texts)
-    fork = max(short.wording) + 1
+    fork = max(short.wording)
 
     def chance_of_ending():
         return writer.logits([short])[fork].softmax(0)[short.tokens[fork]].item()
 
     assert chance_of_ending() == pytest.approx(0.5, abs=0.05)
-    train(writer, [Sample(("id",), [reply], 0.1) for reply in [short] * 8 + [long] * 8], rounds=6)
+    train(writer, [thumb(reply, 0.1) for reply in [short] * 8 + [long] * 8], rounds=6)
     assert 0.3 < chance_of_ending() < 0.55
 
 
 @pytest.mark.parametrize("max_kl", [0.0005, 0.005])
 def test_a_round_ends_within_the_kl_bound_and_the_next_starts_slower(policy, max_kl):
     samples = [routed(policy, desk, 1) for desk in DESKS] * 8
-    outside, trainer = Monitor(policy, samples), trainer_for(policy, max_kl)
-    update = trainer.train(samples, samples)
+    outside, trainer = KlMonitor(policy, completions_of(samples)), trainer_for(policy, max_kl)
+    update = trainer.train(samples, completions_of(samples))
     assert update.kept < 1
     assert max_kl / 4 < outside.measure().kl <= max_kl
-    assert trainer.train(samples, samples).learning_rate < 0.7 * update.learning_rate
+    assert trainer.train(samples, completions_of(samples)).learning_rate < 0.7 * update.learning_rate
 
 
 def test_a_touchier_model_gets_a_lower_rate_and_moves_as_far(tiny_model):
@@ -127,7 +141,7 @@ def test_a_touchier_model_gets_a_lower_rate_and_moves_as_far(tiny_model):
             if hasattr(module, "set_scale"):
                 module.set_scale("default", touchiness)
         samples = [routed(policy, desk, 1) for desk in DESKS]
-        return trainer_for(policy, max_kl=100).train(samples, samples)
+        return trainer_for(policy, max_kl=100).train(samples, completions_of(samples))
 
     calm, touchy = first_step(1), first_step(30)
     assert 15 < calm.learning_rate / touchy.learning_rate < 60
@@ -136,7 +150,7 @@ def test_a_touchier_model_gets_a_lower_rate_and_moves_as_far(tiny_model):
 
 def test_r9_a_step_that_is_not_finite_moves_nothing(policy):
     samples, before = [replace(routed(policy, "cards", 1), weight=float("nan"))], snapshot(policy)
-    update = trainer_for(policy).train(samples, samples)
+    update = trainer_for(policy).train(samples, completions_of(samples))
     assert (update.steps, update.non_finite_steps) == (0, 1)
     assert torch.equal(snapshot(policy), before)
 
@@ -144,18 +158,50 @@ def test_r9_a_step_that_is_not_finite_moves_nothing(policy):
 def test_r10_a_restart_between_rounds_changes_nothing(policy, tiny_model, tmp_path):
     samples = [routed(policy, desk, desk == "cards") for desk in DESKS] * 2
     trainer = trainer_for(policy)
-    trainer.train(samples, samples)
+    trainer.train(samples, completions_of(samples))
     checkpoints.save(policy, trainer, tmp_path / "v1")
     saved = snapshot(policy)
-    trainer.train(samples, samples)
+    trainer.train(samples, completions_of(samples))
 
     restarted = Policy(*load_model(str(tiny_model), "cpu"), rank=4, depth=1)
     resumed = trainer_for(restarted)
     checkpoints.load(restarted, resumed, tmp_path / "v1")
     assert torch.equal(snapshot(restarted), saved)
-    resumed.train(samples, samples)
+    resumed.train(samples, completions_of(samples))
     assert not torch.equal(snapshot(restarted), saved)
     torch.testing.assert_close(snapshot(restarted), snapshot(policy))
+
+
+def test_a_shallower_adapter_answers_as_before_and_is_then_trained_on_every_layer(policy, tiny_model, tmp_path):
+    shallow = Policy(*load_model(str(tiny_model), "cpu"), rank=4, depth=0.5)
+    samples, trainer = [routed(shallow, "cards", 1)] * 4, trainer_for(shallow)
+    (reply,) = samples[0].completions
+    trainer.train(samples, [reply])
+    checkpoints.save(shallow, trainer, tmp_path / "v1")
+
+    train(policy, [routed(policy, "fraud", 1)], rounds=1)  # As a learner that has just trained another agent.
+    resumed = trainer_for(policy)
+    checkpoints.load(policy, resumed, tmp_path / "v1")
+    resumed.state()
+    torch.testing.assert_close(policy.logits([reply]), shallow.logits([reply]))
+    resumed.train(samples, [reply])
+    assert all(weight.any() for weight in policy.weights.values())
+    assert chance(policy, reply) > chance(shallow, reply)
+
+    checkpoints.save(policy, resumed, tmp_path / "v2")
+    with pytest.raises(PawlError, match=r"learner\.depth is lower"):
+        checkpoints.load(shallow, trainer, tmp_path / "v2")
+
+
+@pytest.mark.parametrize(("count", "steps", "passes"), [(0, 0, 0), (1, 3, 3), (30, 16, 2), (64, 16, 1), (101, 26, 1)])
+def test_a_small_run_takes_more_passes_and_a_step_keeps_to_one_prompt_where_it_can(count, steps, passes):
+    samples = [thumb(Completion([number % 2] * 200, [number]), 1) for number in range(count)]
+    batches = in_batches(samples, 4, Random(0))
+    assert len(batches) == steps
+    assert sorted(each.tokens[0] for batch in batches for each in completions_of(batch.samples)) == sorted(
+        list(range(count)) * passes
+    )
+    assert sum(len({each.prompt[0] for each in completions_of(batch.samples)}) > 1 for batch in batches) <= passes
 
 
 def test_l6_a_save_that_is_cut_short_leaves_no_version_and_a_damaged_one_is_not_resumed(policy, tmp_path, monkeypatch):

@@ -3,11 +3,11 @@ from random import Random
 import pytest
 import torch
 
+from _pawl_learner.model import policy as _policy
+from _pawl_learner.model.microbatches import warm_up
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.types import Completion, Example
 from pawl_core._models import load_model
-from pawl_learner import _policy
-from pawl_learner._batching import warm_up
-from pawl_learner._policy import Policy
-from pawl_learner._samples import Reply, Sample
 
 # Of one token in the tiny model.
 STATE_BYTES = 64 * 4
@@ -30,11 +30,11 @@ def tokens_through_the_frozen_block(policy):
 def test_the_cache_changes_neither_logits_nor_gradients(tiny_model, cached_tokens, kept_tokens, monkeypatch):
     monkeypatch.setattr(_policy, "KEPT_TOKENS", kept_tokens)
     plain, caching, rng = policy_of(tiny_model, 0), policy_of(tiny_model, cached_tokens), Random(0)
-    assert caching.trunk
-    assert not plain.trunk
+    assert caching.activations
+    assert not plain.activations
     # Prompts that part within a chunk and at its end, and equal chunks that follow different ones.
     starts = [[], [5] * 15, [5] * 16, [5] * 40, [6] * 16 + [5] * 24]
-    replies = [Reply([*rng.choice(starts), 1], rng.choices(range(3), k=rng.randint(1, 20))) for _ in range(12)]
+    replies = [Completion([*rng.choice(starts), 1], rng.choices(range(3), k=rng.randint(1, 20))) for _ in range(12)]
     for _ in range(8):
         for own, other in zip(plain.weights.values(), caching.weights.values(), strict=True):
             other.data.copy_(torch.nn.init.normal_(own, std=0.1))
@@ -48,16 +48,16 @@ def test_the_cache_changes_neither_logits_nor_gradients(tiny_model, cached_token
 def test_a_text_passes_the_frozen_blocks_once_until_the_cache_is_cleared(tiny_model):
     policy = policy_of(tiny_model, 10_000)
     counts = tokens_through_the_frozen_block(policy)
-    replies = [Reply([5] * 30, [number, 1, 2]) for number in range(4)]
-    warm_up(policy, [Sample((), [reply], 1) for reply in replies])
+    replies = [Completion([5] * 30, [number, 1, 2]) for number in range(4)]
+    warm_up(policy, [Example((), [reply], 1) for reply in replies])
     for reply in replies:
         policy.logits([reply])
     assert counts == [30 + 4 * 2]
-    policy.trunk.clear()
+    policy.activations.clear()
     policy.logits(replies[:1])
     assert counts == [38, 32]
 
 
 @pytest.mark.parametrize(("kind", "depth"), [("llama", 1), ("mistral", 0.5), ("granitemoehybrid", 0.5)])
 def test_there_is_none_without_frozen_blocks_or_plain_attention(tiny_models, kind, depth):
-    assert policy_of(tiny_models(kind), 10_000, depth).trunk is None
+    assert policy_of(tiny_models(kind), 10_000, depth).activations is None

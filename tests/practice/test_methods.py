@@ -8,19 +8,20 @@ from random import Random
 import pytest
 import torch
 
+from _pawl_learner.objectives import policy_losses as losses
+from _pawl_learner.rl import advantages, curriculum, recipes, shaping, weights
+from _pawl_learner.rl.replay import Imitation, Successes
+from _pawl_learner.rl.state import RlState
+from _pawl_learner.rl.trajectories import Trajectory, is_void
+from _pawl_learner.training.batches import mixed
+from _pawl_learner.types import Batch, Completion
 from pawl_core._records import Step, ToolResult
-from pawl_learner._practice import advantages, curriculum, losses, recipes, shaping, weights
-from pawl_learner._practice.attempts import Attempt, is_void
-from pawl_learner._practice.memory import Memory
-from pawl_learner._practice.replay import Imitation, Successes
-from pawl_learner._samples import Batch, Reply
-from pawl_learner._trainer import mixed
 
 near = pytest.approx
 
 
 def attempt(reward, length=1, **fields):
-    return Attempt([Reply([0], [1] * length)], [-1.0] * length, reward, reward >= 1, **fields)
+    return Trajectory([Completion([0], [1] * length)], [-1.0] * length, reward, reward >= 1, **fields)
 
 
 def group(*rewards):
@@ -34,7 +35,7 @@ def trained(recipe, *batch, methods=()):
 
 
 def first_advantages(recipe, *batch, **options):
-    return [sample.credit.advantages[0] for sample in trained(recipe, *batch, **options)[0]]
+    return [sample.objective.advantages[0] for sample in trained(recipe, *batch, **options)[0]]
 
 
 def through(loss, ratios, advantage, /, *, behaviour=0.5, entropy=(), **options):
@@ -99,7 +100,7 @@ def test_nft():
 def test_rl_zvp_shapes_an_equal_group_by_entropy():
     for reward, expected in [(1, [-0.1, -0.3]), (0, [0.2, 0])]:
         (sample, _), _ = trained("rl-zvp", group(reward, reward))
-        assert through(sample.credit.loss, [1.0, 1.0], 0, entropy=[1.0, 3.0])[1] == near(expected)
+        assert through(sample.objective.token_loss, [1.0, 1.0], 0, entropy=[1.0, 3.0])[1] == near(expected)
 
 
 def test_a_stale_token_may_weigh_less_and_never_more():
@@ -131,7 +132,7 @@ def test_r4_a_group_with_no_spread_is_dropped(recipe, rewards):
 def test_r7_a_masked_episode_stays_in_the_mean_and_leaves_the_divisor(recipe, methods, fault):
     episodes = [attempt(1, 4), attempt(0, 100, **fault)]
     (kept,), left_out = trained(recipe, episodes, methods=methods)
-    assert (kept.credit.advantages, left_out) == (near([0.7071] * 4, abs=1e-3), 1)
+    assert (kept.objective.advantages, left_out) == (near([0.7071] * 4, abs=1e-3), 1)
     assert kept.weight == recipes.EPISODE_WEIGHT / 4
     assert len(trained("grpo", episodes)[0]) == 2
     assert trained(recipe, [attempt(1, **fault), attempt(0, **fault)], methods=methods) == ([], 2)
@@ -154,7 +155,9 @@ def test_step_rewards_count_only_behind_the_gate():
 
 def test_branches_give_each_step_the_change_in_mean_reward_across_it():
     def walk(reward, *moves):
-        return Attempt([Reply([0, *moves[:at]], [move]) for at, move in enumerate(moves)], [], reward, reward == 1)
+        return Trajectory(
+            [Completion([0, *moves[:at]], [move]) for at, move in enumerate(moves)], [], reward, reward == 1
+        )
 
     # The mean is 1/4, and 1/2 after move 1.
     walks = [walk(1, 1, 3, 9), walk(0, 1, 4), walk(0, 2, 3), walk(0, 5, 3)]
@@ -174,7 +177,7 @@ def test_a_past_success_rescues_only_a_group_of_its_own_task_that_wholly_failed(
     assert first_advantages("dr-grpo", successes.rescue("a", failed, rng)) == [-0.25, -0.25, -0.25, 0.75]
     assert successes.rescue("a", mixed_group, rng) is mixed_group
     assert successes.rescue("b", failed, rng) is failed
-    reworded = [replace(each, replies=[Reply([7], [1])]) for each in failed]
+    reworded = [replace(each, completions=[Completion([7], [1])]) for each in failed]
     assert successes.rescue("a", reworded, rng) is reworded
 
 
@@ -202,12 +205,12 @@ def test_the_turn_cap_grows_in_stages():
 
 
 def test_memory_comes_back_from_a_checkpoint(tmp_path):
-    memory = Memory(batches=3)
+    memory = RlState(batches=3)
     assert (memory.observe_entropy(1), memory.observe_entropy(2)) == near((1, 1.1))
     memory.difficulty.observe("a", 1, 2)
     memory.successes.remember("a", [attempt(1, 2)])
     torch.save(memory.saved(), tmp_path / "state")
-    restored = Memory.restored(torch.load(tmp_path / "state", weights_only=True))
+    restored = RlState.restored(torch.load(tmp_path / "state", weights_only=True))
     assert (restored.batches, restored.entropy, restored.difficulty) == (3, memory.entropy, memory.difficulty)
     assert [vars(each) for each in restored.successes.by_task["a"]] == [vars(attempt(1, 2))]
 

@@ -7,12 +7,14 @@ from typing import get_args
 
 import pytest
 
+from _pawl_learner.objectives.policy_gradient import PolicyGradient
+from _pawl_learner.objectives.thumbs import Thumb
+from _pawl_learner.training.trainer import Trainer
 from pawl_core._chat import tool_call
 from pawl_core._config.agents import MethodName, RecipeName
 from pawl_core._config.serving import EngineConfig
 from pawl_engine._app import create_app
 from pawl_engine._engine import Engine
-from pawl_learner._trainer import Trainer
 from tests.practice import tiny_desk
 from tests.support import tiny
 from tests.support.gateway import gateway
@@ -114,11 +116,11 @@ def test_r3_r6_ratings_and_episodes_share_a_step_that_trains_only_sampled_tokens
 
     def recording(self, batch, rate):
         batches.append(batch)
-        for sample in filter(lambda each: each.credit, batch):
-            tokens = [token for reply in sample.replies for token in reply.tokens]
-            logprobs = self._policy.logits(sample.replies).log_softmax(-1)[range(len(tokens)), tokens]
-            assert logprobs.tolist() == pytest.approx(sample.credit.behaviour, abs=1e-3)
-            if sample.approval == 1:
+        for sample in filter(lambda each: isinstance(each.objective, PolicyGradient), batch):
+            tokens = [token for reply in sample.completions for token in reply.tokens]
+            logprobs = self._policy.logits(sample.completions).log_softmax(-1)[range(len(tokens)), tokens]
+            assert logprobs.tolist() == pytest.approx(sample.objective.behaviour, abs=1e-3)
+            if sample.objective.advantages[0] > 0:
                 said = [call("lookup").raw, call("route_ticket", desk="cards").raw]
                 assert self._policy.tokenizer.decode(tokens).startswith(tiny.END.join(said))
         return step(self, batch, rate)
@@ -126,8 +128,8 @@ def test_r3_r6_ratings_and_episodes_share_a_step_that_trains_only_sampled_tokens
     monkeypatch.setattr(Trainer, "_step", recording)
     reply = rated(pawl, max_tokens=4)
     assert learn(pawl).version == "v1"
-    (batch,) = batches
-    assert [sample.interactions for sample in batch] == [()] * 16 + [(reply,)]
+    assert [type(sample.objective) for sample in batches[0]] == [PolicyGradient] * 16 + [Thumb]
+    assert pawl.admin("/agents/support/versions/v1")["trained_on"] == [reply]
     assert pawl.admin("/agents/support/versions/v1")["recipe"] == "thumbs+grpo"
 
 

@@ -5,62 +5,39 @@ import math
 import openai
 import pytest
 import torch
-from datasets import Dataset
 from torch.nn.utils import parameters_to_vector
-from trl import DPOConfig, DPOTrainer
 
-from pawl_core._chat import tool_call
-from pawl_core._private import PrivacyFilter
-from pawl_core._records import Step
-from pawl_learner._amendments import Amendment, preferred
-from pawl_learner._gradients import summed_gradient
-from pawl_learner._importing import imported
-from pawl_learner._preference import BETA, dpo_loss, with_references
-from pawl_learner._samples import Sample
-from pawl_learner._signals import hints
+from _pawl_learner.objectives.likelihood import Likelihood
+from _pawl_learner.signals import comments as hints
+from _pawl_learner.training.gradients import summed_gradient
+from _pawl_learner.types import Sample
 from tests.support.learning import learn
+from tests.support.samples import read
 from tests.support.scripted import Say, call
-from tests.support.wire import ROUTE, user
+from tests.support.wire import ROUTE
 
 
 def routing(desk):
     return {"tool_calls": [{"function": {"name": "route_ticket", "arguments": {"desk": desk}}}]}
 
 
-def test_dpo_on_paper():
-    assert dpo_loss(torch.tensor(3.0), 3.0).item() == pytest.approx(math.log(2))
-    assert dpo_loss(torch.tensor(12.0), 2.0).item() == pytest.approx(math.log(1 + math.exp(-1)))
-
-
-def test_the_loss_and_its_gradient_are_trls_rpo(policy, tmp_path):
-    made, wanted = ([tool_call("c", "route_ticket", f'{{"desk": "{desk}"}}')] for desk in ("cards", "fraud"))
-    original = imported(Step("m", "base", "r", {}, user("Hi"), [ROUTE], tool_calls=made), "m", policy.vocabulary)
-    chosen, pair = preferred(original, Amendment(0, "", wanted), policy.vocabulary, PrivacyFilter())
-    (sample,) = with_references(policy, [Sample((), [chosen], 1, noise=0, pair=pair)])
+def test_the_loss_and_its_gradient_are_those_of_plain_fine_tuning(policy):
+    correction = read(policy, Say("Sent.", [("route_ticket", {"desk": "fraud"})]).raw)
     with torch.no_grad():
         for weight in policy.weights.values():
             weight += 0.1 * torch.randn_like(weight)
-    loss, gradient = summed_gradient(policy, [sample], 0.1)
+    loss, gradient = summed_gradient(policy, [Sample([correction], Likelihood())])
 
     policy.model.set_attn_implementation("sdpa")
-    # TRL averages the likelihood over tokens, and Pawl sums it.
-    losses = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, len(chosen.tokens)], "beta": BETA}
-    settings = DPOConfig(tmp_path, use_cpu=True, bf16=False, activation_checkpointing=False, report_to=[], **losses)
-    unused = Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}])
-    peer = DPOTrainer(policy.model, args=settings, train_dataset=unused, processing_class=policy.tokenizer)
-    if "ref" in policy.model.peft_config:  # TRL has copied the adapter as it is now, and ours began at zero.
-        for name, weight in policy.model.named_parameters():
-            if ".ref." in name:
-                weight.data.zero_()
-    row = {"prompt_ids": chosen.prompt, "chosen_ids": chosen.tokens, "rejected_ids": original.token_ids}
-    expected = peer.compute_loss(policy.model, peer.data_collator([row]))
-
+    labels = torch.tensor([[-100] * len(correction.prompt) + correction.tokens])
+    # transformers averages over tokens, and Pawl sums.
+    expected = policy.model(torch.tensor([correction.sequence]), labels=labels).loss * len(correction.tokens)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     expected_gradient = parameters_to_vector(torch.autograd.grad(expected, list(policy.weights.values())))
     torch.testing.assert_close(gradient, expected_gradient, rtol=1e-3, atol=1e-5 * gradient.abs().max().item())
 
 
-def test_a_correction_is_the_target_and_the_original_is_rejected(start, engine, trained, text_of, store_url):
+def test_a_correction_is_the_target_even_of_a_broken_reply(start, engine, trained, text_of, store_url):
     pawl = start(store_url)
     cards, fraud = (call("route_ticket", desk=desk) for desk in ("cards", "fraud"))
     cases = [
@@ -77,11 +54,10 @@ def test_a_correction_is_the_target_and_the_original_is_rejected(start, engine, 
     assert learn(pawl).metrics["amended"] == 4
 
     samples = {sample.interactions[0]: sample for sample in trained[0]}
-    for name, (said, _, wanted) in zip(ids, cases, strict=True):
-        (reply,), pair = samples[name].replies, samples[name].pair
+    for name, (*_, wanted) in zip(ids, cases, strict=True):
+        (reply,) = samples[name].completions
         assert (text_of(reply.tokens), samples[name].approval) == (wanted, 1)
         assert reply.prompt == pawl.record(name)["steps"][0]["prompt_token_ids"]
-        assert text_of(reply.tokens[: pair.shared] + pair.rejected.tokens) == said.raw
 
 
 def test_a_correction_that_cannot_be_used_says_why(start, engine, trained):
@@ -95,7 +71,7 @@ def test_a_correction_that_cannot_be_used_says_why(start, engine, trained):
     learn(pawl)
     reason = "its correction cannot be used: a tool call's arguments broke its schema"
     assert pawl.record(broken)["learning"]["reason"] == reason
-    assert [(each.interactions, each.amended, each.approval) for each in trained[0]] == [
+    assert [(each.interactions, each.corrected, each.approval) for each in trained[0]] == [
         ((outvoted,), False, pytest.approx(2 / 3))
     ]
     with pytest.raises(openai.BadRequestError, match=r"tool_calls\.0\.function"):
@@ -106,7 +82,7 @@ def test_switched_off_a_correction_is_a_thumb(start, trained):
     pawl = start(signals={"correction": False})
     pawl.rate(pawl.ask().id, correction="Hello there!")
     learn(pawl)
-    assert [(each.amended, each.approval) for each in trained[0]] == [(False, 0)]
+    assert [(each.corrected, each.approval) for each in trained[0]] == [(False, 0)]
 
 
 @pytest.mark.parametrize(
@@ -140,11 +116,11 @@ def test_a_retry_is_learned_without_its_hint_and_runs_no_tool(start, engine, tra
     learn(pawl)
 
     samples = {sample.interactions[0]: sample for sample in trained[0]}
-    (reply,) = samples[looked_up].replies
+    (reply,) = samples[looked_up].completions
     assert (text_of(reply.tokens), tool_calls) == (right.raw, ["1"])
     assert reply.prompt == pawl.record(looked_up)["steps"][0]["prompt_token_ids"]
     assert pawl.record(looked_up)["feedback"][0]["retry"]["step"] == 0
-    assert (samples[greeted].amended, samples[greeted].approval) == (False, 0)
+    assert (samples[greeted].corrected, samples[greeted].approval) == (False, 0)
 
 
 def test_without_an_engine_the_thumb_is_still_learned(start, engine, trained):

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from pawl_learner._signals.tone import ToneReader
+from _pawl_learner.signals.sentiment import ToneReader
 from tests.support.learning import daemon, learn
 from tests.support.scripted import call
 from tests.support.wire import user
@@ -68,7 +68,7 @@ def test_a_call_that_the_model_put_right_is_a_correction(start, engine, trained,
     pawl.rate(reply := pawl.ask().id, "up")
     learn(pawl)
     assert signals(pawl, reply) == [(None, "up"), ("tool_error", "down")]
-    learned = {(each.amended, each.weight): [text_of(r.tokens) for r in each.replies] for each in trained[0]}
+    learned = {(each.corrected, each.weight): [text_of(r.tokens) for r in each.completions] for each in trained[0]}
     assert learned[True, 0.25] == [mended.raw]
     assert learned[False, 1][0] == mended.raw
 
@@ -80,7 +80,7 @@ def test_a_denial_blames_its_call_alone(start, engine, trained, text_of):
     answer = {"role": "tool", "tool_call_id": asking.tool_calls[0].id, "content": '{"approve": false}'}
     pawl.ask([*user("Hi"), asking.model_dump(), answer])
     learn(pawl)
-    ((reply,),) = (each.replies for each in trained[0])
+    ((reply,),) = (each.completions for each in trained[0])
     assert (text_of(reply.tokens), trained[0][0].approval, trained[0][0].weight) == (denied.raw, 0, 0.75)
 
 
@@ -106,7 +106,7 @@ def test_outcomes_arrive_in_bulk_for_a_conversation_or_a_step(start, engine, tra
     liked = {(turns[1], 1, 1), (turns[0], 1, 0.5), (stepped, 1, 0.5)}
     learned = {(each.interactions[0], each.approval, each.weight) for each in trained[0]}
     assert learned == liked | {(turns[at], 0, 0.5) for at in (0, 2, 3, 4)}
-    (step,) = next(each.replies for each in trained[0] if each.interactions == (stepped,))
+    (step,) = next(each.completions for each in trained[0] if each.interactions == (stepped,))
     assert text_of(step.tokens) == looking.raw
 
 

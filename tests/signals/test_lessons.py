@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 from click.testing import CliRunner
 
+from _pawl_learner.evaluation import retiring as _retiring
 from pawl_cli._main import main
-from pawl_learner import _retiring
 from tests.support.learning import learn
 from tests.support.scripted import call
 from tests.support.serving import eventually
@@ -87,7 +87,7 @@ def test_weights_learn_without_the_lesson_and_then_retire_it(start, engine, trai
     learn(pawl)
     logged = {name: pawl.record(name)["steps"][0] for name in (plain, briefed)}
     assert "Lessons from" in text_of(logged[briefed]["prompt_token_ids"])
-    assert [each.replies[0].prompt for each in trained[0]] == [logged[plain]["prompt_token_ids"]] * 2
+    assert [each.completions[0].prompt for each in trained[0]] == [logged[plain]["prompt_token_ids"]] * 2
     assert listed(pawl)[0]["learned_by"] is None
 
     monkeypatch.setattr(_retiring, "SURE", 0)

@@ -39,7 +39,7 @@ def test_only_its_approved_replies_are_learned(start, hosted, trained, text_of):
     pawl.rate(pawl.ask("a").id, "up")
     pawl.rate(disliked := pawl.ask("b").id, "down")
     assert learn(pawl).metrics["imported"] == 1
-    assert [(text_of(each.replies[0].tokens), each.credit) for each in trained[0]] == [("Hello there!", None)]
+    assert [text_of(each.completions[0].tokens) for each in trained[0]] == ["Hello there!"]
     assert pawl.record(disliked)["learning"]["reason"] == "only a teacher's approved replies are learned from"
 
 

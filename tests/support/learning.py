@@ -1,11 +1,11 @@
 """A learner in this process, on a test gateway's store."""
 
-from pawl_learner._crew import Crew
-from pawl_learner._daemon import Daemon
+from _pawl_learner.daemon import Daemon
+from _pawl_learner.training.distributed import DataParallel
 
 
 def daemon(pawl):
-    return Daemon(pawl.config, pawl.store, Crew(pawl.config))
+    return Daemon(pawl.config, pawl.store, DataParallel(pawl.config))
 
 
 def learn(pawl):

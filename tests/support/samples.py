@@ -5,13 +5,16 @@ from dataclasses import replace
 
 import torch
 
+from _pawl_learner.objectives.likelihood import Likelihood
+from _pawl_learner.objectives.thumbs import Thumb
+from _pawl_learner.rl.anchoring import Elimination
+from _pawl_learner.rl.recipes import RECIPES, samples_of
+from _pawl_learner.rl.trajectories import Trajectory
+from _pawl_learner.samples.token_roles import read_step
+from _pawl_learner.training.rehearsal import as_the_base_model
+from _pawl_learner.types import Completion, Sample
 from pawl_core import _hermes as hermes
 from pawl_core._records import Step
-from pawl_learner._gate.rehearsal import with_teacher
-from pawl_learner._practice.attempts import Attempt
-from pawl_learner._practice.recipes import RECIPES, samples_of
-from pawl_learner._reading import read_step
-from pawl_learner._samples import Pair, Reply, Sample
 from tests.support.scripted import call
 from tests.support.wire import ROUTE, user
 
@@ -30,18 +33,27 @@ def read(policy, text, tools=(ROUTE,), tokens=None):
 
 
 def routed(policy, desk, approval):
-    return Sample(("id",), [read(policy, call("route_ticket", desk=desk).raw)], approval)
+    return thumb(read(policy, call("route_ticket", desk=desk).raw), approval)
+
+
+def thumb(completion, approval):
+    return Sample([completion], Thumb(approval, noise=0.1))
+
+
+def completions_of(samples):
+    return [completion for sample in samples for completion in sample.completions]
 
 
 def of_every_kind(policy):
     liked, disliked = routed(policy, "cards", 1), routed(policy, "fraud", 0)
-    attempts = [Attempt([Reply([5, 6, 7], [8, last])], [-9.0, -9.0], last, bool(last)) for last in (0, 1)]
+    attempts = [Trajectory([Completion([5, 6, 7], [8, last])], [-9.0, -9.0], last, bool(last)) for last in (0, 1)]
     return [
         liked,
         disliked,
-        replace(liked, pair=Pair(disliked.replies[0], 0)),
+        replace(liked, objective=Likelihood()),
+        Sample(disliked.completions, Elimination(0.1)),
         # Long enough that its activations are recomputed.
-        *with_teacher(policy, [Sample((), [Reply([5, 6] * 400, [7, 8])], approval=1)]),
+        *as_the_base_model(policy, [Completion([5, 6] * 700, [7, 8])]),
         *samples_of(RECIPES["grpo"], [attempts], Counter()),
     ]
 

@@ -5,13 +5,13 @@ import json
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
+from _pawl_learner.signals import comments as hints
+from _pawl_learner.signals.sentiment import ToneReader
+from _pawl_learner.training.distributed import DataParallel
 from pawl_core._chat import tool_call
 from pawl_core._config import Config
 from pawl_core._config.serving import EngineConfig
 from pawl_core._records import Step
-from pawl_learner._crew import Crew
-from pawl_learner._signals import hints
-from pawl_learner._signals.tone import ToneReader
 from tests.support.processes import started
 from tests.support.wire import ROUTE, user
 
@@ -51,7 +51,7 @@ def test_thumbs_down_move_greedy_traffic_to_another_desk_without_a_restart(tmp_p
 
 @needs_the_model
 def test_the_base_model_reads_tone_and_follows_a_hint():
-    policy = Crew(Config()).policy
+    policy = DataParallel(Config()).policy
     tones = {"No, you got that all wrong.": 0, "Wonderful, thank you!": 1, "Where is the nearest branch?": None}
     assert ToneReader().approvals(policy, list(tones)) == list(tones.values())
 

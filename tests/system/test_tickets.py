@@ -1,10 +1,11 @@
 """What `pawl simulate` reads, and how its users judge."""
 
+import json
 from random import Random
 
 import pytest
 
-from pawl_clients._demo_tickets import demo_tickets
+from pawl_clients._demo_job import demo_tickets
 from pawl_clients._errors import ClientError
 from pawl_clients._simulator import Outcome, judge
 from pawl_clients._tickets import Ticket, read_tickets
@@ -74,4 +75,5 @@ def test_without_tools_the_reply_must_be_the_label():
 
 def test_the_demo_scores_tickets_that_it_never_rated():
     training, testing = demo_tickets(Random(0), 480, 160)
-    assert len({ticket.text for ticket in training + testing}) == 640
+    seen, unseen = ({json.loads(ticket.label)["item"] for ticket in each} for each in (training, testing))
+    assert (len(seen), len(unseen), seen & unseen) == (12, 4, set())

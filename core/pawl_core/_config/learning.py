@@ -24,7 +24,7 @@ class LearnerConfig(Section):
     """Caps the learner's share of a CUDA device. With a share, on any device, the model is unloaded between runs.
     Unset: all, or 0.45 with `engine.vllm_command`."""
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """Tokens in one pass. A longer sample gets a pass of its own. It does not change the update. Unset: 768 on a CPU,
+    """Tokens in one pass. A longer sample gets a pass of its own. It does not change the update. Unset: 1024 on a CPU,
     and else 4096."""
     nice: int = Field(10, ge=0, le=19)
     """How far it gives way to other processes, from 0 to 19."""
@@ -33,19 +33,19 @@ class LearnerConfig(Section):
     keep_versions: int = Field(50, ge=1)
     """Older adapters are [pruned](operations.md#old-adapters)."""
     cache_mb: int = Field(512, ge=0)
-    """Memory for [what the frozen layers computed](learning.md#step-size), on a CPU with one training process."""
+    """Memory for [what the layers below `depth` computed](learning.md#depth), on a CPU with one training process."""
     rank: int = Field(16, ge=1)
-    """LoRA rank. To change it or `depth` later, first roll back to `base`."""
-    depth: float = Field(0.125, gt=0, le=1)
-    """The share of the model's layers, from the top, that get an adapter. [A shallow one](learning.md#step-size) needs
-    fewer thumbs."""
+    """LoRA rank. To change it later, or to lower `depth`, first roll back to `base`."""
+    depth: float = Field(1.0, gt=0, le=1)
+    """The share of the model's layers, from the top, that get an adapter. [A shallow one](learning.md#depth) is
+    quicker to train, and learns less."""
     max_kl: float = Field(0.25, gt=0)
     """How far one run may move the model, in nats per sampled token."""
     max_new: int = Field(128, ge=1)
     """The most newly rated interactions in one run."""
-    replay: int = Field(64, ge=0)
-    """The most earlier ones that a run trains on again."""
-    batch_size: int = Field(8, ge=1)
+    replay: int | None = Field(None, ge=0)
+    """The most earlier ones that a run trains on again. Unset: as many as it has new ones, and at least 32."""
+    batch_size: int = Field(4, ge=1)
     """Samples in one gradient step."""
     rating_noise: float = Field(0.1, gt=0, lt=0.5)
     """The share of thumbs taken to be wrong."""
@@ -80,7 +80,7 @@ class GateConfig(Section):
 
 class RatersConfig(Section):
     max_share: float = Field(0.1, gt=0, le=1)
-    """The most that [one rater](gate.md#bad-raters) may weigh in a run."""
+    """The most that [one rater](gate.md#bad-raters) may weigh in a run, beyond what chance explains."""
     max_key_share: float = Field(0.5, gt=0, le=1)
     """The most that one key may weigh, in a run or a canary."""
 

@@ -1,5 +1,6 @@
 """Keeps any one rater or key from outweighing the rest."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import reduce
@@ -16,10 +17,15 @@ Who = TypeVar("Who", bound=Hashable)
 _EQUAL_SHARES = 1.5
 # And each may have its part of this many ratings, or one stray rating from a second rater would stall the first.
 _ALLOWANCE = 64
+# In standard deviations: how far over the others' mean count one rater may be by chance alone.
+_CHANCE = 4
 
 
-def scales(weights: Mapping[Who, float], max_share: float) -> dict[Who, float]:
-    """What to multiply each weight by, so that none is over its share of the sum that results."""
+def scales(weights: Mapping[Who, float], max_share: float, *, by_chance: bool = False) -> dict[Who, float]:
+    """What to multiply each weight by, so that none is over its share of the sum that results.
+
+    With `by_chance`, weights are counts, and one that an equally busy rater could have had by chance is left alone.
+    """
     ordered = sorted((weight for weight in weights.values() if weight > 0), reverse=True)
     share = max(max_share, _EQUAL_SHARES / max(len(ordered), 1))
     level, rest = float("inf"), sum(ordered)
@@ -28,13 +34,16 @@ def scales(weights: Mapping[Who, float], max_share: float) -> dict[Who, float]:
             break
         rest -= weight
         level = max(share * rest / (1 - share * capped), _ALLOWANCE / len(ordered))
+        if by_chance:
+            usual = rest / (len(ordered) - capped)
+            level = max(level, usual + _CHANCE * math.sqrt(usual) + 1)
     return {who: min(level / weight, 1) if weight else 1 for who, weight in weights.items()}
 
 
 def run_weights(opinions: Sequence[Opinion], trust: Trust, limits: RatersConfig) -> dict[str, float]:
     """Each interaction's weight: that of its weightiest rater, after agreement and both caps."""
     weights = [trust.weight(each) for each in opinions]
-    weights = _capped(opinions, weights, trust, lambda each: each.rater, limits.max_share)
+    weights = _capped(opinions, weights, trust, lambda each: each.rater, limits.max_share, by_chance=True)
     weights = _capped(opinions, weights, trust, lambda each: each.key, limits.max_key_share)
     by_interaction: dict[str, float] = {}
     for opinion, weight in zip(opinions, weights, strict=True):
@@ -63,11 +72,17 @@ def summed(arms: Iterable[Arm]) -> Arm:
 
 
 def _capped(
-    opinions: Sequence[Opinion], weights: list[float], trust: Trust, who: Callable[[Opinion], Hashable], share: float
+    opinions: Sequence[Opinion],
+    weights: list[float],
+    trust: Trust,
+    who: Callable[[Opinion], Hashable],
+    share: float,
+    *,
+    by_chance: bool = False,
 ) -> list[float]:
     totals: defaultdict[Hashable, float] = defaultdict(float)
     for opinion, weight in zip(opinions, weights, strict=True):
         totals[who(opinion)] += weight
-    scale = scales(totals, share)
+    scale = scales(totals, share, by_chance=by_chance)
     pairs = zip(opinions, weights, strict=True)
     return [weight * (1 if trust.is_trusted(each) else scale[who(each)]) for each, weight in pairs]

@@ -1,0 +1,153 @@
+"""Takes runs from the job table, and adds its own on the schedule."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Literal
+
+from _pawl_learner.heartbeat import Heartbeat, heartbeat
+from _pawl_learner.publish import unexamined
+from _pawl_learner.run import Learner
+from _pawl_learner.signals.collect import may_find_signals
+from _pawl_learner.training.distributed import DataParallel
+from pawl_core._config import Config
+from pawl_core._custody import Custodian
+from pawl_core._errors import ApiError, PawlError, first_line
+from pawl_core._insight.learner import outcome_of
+from pawl_core._records import Run
+from pawl_core._schedule import next_run
+from pawl_core._shelf import tidy
+from pawl_core._store import Store
+from pawl_core._store.runs import Lease, LeaseLostError
+from pawl_environments._catalogue import named_courses, practice_copies
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.25
+_STORE_RETRY_SECONDS = 5
+_TEND_SECONDS = 1
+_REBUILD_RETRY_SECONDS = 60
+
+
+class Daemon:
+    def __init__(self, config: Config, store: Store, workers: DataParallel) -> None:
+        self._config = config
+        self._store = store
+        self._workers = workers
+        self._custodian = Custodian(config, store)
+        self._heartbeat = Heartbeat(store.learners, list(config.agents))
+        self._learner = Learner(config, store, workers, self._custodian, self._heartbeat.report)
+        self._next_tending = 0.0
+        # So that a fault in one is reported now, and not at the first run.
+        for agent in config.agents:
+            named_courses(config, agent, store.registry.tools(agent))
+            practice_copies(config, agent)
+
+    def run_forever(self) -> None:
+        schedule = self._config.learner.schedule
+        self._carry_ratings_over()
+        log.info("the learner is ready; schedule: %s", schedule)
+        self._heartbeat.expect(due := next_run(schedule, time.time()))
+        with self._heartbeat.running():
+            while True:
+                try:
+                    if time.time() >= due:
+                        self._request_where_new("schedule")
+                        self._heartbeat.expect(due := next_run(schedule, time.time()))
+                    if time.time() >= self._next_tending:
+                        self._tend_erasures()
+                    self._work_or_wait()
+                except ApiError as error:
+                    log.warning("%s", error)
+                    time.sleep(_STORE_RETRY_SECONDS)
+
+    def run_once(self) -> list[Run]:
+        """Returns when the runs that are open now have ended, here or on another learner, and any retraining too."""
+        self._carry_ratings_over()
+        self._tend_erasures()
+        self._request_where_new("request")
+        runs, ended = self._store.runs, []
+        wanted = runs.unfinished(self._config.agents)
+        with self._heartbeat.running():
+            while wanted:
+                while set(wanted) & set(runs.unfinished(self._config.agents)):
+                    self._work_or_wait()
+                ended += [run for run in map(runs.get, wanted) if run]
+                wanted = self._tend_erasures()
+        return ended
+
+    def _tend_erasures(self) -> list[str]:
+        """Retraining waits for no schedule. Returns the runs that it has asked for."""
+        self._next_tending = time.time() + _TEND_SECONDS
+        self._custodian.tend()
+        self._workers.tend_cache(self._store.erasure.latest)
+        runs, asked = self._store.runs, []
+        for agent in filter(self._custodian.is_due, self._config.agents):
+            last = runs.newest(agent, 1)
+            failed = (
+                last and last[0].status == "failed" and (last[0].finished or 0) > time.time() - _REBUILD_RETRY_SECONDS
+            )
+            if not (failed or runs.unfinished([agent])):
+                asked.append(runs.request(agent, "schedule").id)
+        return asked
+
+    def _carry_ratings_over(self) -> None:
+        for agent in self._config.agents:
+            with self._store.transaction():
+                if self._store.registry.adopt_base_model(agent):
+                    count = self._store.ratings.reopen(agent)
+                    log.info("%s: engine.model has changed, so %d ratings will be learned again", agent, count)
+
+    def _request_where_new(self, trigger: Literal["request", "schedule"]) -> None:
+        for agent in self._config.agents:
+            if not self._why_idle(agent, trigger):
+                self._store.runs.request(agent, trigger)
+
+    def _why_idle(self, agent: str, trigger: str) -> str | None:
+        if self._custodian.is_due(agent) or (trigger == "request" and self._custodian.is_waiting(agent)):
+            return None
+        if (line := self._store.registry.line(agent)).paused:
+            return "learning is paused"
+        practice = self._config.agents[agent].practice
+        has_work = (practice and practice.environments) or self._store.ratings.backlog(agent)
+        has_work = has_work or may_find_signals(self._config, self._store, line)
+        return None if has_work or unexamined(self._config, self._store, agent) else "there are no new ratings"
+
+    def _work_or_wait(self) -> None:
+        if (lease := self._store.runs.take(self._config.agents, self._config.learner.lease_seconds)) is None:
+            time.sleep(_POLL_SECONDS)
+            return
+        try:
+            with self._holding(lease):
+                self._attempt(lease)
+            log.info("%s: %s", lease.run.agent, outcome_of(self._store.runs.get(lease.run.id) or lease.run))
+        except LeaseLostError as error:
+            log.warning("%s: %s", lease.run.agent, error)
+        self._workers.rest()
+
+    @contextmanager
+    def _holding(self, lease: Lease) -> Iterator[None]:
+        self._heartbeat.take(lease.run.id)
+        try:
+            # Whether the lease has held is settled when the run ends.
+            with heartbeat(partial(self._store.runs.renew, lease), lease.seconds / 5):
+                yield
+        finally:
+            self._heartbeat.take(None)
+            self._store.runs.release(lease)
+
+    def _attempt(self, lease: Lease) -> None:
+        run = lease.run
+        tidy(self._config, self._store, run)
+        if reason := self._why_idle(run.agent, run.trigger):
+            self._store.runs.finish(lease, "skipped", reason=reason)
+            return
+        log.info("%s: training; on a CPU this takes a minute or more", run.agent)
+        try:
+            self._learner.run(lease)
+        except Exception as error:  # It costs this run, not the daemon. Its ratings stay new.
+            if not isinstance(error, PawlError):
+                log.exception("run %s failed", run.id)
+            self._store.runs.finish(lease, "failed", reason=first_line(error))

@@ -1,0 +1,147 @@
+"""The rows of each export: TRL's conversational datasets, and a table of the log."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import orjson
+
+from _pawl_learner.data.verdicts import Judged, LeftOutError, Verdict
+from pawl_core._amendments import does_the_same
+from pawl_core._json import loads_shallow
+from pawl_core._private import PrivacyFilter
+from pawl_core._records import Interaction, Json, Step, acts, transcript
+from pawl_core._schemas import ArgumentSchema
+
+
+def trl_rows(
+    kind: str, interaction: Interaction, step: Step, verdict: Verdict, privacy: PrivacyFilter
+) -> Iterator[Json]:
+    """A row is one step, so that no loss falls on a tool's result, or on an earlier reply that nobody approved."""
+    better = verdict.amendment.applied_to(step) if verdict.amendment else None
+    is_changed = better is not None and not does_the_same(step, better)
+    good = better or (step if verdict.approval > 0.5 else None)
+    good = good if good and _is_sound(good) else None
+    bad = step if is_changed or (not better and verdict.approval <= 0.5) else None
+    good_origin = "correction" if is_changed else step.origin
+
+    def row(origin: str, replies: dict[str, Step], **more: bool) -> Json:
+        said = [text for each in replies.values() for text in _texts(each)]
+        return {
+            "prompt": list(map(_for_templates, step.own_messages)),
+            **{column: [_for_templates(_reply(each))] for column, each in replies.items()},
+            **more,
+            # As text, or a table would give every tool the parameters of all.
+            "tools": orjson.dumps(step.tools).decode(),
+            **_provenance(interaction),
+            "origin": origin,
+            "model_labelled": verdict.model_labelled,
+            "private": any(any(privacy.spans(text)) for text in said),
+        }
+
+    if kind == "dpo":
+        if good and bad:
+            yield row(step.origin, {"chosen": good, "rejected": bad})
+    elif kind == "sft":
+        if good:
+            yield row(good_origin, {"completion": good})
+    else:
+        if good:
+            yield row(good_origin, {"completion": good}, label=True)
+        if bad and _says_something(bad):
+            yield row(step.origin, {"completion": bad}, label=False)
+
+
+def table_row(judged: Judged) -> Json:
+    """What is plain text has a column of its own, and the rest is JSON."""
+    interaction = judged.interaction
+    if not (steps := [step for step in acts(interaction.steps) if _says_something(step)]):
+        raise LeftOutError("its reply was empty")
+    history = list(steps[0].own_messages)
+    system = history.pop(0)["content"] if history and history[0]["role"] == "system" else ""
+    asked = history.pop()["content"] if history and history[-1]["role"] == "user" else ""
+    earlier = [each for step in steps[:-1] for each in transcript(step.content, step.tool_calls, step.tool_results)]
+    return {
+        "prompt": asked,
+        "response": steps[-1].content,
+        "tool_calls": _json(steps[-1].tool_calls),
+        **opinion_cells(judged),
+        "model_labelled": any(each.model_labelled for each in judged.verdicts.values()),
+        "origin": steps[-1].origin,
+        **_provenance(interaction),
+        "created": datetime.fromtimestamp(interaction.created, UTC),
+        "system": system,
+        "history": _json(history),
+        "steps": _json(earlier),
+        "tools": _json(steps[-1].tools),
+    }
+
+
+def opinion_cells(judged: Judged) -> Json:
+    """The table has one opinion for a whole reply. Failing that, it has that of the least liked step."""
+    verdicts = sorted(judged.verdicts.values(), key=lambda each: each.approval)
+    verdict = judged.verdicts.get(None) or next(iter(verdicts), None)
+    amendment = next((each.amendment for each in verdicts if each.amendment), None)
+    approval = round(verdict.approval, 4) if verdict else None
+    return {
+        "rating": "up" if approval == 1 else "down" if approval == 0 else "",
+        "score": "" if approval in (None, 0, 1) else approval,
+        "comment": "\n".join(dict.fromkeys(judged.comments)),
+        "correction": amendment.content if amendment else "",
+        "correction_calls": _json(amendment.tool_calls) if amendment else "",
+    }
+
+
+def _provenance(interaction: Interaction) -> Json:
+    """No value is null, since `datasets` takes a column's type from the first rows."""
+    return {
+        "id": interaction.id,
+        "created": interaction.created,
+        "user": interaction.user or "",
+        "conversation_id": interaction.conversation,
+        "version": interaction.version,
+        "revision": interaction.revision,
+    }
+
+
+def _reply(step: Step) -> Json:
+    (reply,) = transcript(step.content, step.tool_calls, [])
+    return reply | {"reasoning_content": step.reasoning} if step.reasoning else reply
+
+
+def _for_templates(message: Json) -> Json:
+    """They expect a call's arguments as an object."""
+    if "tool_calls" not in message:
+        return message
+    calls = [call | {"function": call["function"] | {"arguments": _arguments(call)}} for call in message["tool_calls"]]
+    return message | {"tool_calls": calls}
+
+
+def _arguments(call: Json) -> Json | str:
+    text: str = call["function"]["arguments"]
+    with suppress(orjson.JSONDecodeError):
+        if isinstance(arguments := loads_shallow(text or "{}"), dict):
+            return arguments
+    return text
+
+
+def _is_sound(step: Step) -> bool:
+    """Whether it is fit to imitate."""
+    schemas = step.schemas
+    calls_are_valid = all(
+        (name := call["function"]["name"]) in schemas and ArgumentSchema(schemas[name]).accepts(_arguments(call))
+        for call in step.tool_calls
+    )
+    return _says_something(step) and step.finish_reason != "length" and calls_are_valid
+
+
+def _says_something(step: Step) -> bool:
+    return bool(step.content.strip() or step.tool_calls)
+
+
+def _texts(step: Step) -> list[str]:
+    return [step.content, step.reasoning, *(call["function"]["arguments"] for call in step.tool_calls)]
+
+
+def _json(objects: list[Json]) -> str:
+    return orjson.dumps(objects).decode() if objects else ""

@@ -1,0 +1,1 @@
+"""The offline gate, which compares a candidate with the live version."""

@@ -1,0 +1,66 @@
+"""Has a version answer logged prompts again, and marks what it does. No tool is run."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from _pawl_learner.evaluation.checks import Behaviour
+from _pawl_learner.model.vocabulary import Vocabulary
+from _pawl_learner.samples.token_roles import read_step
+from _pawl_learner.types import UnlearnableError
+from pawl_core._records import Interaction, Step, acts
+
+# A turn's first step shows whether the job is begun, and its last whether the model knows to stop.
+_FIRST_STEPS, _LAST_STEPS = 12, 4
+_MAX_TOKENS = 512
+# Text repeats itself if under half of its runs of four words are distinct.
+_RUN, _DISTINCT = 4, 0.5
+
+
+@dataclass(frozen=True)
+class Prompt:
+    # The interaction and the step's number.
+    key: tuple[str, int]
+    logged: Step
+    needs_a_call: bool
+
+    @property
+    def max_tokens(self) -> int:
+        """Room to be found much too long."""
+        # A teacher's reply has no tokens of this model's, which take about three characters each.
+        tokens = len(self.logged.token_ids) or len(self.logged.content + str(self.logged.tool_calls)) // 3
+        return min(4 * tokens + 32, _MAX_TOKENS)
+
+
+def prompts_from(rated: Sequence[tuple[Interaction, float]]) -> list[Prompt]:
+    """Answering in place of a disliked call is doing nothing too, unless users are seen to like such answers."""
+    answers_are_liked = any(approval > 0.5 and not acts(each.steps)[0].tool_calls for each, approval in rated)
+    first, last = [], []
+    for each, approval in rated:
+        steps = acts(each.steps)
+        needs_a_call = bool(steps[0].tool_calls) and (approval > 0.5 or not answers_are_liked)
+        first.append(Prompt((each.id, 0), steps[0], needs_a_call))
+        if len(steps) > 1:
+            last.append(Prompt((each.id, len(steps) - 1), steps[-1], needs_a_call=False))
+    return first[:_FIRST_STEPS] + last[:_LAST_STEPS]
+
+
+def behaviour_of(prompt: Prompt, step: Step, vocabulary: Vocabulary) -> Behaviour:
+    words = re.findall(r"\w+|[^\w\s]", step.content)
+    empty, broken = not (words or step.tool_calls or step.reasoning), False
+    try:
+        read_step(step, vocabulary)
+    except UnlearnableError:
+        broken = not empty
+    calls = [str(call["function"]) for call in step.tool_calls]
+    runs = [tuple(words[at : at + _RUN]) for at in range(len(words) - _RUN + 1)]
+    repeats = len(set(runs)) < _DISTINCT * len(runs) or len(set(calls)) < len(calls) or _made_already(step)
+    idle = empty or (prompt.needs_a_call and not step.tool_calls)
+    return Behaviour(broken, repeats, idle, None if calls or broken or repeats or idle else len(words))
+
+
+def _made_already(step: Step) -> bool:
+    """Whether it makes the calls whose results it has just been given."""
+    earlier = next((message for message in reversed(step.messages) if message["role"] != "tool"), {})
+    made = [call["function"] for call in earlier.get("tool_calls", [])]
+    return bool(made) and made == [call["function"] for call in step.tool_calls]

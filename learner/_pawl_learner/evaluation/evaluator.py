@@ -1,0 +1,193 @@
+"""Takes a candidate through the offline gate. The cheap checks come first, and a failure ends it."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from typing import Any, TypeVar
+
+from _pawl_learner.evaluation import checks
+from _pawl_learner.evaluation.behaviour import Prompt, behaviour_of, prompts_from
+from _pawl_learner.evaluation.checks import Behaviour, Check
+from _pawl_learner.evaluation.likelihoods import RatingLikelihood, gain, rating_likelihoods, right_answers
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.samples.builder import RatedTurn, TurnReader
+from _pawl_learner.samples.generate import Question, ask_all
+from _pawl_learner.samples.replay import allow_switches
+from _pawl_learner.samples.select import read_all
+from _pawl_learner.training import checkpoints
+from _pawl_learner.types import Example
+from pawl_core._config import Config
+from pawl_core._errors import ApiError
+from pawl_core._gate.weighing import run_weights
+from pawl_core._records import BASE, Json, Version
+from pawl_core._store import Store
+from pawl_environments._arena import Arena, open_arena
+from pawl_environments._catalogue import load_course
+from pawl_environments._course import Course
+from pawl_environments._episodes import Assignment
+from pawl_environments._evaluation import attempt_all
+from pawl_environments._types import Task
+
+Item = TypeVar("Item")
+Mark = TypeVar("Mark")
+
+UNEXAMINED = "unexamined"
+_CONCURRENCY = 32
+
+
+class OfflineEvaluator:
+    """It remembers marks from run to run, since today's candidate is tomorrow's live version. They hold no text."""
+
+    def __init__(self, config: Config, store: Store) -> None:
+        self._config = config
+        self._store = store
+        self._marks: dict[str, ScoreCache] = {}
+
+    def examine(
+        self, policy: Policy, candidate: Version, against: str, reader: TurnReader, held_out: list[str]
+    ) -> Json:
+        """Leaves the policy with other weights. `held_out` has the latest first."""
+        live = self._store.registry.version(candidate.agent, against)
+        adapters = [BASE, candidate.adapter, live.adapter if live else BASE]
+        self._marks = {adapter: self._marks.get(adapter, ScoreCache()).for_next_exam() for adapter in adapters}
+        rated = list(read_all(reader, held_out, {}))
+        weights = run_weights(
+            [opinion for each in rated for opinion in each.opinions], reader.trust, self._config.raters
+        )
+        exam = _Exam(self._config, self._store, policy, self._marks, candidate, live, rated, weights, {})
+        done: list[Check] = []
+        try:
+            for stage in exam.stages():
+                done += stage
+                if checks.verdict(done)[0] == "rejected":
+                    break
+            verdict: tuple[str, str] = checks.verdict(done)
+        except ApiError as error:
+            verdict = UNEXAMINED, f"the offline gate needs an engine, and the next run tries again: {error}"
+        return {
+            "verdict": verdict[0],
+            "reason": verdict[1],
+            "favoured": verdict[0] == "passed" and any(check.result == "better" for check in done),
+            "against": against,
+            "revision": reader.revision,
+            "checks": list(map(asdict, done)),
+            "best_pass_rates": exam.best_pass_rates,
+        }
+
+
+class ScoreCache:
+    """One version's. What an exam does not ask for is dropped at the next."""
+
+    def __init__(self, earlier: dict[Hashable, Any] | None = None) -> None:
+        self._earlier = earlier or {}
+        self._used: dict[Hashable, Any] = {}
+
+    def for_next_exam(self) -> "ScoreCache":
+        return ScoreCache(self._used or self._earlier)
+
+    def of(self, items: dict[Hashable, Item], measure: Callable[[list[Item]], Sequence[Mark]]) -> list[Mark]:
+        self._used |= {key: self._earlier[key] for key in items.keys() & self._earlier.keys()}
+        if missing := [key for key in items if key not in self._used]:
+            self._used |= zip(missing, measure([items[key] for key in missing]), strict=True)
+        return [self._used[key] for key in items]
+
+
+@dataclass(frozen=True)
+class _Exam:
+    config: Config
+    store: Store
+    policy: Policy
+    marks: dict[str, ScoreCache]
+    candidate: Version
+    live: Version | None
+    rated: list[RatedTurn]
+    weights: dict[str, float]
+    best_pass_rates: dict[str, float]
+
+    def stages(self) -> Iterator[list[Check]]:
+        yield [self._ratings(), self._ability()]
+        settings = self.config.agents[self.candidate.agent]
+        with (
+            open_arena(self.config, self.store, self.candidate.agent, _CONCURRENCY) as arena,
+            arena.visitor.holding(self.candidate, self.live),
+        ):
+            prompts = self._prompts()
+            yield checks.conduct(*(self._conduct(arena, side, prompts) for side in (self.candidate, self.live)))
+            for name in settings.must_pass:
+                course = self._course(name)
+                yield [
+                    checks.must_pass(name, self._play(arena, course, [*course.train.values(), *course.test.values()]))
+                ]
+            for name in settings.practice.environments if settings.practice and self.config.gate.tasks else ():
+                yield [self._tasks(arena, self._course(name))]
+
+    def _ratings(self) -> Check:
+        turns = allow_switches([each.examples[0] for each in self.rated])
+        usual = fmean([each.approval for each in self.rated] or [0])
+        pairs = zip(*(self._likelihoods(side, turns) for side in (self.candidate, self.live)), turns, strict=True)
+        gains = [gain(ours, theirs, turn.approval, usual) for ours, theirs, turn in pairs]
+        return checks.ratings(gains, [self.weights[each.id] for each in self.rated])
+
+    def _likelihoods(self, version: Version | None, turns: list[Example]) -> list[RatingLikelihood]:
+        items: dict[Hashable, Example] = {
+            (turn.interactions, *((c.opening, hash(tuple(c.tokens))) for c in turn.completions)): turn for turn in turns
+        }
+        return self._marks(version).of(items, lambda some: rating_likelihoods(self._holding(version), some))
+
+    def _ability(self) -> Check:
+        def chances(version: Version | None) -> list[float]:
+            return self._marks(version).of({"ability": None}, lambda _: [right_answers(self._holding(version))])[0]
+
+        limit = self.config.gate.max_ability_drop
+        return checks.ability(chances(self.candidate), chances(None), chances(self.live), limit)
+
+    def _prompts(self) -> list[Prompt]:
+        believed = [each for each in self.rated if each.trust > 0.5]
+        records = ((self.store.interactions.get(each.id), each.approval) for each in believed)
+        return prompts_from([(record, approval) for record, approval in records if record])
+
+    def _conduct(self, arena: Arena, version: Version | None, prompts: list[Prompt]) -> list[Behaviour]:
+        def measure(some: list[Prompt]) -> list[Behaviour]:
+            questions = [
+                Question(
+                    each.logged.own_messages,
+                    each.logged.tools,
+                    each.logged.sampling | {"temperature": 0, "max_tokens": each.max_tokens},
+                )
+                for each in some
+            ]
+            steps = ask_all(self.config, arena, version, questions)
+            return [behaviour_of(each, step, self.policy.vocabulary) for each, step in zip(some, steps, strict=True)]
+
+        return self._marks(version).of({(each.key, each.needs_a_call): each for each in prompts}, measure)
+
+    def _tasks(self, arena: Arena, course: Course) -> Check:
+        tasks = [course.test[task] for task in sorted(course.test)[: self.config.gate.tasks]]
+        pairs = [(a, b) for a, b in self._play(arena, course, tasks) if a is not None and b is not None]
+        record = self.live.evidence.get("gate", {}) if self.live else {}
+        is_comparable = record.get("revision") == self.candidate.revision
+        best = record["best_pass_rates"].get(course.name, 0) if is_comparable else 0
+        self.best_pass_rates[course.name] = max([best, *map(fmean, zip(*pairs, strict=True))])
+        return checks.tasks(course.name, pairs, best)
+
+    def _play(self, arena: Arena, course: Course, tasks: list[Task]) -> list[tuple[bool | None, bool | None]]:
+        def passes(version: Version | None) -> list[bool | None]:
+            results = attempt_all(arena, [Assignment(course, task, version, temperature=0) for task in tasks], 1)
+            if tasks and results.missing.total() == len(tasks):
+                raise ApiError(503, f"no task of {course.name} could be scored: {next(iter(results.missing))}")
+            return [None if rollout.missing else rollout.passed for (rollout,) in results.by_task]
+
+        return list(zip(passes(self.candidate), passes(self.live), strict=True))
+
+    def _course(self, name: str) -> Course:
+        return load_course(self.config, name, self.store.registry.tools(self.candidate.agent))
+
+    def _marks(self, version: Version | None) -> ScoreCache:
+        return self.marks[version.adapter if version else BASE]
+
+    def _holding(self, version: Version | None) -> Policy:
+        if version:
+            checkpoints.load_weights(self.policy, self.config.adapter_path(version.adapter))
+        else:
+            self.policy.reset()
+        return self.policy

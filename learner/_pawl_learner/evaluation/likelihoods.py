@@ -1,0 +1,76 @@
+"""What the gate measures by forward passes alone, on whichever weights the policy holds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from torch import Tensor
+
+from _pawl_learner.model.microbatches import per_completion
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.objectives.decisions import decisions_in
+from _pawl_learner.objectives.thumbs import MAX_ENTROPY
+from _pawl_learner.samples.general_prompts import QUESTIONS
+from _pawl_learner.types import Completion, Example
+from pawl_core._templates import render
+
+
+@dataclass(frozen=True)
+class LogChances:
+    """Of sampling some tokens of a logged turn again, and of sampling those or valid alternatives."""
+
+    same: float = 0.0
+    valid: float = 0.0
+
+
+@dataclass(frozen=True)
+class RatingLikelihood:
+    """How likely one version finds a logged turn."""
+
+    choices: LogChances  # with its form
+    wording: LogChances
+    words: int
+
+    def expected_approval(self, approval: float, usual: float, scale: float) -> float:
+        """This turn gets its rating, another valid one the usual rating, and a broken one none."""
+        same = math.exp(self.choices.same + scale * self.wording.same)
+        valid = math.exp(self.choices.valid + scale * self.wording.valid)
+        return same * approval + (valid - same) * usual
+
+
+def gain(candidate: RatingLikelihood, live: RatingLikelihood, approval: float, usual: float) -> float:
+    """In expected approval. Long wording is scaled down as in the loss, and alike for both versions."""
+    surprise = -(candidate.wording.same + live.wording.same) / 2
+    scale = MAX_ENTROPY / max(surprise, MAX_ENTROPY)
+    return candidate.expected_approval(approval, usual, scale) - live.expected_approval(approval, usual, scale)
+
+
+def rating_likelihoods(policy: Policy, turns: Sequence[Example]) -> list[RatingLikelihood]:
+    def of_step(step: Completion, logits: Tensor) -> list[float]:
+        each = decisions_in(step, logits, policy.vocabulary)
+        choices = each.form.sum() + each.choices[:, 0].sum(), each.log_valid_form
+        return [*map(float, (*choices, each.wording[:, 0].sum(), each.wording.logsumexp(1).sum())), len(each.wording)]
+
+    def of_turn(steps: list[list[float]]) -> RatingLikelihood:
+        same, valid, same_words, valid_words, words = map(sum, zip(*steps, strict=True))
+        return RatingLikelihood(LogChances(same, valid), LogChances(same_words, valid_words), int(words))
+
+    judged = list(map(_steps_to_judge, turns))
+    measured = iter(per_completion(policy, [step for steps in judged for step in steps], of_step))
+    return [of_turn(list(islice(measured, len(steps)))) for steps in judged]
+
+
+def right_answers(policy: Policy) -> list[float]:
+    """For each general question: the chance that the reply begins with its answer."""
+    tokenizer, completions = policy.tokenizer, []
+    for question, answer in QUESTIONS:
+        prompt = render(tokenizer, [{"role": "user", "content": f"{question} Reply with one word."}], [])
+        starts = {tokenizer.encode(word, add_special_tokens=False)[0] for word in (answer.lower(), answer.title())}
+        completions.append(Completion(prompt, [0], choices={0: tuple(starts)}))
+    return per_completion(policy, completions, lambda each, rows: rows[0].softmax(0)[[*each.choices[0]]].sum().item())
+
+
+def _steps_to_judge(turn: Example) -> list[Completion]:
+    """Where a turn made listed choices, its closing text is not looked at."""
+    return turn.completions[:-1] if turn.has_choices and not turn.completions[-1].calls else turn.completions

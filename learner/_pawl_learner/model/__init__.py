@@ -1,0 +1,1 @@
+"""The base model with its adapter, and how samples are packed for it."""

@@ -1,0 +1,109 @@
+"""Lays sequences out as one prefix tree, so that what they share is computed once."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from os.path import commonprefix
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from _pawl_learner.types import Completion
+
+TREE_ATTENTION = "pawl_tree"
+
+
+class Packable(Protocol):
+    """Completions that must be in one pass, such as a sample's."""
+
+    @property
+    def completions(self) -> Sequence[Completion]: ...
+
+
+Item = TypeVar("Item", bound=Packable)
+
+
+@dataclass(frozen=True)
+class Tree:
+    tokens: list[int]
+    positions: list[int]
+    # For each sequence, in the order given: where its tokens lie in `tokens`.
+    paths: list[list[int]]
+    # The runs of `tokens` that one sequence added: their lengths, and that sequence's path.
+    branches: list[tuple[int, list[int]]]
+
+
+def build_tree(sequences: Sequence[list[int]]) -> Tree:
+    tree = Tree([], [], [[] for _ in sequences], [])
+    previous: list[int] = []
+    path: list[int] = []
+    # In sorted order, a sequence shares the most with the one just before it.
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        sequence = sequences[index]
+        shared = len(commonprefix([previous, sequence]))
+        added = len(sequence) - shared
+        path = path[:shared] + list(range(len(tree.tokens), len(tree.tokens) + added))
+        tree.tokens.extend(sequence[shared:])
+        tree.positions.extend(range(shared, len(sequence)))
+        tree.paths[index] = path
+        if added:
+            tree.branches.append((added, path))
+        previous = sequence
+    return tree
+
+
+def tree_size(sequences: Iterable[list[int]]) -> int:
+    return sum(len(after) - len(commonprefix([before, after])) for before, after in pairwise([[], *sorted(sequences)]))
+
+
+def packed_size(samples: Sequence[Packable]) -> int:
+    return tree_size(each.sequence for sample in samples for each in sample.completions)
+
+
+def packs(samples: Sequence[Item], budget: int) -> Iterator[list[Item]]:
+    """Splits samples, in order, into trees of about `budget` tokens. A larger sample goes alone."""
+    pack: list[Item] = []
+    for sample in samples:
+        # A prompt that fills the budget by itself is still worth sharing, so a pack may outgrow its first sample.
+        if pack and packed_size([*pack, sample]) > max(budget, packed_size(pack[:1]) + budget // 2):
+            yield pack
+            pack = []
+        pack.append(sample)
+    if pack:
+        yield pack
+
+
+class Branches:
+    """A tree's shape as tensors, built once and read by every layer."""
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self.query_counts = [added for added, _ in tree.branches]
+        self.key_counts = [len(path) for _, path in tree.branches]
+        self.keys = torch.tensor([index for _, path in tree.branches for index in path], device=device)
+        # Unlike a mask that is written out, this leaves a GPU free to use flash attention.
+        self.masks = [
+            None if queries == keys else causal_lower_right(queries, keys)
+            for queries, keys in zip(self.query_counts, self.key_counts, strict=True)
+        ]
+
+
+def _tree_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, branches: Branches, **options: Any
+) -> tuple[Tensor, None]:
+    """Each branch attends to its own path. One mask over the whole tree would cost the square of its size."""
+    queries = query.split(branches.query_counts, dim=2)
+    keys, values = (each.index_select(2, branches.keys).split(branches.key_counts, dim=2) for each in (key, value))
+    outputs = [
+        scaled_dot_product_attention(
+            q, k, v, attn_mask=m, is_causal=m is None, scale=options.get("scaling"), enable_gqa=True
+        )
+        for q, k, v, m in zip(queries, keys, values, branches.masks, strict=True)
+    ]
+    return torch.cat(outputs, dim=2).transpose(1, 2), None
+
+
+AttentionInterface.register(TREE_ATTENTION, _tree_attention)

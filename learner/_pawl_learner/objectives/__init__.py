@@ -1,0 +1,1 @@
+"""The losses. Each is a class that fits `types.Objective`."""

@@ -1,0 +1,42 @@
+"""The loss for keeping to a teacher's distribution over tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from _pawl_learner.types import Completion, TokenRules
+
+# The teacher's likeliest tokens at each position are kept, and the rest count as one.
+_TOP_TOKENS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Distill:
+    """For a sample of one completion. It has no gradient while the policy agrees with the teacher."""
+
+    tokens: Tensor  # [sampled tokens, likeliest]
+    logprobs: Tensor  # [sampled tokens, likeliest]
+    pace = 1.0
+
+    @classmethod
+    def towards(cls, logits: Tensor) -> Self:
+        """Holding only the sampled tokens' chances in place is too weak: every other answer still grows less sure."""
+        top = logits.log_softmax(1).topk(_TOP_TOKENS)
+        return cls(top.indices.cpu(), top.values.cpu())
+
+    def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:
+        (rows,) = logits
+        return divergence(self.logprobs, self.same_tokens(rows)).sum()
+
+    def same_tokens(self, logits: Tensor) -> Tensor:
+        """Another model's logprobs of the teacher's likeliest tokens."""
+        return logits.log_softmax(1).gather(1, self.tokens.to(logits.device)).cpu()
+
+
+def divergence(p: Tensor, q: Tensor) -> Tensor:
+    """KL(p || q) for each row, from the logprobs of the same few tokens under both."""
+    p, q = p.double(), q.double()
+    p_rest, q_rest = ((1 - each.exp().sum(1)).clamp(min=1e-6) for each in (p, q))
+    return (p.exp() * (p - q)).sum(1) + p_rest * (p_rest / q_rest).log()

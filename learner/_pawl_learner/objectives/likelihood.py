@@ -1,0 +1,25 @@
+"""The loss for a reply that is known to be right: plain fine-tuning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from _pawl_learner.types import Completion, TokenRules
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    # A whole reply says far more than a thumb.
+    pace = 2.5
+
+    def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:
+        by_step = (token_logprobs(each, rows)[each.trained] for each, rows in zip(completions, logits, strict=True))
+        return -torch.cat(list(by_step)).sum()
+
+
+def token_logprobs(completion: Completion, logits: Tensor) -> Tensor:
+    """[sampled tokens], from logits of [sampled tokens, vocabulary]."""
+    return -cross_entropy(logits, torch.tensor(completion.tokens, device=logits.device), reduction="none")

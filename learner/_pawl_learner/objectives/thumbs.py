@@ -1,0 +1,69 @@
+"""The loss for a thumb: stay valid, and predict the thumb. `docs/learning.md` works through an example."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from _pawl_learner.objectives.decisions import decisions_in
+from _pawl_learner.types import Completion, TokenRules
+
+# The thumb is predicted at this temperature, and replies are served at 1. So what is served is surer than the
+# prediction, and an option that the model has written off still gets some of what a thumbs-down takes away.
+TEMPERATURE = 2.0
+# A step's free text is scaled down until its entropy is at most this many nats. A long text has many right wordings,
+# so the chance of one of them says little.
+MAX_ENTROPY = 2.0
+# Text that follows a call gets this share of that, since the thumb is more likely to be about the call.
+CLOSING_TEXT_SHARE = 0.25
+# However sure the model is, thumbs can contradict it.
+_MAX_LOG_ODDS = math.log(49)
+
+
+@dataclass(frozen=True)
+class Thumb:
+    # 1 for an up and 0 for a down. A score in between is a mix of both.
+    approval: float
+    # The share of thumbs taken to be wrong.
+    noise: float
+    # The share of the agent's recent replies that were right.
+    accuracy: float = 0.5
+
+    @property
+    def pace(self) -> float:
+        """1 for an agent that is right half the time. Where it is nearly always wrong or right, a thumb says less."""
+        return 2 * math.sqrt(self.accuracy * (1 - self.accuracy))
+
+    def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:
+        log_valid = log_belief = torch.zeros((), dtype=torch.float64)
+        has_called = False
+        for completion, rows in zip(completions, logits, strict=True):
+            decisions = decisions_in(completion, rows, rules)
+            choices, wording = ((each / TEMPERATURE).log_softmax(1) for each in (decisions.choices, decisions.wording))
+            entropy = -(wording.exp() * wording).sum().item()
+            limit = MAX_ENTROPY * (CLOSING_TEXT_SHARE if has_called and not completion.calls else 1)
+            scale = limit / max(entropy, limit)
+            log_valid = log_valid + decisions.log_valid_form + scale * decisions.wording.logsumexp(1).sum()
+            log_belief = log_belief + choices[:, 0].sum() + scale * wording[:, 0].sum()
+            has_called |= bool(completion.calls)
+        if log_belief == 0:  # No other valid reply, so the thumb has nothing to be about.
+            return -log_valid
+        log_doubt = (-log_belief.expm1()).log()
+        right = self.chance_right((log_belief - log_doubt).item())
+        return -log_valid - right * log_belief - (1 - right) * log_doubt
+
+    def chance_right(self, log_odds: float) -> float:
+        """Given the thumb. Before it, the log odds are half way between the model's and those of its accuracy."""
+        own = min(max(log_odds, -_MAX_LOG_ODDS), _MAX_LOG_ODDS)
+        odds = math.sqrt(math.exp(own) * self.accuracy / (1 - self.accuracy))
+        if_up = odds * (1 - self.noise) / (odds * (1 - self.noise) + self.noise)
+        if_down = odds * self.noise / (odds * self.noise + 1 - self.noise)
+        return self.approval * if_up + (1 - self.approval) * if_down
+
+
+def accuracy_from(approvals: Sequence[float], noise: float) -> float:
+    """Allows for the wrong thumbs. One right and one wrong reply are imagined, which keeps it off 0 and 1."""
+    right = (sum(approvals) - noise * len(approvals)) / (1 - 2 * noise)
+    return (min(max(right, 0), len(approvals)) + 1) / (len(approvals) + 2)

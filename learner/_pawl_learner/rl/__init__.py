@@ -1,0 +1,1 @@
+"""Practice: reinforcement learning on episodes in environments."""

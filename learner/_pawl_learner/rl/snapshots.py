@@ -1,0 +1,53 @@
+"""The weights in training, as short-lived adapters that the engines can sample from. No client is served by them."""
+
+import secrets
+import shutil
+import time
+from collections.abc import Collection
+from contextlib import ExitStack
+from functools import partial
+
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.model.probe import make_probe
+from _pawl_learner.training import checkpoints
+from _pawl_learner.training.checks import MIN_EFFECT
+from pawl_core._config import Config
+from pawl_core._records import BASE, Version, VersionState
+from pawl_environments._arena import Arena
+
+
+class Snapshots:
+    def __init__(self, config: Config, agent: str, arena: Arena, policy: Policy) -> None:
+        self._config = config
+        self._agent = agent
+        self._arena = arena
+        self._policy = policy
+        # No agent's name has a plus in it.
+        self._prefix = f"practice+{agent}+"
+        self._held: dict[str, ExitStack] = {}
+        # An agent has one learner at a time, so these are from one that was killed.
+        for leftover in config.adapter_path("").glob(f"{self._prefix}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def take(self) -> Version | None:
+        """None while the weights are as good as the base model's."""
+        probe = make_probe(self._policy)
+        if not probe.effect >= MIN_EFFECT:
+            return None
+        adapter, model = self._prefix + secrets.token_hex(4), self._config.engine.model
+        version = Version(
+            self._agent, "practice", BASE, VersionState.CANDIDATE, adapter, model, "", "", {}, probe, "", time.time()
+        )
+        folder, held = self._config.adapter_path(adapter), self._held.setdefault(adapter, ExitStack())
+        checkpoints.save(self._policy, None, folder)
+        held.callback(shutil.rmtree, folder, ignore_errors=True)
+        held.enter_context(self._arena.visitor.holding(version))
+        held.callback(lambda: self._arena.start(partial(self._arena.visitor.unload, version)).result())
+        return version
+
+    def keep_only(self, in_use: Collection[Version | None]) -> None:
+        for adapter in self._held.keys() - {version.adapter for version in in_use if version}:
+            self._held.pop(adapter).close()
+
+    def close(self) -> None:
+        self.keep_only([])

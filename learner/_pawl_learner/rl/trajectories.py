@@ -1,0 +1,60 @@
+"""Scored episodes, as the methods see them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal, TypeAlias
+
+from _pawl_learner.types import Completion
+from pawl_core import _hermes as hermes
+from pawl_core._records import Step
+from pawl_environments._episodes import Rollout
+
+# Rewards closer than this differ only by rounding.
+_TOLERANCE = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    # One for each step, with the prompt that it really saw.
+    completions: list[Completion]
+    # The engine's logprob of each sampled token.
+    behaviour: list[float]
+    reward: float
+    passed: bool
+    step_rewards: Sequence[float] = ()
+    ending: Literal["answer", "step_cap", "token_cap"] = "answer"
+    has_void_step: bool = False
+
+
+Group: TypeAlias = Sequence[Trajectory]
+
+
+def trajectory_from(rollout: Rollout) -> Trajectory:
+    return Trajectory(
+        completions=[Completion(step.prompt_token_ids, step.token_ids) for step in rollout.steps],
+        behaviour=[logprob for step in rollout.steps for logprob in step.logprobs],
+        reward=rollout.reward,
+        passed=rollout.passed,
+        step_rewards=rollout.step_rewards,
+        ending=rollout.ending,
+        has_void_step=any(map(is_void, rollout.steps)),
+    )
+
+
+def is_void(step: Step) -> bool:
+    """Neither a tool call nor a finished answer."""
+    broken = not step.content.strip() or hermes.OPEN in step.content
+    return step.finish_reason == "length" or (broken and not step.tool_calls)
+
+
+def rewards_of(group: Group) -> list[float]:
+    return [attempt.reward for attempt in group]
+
+
+def pass_rate(group: Group) -> float:
+    return fmean(attempt.passed for attempt in group)
+
+
+def all_equal(group: Group) -> bool:
+    return max(rewards_of(group)) - min(rewards_of(group)) < _TOLERANCE

@@ -1,0 +1,215 @@
+"""One run: gather signals, select, practise, train, check and publish."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from itertools import chain, islice
+from random import Random
+
+from torch import Tensor
+
+from _pawl_learner.evaluation.retiring import mastered
+from _pawl_learner.model.microbatches import TooLargeError
+from _pawl_learner.model.packing import packed_size
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.model.probe import make_probe
+from _pawl_learner.publish import ErasedError, Publisher, unexamined
+from _pawl_learner.rl.setup import courses_of, open_rl_loop, recipe_name
+from _pawl_learner.samples import replay as recipe
+from _pawl_learner.samples.builder import TurnReader
+from _pawl_learner.samples.select import Selection, select
+from _pawl_learner.signals.collect import SignalCollector
+from _pawl_learner.signals.rater_agreement import weigh_raters
+from _pawl_learner.training import checkpoints
+from _pawl_learner.training.checks import refusal
+from _pawl_learner.training.distributed import DataParallel
+from _pawl_learner.training.rehearsal import Rehearsal
+from _pawl_learner.training.trainer import Trainer, Update
+from _pawl_learner.types import Sample
+from pawl_core._config import Config
+from pawl_core._custody import Custodian
+from pawl_core._errors import PawlError
+from pawl_core._records import Json, Probe, Run, Version, VersionState
+from pawl_core._shelf import adapter_name
+from pawl_core._store import Store
+from pawl_core._store.registry import Line
+from pawl_core._store.runs import Lease
+from pawl_environments._course import Course
+
+log = logging.getLogger(__name__)
+
+
+class Learner:
+    def __init__(
+        self, config: Config, store: Store, workers: DataParallel, custodian: Custodian, report: Callable[..., None]
+    ) -> None:
+        """`report` takes an activity, and perhaps its progress."""
+        self._report = report
+        self._config = config
+        self._store = store
+        self._workers = workers
+        self._custodian = custodian
+        self._publisher = Publisher(config, store, custodian)
+        self._collector = SignalCollector(config, store)
+        self._rehearsal = Rehearsal(config, store)
+
+    def run(self, lease: Lease) -> None:
+        agent = lease.run.agent
+        while True:
+            if lease.run.trigger == "request" or self._custodian.is_due(agent):
+                self._custodian.begin_rebuild(agent)
+            try:
+                return self._run_within_memory(lease)
+            except ErasedError as error:
+                log.info("%s: %s, so the run starts again", agent, error)
+
+    def _run_within_memory(self, lease: Lease) -> None:
+        config, store, started = self._config, self._store, self._store.now()
+        line = store.registry.line(lease.run.agent)
+        self._report("reading the new feedback")
+        problems = self._collector.gather(self._workers.policy, line)
+        weigh_raters(store, line.name, config.raters)
+        reader = TurnReader(config, store, line, self._workers.policy.vocabulary)
+        selection = select(config, store, line, reader)
+        while True:
+            try:
+                check = partial(self._check, line, selection, started)
+                return self._learn(lease, line, selection, reader, check, problems)
+            except TooLargeError as error:
+                # It may have been the text that calibrates the rate. The next try must still be a smaller one.
+                sizes = [packed_size([sample]) for sample in selection.examples + selection.watched]
+                practises = config.agents[line.name].practice is not None
+                reader.leave_out(error.tokens if practises else min(error.tokens, max(sizes, default=error.tokens)))
+                had_ratings, selection = bool(selection.examples), select(config, store, line, reader)
+                if had_ratings and not selection.examples:
+                    # The fault may well be the machine's, so the ratings stay new.
+                    advice = "free some, or raise learner.memory_share"
+                    raise PawlError(f"out of memory on one sample of {error.tokens} tokens; {advice}") from None
+
+    def _check(self, line: Line, selection: Selection, started: float) -> None:
+        parent = self._store.registry.version(line.name, line.head)
+        used = selection.trained_on.union(*(sample.interactions for sample in selection.watched))
+        if (parent and parent.doomed) or self._store.erasure.touched(used, started):
+            raise ErasedError("some of its data has been erased")
+
+    def _learn(
+        self,
+        lease: Lease,
+        line: Line,
+        selection: Selection,
+        reader: TurnReader,
+        check_erasures: Callable[[], None],
+        problems: list[str],
+    ) -> None:
+        publisher, policy = self._publisher, self._workers.policy
+        metrics: Json = {
+            "new": len(selection.learnable),
+            "replayed": selection.replayed,
+            "imported": len(selection.trained_on & reader.imported),
+            "amended": sum(example.corrected for example in selection.examples),
+            "model_labelled": selection.model_labelled,
+            "signal_problems": problems,
+            "left_out": dict(Counter(selection.reasons.values())),
+            "backlog": self._store.ratings.backlog(line.name) - len(selection.seen),
+            "rebuilt": line.rebuilding is not None,
+        }
+        update, courses = None, courses_of(self._config, self._store, line.name, selection.liked)
+        if courses or selection.examples:
+            self._report(activity := "practising" if courses else "training", 0.0)
+            trainer = self._resume(line, check_erasures, partial(self._report, activity))
+            if courses:
+                update = self._practise(line, trainer, selection, courses, reader.max_tokens, metrics)
+            else:
+                update = trainer.train(selection.samples(), selection.watched_steps)
+        elif not selection.seen and (head := unexamined(self._config, self._store, line.name)):
+            self._report(f"testing {head.name}")
+            return publisher.republish(lease, publisher.examined(policy, head, reader, set()))
+        if update is None:
+            return publisher.skip(lease, selection, _why_nothing_was_learned(metrics), metrics)
+
+        probe = make_probe(policy)
+        metrics |= asdict(update)
+        if reason := refusal(update, probe, self._config.learner.max_kl):
+            return publisher.skip(lease, selection, reason, metrics)
+        version = self._new_version(lease.run, line, metrics, probe)
+        self._report(f"testing {version.name}")
+        checkpoints.save(policy, trainer, self._config.adapter_path(version.adapter))
+        try:
+            lessons = mastered(policy, self._store, line, reader)
+            version = publisher.examined(policy, version, reader, selection.held_out)
+            return publisher.publish(lease, version, selection, lessons, check_erasures)
+        finally:
+            publisher.discard(version)
+
+    def _practise(
+        self, line: Line, trainer: Trainer, selection: Selection, courses: list[Course], max_tokens: int, metrics: Json
+    ) -> Update | None:
+        """Trains on episodes and ratings together. Ratings are learned even if no episode can be played."""
+        update, policy = None, self._workers.policy
+        with open_rl_loop(
+            self._config, self._store, line.name, courses, policy, trainer.practice, max_tokens
+        ) as rl_loop:
+            batches = rl_loop.batches()
+            if (first := list(islice(batches, 1))) or selection.examples:
+                watched = selection.watched_steps + rl_loop.watched
+                update = trainer.train(selection.samples(), watched, chain(first, batches))
+        trainer.practice, metrics["practice"] = rl_loop.memory.saved(), rl_loop.tally.metrics()
+        if update is None and not rl_loop.tally.passes:
+            raise PawlError(f"no episode could be scored: {'; '.join(rl_loop.tally.missing)}")
+        return update
+
+    def _resume(self, line: Line, check_erasures: Callable[[], None], on_step: Callable[[float], None]) -> Trainer:
+        """A trainer at the agent's head."""
+        settings, policy = self._config.learner, self._workers.policy
+
+        def gradient(policy: Policy, samples: Sequence[Sample]) -> tuple[float, Tensor]:
+            check_erasures()
+            return self._workers.summed_gradient(policy, samples)
+
+        trainer = Trainer(
+            policy,
+            max_kl=settings.max_kl,
+            batch_size=settings.batch_size,
+            gradient=gradient,
+            on_step=on_step,
+            rehearse=self._rehearsal.drawing(line.name, policy, Random(line.versions_made)),
+        )
+        if head := self._store.registry.version(line.name, line.head):
+            check_erasures()
+            checkpoints.load(policy, trainer, self._config.adapter_path(head.adapter))
+        else:
+            policy.reset()
+        return trainer
+
+    def _new_version(self, run: Run, line: Line, evidence: Json, probe: Probe) -> Version:
+        name = self._store.registry.reserve_name(run.agent)
+        practice, recipes = self._config.agents[run.agent].practice, [recipe.NAME] if evidence["new"] else []
+        if practice and evidence.get("practice", {}).get("batches"):
+            recipes.append(recipe_name(practice))
+        return Version(
+            agent=run.agent,
+            name=name,
+            parent=line.head,
+            state=VersionState.CANDIDATE,
+            adapter=adapter_name(run, name),
+            base_model=self._config.engine.model,
+            revision=line.revision or "",
+            recipe="+".join(recipes),
+            evidence=evidence,
+            probe=probe,
+            run=run.id,
+            created=time.time(),
+        )
+
+
+def _why_nothing_was_learned(metrics: Json) -> str:
+    reasons = []
+    if metrics["left_out"]:
+        reasons.append(f"none of the new ratings can be learned from: {'; '.join(metrics['left_out'])}")
+    if practice := metrics.get("practice"):
+        causes = "; ".join(practice["left_out"]) or "none had an advantage"
+        reasons.append(f"none of {practice['episodes']} episodes can be learned from: {causes}")
+    return "; and ".join([*(reasons or ["there are no new ratings"]), *metrics["signal_problems"]])

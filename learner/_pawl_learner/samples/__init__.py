@@ -1,0 +1,1 @@
+"""Turns rated interactions into the samples that a run trains on."""

@@ -1,0 +1,246 @@
+"""Turns a rated interaction into examples: for its own turn, for single steps, and lighter ones for earlier turns."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from statistics import fmean
+
+from _pawl_learner.model.packing import tree_size
+from _pawl_learner.model.vocabulary import Vocabulary
+from _pawl_learner.samples.replay import CONVERSATION_TURNS, EARLIER_TURN_SHARES, start_of_loop
+from _pawl_learner.samples.token_roles import read_step
+from _pawl_learner.samples.tokenize import imported, unbriefed
+from _pawl_learner.types import Example, UnlearnableError, WithheldError
+from pawl_core._amendments import Amendment, amendment_of
+from pawl_core._config import Config
+from pawl_core._errors import PawlError
+from pawl_core._private import PrivacyFilter
+from pawl_core._records import Interaction, Step, acts
+from pawl_core._store import Store
+from pawl_core._store.opinions import Opinion
+from pawl_core._store.ratings import why_opted_out
+from pawl_core._store.registry import Line
+
+# Interactions that one turn may reach back over, where a client runs tool after tool.
+_MAX_TURN_LENGTH = 16
+# Each trained token costs a row of logits as wide as the vocabulary.
+_MAX_PROSE_TOKENS = 1024
+_LEAST_TRUST = 1e-6
+
+
+@dataclass(frozen=True)
+class RatedTurn:
+    id: str
+    # The ratings that count: none from a rater who is blocked, for instance.
+    opinions: list[Opinion]
+    # From 0 to 1: how far the most believed of its raters is believed.
+    trust: float
+    # Of the reply that was logged, even where its example is a correction.
+    approval: float
+    examples: list[Example]
+
+    @property
+    def is_liked(self) -> bool:
+        """As a whole, and by someone who said so."""
+        said = all(each.rank == 2 and not each.part for each in self.opinions)
+        return said and self.approval > 0.5 and not self.examples[0].corrected
+
+    @property
+    def is_model_labelled(self) -> bool:
+        return all(each.source == "judge" or each.signal == "next_message" for each in self.opinions)
+
+
+class TurnReader:
+    def __init__(self, config: Config, store: Store, line: Line, vocabulary: Vocabulary) -> None:
+        self._store = store
+        self._vocabulary = vocabulary
+        self._base_model = config.engine.model
+        self._privacy = PrivacyFilter.of(config.privacy)
+        self.revision = line.revision or ""
+        self.trust = store.raters.trust(line.name)
+        self.max_tokens = config.learner.max_sample_tokens
+        self._limit = f"learner.max_sample_tokens is {self.max_tokens}"
+        # The interactions that this base model did not answer.
+        self.imported: set[str] = set()
+
+    def leave_out(self, tokens: int) -> None:
+        """Examples of about this size or more do not fit in memory."""
+        self.max_tokens = min(self.max_tokens, tokens * 3 // 4)
+        self._limit = f"the learner ran out of memory on {tokens}"
+
+    def read(self, interaction_id: str) -> RatedTurn:
+        opinions = self._opinions(interaction_id)
+        if (interaction := self._store.interactions.get(interaction_id)) is None:
+            raise UnlearnableError("it has been erased")
+        self.check(interaction)
+        # None stands for the whole turn.
+        by_step: defaultdict[int | None, list[Opinion]] = defaultdict(list)
+        for each in sorted(opinions, key=lambda each: bool(each.part)):
+            for number in interaction.targeted(each.target, each.part) if each.part else [None]:
+                by_step[number].append(each)
+
+        examples, faults = [], [UnlearnableError("it has no step or call by the name that its feedback gives")]
+        for number, own in by_step.items():
+            try:
+                examples += self._examples(interaction, own, number, by_step.keys())
+            except UnlearnableError as fault:
+                faults.insert(-1, fault)
+        if not examples:
+            raise faults[0]
+        trust = max(map(self._belief, opinions))
+        return RatedTurn(interaction_id, opinions, trust, self._approval(by_step.get(None, opinions)), examples)
+
+    def check(self, interaction: Interaction) -> None:
+        if interaction.status != "completed":
+            raise UnlearnableError(f"the reply was not finished ({interaction.status})")
+        if interaction.opted_out:
+            raise UnlearnableError(why_opted_out(stored=interaction.stored, background=interaction.background))
+        if interaction.outage:
+            raise UnlearnableError("a tool's server was down")
+        if interaction.revision != self.revision:
+            raise UnlearnableError("the agent's prompt, tools or sampling defaults have changed since")
+        if not all(isinstance(message["content"], str) for step in interaction.steps for message in step.messages):
+            raise UnlearnableError("its prompt holds an image or other media, which cannot be trained on yet")
+
+    def _opinions(self, interaction_id: str) -> list[Opinion]:
+        if not (opinions := self._store.opinions.of(interaction_id)):
+            raise UnlearnableError("its feedback has no rating or score, and its comment showed neither")
+        if version := opinions[0].taught_to:
+            raise WithheldError(f"it is quarantined, since it was taught to {version}, which was rolled back")
+        if not (admitted := self.trust.admitted(opinions)):
+            raise WithheldError(self.trust.objection(opinions[0]))
+        return admitted
+
+    def _belief(self, opinion: Opinion) -> float:
+        return max(self.trust.weight(opinion), _LEAST_TRUST)
+
+    def _approval(self, opinions: Sequence[Opinion]) -> float:
+        """Of several judges, the most cautious counts."""
+        if all(each.source == "judge" for each in opinions):
+            return min(each.approval for each in opinions)
+        weights = [self._belief(each) * self.trust.strength(each) for each in opinions]
+        return fmean([each.approval for each in opinions], weights)
+
+    def _examples(
+        self, interaction: Interaction, opinions: list[Opinion], step: int | None, rated: Collection[int | None]
+    ) -> list[Example]:
+        """For one step, or else for all of the turn's that are not `rated` by themselves."""
+        approval, weight = self._approval(opinions), max(map(self.trust.strength, opinions))
+        if amended := self._amendment(interaction, opinions, approval):
+            return [self._amended(interaction, *amended)]
+        if step is not None:
+            return [self._example([replace(interaction, steps=[interaction.steps[step]])], approval, weight)]
+        if not acts(rest := [each for number, each in enumerate(interaction.steps) if number not in rated]):
+            return []
+        whole = any(each.target == "conversation" for each in opinions)
+        turns = self._turns(replace(interaction, steps=rest), past_rated=whole)
+        examples = [self._example(next(turns), approval, weight)]
+        with suppress(UnlearnableError):
+            for share, turn in zip([1] * CONVERSATION_TURNS if whole else EARLIER_TURN_SHARES, turns, strict=False):
+                examples.append(self._example(turn, approval, share * weight))
+        return examples
+
+    def _amendment(
+        self, interaction: Interaction, opinions: list[Opinion], approval: float
+    ) -> tuple[Amendment, float] | None:
+        """The most believed rater's, with its weight. None from one who dislikes what the others like."""
+        feedback, signals, found = self._store.feedback.by_serial(interaction.id), self.trust.signals, []
+        for each in opinions:
+            if (own := feedback.get(each.serial)) and (approval <= 0.5 or each.approval > 0.5):
+                is_correction = bool(own.correction)
+                if weight := signals.correction if is_correction else signals.comment * bool(own.retry):
+                    found.append((self._belief(each), is_correction, each.serial, weight * self.trust.strength(each)))
+        if not found:
+            return None
+        *_, serial, weight = max(found)
+        try:
+            return amendment_of(interaction, feedback[serial]), weight
+        except PawlError as fault:
+            raise UnlearnableError(str(fault)) from None
+
+    def _amended(self, interaction: Interaction, amendment: Amendment, weight: float) -> Example:
+        """Later steps followed from the wrong one, and earlier ones are not in question."""
+        original = self._for_this_model(interaction, interaction.steps[amendment.step])
+        amended = imported(amendment.applied_to(original), self._base_model, self._vocabulary)
+        amended = _without_long_prose(replace(amended, prompt_token_ids=original.prompt_token_ids))
+        self._check_size(_size([amended]))
+        try:
+            completion = read_step(amended, self._vocabulary, self._privacy)
+        except UnlearnableError as fault:
+            raise UnlearnableError(f"its correction cannot be used: {fault}") from None
+        return Example((interaction.id,), [completion], 1, weight, corrected=True)
+
+    def _turns(self, latest: Interaction, *, past_rated: bool) -> Iterator[list[Interaction]]:
+        """Latest first, back to the first interaction that has a rating of its own, or else leaving those out.
+
+        An interaction that only brings back the results of the client's tools continues its parent's turn.
+        """
+        turn: list[Interaction] = []
+        for current in islice(self._ancestry(latest), _MAX_TURN_LENGTH * CONVERSATION_TURNS):
+            if current is latest or not self._store.opinions.of(current.id):
+                turn.insert(0, current)
+            elif not past_rated:
+                break
+            if turn and not (current.messages and current.messages[0]["role"] == "tool"):
+                yield turn
+                turn = []
+            elif len(turn) == _MAX_TURN_LENGTH:
+                break
+        if turn:
+            yield turn
+
+    def _ancestry(self, current: Interaction | None) -> Iterator[Interaction]:
+        while current:
+            yield current
+            current = self._store.interactions.get(current.parent) if current.parent else None
+
+    def _example(self, turn: list[Interaction], approval: float, weight: float) -> Example:
+        for interaction in turn:
+            self.check(interaction)
+        if approval <= 0.5 and any(step.origin == "teacher" for each in turn for step in each.steps):
+            raise UnlearnableError("only a teacher's approved replies are learned from")
+        steps = [_without_long_prose(self._for_this_model(each, step)) for each in turn for step in each.steps]
+        if _size(steps) > self.max_tokens:
+            steps = acts(steps)  # A summary shares the turn's rating only where there is room for its long prompt.
+        self._check_size(_size(steps))
+        sound, faults = [], []
+        for step in steps:
+            try:
+                sound.append((step, read_step(step, self._vocabulary, self._privacy)))
+            except UnlearnableError as fault:
+                faults.append(fault)
+        completions = [reply for _, reply in sound]
+        # A broken step explains a thumbs-down. After a thumbs-up, the sound steps are still worth learning.
+        if faults and approval <= 0.5:
+            completions = start_of_loop(sound)
+        if not completions or not acts([step for step, _ in sound]):
+            raise faults[0]
+        return Example(tuple(interaction.id for interaction in turn), completions, approval, weight)
+
+    def _check_size(self, tokens: int) -> None:
+        if tokens > self.max_tokens:
+            raise UnlearnableError(f"it has {tokens} tokens, and {self._limit}")
+
+    def _for_this_model(self, interaction: Interaction, step: Step) -> Step:
+        if step.base_model != self._base_model or step.origin != "sampled":
+            self.imported.add(interaction.id)
+            return imported(step, self._base_model, self._vocabulary)
+        # An erased lesson takes the prompt's tokens with it.
+        if step.lessons or not step.prompt_token_ids:
+            step = unbriefed(step, self._vocabulary)
+            step.usage = step.usage | {"prompt_tokens": len(step.prompt_token_ids)}
+        if not step.tokens_are_complete():
+            raise UnlearnableError("the engine's token ids or logprobs do not match its own token counts")
+        if not self._vocabulary.knows(step.prompt_token_ids + step.token_ids):
+            raise UnlearnableError("its token ids are not in this model's vocabulary")
+        return step
+
+
+def _size(steps: list[Step]) -> int:
+    return tree_size(step.prompt_token_ids + step.token_ids for step in steps)
+
+
+def _without_long_prose(step: Step) -> Step:
+    return step if step.tool_calls else replace(step, token_ids=step.token_ids[:_MAX_PROSE_TOKENS])

@@ -1,0 +1,171 @@
+"""Sorts the tokens of a logged step into form, choices and wording."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, Literal
+
+import orjson
+from tokenizers.decoders import DecodeStream
+
+from _pawl_learner.model.vocabulary import Vocabulary
+from _pawl_learner.types import Completion, Opening, Slot, UnlearnableError
+from pawl_core._chat import named_tool
+from pawl_core._hermes import Edit, WrittenCall, written_calls
+from pawl_core._json import Path
+from pawl_core._private import PrivacyFilter
+from pawl_core._records import Json, Step
+from pawl_core._schemas import ArgumentSchema, leaves, value_at, with_value
+
+_PREAMBLE = re.compile(r"(?:\s*<think>.*?</think>)?\s*", re.DOTALL)
+# Enough of the text before an edit for its tokens to come out as they would in place.
+_CONTEXT_TOKENS = 8
+
+
+def read_step(step: Step, vocabulary: Vocabulary, privacy: PrivacyFilter | None = None) -> Completion:
+    """Raises UnlearnableError for a broken or empty reply, which no thumb may reinforce."""
+    reader = _Reader(step.token_ids, vocabulary)
+    may_call = bool(step.tools) and step.sampling.get("tool_choice") != "none"
+    written = written_calls(reader.text) if may_call else []
+    preamble = _PREAMBLE.match(reader.text)
+    start = preamble.end() if preamble else 0
+    if start == len(reader.text):
+        raise UnlearnableError("the reply was empty")
+    if len(written) < len(step.tool_calls):
+        raise UnlearnableError("its tool calls are not in the Hermes format")
+    calls = [call for call in written if call]
+    if not len(calls) == len(written) == len(step.tool_calls):
+        raise UnlearnableError("a tool call was malformed or cut off")
+
+    schemas = step.schemas
+    if forced := named_tool(step.sampling.get("tool_choice")):
+        schemas = {forced: schemas[forced]}
+    cursor = 0
+    for number, call in enumerate(calls):
+        reader.mark_wording(cursor, call.start, "prose")
+        if number:
+            reader.choices[reader.token_at(cursor)] |= vocabulary.stops
+        reader.read_call(call, schemas)
+        cursor = call.end
+    reader.mark_wording(cursor, len(reader.text), "prose")
+
+    opening = None
+    if may_call and (not calls or calls[0].start == start):
+        opening = Opening(reader.token_at(start), called=bool(calls))
+    spans = privacy.spans(reader.text) if privacy else ()
+    private = {position for span in spans for position in reader.positions(*span)}
+    not_form = {*reader.wording, *private, *reader.choices, *([opening.position] if opening else [])}
+    return Completion(
+        prompt=step.prompt_token_ids,
+        tokens=step.token_ids,
+        form=[position for position in range(len(step.token_ids)) if position not in not_form],
+        choices={position: tuple(sorted(tokens)) for position, tokens in sorted(reader.choices.items())},
+        wording={position: slot for position, slot in sorted(reader.wording.items()) if position not in private},
+        opening=opening,
+        calls=len(calls),
+        follows_tool=step.messages[-1]["role"] == "tool",
+    )
+
+
+@lru_cache(maxsize=256)
+def _schema(serialised: bytes) -> ArgumentSchema:
+    return ArgumentSchema(orjson.loads(serialised))
+
+
+def _other_members(call: WrittenCall, schema: ArgumentSchema, path: Path = ()) -> Iterator[Edit]:
+    """The valid ways to give more or fewer arguments, or items of a list. Another order says the same, and is none."""
+    holder = value_at(call.arguments, path)
+    if not isinstance(holder, dict | list):
+        return
+    is_list = isinstance(holder, list)
+    members: list[Any] = list(range(len(holder)) if is_list else holder)
+
+    def valid_with(kept: list[Any]) -> bool:
+        changed = [holder[each] for each in kept] if is_list else {each: holder[each] for each in kept}
+        return schema.accepts(with_value(call.arguments, path, changed))
+
+    absent = [] if is_list else schema.absent_keys(call.arguments, path)
+    for at, member in enumerate(members):
+        yield from _other_members(call, schema, (*path, member))
+        yield from (call.adding_before((*path, member), key) for key in absent)
+        # An empty list would be a way to do nothing.
+        if (at or not is_list) and valid_with(members[:at]):
+            yield call.closing_after(path, members[at - 1] if at else None)
+        if not is_list and at + 1 < len(members) and valid_with(members[:at] + members[at + 1 :]):
+            yield call.skipping_to((*path, member), members[at + 1])
+    last = members[-1] if members else None
+    yield from (call.adding_after(path, last, key) for key in absent)
+    if is_list and members and valid_with([*members, last]):
+        yield call.adding_after(path, last, None)
+
+
+class _Reader:
+    """Maps spans of a reply's text back to the tokens that were sampled for them."""
+
+    def __init__(self, tokens: list[int], vocabulary: Vocabulary) -> None:
+        self._tokens = tokens
+        self._vocabulary = vocabulary
+        stream = DecodeStream(skip_special_tokens=False)
+        pieces = ["" if token in vocabulary.stops else stream.step(vocabulary.backend, token) or "" for token in tokens]
+        self._ends = list(accumulate(map(len, pieces)))
+        self.text = "".join(pieces)
+        self.choices: defaultdict[int, set[int]] = defaultdict(set)
+        self.wording: dict[int, Slot] = {}
+
+    def token_at(self, offset: int) -> int:
+        """The first token that contributes to the character at `offset`; a character may take several."""
+        start = self._start_of(bisect_right(self._ends, offset))
+        return bisect_left(self._ends, start) + 1 if start else 0
+
+    def _start_of(self, position: int) -> int:
+        return self._ends[position - 1] if position else 0
+
+    def positions(self, start: int, end: int) -> range:
+        return range(self.token_at(start), bisect_right(self._ends, end - 1) + 1)
+
+    def mark_wording(self, start: int, end: int, kind: Literal["prose", "string", "number"]) -> None:
+        """The token that ends the text is marked too, since going on was its alternative."""
+        if not (words := self.text[start:end].lstrip()):
+            return
+        first, ending = self.token_at(end - len(words)), self.token_at(end)
+        # A token that holds an opening quote as well could only be replaced by another such.
+        skipped = kind == "string" and self._start_of(first) < start
+        for position in range(first + skipped, ending):
+            if self._tokens[position] not in self._vocabulary.controls:
+                self.wording[position] = Slot(kind, may_end=position > first)
+        if first < ending < len(self._tokens):
+            self.wording[ending] = Slot(kind)
+
+    def read_call(self, call: WrittenCall, schemas: dict[str, Json]) -> None:
+        if call.name not in schemas:
+            raise UnlearnableError("it called a tool that was not offered")
+        schema = _schema(orjson.dumps(schemas[call.name]))
+        if not schema.accepts(call.arguments):
+            raise UnlearnableError("a tool call's arguments broke its schema")
+        edits = [call.with_name(name) for name in schemas if name != call.name]
+        for path in leaves(call.arguments):
+            value = value_at(call.arguments, path)
+            if (options := schema.options(call.arguments, path)) is not None:
+                edits += [call.with_value(path, option) for option in options if option != value]
+            elif value is not None:
+                self.mark_wording(*call.span(path), "string" if isinstance(value, str) else "number")
+        for edit in (*edits, *(_other_members(call, schema) if call.has_arguments else ())):
+            self._mark_fork(edit)
+
+    def _mark_fork(self, edit: Edit) -> None:
+        """Finds the token at which the reply would have turned off towards the edit."""
+        # The character before it may share a token with what follows.
+        first = self.token_at(edit.offset - 1)
+        context = self._start_of(max(first - _CONTEXT_TOKENS, 0))
+        encoded = self._vocabulary.backend.encode(
+            self.text[context : edit.offset] + edit.text, add_special_tokens=False
+        )
+        skipped = self._start_of(first) - context
+        other = [token for token, (_, end) in zip(encoded.ids, encoded.offsets, strict=True) if end > skipped]
+        for position, (sampled, token) in enumerate(zip(self._tokens[first:], other, strict=False), first):
+            if sampled != token:
+                self.choices[position].add(token)
+                return

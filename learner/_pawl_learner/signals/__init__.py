@@ -1,0 +1,1 @@
+"""Finds feedback that nobody posted as a thumb, and decides whom to believe."""

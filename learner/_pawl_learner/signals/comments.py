@@ -1,0 +1,125 @@
+"""Has the base model try a step again, with a comment as its hint. No tool is run.
+
+The base model, since a trained version has learned to attend to the request alone.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from os.path import commonprefix
+
+import torch
+from torch import Tensor
+
+from _pawl_learner.model.microbatches import per_completion
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.objectives.likelihood import token_logprobs
+from _pawl_learner.samples.generate import Question
+from _pawl_learner.samples.token_roles import read_step
+from _pawl_learner.samples.tokenize import imported
+from _pawl_learner.types import Completion, UnlearnableError
+from pawl_core._amendments import Amendment, does_the_same, variations
+from pawl_core._records import Json, Step
+
+_HINT = "\n\nA reviewer said this about an earlier answer. Follow it: "
+_HINT_CHARACTERS = 2000
+_MAX_VARIATIONS = 128
+_MAX_CALLING_STEPS = 3
+# A retry counts only if the comment brought it about: it must raise the retry's log odds this much over one that
+# says nothing. Any complaint at all stirs the model, so no comment would be the wrong baseline.
+MIN_LIFT = 1.5
+_BLANK_COMMENT = "That was wrong."
+# And a variation only if the hinted model gives it this chance, beside the original.
+_MIN_CHANCE = 0.1
+
+
+@dataclass
+class Case:
+    comment: str
+    # By number, those that have yet to be tried.
+    steps: dict[int, Step]
+    amendment: Amendment | None = None
+
+
+def open_case(comment: str, steps: dict[int, Step]) -> Case:
+    """Text that follows a listed choice is left alone: rewritten to suit the hint, it might misreport the call."""
+    calling = [number for number, step in steps.items() if step.tool_calls][:_MAX_CALLING_STEPS]
+    chose = any(any(variations(steps[number])) for number in calling)
+    numbers = dict.fromkeys(calling if chose else [*calling, max(steps)])
+    plain = {number: replace(steps[number], messages=steps[number].own_messages, lessons=[]) for number in numbers}
+    return Case(comment[:_HINT_CHARACTERS], plain)
+
+
+def retry(policy: Policy, cases: Sequence[Case], ask: Callable[[list[Question]], Sequence[Step | None]]) -> None:
+    """Gives each case an amendment, at the first of its steps that the hint changes."""
+    while waiting := [case for case in cases if case.steps and not case.amendment]:
+        unsettled = []
+        for case in waiting:
+            step = case.steps.pop(number := min(case.steps))
+            listed = [
+                Amendment(number, step.content, [each.call]) for each in islice(variations(step), _MAX_VARIATIONS)
+            ]
+            case.amendment = _favoured(policy, step, case.comment, listed)
+            if not case.amendment:
+                unsettled.append((case, number, step, listed))
+        answers = ask([_question(step, case.comment) for case, _, step, _ in unsettled])
+        for (case, number, step, listed), answer in zip(unsettled, answers, strict=True):
+            tried = [step, *(each.applied_to(step) for each in listed)]
+            if answer and _is_fit(policy, answer, step) and not any(does_the_same(answer, each) for each in tried):
+                again = Amendment(number, answer.content, answer.tool_calls)
+                case.amendment = _favoured(policy, step, case.comment, [again])
+
+
+def best_supported(hinted: Tensor, plain: Tensor) -> int | None:
+    """From the logprobs of the original and then of its rivals, with the hint and without. Counts from the rivals."""
+    # A hint often names the mistake too, and so raises the original. Where there are other rivals, it is left out.
+    among = slice(1 if len(hinted) > 2 else 0, None)
+    best = int((2 * hinted - plain)[1:].argmax()) + 1
+
+    def log_odds(logprobs: Tensor) -> float:
+        return float(logprobs[best] - logprobs.index_fill(0, torch.tensor(best), -torch.inf)[among].logsumexp(0))
+
+    is_supported = log_odds(hinted) - log_odds(plain) > MIN_LIFT
+    return best - 1 if is_supported and (len(hinted) == 2 or hinted.softmax(0)[best] > _MIN_CHANCE) else None
+
+
+def _favoured(policy: Policy, step: Step, comment: str, rivals: list[Amendment]) -> Amendment | None:
+    if not rivals:
+        return None
+    try:
+        completions = [step, *(each.applied_to(step) for each in rivals)]
+        endings = [imported(each, step.base_model, policy.vocabulary).token_ids for each in completions]
+        hinted = [replace(step, messages=_hinted(step.messages, each)) for each in (comment, _BLANK_COMMENT)]
+        prompts = [imported(each, step.base_model, policy.vocabulary).prompt_token_ids for each in hinted]
+    except UnlearnableError:
+        return None
+    best = best_supported(*(_logprobs(policy, prompt, endings) for prompt in prompts))
+    return None if best is None else rivals[best]
+
+
+def _logprobs(policy: Policy, prompt: list[int], completions: list[list[int]]) -> Tensor:
+    shared = min(len(commonprefix(completions)), min(map(len, completions)) - 1)
+    endings = [Completion(prompt + each[:shared], each[shared:]) for each in completions]
+    with policy.as_base():
+        return torch.tensor(per_completion(policy, endings, lambda each, rows: token_logprobs(each, rows).sum().item()))
+
+
+def _question(step: Step, comment: str) -> Question:
+    kept = {name: step.sampling[name] for name in ("tool_choice", "response_format") if name in step.sampling}
+    # Room for a longer reply than the original, at about two characters to a token.
+    max_tokens = min(len(step.content + str(step.tool_calls)) // 2 + 96, 1024)
+    return Question(_hinted(step.messages, comment), step.tools, kept | {"temperature": 0, "max_tokens": max_tokens})
+
+
+def _is_fit(policy: Policy, answer: Step, original: Step) -> bool:
+    """Doing nothing instead of the job is no way to follow a hint."""
+    try:
+        read_step(answer, policy.vocabulary)
+    except UnlearnableError:
+        return False
+    return answer.finish_reason != "length" and bool(answer.tool_calls or not original.tool_calls)
+
+
+def _hinted(messages: list[Json], comment: str) -> list[Json]:
+    at = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=len(messages) - 1)
+    return [*messages[:at], messages[at] | {"content": messages[at]["content"] + _HINT + comment}, *messages[at + 1 :]]

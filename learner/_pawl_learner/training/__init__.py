@@ -1,0 +1,1 @@
+"""Gradient steps: their size, the processes that share them, and checkpoints."""

@@ -1,0 +1,46 @@
+"""Measures how far a model in training has moved from its parent, on a few fixed completions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from _pawl_learner.model.microbatches import per_completion
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.objectives.decisions import decisions_in
+from _pawl_learner.objectives.distill import Distill, divergence
+from _pawl_learner.types import Completion
+
+
+@dataclass(frozen=True)
+class Measurement:
+    # KL(model || parent) in nats, averaged over sampled tokens. In this direction, settling on something that the
+    # parent often did is cheap, and what it never did is dear.
+    kl: float
+    # The chance of keeping to the form of a logged tool call and picking from its lists; None without any calls.
+    # It is the median, since a model may rightly drop an odd layout that one of the calls had.
+    valid_calls: float | None
+
+
+class KlMonitor:
+    def __init__(self, policy: Policy, completions: Sequence[Completion]) -> None:
+        self._policy = policy
+        self._completions = completions
+        self._parent: dict[int, Distill] = {}
+        self.parent = self.measure()
+
+    def measure(self) -> Measurement:
+        steps = per_completion(self._policy, self._completions, self._of_step)
+        valid = [chance for _, chance in steps if chance is not None]
+        kl = torch.cat([divergences for divergences, _ in steps]).mean().clamp(min=0).item()
+        return Measurement(kl, median(valid) if valid else None)
+
+    def _of_step(self, step: Completion, logits: Tensor) -> tuple[Tensor, float | None]:
+        """The KL at each token and, if it makes calls, the chance that they are valid."""
+        if id(step) not in self._parent:
+            self._parent[id(step)] = Distill.towards(logits)
+        parent = self._parent[id(step)]
+        valid = decisions_in(step, logits, self._policy.vocabulary).log_valid_form.exp().item() if step.calls else None
+        return divergence(parent.same_tokens(logits), parent.logprobs), valid

@@ -1,0 +1,68 @@
+"""Sets the learning rate, from how sensitive the model is measured to be."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.training.monitor import KlMonitor
+from _pawl_learner.types import Completion
+
+# Fixed, so that a model gets the same rate whatever its first ratings happen to be.
+_CALIBRATION_TEXT = (
+    "Thank you for your message. I have looked up the order, and it left our warehouse on Tuesday. If it has not "
+    "arrived by the end of the week, reply here and we will send another or give you your money back. Is there "
+    "anything else that you would like to know?"
+)
+# Small enough that KL still grows as the square of a change.
+_CALIBRATION_KL = 0.01
+_ATTEMPTS = 8
+# Tuned on the default model; the nudge and the adapter's width carry it over to others.
+_RATE_SCALE = 27.0
+
+# The rate falls as an adapter ages, so that it settles, but never so far that it could not learn a new rule.
+_HALVING_STEPS = 256
+_MIN_DECAY = 0.25
+_RECOVERY = 1.25
+
+
+@dataclass
+class LearningRate:
+    """It is saved with the optimiser's state."""
+
+    full_rate: float
+    steps: int = 0
+    # Below 1 after rounds that overshot the KL bound.
+    caution: float = 1.0
+
+    @property
+    def rate(self) -> float:
+        return self.full_rate * self.caution * max(1 / (1 + self.steps / _HALVING_STEPS), _MIN_DECAY)
+
+    def record_round(self, steps: int, kept: float) -> None:
+        self.steps += steps
+        self.caution = min(self.caution * (_RECOVERY if kept == 1 else max(kept, 0.5)), 1)
+
+
+@torch.no_grad()
+def calibrate(policy: Policy) -> LearningRate:
+    """Nudges a new adapter at random, until it moves the model by a set KL, and puts the weights back."""
+    held = [weight.clone() for weight in policy.weights.values()]
+    policy.reset()
+    tokens = policy.tokenizer.encode(_CALIBRATION_TEXT)
+    monitor = KlMonitor(policy, [Completion(tokens[:1], tokens[1:])])
+    generator = torch.Generator().manual_seed(0)
+    noise = {w: torch.randn(w.shape, generator=generator) for name, w in policy.weights.items() if "lora_B" in name}
+    nudge = 1e-3
+    for _ in range(_ATTEMPTS):
+        for weight, direction in noise.items():
+            weight.copy_(nudge * direction)
+        factor = min(math.sqrt(_CALIBRATION_KL / max(monitor.measure().kl, 1e-12)), 10)
+        nudge *= factor
+        if 0.8 < factor < 1.25:
+            break
+    for weight, value in zip(policy.weights.values(), held, strict=True):
+        weight.copy_(value)
+    # Over n outputs, a random change adds up as the root of n, and a gradient step as n.
+    return LearningRate(_RATE_SCALE * nudge / math.sqrt(sum(len(weight) for weight in noise)))

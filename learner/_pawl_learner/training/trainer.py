@@ -1,0 +1,128 @@
+"""One round of gradient steps, sized and bounded by measured KL."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from random import Random
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from _pawl_learner.model.microbatches import warm_up
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.training.batches import in_batches, mixed
+from _pawl_learner.training.gradients import pieces, summed_gradient
+from _pawl_learner.training.monitor import KlMonitor, Measurement
+from _pawl_learner.training.step_size import LearningRate, calibrate
+from _pawl_learner.types import Batch, Completion, Sample
+
+_RESIZE_ATTEMPTS = 6
+
+
+@dataclass(frozen=True)
+class Update:
+    steps: int
+    non_finite_steps: int
+    loss: float | None
+    learning_rate: float
+    # The share of the round's change that was kept, to stay within the bound.
+    kept: float
+    before: Measurement
+    after: Measurement
+    # Each finite step's.
+    losses: list[float] = field(default_factory=list)
+
+
+class Trainer:
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        max_kl: float,
+        batch_size: int,
+        gradient: Callable[[Policy, Sequence[Sample]], tuple[float, Tensor]] = summed_gradient,
+        rehearse: Callable[[], Sequence[Sample]] = list,
+        on_step: Callable[[float], None] = lambda progress: None,
+    ) -> None:
+        self._on_step = on_step
+        self._rehearse = rehearse
+        self._policy = policy
+        self._gradient = gradient
+        self._max_kl = max_kl
+        self._batch_size = batch_size
+        self._weights = list(policy.weights.values())
+        # What practice has to remember. It is handed on by runs that have none, too.
+        self.practice: dict[str, Any] = {}
+        self._optimizer = torch.optim.AdamW(self._weights, betas=(0.9, 0.99), weight_decay=0)
+
+    @cached_property
+    def _learning_rate(self) -> LearningRate:
+        return calibrate(self._policy)
+
+    def state(self) -> dict[str, Any]:
+        adam = {"weights": list(self._policy.weights), "state": self._optimizer.state_dict()}
+        return {"adam": adam, "learning_rate": asdict(self._learning_rate), "practice": self.practice}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """The optimiser and its rate start afresh on an adapter that has grown deeper, or that Muon trained."""
+        self.practice = state["practice"]
+        if state.get("adam", {}).get("weights") == list(self._policy.weights):
+            self._optimizer.load_state_dict(state["adam"]["state"])
+            self._learning_rate = LearningRate(**state["learning_rate"])
+
+    def train(self, samples: Sequence[Sample], watched: Sequence[Completion], practice: Iterable[Batch] = ()) -> Update:
+        """Trains on `samples` and `practice` together, and ends within the KL bound on `watched`."""
+        rate = self._learning_rate.rate
+        warm_up(self._policy, samples)
+        monitor = KlMonitor(self._policy, watched)
+        parent = [weight.detach().clone() for weight in self._weights]
+        rated = in_batches(samples, self._batch_size, Random(self._learning_rate.steps))
+        # Steps shrink through the round. A last step at full size would leave every reply leaning one way.
+        results = []
+        for each in mixed(rated, practice):
+            self._on_step(each.progress)
+            results.append(self._step(each.samples, rate * (1 - each.progress)))
+        losses = [loss for loss in results if loss is not None]
+        kept, after = self._pull_within_bound(monitor, parent)
+        self._learning_rate.record_round(len(losses), kept)
+        return Update(
+            len(losses),
+            len(results) - len(losses),
+            fmean(losses) if losses else None,
+            rate,
+            kept,
+            monitor.parent,
+            after,
+            [round(loss, 4) for loss in losses],
+        )
+
+    def _step(self, batch: Sequence[Sample], rate: float) -> float | None:
+        """Returns None, and moves nothing, where the loss or its gradient is not finite."""
+        loss, gradient = self._gradient(self._policy, [*batch, *self._rehearse()])
+        for weight, part in pieces(self._policy, gradient / len(batch)):
+            weight.grad = part
+        norm = torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
+        if not (math.isfinite(loss) and norm.isfinite()):
+            return None
+        self._optimizer.param_groups[0]["lr"] = rate * max(sample.objective.pace for sample in batch)
+        self._optimizer.step()
+        return loss / len(batch)
+
+    def _pull_within_bound(self, monitor: KlMonitor, parent: list[Tensor]) -> tuple[float, Measurement]:
+        kept, measured = 1.0, monitor.measure()
+        for _ in range(_RESIZE_ATTEMPTS):
+            if measured.kl <= self._max_kl or not math.isfinite(measured.kl):
+                break
+            # KL grows about as the square of a change.
+            factor = 0.9 * math.sqrt(self._max_kl / measured.kl)
+            self._resize(parent, factor)
+            kept, measured = kept * factor, monitor.measure()
+        return kept, measured
+
+    @torch.no_grad()
+    def _resize(self, parent: list[Tensor], factor: float) -> None:
+        for weight, start in zip(self._weights, parent, strict=True):
+            weight.lerp_(start, 1 - factor)

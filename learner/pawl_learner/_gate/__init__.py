@@ -1,1 +1,0 @@
-"""The offline gate: a candidate against the live version, on what it was not trained on."""

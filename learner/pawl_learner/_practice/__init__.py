@@ -1,1 +1,0 @@
-"""Learning from groups of episodes. `recipes.py` composes the methods, and `coach.py` runs them."""
