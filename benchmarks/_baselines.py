@@ -16,7 +16,10 @@ from openai import AsyncOpenAI
 from openai.types.chat import ChatCompletion
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import set_seed
-from trl import KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
+from trl.trainer.kto_config import KTOConfig
+from trl.trainer.kto_trainer import KTOTrainer
+from trl.trainer.sft_config import SFTConfig
+from trl.trainer.sft_trainer import SFTTrainer
 
 from benchmarks._contestants import Contestant, complete, message_of
 from benchmarks._jobs import Row
@@ -150,8 +153,8 @@ class FineTuning(_Baseline):
             return SFTTrainer(model, config, train_dataset=rows.remove_columns("label"), processing_class=tokenizer)
         # KTO's authors advise weights under which the two labels count about alike.
         liked = sum(rows["label"])
-        config = KTOConfig(output, desirable_weight=max(len(rows) - liked, 1) / max(liked, 1), **settings)
-        return KTOTrainer(model, args=config, train_dataset=rows, processing_class=tokenizer)
+        balanced = KTOConfig(output, desirable_weight=max(len(rows) - liked, 1) / max(liked, 1), **settings)
+        return KTOTrainer(model, args=balanced, train_dataset=rows, processing_class=tokenizer)
 
 
 def _request(messages: list[Json]) -> str:

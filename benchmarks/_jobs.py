@@ -63,7 +63,7 @@ class Row:
         fault = self.fault(reply)
         if (fault is None) != flipped:
             return {"rating": "up"}
-        more = {"corrections": {"correction": self.gold}, "comments": {"comment": fault}}
+        more: dict[str, Json] = {"corrections": {"correction": self.gold}, "comments": {"comment": fault}}
         return {"rating": "down", **(more.get(signal, {}) if fault else {})}
 
 

@@ -70,7 +70,7 @@ class Ours:
         weights = self._snapshots.take()
         groups = self._arena.start(lambda: asyncio.gather(*(self._group(each, weights) for each in conversations)))
         samples = samples_of(RECIPES["grpo"], groups.result(), Counter())
-        assert [len(sample.objective.behaviour) for sample in samples] == [NEW_TOKENS] * PROMPTS * GROUP_SIZE
+        assert [len(sample.completions[0].tokens) for sample in samples] == [NEW_TOKENS] * PROMPTS * GROUP_SIZE
         assert max(map(packed_size, packs(samples, self._policy.pack_tokens))) <= KEPT_TOKENS, "it would checkpoint"
         self.prompt_tokens += [len(sample.completions[0].prompt) for sample in samples]
         self._trainer._step(samples, self._rate)

@@ -70,7 +70,7 @@ def main(run: Path, job: str, data: Path, ratings: int, rows: int, overrides: Js
     records, testing = list(logged(source, ratings)), read_rows(find_job(job, data), "train")[-rows:]
     if not records:
         raise click.UsageError(f"{run} holds no ratings; make it with benchmarks.jobs --folder.")
-    settings = {"engine": {"model": source.engine.model}, "agents": {AGENT: {}}} | overrides
+    settings: Json = {"engine": {"model": source.engine.model}, "agents": {AGENT: {}}} | overrides
     settings["learner"] = settings.get("learner", {}) | {"promote": "manual"}
     reuse_freed_memory()
     with TemporaryDirectory(prefix="pawl-tuning-") as folder:

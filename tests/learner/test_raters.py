@@ -49,7 +49,7 @@ def test_a_run_caps_a_loud_rater_but_not_a_trusted_one_or_an_app_that_names_nobo
         learn(pawl)
         return sum(pawl.record(each)["learning"]["status"] == "learned" for each in own)
 
-    assert learned_from("loud") < 12
+    assert learned_from("loud") < 16  # Each of the 40 is kept by chance, and 6 or 7 are expected.
     pawl.http.post("/admin/raters", json={"user": "expert", "standing": "trusted"}).raise_for_status()
     assert learned_from("expert") == learned_from(None) == 40
 

@@ -109,7 +109,8 @@ def test_r1_the_sampled_tokens_are_kept_even_where_the_text_would_encode_otherwi
 def test_an_answer_may_end_anywhere_but_at_its_start(policy):
     reply = read(policy, "Hello there!", tools=[])
     assert (wording(policy, reply), reply.form, reply.opening) == ("Hello there!<|end|>", [], None)
-    assert [slot.may_end for slot in reply.wording.values()] == [False, True, True, False]
+    first, *middle, stop = (slot.may_end for slot in reply.wording.values())
+    assert (first, set(middle), stop) == (False, {True}, False)
 
 
 @pytest.mark.parametrize(

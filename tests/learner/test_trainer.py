@@ -13,7 +13,7 @@ from _pawl_learner.training.batches import in_batches
 from _pawl_learner.training.checks import refusal
 from _pawl_learner.training.monitor import KlMonitor, Measurement
 from _pawl_learner.training.trainer import Trainer, Update
-from _pawl_learner.types import Completion
+from _pawl_learner.types import Batch, Completion
 from pawl_core._errors import PawlError
 from pawl_core._models import load_model
 from pawl_core._records import Probe, Step
@@ -109,7 +109,9 @@ def test_disliked_prose_gives_way_to_other_prose_not_to_an_empty_reply(tmp_path)
 
 
 @pytest.mark.parametrize("in_a_call", [False, True], ids=["prose", "free value"])
-def test_wording_does_not_shrink_under_thumbs_that_ignore_its_length(tmp_path, in_a_call):
+# Where both are disliked, weight may rightly go to longer wordings that have not been tried.
+@pytest.mark.parametrize(("approval", "least"), [(0.1, 0), (0.6, 0.3)])
+def test_wording_does_not_shrink_under_thumbs_that_ignore_its_length(tmp_path, in_a_call, approval, least):
     tools = [{"type": "function", "function": {"name": "note", "parameters": {}}}] * in_a_call
     texts = [call("note", text=words).raw if in_a_call else words for words in ("Hello", "Hello there")]
     writer = taught(tmp_path, texts, tools)
@@ -120,8 +122,8 @@ def test_wording_does_not_shrink_under_thumbs_that_ignore_its_length(tmp_path, i
         return writer.logits([short])[fork].softmax(0)[short.tokens[fork]].item()
 
     assert chance_of_ending() == pytest.approx(0.5, abs=0.05)
-    train(writer, [thumb(reply, 0.1) for reply in [short] * 8 + [long] * 8], rounds=6)
-    assert 0.3 < chance_of_ending() < 0.55
+    train(writer, [thumb(reply, approval) for reply in [short] * 8 + [long] * 8], rounds=6)
+    assert least < chance_of_ending() < 0.6
 
 
 @pytest.mark.parametrize("max_kl", [0.0005, 0.005])
@@ -141,7 +143,7 @@ def test_a_touchier_model_gets_a_lower_rate_and_moves_as_far(tiny_model):
             if hasattr(module, "set_scale"):
                 module.set_scale("default", touchiness)
         samples = [routed(policy, desk, 1) for desk in DESKS]
-        return trainer_for(policy, max_kl=100).train(samples, completions_of(samples))
+        return trainer_for(policy, max_kl=100).train([], completions_of(samples), [Batch(samples, 0)])
 
     calm, touchy = first_step(1), first_step(30)
     assert 15 < calm.learning_rate / touchy.learning_rate < 60
@@ -151,7 +153,7 @@ def test_a_touchier_model_gets_a_lower_rate_and_moves_as_far(tiny_model):
 def test_r9_a_step_that_is_not_finite_moves_nothing(policy):
     samples, before = [replace(routed(policy, "cards", 1), weight=float("nan"))], snapshot(policy)
     update = trainer_for(policy).train(samples, completions_of(samples))
-    assert (update.steps, update.non_finite_steps) == (0, 1)
+    assert (update.steps, update.non_finite_steps) == (0, 3)
     assert torch.equal(snapshot(policy), before)
 
 

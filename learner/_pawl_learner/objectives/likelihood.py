@@ -13,7 +13,7 @@ from _pawl_learner.types import Completion, TokenRules
 @dataclass(frozen=True)
 class Likelihood:
     # A whole reply says far more than a thumb.
-    pace = 2.5
+    pace = 3.5
 
     def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:
         by_step = (token_logprobs(each, rows)[each.trained] for each, rows in zip(completions, logits, strict=True))

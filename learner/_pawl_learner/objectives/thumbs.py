@@ -6,18 +6,25 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
-from _pawl_learner.objectives.decisions import decisions_in
+from _pawl_learner.objectives.decisions import alternatives_present, decisions_in
 from _pawl_learner.types import Completion, TokenRules
 
 # The thumb is predicted at this temperature, and replies are served at 1. So what is served is surer than the
-# prediction, and an option that the model has written off still gets some of what a thumbs-down takes away.
+# prediction, and a reply that is already likely still has something to learn from an up.
 TEMPERATURE = 2.0
 # A step's free text is scaled down until its entropy is at most this many nats. A long text has many right wordings,
 # so the chance of one of them says little.
 MAX_ENTROPY = 2.0
 # Text that follows a call gets this share of that, since the thumb is more likely to be about the call.
 CLOSING_TEXT_SHARE = 0.25
+# A thumbs-down moves wording by this share. The right words are often none that the model thought of, and pushing
+# it towards its second guesses in full would make every reply less sure.
+DISLIKED_WORDING_SHARE = 0.5
+# This share of what a thumbs-down takes from a listed option goes evenly to the others, and the rest by their chances.
+# So an option that the model has written off still gets tried.
+EVEN_SHARE = 0.2
 # However sure the model is, thumbs can contradict it.
 _MAX_LOG_ODDS = math.log(49)
 
@@ -38,15 +45,17 @@ class Thumb:
 
     def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:
         log_valid = log_belief = torch.zeros((), dtype=torch.float64)
-        has_called = False
+        has_called, dislike = False, 1 - self.approval
         for completion, rows in zip(completions, logits, strict=True):
             decisions = decisions_in(completion, rows, rules)
-            choices, wording = ((each / TEMPERATURE).log_softmax(1) for each in (decisions.choices, decisions.wording))
+            wording = (decisions.wording / TEMPERATURE).log_softmax(1)
             entropy = -(wording.exp() * wording).sum().item()
             limit = MAX_ENTROPY * (CLOSING_TEXT_SHARE if has_called and not completion.calls else 1)
             scale = limit / max(entropy, limit)
             log_valid = log_valid + decisions.log_valid_form + scale * decisions.wording.logsumexp(1).sum()
-            log_belief = log_belief + choices[:, 0].sum() + scale * wording[:, 0].sum()
+            words = scale * wording[:, 0].sum()
+            log_belief = log_belief + _with_gradient_of(words, words * (1 - dislike * (1 - DISLIKED_WORDING_SHARE)))
+            log_belief = log_belief + _log_picked(decisions.choices, dislike * EVEN_SHARE)
             has_called |= bool(completion.calls)
         if log_belief == 0:  # No other valid reply, so the thumb has nothing to be about.
             return -log_valid
@@ -61,6 +70,18 @@ class Thumb:
         if_up = odds * (1 - self.noise) / (odds * (1 - self.noise) + self.noise)
         if_down = odds * self.noise / (odds * self.noise + 1 - self.noise)
         return self.approval * if_up + (1 - self.approval) * if_down
+
+
+def _log_picked(choices: Tensor, even_share: float) -> Tensor:
+    """The log chance of all the sampled options. `choices` is as in `Decisions`."""
+    present, scores = alternatives_present(choices), choices / TEMPERATURE
+    others = scores[:, 1:].logsumexp(1)
+    evenly = (scores[:, 1:] * present).sum(1) / present.sum(1).clamp(min=1)
+    return logsigmoid(scores[:, 0] - _with_gradient_of(others, others.lerp(evenly, even_share))).sum()
+
+
+def _with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
+    return value.detach() + (surrogate - surrogate.detach())
 
 
 def accuracy_from(approvals: Sequence[float], noise: float) -> float:

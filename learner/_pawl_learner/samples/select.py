@@ -109,7 +109,8 @@ def select(config: Config, store: Store, line: Line, reader: TurnReader) -> Sele
     labelled = sum(rated.is_model_labelled for rated in new + replayed)
     trained, watched = prepared[len(unseen) :], prepared[:_WATCHED]
     noise = settings.rating_noise
-    accuracy = accuracy_from([each.approval for each in (*pool, *new)][-_RECENT:], noise)
+    approvals = [each.approval for each in pool] + [rated.approval for rated in new]
+    accuracy = accuracy_from(approvals[-_RECENT:], noise)
     return Selection(seen, reasons, withheld, len(replayed), trained, watched, liked, labelled, noise, accuracy)
 
 

@@ -19,7 +19,7 @@ _CALIBRATION_TEXT = (
 _CALIBRATION_KL = 0.01
 _ATTEMPTS = 8
 # Tuned on the default model; the nudge and the adapter's width carry it over to others.
-_RATE_SCALE = 27.0
+_RATE_SCALE = 20.0
 
 # The rate falls as an adapter ages, so that it settles, but never so far that it could not learn a new rule.
 _HALVING_STEPS = 256

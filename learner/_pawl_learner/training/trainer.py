@@ -20,6 +20,8 @@ from _pawl_learner.training.step_size import LearningRate, calibrate
 from _pawl_learner.types import Batch, Completion, Sample
 
 _RESIZE_ATTEMPTS = 6
+# Without a warm-up, Adam's first batch would count about three times as much as any other.
+_WARM_UP_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,9 @@ class Trainer:
         rated = in_batches(samples, self._batch_size, Random(self._learning_rate.steps))
         # Steps shrink through the round. A last step at full size would leave every reply leaning one way.
         results = []
-        for each in mixed(rated, practice):
+        for number, each in enumerate(mixed(rated, practice), self._learning_rate.steps + 1):
             self._on_step(each.progress)
-            results.append(self._step(each.samples, rate * (1 - each.progress)))
+            results.append(self._step(each.samples, rate * min(number / _WARM_UP_STEPS, 1) * (1 - each.progress)))
         losses = [loss for loss in results if loss is not None]
         kept, after = self._pull_within_bound(monitor, parent)
         self._learning_rate.record_round(len(losses), kept)
