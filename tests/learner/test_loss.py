@@ -57,7 +57,13 @@ def test_the_example_in_the_docs_blames_a_doubted_value_and_not_a_sure_tool():
     # sqrt(0.588 / 0.412) = 1.195, which a down divides by 9.
     assert Thumb(0, 0.1).chance_right(log(0.588 / 0.412)) == pytest.approx(0.117, abs=1e-3)
     # (0.117 - 0.588) / 0.412 = -1.143, times each decision's doubt, over the temperature.
-    assert pull(Thumb(0, 0.1), logits, **roles)[:, 0].tolist() == pytest.approx([-0.0114, -0.2286], abs=2e-4)
+    assert pull(Thumb(0, 0.1), logits, **roles, calls=1)[:, 0].tolist() == pytest.approx([-0.0114, -0.2286], abs=2e-4)
+
+
+def test_a_down_moves_an_answers_words_half_as_far_as_an_up():
+    # A doubt of a half, over the temperature.
+    moved = [pull(Thumb(each, noise=0), logits_of([0.5, 0.5]), wording=words(1))[0, 0].item() for each in (1, 0)]
+    assert moved == pytest.approx([0.25, -0.125])
 
 
 def test_a_thumb_can_contradict_a_sure_model():
@@ -121,10 +127,12 @@ def test_a_correction_is_the_likelihood_of_the_tokens_that_have_a_role():
     assert loss(Likelihood(), logits, **roles).item() == pytest.approx(-log(0.5 * 0.25 * 0.2))
 
 
-def test_a_verifiers_down_lifts_even_an_option_that_the_model_has_written_off():
-    # A quarter of a unit of pull is shared by the two alternatives.
-    moved = pull(Elimination(noise=0), logits_of([0.5, 0.5, 1e-30]), choices={0: (1, 2)})
-    assert moved[0, 2].item() == pytest.approx(0.125)
+def test_a_down_lifts_even_an_option_that_the_model_has_written_off():
+    # The sampled option loses its doubt of a half, over the temperature. A fifth of that goes evenly to the two others.
+    logits, roles = logits_of([0.5, 0.5, 1e-30]), {"choices": {0: (1, 2)}}
+    assert pull(Thumb(0, noise=0), logits, **roles)[0, :3].tolist() == pytest.approx([-0.25, 0.225, 0.025])
+    # After a verifier's down, they share a further quarter.
+    assert pull(Elimination(noise=0), logits, **roles)[0, 2].item() == pytest.approx(0.025 + 0.125)
 
 
 def test_divergence():

@@ -18,7 +18,7 @@ from pawl_core._errors import PawlError
 from pawl_core._models import load_model
 from pawl_core._records import Probe, Step
 from tests.support import tiny
-from tests.support.samples import MESSAGES, chance, completions_of, read, routed, thumb
+from tests.support.samples import MESSAGES, chance, completions_of, log_chance, read, routed, thumb
 from tests.support.scripted import call
 from tests.support.wire import ROUTE
 
@@ -84,7 +84,7 @@ def test_a_down_for_a_wrong_value_or_a_needless_argument_leaves_the_right_tool_a
     )
     other_tool = call("route_ticket", desk="cards").raw
     model = taught(tmp_path, [right, *wrong] * 10 + [other_tool], tools)
-    train(model, [thumb(read(model, text, tools), 0) for text in wrong] * 8, rounds=3)
+    train(model, [thumb(read(model, text, tools), 0) for text in wrong] * 8, rounds=6)
     assert chance(model, read(model, right, tools)) > 0.7
     assert chance(model, read(model, other_tool, tools)) < 0.15
 
@@ -188,7 +188,7 @@ def test_a_shallower_adapter_answers_as_before_and_is_then_trained_on_every_laye
     torch.testing.assert_close(policy.logits([reply]), shallow.logits([reply]))
     resumed.train(samples, [reply])
     assert all(weight.any() for weight in policy.weights.values())
-    assert chance(policy, reply) > chance(shallow, reply)
+    assert log_chance(policy, reply) > log_chance(shallow, reply)
 
     checkpoints.save(policy, resumed, tmp_path / "v2")
     with pytest.raises(PawlError, match=r"learner\.depth is lower"):

@@ -1,5 +1,6 @@
 """Steps and samples as the learner would read them from the log."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -59,6 +60,10 @@ def of_every_kind(policy):
 
 
 @torch.no_grad()
-def chance(policy, reply):
+def log_chance(policy, reply):
     """Of the whole reply."""
-    return policy.logits([reply]).log_softmax(-1)[range(len(reply.tokens)), reply.tokens].sum().exp().item()
+    return policy.logits([reply]).log_softmax(-1)[range(len(reply.tokens)), reply.tokens].sum().item()
+
+
+def chance(policy, reply):
+    return math.exp(log_chance(policy, reply))

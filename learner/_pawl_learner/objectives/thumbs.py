@@ -19,9 +19,10 @@ TEMPERATURE = 2.0
 MAX_ENTROPY = 2.0
 # Text that follows a call gets this share of that, since the thumb is more likely to be about the call.
 CLOSING_TEXT_SHARE = 0.25
-# A thumbs-down moves wording by this share. The right words are often none that the model thought of, and pushing
-# it towards its second guesses in full would make every reply less sure.
-DISLIKED_WORDING_SHARE = 0.5
+# A thumbs-down moves an answer's words by this share. The right words are often none that the model thought of, and
+# pushing it towards its second guesses in full would make every reply less sure. A call's values move in full, or the
+# tool would take their blame.
+DISLIKED_PROSE_SHARE = 0.5
 # This share of what a thumbs-down takes from a listed option goes evenly to the others, and the rest by their chances.
 # So an option that the model has written off still gets tried.
 EVEN_SHARE = 0.2
@@ -54,7 +55,8 @@ class Thumb:
             scale = limit / max(entropy, limit)
             log_valid = log_valid + decisions.log_valid_form + scale * decisions.wording.logsumexp(1).sum()
             words = scale * wording[:, 0].sum()
-            log_belief = log_belief + _with_gradient_of(words, words * (1 - dislike * (1 - DISLIKED_WORDING_SHARE)))
+            share = 1 if completion.calls else 1 - dislike * (1 - DISLIKED_PROSE_SHARE)
+            log_belief = log_belief + _with_gradient_of(words, share * words)
             log_belief = log_belief + _log_picked(decisions.choices, dislike * EVEN_SHARE)
             has_called |= bool(completion.calls)
         if log_belief == 0:  # No other valid reply, so the thumb has nothing to be about.
