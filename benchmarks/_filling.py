@@ -30,7 +30,7 @@ def fill(config: Config, count: int, rng: Random) -> list[str]:
             with store.transaction():
                 store.interactions.add_many([(each, None) for each in batch])
                 seen = {each.id: store.feedback.put(_thumb(each, rng)) for each in batch[::RATED_ONE_IN]}
-                store.ratings.settle("run", seen, {}, set(seen))
+                store.ratings.settle("run", seen, {}, set(seen), {})
             some += [each.id for each in batch[1::20]]
     return some
 

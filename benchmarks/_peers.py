@@ -42,7 +42,7 @@ class TrainingSteps:
     def __init__(self, config: Config, interactions: list[str], count: int) -> None:
         settings, store = config.learner, Store(config)
         self._policy = Policy(*load_model(config.engine.source, settings.device), settings.rank, settings.depth)
-        reader = TurnReader(config, store, store.registry.line(AGENT), self._policy.vocabulary)
+        reader = TurnReader(config, store, store.registry.line(AGENT), self._policy)
         turns = (rated.examples[0] for rated in read_all(reader, interactions, {}))
         self._samples = [
             Sample(turn.completions[:1], Thumb(turn.approval, settings.rating_noise))

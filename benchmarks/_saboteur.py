@@ -65,7 +65,7 @@ class Saboteur:
         version = replace(live, **identity, **origin, state=VersionState.CANDIDATE, probe=make_probe(policy))
         checkpoints.save(policy, trainer, config.adapter_path(version.adapter))
         version = self._publisher.examined(policy, version, self._reader, set())
-        self._publisher.publish(lease, version, Selection({}, {}, set(), 0, [], [], [], 0, 0, 0), [], lambda: None)
+        self._publisher.publish(lease, version, Selection({}, {}, set(), "", 0, [], [], [], 0, 0, 0), [], lambda: None)
         return version
 
     @cached_property
@@ -74,12 +74,12 @@ class Saboteur:
 
     @cached_property
     def _reader(self) -> TurnReader:
-        return TurnReader(self._config, self._store, self._store.registry.line(self._agent), self._policy.vocabulary)
+        return TurnReader(self._config, self._store, self._store.registry.line(self._agent), self._policy)
 
     @cached_property
     def _turns(self) -> list[Example]:
         """The latest that are open to training, so none that the gate holds out."""
-        pool = self._store.ratings.replayable(self._agent, self._reader.revision, _RATINGS)
+        pool = self._store.ratings.replayable(self._agent, _RATINGS)
         return allow_switches([each.examples[0] for each in read_all(self._reader, (r.interaction for r in pool), {})])
 
     @torch.no_grad()

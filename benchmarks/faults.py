@@ -21,6 +21,7 @@ from benchmarks._havoc import Havoc, Site
 from benchmarks._report import json_option, report
 from pawl_clients._api import Gateway
 from pawl_core._errors import PawlError
+from pawl_core._local_key import local_key
 from pawl_core._models import load_model
 from pawl_core._records import Json, distance
 from tests.support.malformed import malformed
@@ -102,7 +103,8 @@ def corruptions(site: Site) -> list[str]:
 
 async def server_errors(url: str, reply: str, count: int, rng: Random) -> Json:
     statuses: Counter[int] = Counter()
-    async with httpx2.AsyncClient(base_url=url, timeout=120) as http:
+    admin = {"authorization": f"Bearer {local_key(httpx2.URL(url).port or 80)}"}
+    async with httpx2.AsyncClient(base_url=url, timeout=120, headers=admin) as http:
         for _ in range(count):
             status, text, request = 599, "no reply", malformed(rng, reply)
             with suppress(httpx2.TransportError):

@@ -27,6 +27,7 @@ from benchmarks._report import json_option, report
 from benchmarks._wrk import chat_request
 from pawl_core._config import Config, load_config
 from pawl_core._errors import PawlError
+from pawl_core._local_key import local_key
 from pawl_core._models import load_model
 from pawl_core._records import Json
 from pawl_core._server import raise_open_file_limit
@@ -52,6 +53,7 @@ class Site:
         self._config = load_config(folder / "pawl.toml")
         self._store = stack.enter_context(closing(Store(self._config)))
         self._http = stack.enter_context(httpx2.Client(base_url=self._server.base_url.removesuffix("/v1"), timeout=60))
+        self._http.headers["authorization"] = f"Bearer {local_key(self._http.base_url.port or 80)}"
         self._policy, self._ids, self._rng = policy, ids, Random(0)
         self.probes: dict[str, Callable[[], float]] = {
             "request": partial(_typical, self._ask),
@@ -71,7 +73,7 @@ class Site:
         config, store = self._config, self._store
         weigh_raters(store, AGENT, config.raters)
         line = store.registry.line(AGENT)
-        if not select(config, store, line, TurnReader(config, store, line, self._policy.vocabulary)).replayed:
+        if not select(config, store, line, TurnReader(config, store, line, self._policy), "").replayed:
             raise PawlError("the selection found nothing to replay, so its time means nothing")
 
     def _send(self, path: str, body: Json | None = None) -> None:

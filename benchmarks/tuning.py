@@ -77,7 +77,6 @@ def main(run: Path, job: str, data: Path, ratings: int, rows: int, overrides: Js
         (config_file := Path(folder) / "pawl.toml").write_text(tomli_w.dumps(settings))
         config = load_config(config_file)
         with closing(Store(config)) as store:
-            store.registry.set_revision(AGENT, records[0][0].revision, {"tools": []})
             daemon = Daemon(config, store, workers := DataParallel(config))
             for start in range(0, len(records), RATINGS_PER_RUN):
                 for interaction, feedback in records[start : start + RATINGS_PER_RUN]:

@@ -19,6 +19,12 @@ groups:
         annotations:
           summary: "{{ $labels.agent }} has ratings waiting, and no version for six hours. `pawl status` says why."
 
+      - alert: PawlFeedbackSkipped
+        expr: max by (agent) (pawl_unlearned_share) >= 0.25
+        for: 1h
+        annotations:
+          summary: "A quarter or more of the feedback on {{ $labels.agent }} is not learned from. `pawl status` says why."
+
       - alert: PawlNoLearner
         expr: max by (agent) (pawl_learners) == 0
         for: 15m

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from hashlib import blake2b
-
-import orjson
 
 from pawl_agent._hub import by_name
 from pawl_agent._tools import ServerTool
 from pawl_core._config.agents import AgentConfig
 from pawl_core._records import Json
+from pawl_core._revisions import revision_of, tool_name
 
 
 @dataclass(frozen=True)
@@ -24,13 +22,18 @@ class Agent:
 
     @property
     def definition(self) -> Json:
-        tools = [self.tools[name].definition for name in sorted(self.tools)]
+        return self.definition_with([])
+
+    def definition_with(self, out_of_reach: list[Json]) -> Json:
+        """With those tools too. They are in the order in which the model sees them."""
+        listed = {name: tool.definition for name, tool in self.tools.items()}
+        tools = list(({tool_name(each): each for each in out_of_reach} | listed).values())
         searches = {"tool_search": True} if len(tools) > self.config.search_tools_above else {}
         return {"system": self.config.system, "tools": tools, "sampling": self.sampling_defaults, **searches}
 
     @cached_property
     def revision(self) -> str:
-        return blake2b(orjson.dumps(self.definition, option=orjson.OPT_SORT_KEYS), digest_size=6).hexdigest()
+        return revision_of(self.definition)
 
     def with_system_prompt(self, messages: list[Json]) -> list[Json]:
         """The agent's prompt and then the client's, as one message, since some templates allow no second."""

@@ -15,7 +15,7 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from pawl_agent._listing import Offer, list_offers, use_resources
 from pawl_agent._results import harmless
-from pawl_agent._tools import Caller
+from pawl_agent._tools import CONVERSATION, Caller
 from pawl_agent._transports import acting_for, transports
 from pawl_core._errors import PawlError, first_line
 from pawl_core._mcp_file import McpServer
@@ -104,6 +104,8 @@ class Connection:
         self._calls.add(ended := asyncio.get_running_loop().create_future())
         try:
             with acting_for(caller, self.server) if isinstance(self.server, McpServer) else nullcontext() as known:
+                if caller.conversation and tool in self.tools and self.tools[tool].needs_conversation:
+                    known = (known or {}) | {CONVERSATION: caller.conversation}
                 meta: Any = known or None
                 if tool in self.tools and self.tools[tool].stands_in:
                     return await use_resources(client, tool, arguments, meta)
@@ -145,7 +147,7 @@ class Connection:
         raise errors[0]
 
     async def _list(self, client: Client) -> None:
-        self.tools, left_out = await list_offers(client)
+        self.tools, left_out = await list_offers(client, self.tools)
         if left_out and left_out != self.left_out:
             log.warning("MCP server %s: %s (%d in all)", self.name, left_out[0], len(left_out))
         self.left_out = left_out

@@ -80,7 +80,8 @@ class Hub:
             for name, offer in connection.tools.items():
                 function = {"name": name, "description": offer.description, "parameters": offer.parameters}
                 definition = {"type": "function", "function": function}
-                tools.append(ServerTool(connection, name, definition, server, False, offer.read_only, secrets))
+                facts = offer.read_only, secrets, offer.needs_conversation
+                tools.append(ServerTool(connection, name, definition, server, False, *facts))
         return tools
 
     def tools(self, servers: Sequence[str]) -> dict[str, ServerTool]:

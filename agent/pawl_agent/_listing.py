@@ -9,9 +9,10 @@ from typing import Any
 import orjson
 from mcp import Client
 from mcp.shared.exceptions import MCPError
-from mcp.types import CallToolResult, EmbeddedResource, TextContent, Tool
+from mcp.types import METHOD_NOT_FOUND, CallToolResult, EmbeddedResource, TextContent, Tool
 
 from pawl_agent._results import harmless
+from pawl_agent._tools import CONVERSATION
 from pawl_core._errors import PawlError
 from pawl_core._records import Json
 
@@ -29,6 +30,8 @@ class Offer:
     read_only: bool
     # Pawl's own, for the server's resources.
     stands_in: bool = False
+    # Its `_meta` asks to be told which conversation a call is from.
+    needs_conversation: bool = False
 
 
 def _takes(name: str, *, required: bool) -> Json:
@@ -41,7 +44,7 @@ _RESOURCE_TOOLS = {
 }
 
 
-async def list_offers(client: Client) -> tuple[dict[str, Offer], list[str]]:
+async def list_offers(client: Client, earlier: dict[str, Offer]) -> tuple[dict[str, Offer], list[str]]:
     """By name, and with why each of the others is left out."""
     offers, faults = {}, []
     for tool in await _all_tools(client):
@@ -49,7 +52,7 @@ async def list_offers(client: Client) -> tuple[dict[str, Offer], list[str]]:
             offers[tool.name] = _offer(tool)
         except PawlError as fault:
             faults.append(f"the tool {tool.name[:64]!r} is left out: {fault}")
-    if await _has_resources(client):
+    if await _has_resources(client, any(each.stands_in for each in earlier.values())):
         offers |= {name: offer for name, offer in _RESOURCE_TOOLS.items() if name not in offers}
     return offers, faults
 
@@ -84,13 +87,14 @@ async def _all_tools(client: Client) -> list[Tool]:
     raise PawlError(f"its list of tools goes past {MAX_TOOLS}")
 
 
-async def _has_resources(client: Client) -> bool:
-    """Many servers claim the capability and have none."""
+async def _has_resources(client: Client, had_any: bool) -> bool:
+    """Many servers claim the capability and have none. One that fails to answer is taken to have what it had."""
 
     async def has(listing: Callable[[], Awaitable[Any]], field: str) -> bool:
-        with suppress(MCPError):
+        try:
             return bool(getattr(await listing(), field))
-        return False
+        except MCPError as error:
+            return had_any and error.code != METHOD_NOT_FOUND
 
     return client.server_capabilities.resources is not None and (
         await has(client.list_resources, "resources") or await has(client.list_resource_templates, "resource_templates")
@@ -108,4 +112,5 @@ def _offer(tool: Tool) -> Offer:
         raise PawlError(f"its schema is over {MAX_SCHEMA_BYTES} bytes")
     description = harmless(tool.description or "", limit=MAX_DESCRIPTION_CHARACTERS)
     parameters = orjson.loads(harmless(schema.decode(), limit=MAX_SCHEMA_BYTES))
-    return Offer(description, parameters, bool(tool.annotations and tool.annotations.read_only_hint))
+    read_only = bool(tool.annotations and tool.annotations.read_only_hint)
+    return Offer(description, parameters, read_only, needs_conversation=bool((tool.meta or {}).get(CONVERSATION)))

@@ -15,6 +15,7 @@ from pawl_agent._endpoint import Endpoint
 from pawl_agent._engine import NEUTRAL_SAMPLING
 from pawl_agent._hub import Hub, failure
 from pawl_agent._pool import Take
+from pawl_agent._tool_search import SEARCH
 from pawl_agent._turn import Called, Calling, Event, Turn
 from pawl_agent._window import Window
 from pawl_core._briefing import with_lessons
@@ -139,6 +140,8 @@ class AgentLoop:
         body = {**step.sampling, "messages": step.messages, "logprobs": True, "return_token_ids": True}
         if step.tools:
             body["tools"] = step.tools
+        if turn.cache_salt:
+            body["cache_salt"] = turn.cache_salt
         if tell and turn.stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         assembler, said_before = StepAssembler(step, shows_logprobs=turn.shows_logprobs), len(turn.content)
@@ -167,6 +170,8 @@ class AgentLoop:
             await tell(Calling(call, tool))
             if turn.max_calls is not None and sum(len(step.tool_results) for step in turn.steps) >= turn.max_calls:
                 results.append(failure(call, f"not run: the request allows {turn.max_calls} calls"))
+            elif turn.recorded and call not in turn.approved and call["function"]["name"] != SEARCH:
+                results.append(turn.recorded(call))
             else:
                 try:
                     results.append(await self._hub.call(tool, call, turn.caller))

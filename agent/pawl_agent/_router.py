@@ -30,7 +30,7 @@ class Router:
         self._config = config
         self._store = store
         self._pool = pool
-        self._id = secrets.token_hex(8)
+        self.id = secrets.token_hex(8)
         identity = [config.engine.model, sorted(config.engine.replicas), sorted(config.agents)]
         self.pool_id = blake2b(orjson.dumps(identity), digest_size=8).hexdigest()
         self.live: dict[str, Version] = {}
@@ -91,7 +91,7 @@ class Router:
 
     def presence(self) -> Presence:
         return Presence(
-            id=self._id,
+            id=self.id,
             pool=self.pool_id,
             live={agent: version.adapter for agent, version in self.live.items()}
             | {
@@ -123,7 +123,7 @@ class Router:
             await asyncio.sleep(0.05)
 
     async def leave(self) -> None:
-        await asyncio.to_thread(self._store.gateways.leave, self._id)
+        await asyncio.to_thread(self._store.gateways.leave, self.id)
 
     async def _refresh(self) -> None:
         self._follow(*await asyncio.to_thread(self._read))
@@ -147,8 +147,8 @@ class Router:
             for agent, canary in canaries.items()
             if agent in self._config.agents and (canary.version == BASE or (agent, canary.version) in tried)
         }
-        self.leads = next((each.id for each in present if each.pool == self.pool_id), None) == self._id
-        self.others = [each for each in present if each.id != self._id]
+        self.leads = next((each.id for each in present if each.pool == self.pool_id), None) == self.id
+        self.others = [each for each in present if each.id != self.id]
         peers = [other for other in self.others if other.pool == self.pool_id]
         for replica in self._pool.replicas:
             replica.vouched = {adapter for peer in peers for adapter in peer.proven.get(replica.name, ())}

@@ -30,7 +30,7 @@ _CHECK_SECONDS = 1
 class Runtime:
     def __init__(self, config: Config, servers: Mapping[str, McpServer], store: Store) -> None:
         self._config = config
-        self._registry = store.registry
+        self._store = store
         self._agents: dict[str, Agent] = {}
         self._made_from: dict[str, list[object]] = {}
         self.hub = Hub(servers, config.mcp.call_timeout)
@@ -80,7 +80,7 @@ class Runtime:
         if made_from != self._made_from.get(name):
             listed = self.hub.listed(config.mcp_servers)
             agent = Agent(name, config, permitted(config, listed))
-            await asyncio.to_thread(self._registry.set_revision, name, agent.revision, agent.definition)
+            await asyncio.to_thread(self._describe, agent)
             self._agents[name], self._made_from[name] = agent, made_from
             for warning in idle_patterns(name, config, listed):
                 log.warning("%s", warning)
@@ -88,4 +88,19 @@ class Runtime:
 
     async def _record_revisions(self) -> None:
         for name in self._config.agents:
-            await self.agent(name)
+            await asyncio.to_thread(self._describe_unless_another_does, await self.agent(name))
+
+    def _describe(self, agent: Agent) -> None:
+        """A server that is down has not lost its tools, even if this gateway has never seen them."""
+        registry, servers = self._store.registry, map(self.hub.connections.get, agent.config.mcp_servers)
+        is_partial = any(each and each.error and not each.tools for each in servers)
+        with self._store.transaction():
+            registry.add_revision(agent.definition)
+            whole = agent.definition_with(registry.tools(agent.name) if is_partial else [])
+            registry.describe(agent.name, whole, self.router.id)
+
+    def _describe_unless_another_does(self, agent: Agent) -> None:
+        """Of gateways that differ, the last to start or change speaks for the agent, for as long as it runs."""
+        speaker = self._store.registry.line(agent.name).described_by
+        if speaker != self.router.id and speaker not in (each.id for each in self._store.gateways.present()):
+            self._describe(agent)

@@ -15,8 +15,11 @@ class Caller:
     user: str | None = None
     # Those of the request's headers that some server is to get.
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # A hash that tells conversations apart, for tools that keep something for each.
+    conversation: str | None = None
 
 
+CONVERSATION = "pawl/conversation"
 NOBODY = Caller()
 
 
@@ -34,6 +37,7 @@ class ServerTool:
     # The server's own word, so it is only ever used where a client asks for that.
     read_only: bool = False
     secrets: tuple[str, ...] = field(default=(), repr=False)
+    needs_conversation: bool = False
 
     def matches(self, patterns: Iterable[str]) -> bool:
         """Not by the name that the model sees alone, since another server's tools can change that."""

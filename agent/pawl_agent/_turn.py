@@ -1,5 +1,6 @@
 """What is asked of an agent, and what happens while it answers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
@@ -43,9 +44,13 @@ class Turn(Struct, dict=True):
     # The replica that served the conversation last.
     replica: str | None = None
     caller: Caller = NOBODY
+    # Engines share a cached prefix only among requests with the same one.
+    cache_salt: str | None = None
     # In place of the agent's, where a request narrows them or adds some.
     tools: dict[str, ServerTool] | None = None
     max_calls: int | None = None
+    # Finds a call's result in another turn. With it, only approved calls are run.
+    recorded: Callable[[Json], ToolResult] | None = None
     # None: nothing is summarised.
     memory: Memory | None = None
     # Earlier calls to run first. `messages` has a place for the result of each.

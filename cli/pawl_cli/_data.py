@@ -31,7 +31,13 @@ _FATES = {
 @agent_option
 @click.option("--format", "kind", type=click.Choice(["jsonl", "csv"]), help="[default: by the file's ending]")
 @click.option("--approve", is_flag=True, help="Give unrated rows a thumbs-up, as for a fine-tuning file.")
-@click.option("--column", "columns", multiple=True, metavar="FIELD=NAME", help="Read a field from this column or key.")
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="FIELD=NAME",
+    help="Read a field from this column or key; with no NAME, not at all.",
+)
 @click.option("--scale", type=(float, float), metavar="WORST BEST", help="The range of ratings that are numbers.")
 @click.option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y. [default: year first, or Unix time]")
 @json_option
@@ -46,7 +52,7 @@ def import_(
     date_format: str | None,
     as_json: bool,
 ) -> None:
-    """Add logged conversations, and any ratings of them, from a JSONL or CSV file.
+    """Add logged conversations, and any ratings of them, from a JSON, JSONL or CSV file.
 
     A row that is already there is not added again. A bad row is reported and passed over, and the exit status is then
     1. A row may have 4,000,000 characters and 500 messages.
@@ -108,9 +114,17 @@ def import_(
 )
 @click.option("--version", help="Whose adapter. [default: the live one]")
 @click.option("--force", is_flag=True, help="Replace what is at PATH.")
+@click.option("--unmasked", is_flag=True, help="Keep secrets and personal details that the privacy filter finds.")
 @json_option
 def export(
-    path: Path, config_file: Path | None, agent: str | None, kind: str, version: str | None, force: bool, as_json: bool
+    path: Path,
+    config_file: Path | None,
+    agent: str | None,
+    kind: str,
+    version: str | None,
+    force: bool,
+    unmasked: bool,
+    as_json: bool,
 ) -> None:
     """Write an agent's data, or one of its adapters, to PATH.
 
@@ -130,7 +144,9 @@ def export(
             lines = [f"Wrote {agent}@{result['version']} to {path}: rank {result['rank']}, for {result['base_model']}."]
         else:
             with progress_bar("Exporting") as advance:
-                result = export_data(desk.config, desk.store, agent, kind, path, force=force, advance=advance)
+                result = export_data(
+                    desk.config, desk.store, agent, kind, path, force=force, masked=not unmasked, advance=advance
+                )
             lines = [f"Wrote {result['rows']} row{'s' * (result['rows'] != 1)} to {path}."]
             lines += [f"Interactions left out, since {why}: {count}." for why, count in result["left_out"].items()]
     click.echo(

@@ -16,7 +16,7 @@ from rich.table import Table
 
 from pawl_core._config import Config, load_config
 from pawl_core._errors import PawlError, describe_invalid
-from pawl_core._gate.orders import Pinning, Promotion, Rollback
+from pawl_core._gate.orders import Move
 from pawl_core._store import Store
 from pawl_core._store.audit import unix_user
 from pawl_core._store.sqlite import FILE
@@ -50,10 +50,11 @@ class Desk:
     def lift_command(self, agent: str, quarantine_id: str) -> str:
         return f"pawl quarantine --lift {quarantine_id}" + f" --agent {agent}" * (len(self.config.agents) > 1)
 
-    def move_traffic(self, agent: str, route: str, order: Promotion | Rollback | Pinning) -> None:
+    def move_traffic(self, agent: str, route: str, order: Move) -> None:
         """Through a gateway if there is one, which first proves the version on an engine."""
+        order = order.bound(self.store, agent)
         if not self.is_served:
-            return order.carry_out(self.config, self.store, agent, order.target(self.store, agent))
+            return order.carry_out(self.config, self.store, agent)
         from pawl_clients._api import Gateway
         from pawl_clients._errors import ClientError
 
@@ -102,7 +103,7 @@ def checked(kind: type[Order], **fields: Any) -> Order:
         return kind.model_validate(fields)
     except ValidationError as error:
         key, message = describe_invalid(error.errors())
-        option = "NAME" if key == "name" else f"--{key.replace('_', '-')}"
+        option = {"name": "NAME", "rated_before": "--at"}.get(key, f"--{key.replace('_', '-')}")
         raise PawlError(option + message.removeprefix(key) if key else message) from None
 
 

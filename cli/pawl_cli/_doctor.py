@@ -15,6 +15,7 @@ from pawl_agent._engine import EngineClient
 from pawl_agent._hub import Hub
 from pawl_core._config import Config
 from pawl_core._errors import PawlError
+from pawl_core._insight.unlearned import unlearned
 from pawl_core._mcp_file import load_mcp_servers
 from pawl_core._records import Json
 from pawl_core._store import Store
@@ -35,6 +36,10 @@ async def examine(config: Config) -> AsyncIterator[tuple[str, Finding]]:
             kind = "Postgres" if config.store.url else f"SQLite in {config.data_dir}"
             yield "Pawl", finding("store", why_move_first(config, store), kind)
             yield "Pawl", _adapter_files(config, store)
+            for agent in config.agents:
+                if (skips := unlearned(store, agent))["rated"]:
+                    fine = f"{skips['share']:.0%} of the last {skips['rated']} rated replies are skipped"
+                    yield "Pawl", finding(f"feedback on {agent}", skips["summary"], fine)
             if not config.engine.urls and (gateways := store.gateways.present()):
                 urls = [f"http://{name}" for name in gateways[0].proven]  # `pawl up` picks its engine's port.
     except PawlError as error:

@@ -15,17 +15,18 @@ from pawl_cli._keys import audit, keys
 from pawl_cli._lessons import lessons
 from pawl_cli._operations import backup, doctor, move_store, restore
 from pawl_cli._processes import engine, learn, serve, up
-from pawl_cli._ratings import forget, quarantine, raters
+from pawl_cli._ratings import forget, quarantine, raters, rule_changed
 from pawl_cli._status import status
 from pawl_cli._traffic import demo, simulate
+from pawl_cli._training import train
 from pawl_cli._versions import pause, pin, promote, resume, rollback, unpin, versions
 from pawl_core._errors import PawlError
 
 _GROUPS = {
-    "Run it": [init, up, demo, serve, learn, engine],
+    "Run it": [init, up, train, demo, serve, learn, engine],
     "See how it is doing": [status, versions, evaluate, doctor, audit],
     "Talk to it": [chat, simulate, sync_open_webui, mcp],
-    "Overrule the gate": [promote, rollback, pin, unpin, pause, resume, quarantine, raters, lessons],
+    "Overrule the gate": [promote, rollback, pin, unpin, pause, resume, rule_changed, quarantine, raters, lessons],
     "Look after it": [keys, import_, export, forget, backup, restore, move_store],
 }
 

@@ -35,7 +35,7 @@ def up(config_file: Path | None) -> None:
     with suppress(KeyboardInterrupt), Supervisor(config_file) as supervisor:
         click.echo(starting(supervisor.config), err=True)
         health = supervisor.wait_until_ready()
-        click.echo(welcome(supervisor.config, has_stored_keys=supervisor.has_stored_keys))
+        click.echo(welcome(supervisor.config, supervisor.keys.local))
         if down := health["mcp_servers_down"]:
             click.echo(f"Warning: MCP servers not connected: {down}. Their tools are missing until they are.", err=True)
         if down := health["engines_down"]:
@@ -62,8 +62,8 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool, d
     config.engine.port = engine_port or config.engine.port
     servers, settings = load_mcp_servers(config), config.gateway
     with closing(Store(config)) as store:
-        keys = GivenKeys.from_environment(settings.host, store.keys)
         if descriptor is None:
+            GivenKeys.require_for(settings.host, store.keys)
             listener = server.listen(settings.host, settings.port, "gateway.port")
             if warning := why_move_first(config, store):
                 logging.getLogger(__name__).warning("%s", warning)
@@ -71,6 +71,8 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool, d
         else:
             listener = socket.socket(fileno=descriptor)
             listener.set_inheritable(False)
+        # Only once the port is this gateway's, since the local admin key goes by it.
+        keys = GivenKeys.from_environment(settings.host, settings.port, store.keys)
         if descriptor is None and settings.workers > 1:
             _run_workers(config, config_file, listener)
         else:

@@ -9,6 +9,9 @@ import click
 from pawl_cli._options import agent_option, config_option, examples, json_option
 
 _UNKNOWN_USER = "The store holds nothing of that user's; names are matched exactly."
+_everywhere_option = click.option(
+    "--everywhere", is_flag=True, help="Mean the user of this name under every agent and key, where there are several."
+)
 
 
 @click.command(epilog=examples("quarantine", 'quarantine --since 2h --until now --tool refund --reason "bad prices"'))
@@ -50,20 +53,43 @@ def quarantine(
         rules = [vars(each) for each in desk.store.quarantines.of(agent)]
     if as_json or not rules:
         return click.echo(json.dumps(rules) if as_json else f"{agent} has no quarantines.")
-    labels = {"since": "since", "until": "until", "tool": "tool", "key": "key", "revision": "revision"}
+    labels = {name: name.replace("_", " ") for name in ("since", "until", "rated_before", "tool", "key", "revision")}
     rows = []
     for rule in rules:
-        shown = rule | {key: local_time(rule[key]) for key in ("since", "until") if rule[key]}
+        shown = rule | {key: local_time(rule[key]) for key in ("since", "until", "rated_before") if rule[key]}
         covers = [f"{label} {shown[key]}" for key, label in (labels | {"version": "taught to"}).items() if shown[key]]
         rows.append((rule["id"], ", ".join(covers), rule["reason"] or ""))
     return print_table(("id", "covers", "why"), rows)
 
 
-@click.command(epilog=examples("raters", "raters --user u-17 --trust"))
+@click.command("rule-changed", epilog=examples("rule-changed", 'rule-changed --tool refund --at "2031-05-17 14:00"'))
 @config_option
 @agent_option
+@click.option("--at", "rated_before", metavar="TIME", default="now", show_default=True, help="When it changed.")
+@click.option("--tool", help="Only the ratings of replies that called this tool.")
+@click.option("--reason", default="the rule changed", help="A note to keep with it.")
+@json_option
+def rule_changed(config_file: Path | None, agent: str | None, as_json: bool, **conditions: str | None) -> None:
+    """Say that what was right is so no longer. Earlier ratings, and their lessons, are set aside.
+
+    The live version keeps what it has learned, until newer ratings teach it otherwise.
+    """
+    from pawl_cli._desk import checked, opened
+    from pawl_core._gate.orders import Quarantining
+
+    with opened(config_file, audited=True) as desk:
+        made = checked(Quarantining, **conditions).carry_out(desk.store, agent := desk.agent(agent))
+        undo = desk.lift_command(agent, made["id"])
+    said = f"Rated interactions that are set aside: {made['interactions']}. To undo that: {undo}"
+    click.echo(json.dumps(made) if as_json else said)
+
+
+@click.command(epilog=examples("raters", "raters --user u-17 --trust", "raters --agent shop --user 42 --block"))
+@config_option
+@click.option("--agent", help="Whose raters to list. With a mark, holds it to this agent.")
 @click.option("--user", help="The rater to mark.")
-@click.option("--key", help="Or the name of a key: one from `pawl keys`, or client, admin or anonymous.")
+@click.option("--key", help="The name of a key to mark. With --user, holds the mark to that key.")
+@_everywhere_option
 @click.option("--trust", "trusted", is_flag=True, help="Never cap or doubt their ratings.")
 @click.option("--block", "blocked", is_flag=True, help="Leave their ratings out.")
 @click.option("--clear", "normal", is_flag=True, help="Undo either.")
@@ -74,11 +100,12 @@ def raters(
     agent: str | None,
     user: str | None,
     key: str | None,
+    everywhere: bool,
     limit: int,
     as_json: bool,
     **marks: bool,
 ) -> None:
-    """List the raters, the least believed first, or mark one for all agents."""
+    """List the raters, the least believed first, or mark one."""
     from pawl_cli._desk import checked, opened, print_table
     from pawl_core._gate import overview
     from pawl_core._gate.orders import Marking
@@ -88,15 +115,17 @@ def raters(
         raise click.UsageError("To mark a rater, give --user or --key, and one of --trust, --block and --clear.")
     with opened(config_file, audited=bool(standings)) as desk:
         for standing in standings:
-            (order := checked(Marking, user=user, key=key, standing=standing)).carry_out(desk.store)
-            said = f"The {'user' if user else 'key'} {user or key!r} is now {standing}."
-            said += f" {_UNKNOWN_USER}" if user and not desk.store.raters.is_known(user) else ""
-            return click.echo(order.model_dump_json(exclude_none=True) if as_json else said)
+            order = checked(Marking, user=user, key=key, agent=agent, everywhere=everywhere, standing=standing)
+            order.carry_out(desk.config, desk.store)
+            said = f"The {'user' if user else 'key'} {order.user or key!r} is now {standing}"
+            said += f" for {agent}." if agent else "."
+            said += f" {_UNKNOWN_USER}" if order.user and not desk.store.raters.is_known(order.user) else ""
+            return click.echo(order.model_dump_json(exclude_defaults=True) if as_json else said)
         report = overview.raters(desk.store, desk.agent(agent))
     if as_json:
         return click.echo(json.dumps(report))
     if report["standings"]:
-        print_table(("marked", "name", "as"), [tuple(each.values()) for each in report["standings"]])
+        print_table(("marked", "name", "as", "agent", "key"), list(map(_mark_row, report["standings"])))
     if judges := report["judges"]:
         print_table(("judge", "compared", "agreement", "trusted", "calls today"), list(map(_judge_row, judges)))
     rows = [(r["user"] or "(unnamed)", r["key"], r["ratings"], f"{r['weight']:.2f}") for r in report["agreement"]]
@@ -105,33 +134,42 @@ def raters(
     return print_table(("user", "key", "ratings", "weight"), rows[:limit])
 
 
+def _mark_row(mark: dict[str, Any]) -> tuple[object, ...]:
+    return mark["kind"], mark["name"], mark["standing"], mark.get("agent", "all"), mark.get("key", "all")
+
+
 def _judge_row(judge: dict[str, Any]) -> tuple[object, ...]:
     agreement = "not yet known" if judge["agreement"] is None else f"{judge['agreement']:.2f}"
     return judge["name"], judge["compared"], agreement, "yes" if judge["trusted"] else "no", judge["calls_today"]
 
 
-@click.command(epilog=examples("forget --user u-17", "forget --user u-17 --now"))
+@click.command(epilog=examples("forget --user u-17", "forget --user 42 --agent shop --now"))
 @config_option
 @click.option("--user", help="Erase their conversations, and their ratings of anyone's.")
+@click.option("--agent", help="Only the user of this agent.")
+@click.option("--key", help="Only the user under the key of this name.")
+@_everywhere_option
 @click.option("--interaction", metavar="ID", help="Erase it, and the rest of its conversation from there on.")
 @click.option(
     "--now", is_flag=True, help="Stop serving the versions that learned from it, without waiting for new ones."
 )
 @json_option
-def forget(config_file: Path | None, user: str | None, interaction: str | None, now: bool, as_json: bool) -> None:
+def forget(config_file: Path | None, user: str | None, now: bool, as_json: bool, **more: Any) -> None:
     """Erase a user's data from the store at once, and from the weights within privacy.erase_within."""
     from pawl_cli._desk import checked, local_time, opened
     from pawl_core._custody import Custodian
     from pawl_core._gate.orders import Forgetting
 
-    order = checked(Forgetting, user=user, interaction=interaction, now=now)
+    order = checked(Forgetting, user=user, now=now, **more)
     with opened(config_file, audited=True) as desk:
-        receipt = Custodian(desk.config, desk.store).forget(**order.model_dump())
+        receipt = order.carry_out(desk.config, desk.store, Custodian(desk.config, desk.store))
         desk.wait_until_unserved(desk.store.registry.erased_adapters())
     if as_json:
         return click.echo(json.dumps(receipt))
     erased = "Erased. Interactions: {interactions}. Ratings: {ratings}.".format_map(receipt)
     click.echo(_UNKNOWN_USER if user and not (receipt["interactions"] or receipt["ratings"]) else erased)
+    if "left" in receipt:
+        click.echo(receipt["left"])
     if not (names := ", ".join(receipt["versions"])):
         return click.echo("No version has learned from erased data.")
     fate = (

@@ -11,6 +11,7 @@ import tomli_w
 from pawl_cli._children import Family
 from pawl_cli._supervisor import Supervisor, free_port
 from pawl_core._errors import PawlError
+from pawl_core._local_key import local_key_path
 from pawl_core._records import Json
 
 T = TypeVar("T")
@@ -29,6 +30,8 @@ def scratch_pawl(folder: Path, settings: Json, *, gated: bool = False) -> Iterat
         except PawlError as error:
             said = [line for line in log_file.read_text(errors="replace").splitlines() if line.startswith("Error: ")]
             raise PawlError(said[-1].removeprefix("Error: ") if said else str(error)) from error
+        finally:
+            local_key_path(supervisor.config.gateway.port).unlink(missing_ok=True)
 
 
 def run_watched(processes: Family, work: Coroutine[Any, Any, T]) -> T:

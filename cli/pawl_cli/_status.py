@@ -51,6 +51,8 @@ def _lines(agent: dict[str, Any]) -> list[tuple[str, str]]:
     lines += [("Learner", learner["summary"] + (f" ({learner['progress']:.0%})" if learner["progress"] else ""))]
     if learner["last_outcome"]:
         lines += [("Last run", learner["last_outcome"])]
+    if agent["unlearned"]["summary"]:
+        lines += [("Skipped", agent["unlearned"]["summary"])]
     if any(approvals := [each["approval"] for each in periods]):
         lines += [("Approval", f"{_sparkline([each and each['mean'] for each in approvals], 1)}  from 0 to 100%")]
     requests = [each["requests"] for each in periods]

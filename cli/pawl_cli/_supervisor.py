@@ -37,9 +37,10 @@ class Supervisor(Family):
         # What would stop a child at once is found here, and said once.
         load_mcp_servers(config)
         with closing(Store(config)) as store:
-            GivenKeys.from_environment(config.gateway.host, store.keys)
-            self.has_stored_keys = store.keys.exist()
-        listen(config.gateway.host, config.gateway.port, "gateway.port").close()
+            store.registry.require_pins_servable(config.agents)
+            GivenKeys.require_for(config.gateway.host, store.keys)
+            listen(config.gateway.host, config.gateway.port, "gateway.port").close()
+            self.keys = GivenKeys.from_environment(config.gateway.host, config.gateway.port, store.keys)
         for agent in config.agents:
             named_courses(config, agent, [])
             practice_copies(config, agent)

@@ -63,8 +63,11 @@ def promote(version: str | None, config_file: Path | None, agent: str | None, ca
 @config_option
 @agent_option
 @click.option("--keep-ratings", is_flag=True, help="The ratings were not at fault, so learn them again.")
-def rollback(version: str | None, config_file: Path | None, agent: str | None, keep_ratings: bool) -> None:
-    """Go back to VERSION, or else to the one before the live one. Name the live version to roll a canary back.
+@click.option("--if-live", metavar="VERSION", help="Do nothing unless this version is still the live one.")
+def rollback(
+    version: str | None, config_file: Path | None, agent: str | None, keep_ratings: bool, if_live: str | None
+) -> None:
+    """Go back to VERSION, or else to the one before the live one. Name a canary to end it.
 
     The ratings that taught the faulty version are quarantined, so that it is not built again.
     """
@@ -74,7 +77,11 @@ def rollback(version: str | None, config_file: Path | None, agent: str | None, k
     with opened(config_file, audited=True) as desk:
         agent, version = desk.agent_and_version(agent, version)
         before = desk.store.quarantines.of(agent)
-        desk.move_traffic(agent, "rollback", Rollback(version=version, keep_ratings=keep_ratings))
+        decided = desk.store.decisions.newest(agent, 5)
+        desk.move_traffic(agent, "rollback", Rollback(version=version, keep_ratings=keep_ratings, if_live=if_live))
+        for each in desk.store.decisions.newest(agent, 5):
+            if each.action == "rolled_back" and each not in decided:
+                click.echo(f"Rolled {each.version} back.")
         _say_where(desk, agent)
         for new in (each for each in desk.store.quarantines.of(agent) if each not in before):
             undo = desk.lift_command(agent, new.id)

@@ -13,16 +13,21 @@ def starting(config: Config) -> str:
     return f"Starting Pawl with {engine.model}." + " A first start downloads it." * from_a_hub
 
 
-def welcome(config: Config, *, has_stored_keys: bool) -> str:
+def welcome(config: Config, local_key: str) -> str:
+    """`local_key` is empty where any key is set."""
     agent = next(iter(config.agents))
     question = "My card has not arrived." if config.agents[agent] == STARTER_AGENT else "What can you do?"
     given = (name for name in ("PAWL_API_KEY", "PAWL_ADMIN_KEY") if os.environ.get(name))
-    variable = next(given, "PAWL_API_KEY" if has_stored_keys else None)
+    variable = next(given, None if local_key else "PAWL_API_KEY")
     imports, key = ("import os\n", f'os.environ["{variable}"]') if variable else ("", '"none"')
-    header = ' -H "Authorization: Bearer $PAWL_ADMIN_KEY"' if variable else ""
+    console = f"{config.url}/console" + f"#key={local_key}" * bool(local_key)
     return f"""
 Pawl is ready at {config.url}. Agents: {", ".join(config.agents)}.
-Chat, rate and watch it learn at {config.url}/console, or paste this into Python:
+Chat, rate and watch it learn in the console:
+
+{console}
+
+Or paste this into Python:
 
 {imports}from openai import OpenAI
 client = OpenAI(base_url="{config.url}/v1", api_key={key})
@@ -30,8 +35,5 @@ reply = client.chat.completions.create(model="{agent}", messages=[{{"role": "use
 print(reply.choices[0].message.content)
 client.post("/feedback", cast_to=object, body={{"id": reply.id, "rating": "up"}})  # or "down"
 
-The learner's schedule is "{config.learner.schedule}". To train now:
-
-curl -X POST{header} {config.url}/admin/agents/{agent}/train
-
+The learner's schedule is "{config.learner.schedule}". `pawl train` starts a run now.
 Ctrl-C stops everything."""

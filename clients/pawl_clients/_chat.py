@@ -86,7 +86,9 @@ class Chat:
     def _post(self, opinion: Json) -> None:
         if self._reply_id is None:
             raise ClientError("there is no reply to rate")
-        feedback = self._pawl.rate(self._reply_id, **opinion, user=self._user)
+        # Empty text takes back whatever is no longer part of it.
+        whole: Json = {"comment": "", "correction": ""} | opinion
+        feedback = self._pawl.rate(self._reply_id, **whole, user=self._user)
         self._opinion = opinion
         saved = ", ".join(f"thumbs {value}" if name == "rating" else name for name, value in opinion.items())
         self._terminal.note(f"[saved: {saved}]", *filter(None, [feedback.note]))

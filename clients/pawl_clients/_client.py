@@ -4,6 +4,8 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -28,13 +30,15 @@ from pawl_clients._records import (
 T = TypeVar("T")
 
 _DEFAULT_URL = "http://127.0.0.1:8400"
+_THIS_MACHINE = ("127.0.0.1", "localhost", "::1")
 _POLL_SECONDS = 0.5
 
 
 class Pawl(openai.OpenAI):
     """`base_url` is the gateway's, with or without `/v1`. Other options are the SDK's.
 
-    The keys default to `PAWL_API_KEY` and `PAWL_ADMIN_KEY`, never to OpenAI's variables.
+    The keys default to `PAWL_API_KEY` and `PAWL_ADMIN_KEY`, never to OpenAI's variables. With no admin key, it uses the
+    one that a gateway on this machine made for itself.
     """
 
     def __init__(
@@ -59,7 +63,7 @@ class Pawl(openai.OpenAI):
         step: int | None = None,
         call: str | None = None,
     ) -> Feedback:
-        """Takes a completion's, a response's or an external id. Wholly replaces this rater's last opinion of it."""
+        """Takes a completion's, a response's or an external id. What is not given stays as this rater left it."""
         body = _given(id=reply_id, rating=rating, score=score, comment=comment, correction=correction, user=user)
         return self.post("/feedback", cast_to=Feedback, body=body | _given(step=step, call=call))
 
@@ -103,9 +107,12 @@ class Pawl(openai.OpenAI):
         """Makes a version live, or the canary; by default the newest."""
         return self._order(Agent, _path("agents", agent, "promote"), version=version, canary=canary)
 
-    def rollback(self, agent: str, version: str | None = None, *, keep_ratings: bool = False) -> Agent:
-        """Goes back to a version; by default the one that the live one replaced."""
-        return self._order(Agent, _path("agents", agent, "rollback"), version=version, keep_ratings=keep_ratings)
+    def rollback(
+        self, agent: str, version: str | None = None, *, keep_ratings: bool = False, if_live: str | None = None
+    ) -> Agent:
+        """Goes back to a version; by default the one before the live one. With `if_live`, only from that one."""
+        path = _path("agents", agent, "rollback")
+        return self._order(Agent, path, version=version, keep_ratings=keep_ratings, if_live=if_live)
 
     def pin(self, agent: str, version: str | None = None) -> Agent:
         """Keeps a version live until `unpin`; by default the live one."""
@@ -123,9 +130,22 @@ class Pawl(openai.OpenAI):
         """Starts learning again."""
         return self._order(Agent, _path("agents", agent, "resume"))
 
-    def forget(self, *, user: str | None = None, interaction: str | None = None, now: bool = False) -> Erasure:
-        """Erases a user or one interaction. With `now`, the versions that learned from it go at once."""
-        return self._order(Erasure, "/forget", user=user, interaction=interaction, now=now)
+    def forget(
+        self,
+        *,
+        user: str | None = None,
+        interaction: str | None = None,
+        now: bool = False,
+        agent: str | None = None,
+        key: str | None = None,
+        everywhere: bool = False,
+    ) -> Erasure:
+        """Erases a user or one interaction. With `now`, the versions that learned from it go at once.
+
+        A name that several agents or keys know needs `agent`, `key` or `everywhere`.
+        """
+        tenant = {"agent": agent, "key": key, "everywhere": everywhere}
+        return self._order(Erasure, "/forget", user=user, interaction=interaction, now=now, **tenant)
 
     def _read(self, kind: type[T], path: str, /, **query: Any) -> T:
         options: openai.RequestOptions = {"headers": _admin_headers(self), "params": query}
@@ -199,8 +219,11 @@ class AsyncPawl(openai.AsyncOpenAI):
     async def promote(self, agent: str, version: str | None = None, *, canary: bool = False) -> Agent:
         return await self._order(Agent, _path("agents", agent, "promote"), version=version, canary=canary)
 
-    async def rollback(self, agent: str, version: str | None = None, *, keep_ratings: bool = False) -> Agent:
-        return await self._order(Agent, _path("agents", agent, "rollback"), version=version, keep_ratings=keep_ratings)
+    async def rollback(
+        self, agent: str, version: str | None = None, *, keep_ratings: bool = False, if_live: str | None = None
+    ) -> Agent:
+        path = _path("agents", agent, "rollback")
+        return await self._order(Agent, path, version=version, keep_ratings=keep_ratings, if_live=if_live)
 
     async def pin(self, agent: str, version: str | None = None) -> Agent:
         return await self._order(Agent, _path("agents", agent, "pin"), version=version)
@@ -214,8 +237,18 @@ class AsyncPawl(openai.AsyncOpenAI):
     async def resume(self, agent: str) -> Agent:
         return await self._order(Agent, _path("agents", agent, "resume"))
 
-    async def forget(self, *, user: str | None = None, interaction: str | None = None, now: bool = False) -> Erasure:
-        return await self._order(Erasure, "/forget", user=user, interaction=interaction, now=now)
+    async def forget(
+        self,
+        *,
+        user: str | None = None,
+        interaction: str | None = None,
+        now: bool = False,
+        agent: str | None = None,
+        key: str | None = None,
+        everywhere: bool = False,
+    ) -> Erasure:
+        tenant = {"agent": agent, "key": key, "everywhere": everywhere}
+        return await self._order(Erasure, "/forget", user=user, interaction=interaction, now=now, **tenant)
 
     async def _read(self, kind: type[T], path: str, /, **query: Any) -> T:
         options: openai.RequestOptions = {"headers": _admin_headers(self), "params": query}
@@ -251,7 +284,16 @@ def _admin_url(client: Pawl | AsyncPawl, path: str) -> str:
 
 def _admin_headers(client: Pawl | AsyncPawl) -> dict[str, str]:
     """Without an admin key the other one is sent, and the gateway says which it needs."""
-    return {"Authorization": f"Bearer {client.admin_api_key}"} if client.admin_api_key else {}
+    key = client.admin_api_key or _local_key(client.base_url)
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def _local_key(url: httpx2.URL) -> str | None:
+    """Read each time, since the gateway may start after the client."""
+    folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "pawl"
+    with suppress(OSError):
+        return (folder / f"admin-key-{url.port}").read_text().strip() if url.host in _THIS_MACHINE else None
+    return None
 
 
 def _path(*parts: str) -> str:

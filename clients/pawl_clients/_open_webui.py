@@ -27,6 +27,7 @@ class Thumb:
     model: str
     rating: Rating
     comment: str | None
+    given_at: int
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class _Record(BaseModel):
         data = self.data
         comment = ": ".join(filter(None, [data.reason, data.comment])) or None
         rating: Rating = "up" if int(data.rating) > 0 else "down"
-        return Thumb(self.meta.message_id, self.user_id, data.model_id or "unnamed", rating, comment)
+        return Thumb(self.meta.message_id, self.user_id, data.model_id or "unnamed", rating, comment, self.updated_at)
 
 
 def read_export(url: str) -> Export:

@@ -52,7 +52,8 @@ def sync(url: str, pawl: Pawl) -> Summary:
     for thumb in export.thumbs:
         # Whatever the model is called: a workspace model or an arena hides the agent behind another name.
         try:
-            pawl.rate(thumb.message, thumb.rating, comment=thumb.comment, user=thumb.user)
+            opinion = {"rating": thumb.rating, "comment": thumb.comment or "", "given_at": thumb.given_at}
+            pawl.post("/feedback", cast_to=object, body={"id": thumb.message, "user": thumb.user, **opinion})
         except openai.NotFoundError:
             summary.unknown[thumb.model] += 1
         except openai.BadRequestError as error:

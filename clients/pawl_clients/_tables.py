@@ -50,10 +50,14 @@ def rows_below(
             return
         except csv.Error as error:
             # A quote that is never closed swallows the rows below it, so they are read again.
-            doubtful_until = max(doubtful_until, line + len(feed.taken))
+            swallowed, first = len(feed.taken), feed.taken[0]
             feed.give_back_all_but_one()
-            yield line, csv.Error(f"{error}; is a quote left open, or not doubled?")
-            continue
+            # Plain TSV has no quoting, so there a quote may just be text.
+            row = first.rstrip("\r\n").split("\t")
+            if header.separator != "\t" or len(row) != width or len(first) > max_characters:
+                doubtful_until = max(doubtful_until, line + swallowed)
+                yield line, csv.Error(f"{error}; is a quote left open, or not doubled?")
+                continue
         if not any(cell.strip() for cell in row) or list(map(simplified, row)) == header.names:
             continue
         if any(cell.strip() for cell in row[width:]):

@@ -17,11 +17,11 @@ from pawl_core._config import Config, read_file
 from pawl_core._config.serving import StoreConfig
 from pawl_core._custody import Custodian
 from pawl_core._errors import PawlError, StoreUnavailableError
-from pawl_core._files import flush, put_in_place
+from pawl_core._files import flush, make_writable, put_in_place, remove_folder
 from pawl_core._records import Json
 from pawl_core._store import Store, open_database
 from pawl_core._store.audit import unix_user
-from pawl_core._store.ledger import Entry, Ledger
+from pawl_core._store.ledger import Entry
 from pawl_core._store.move import copy_tables, is_empty
 from pawl_core._store.sqlite import FILE, Sqlite
 
@@ -30,7 +30,7 @@ MANIFEST = "backup.json"
 NAMES_SKIPPED_WITHOUT_LEDGER = 10_000
 
 _ADAPTERS = "adapters"
-_CARRIED_OVER = ("api_keys", "key_usage", "audit")
+_CARRIED_OVER = ("api_keys", "key_usage", "audit", "standings")
 _NO_RECORD = (
     "{} is missing or does not know this backup, so what was erased or revoked since would come back; "
     "copy it there from the old data_dir, or give --without-ledger and repeat those orders"
@@ -68,10 +68,10 @@ def restore(config: Config, folder: Path, *, replace: bool, without_ledger: bool
     manifest, data = read_file(folder / MANIFEST, orjson.loads), Path(config.data_dir)
     if not (isinstance(manifest, dict) and {"id", "created", "interactions", "ratings", "adapters"} <= manifest.keys()):
         raise PawlError(f"{folder / MANIFEST} is not as `pawl backup` wrote it")
-    ledger = Ledger(config.ledger_path)
     with _scratch(data, data) as scratch:
         shutil.copyfile(folder / FILE, scratch / FILE)
         with closing(_store_in(config, scratch)) as store:
+            ledger = store.ledger_at(config.ledger_path)
             records = [
                 ledger.since(manifest["id"]),
                 _take_over(config, scratch, store, manifest["created"], replace=replace),
@@ -80,7 +80,7 @@ def restore(config: Config, folder: Path, *, replace: bool, without_ledger: bool
                 if not without_ledger:
                     raise PawlError(_NO_RECORD.format(ledger.path))
                 records = [_skipped_names(config, store)]
-            later = set().union(*filter(None, records))
+            later = [entry for record in records for entry in record or ()]
             _catch_up(_config_in(config, scratch), store, later)
             kept = [each.adapter for each in store.registry.with_files()]
             remaining = store._db.rows("select count(*) as count from interactions")[0]["count"]
@@ -89,6 +89,7 @@ def restore(config: Config, folder: Path, *, replace: bool, without_ledger: bool
             unconfigured = sorted(set(store.registry.agents()) - config.agents.keys())
         for adapter in kept:
             shutil.copytree(folder / _ADAPTERS / adapter, scratch / _ADAPTERS / adapter)
+        make_writable(scratch)
         flush(*scratch.rglob("*"))
         _swap_in(config, scratch, kept)
     erased = manifest["interactions"] - remaining
@@ -103,7 +104,7 @@ def restore(config: Config, folder: Path, *, replace: bool, without_ledger: bool
 
 
 def _take_over(config: Config, scratch: Path, copy: Store, since: float, *, replace: bool) -> list[Entry] | None:
-    """Gives the copy the keys and the audit log of the store that it will replace.
+    """Gives the copy the keys, the raters' marks and the audit log of the store that it will replace.
 
     Returns that store's erasures and names, in the ledger's terms. None if it is lost, or another's.
     """
@@ -135,8 +136,7 @@ def _skipped_names(config: Config, store: Store) -> list[Entry]:
     return [("version", line.name, line.versions_made + NAMES_SKIPPED_WITHOUT_LEDGER) for line in lines]
 
 
-def _catch_up(config: Config, store: Store, later: set[Entry]) -> None:
-    store.erasure.repeat([(kind, fact) for kind, fact, *_ in later], time.time())
+def _catch_up(config: Config, store: Store, later: list[Entry]) -> None:
     for entry in later:
         match entry:
             case ("version", agent, number):
@@ -145,6 +145,11 @@ def _catch_up(config: Config, store: Store, later: set[Entry]) -> None:
                 store.keys.add_revoked(terms)
             case ("revoked", digest):
                 store.keys.revoke_hash(digest)
+            case ("lesson", lesson_id):
+                store.lessons.erase(lesson_id)
+            case ("mark", subject, marked, standing):
+                store.raters.repeat_mark(subject, marked, standing)
+    store.erasure.repeat({(kind, fact) for kind, fact, *_ in later}, time.time())
     Custodian(config, store).forget(now=True)
 
 
@@ -152,7 +157,7 @@ def _swap_in(config: Config, scratch: Path, adapters: list[str]) -> None:
     """New files first and old ones last, so that either store has its adapters if this is cut short."""
     config.adapter_path("").mkdir(exist_ok=True)
     for adapter in adapters:
-        shutil.rmtree(config.adapter_path(adapter), ignore_errors=True)
+        remove_folder(config.adapter_path(adapter))
         shutil.move(scratch / _ADAPTERS / adapter, config.adapter_path(adapter))
     if config.store.url:
         with closing(Sqlite(scratch)) as source, closing(open_database(config)) as target, target.transaction():
@@ -163,8 +168,8 @@ def _swap_in(config: Config, scratch: Path, adapters: list[str]) -> None:
         (scratch / FILE).replace(Path(config.data_dir, FILE))
     flush(Path(config.data_dir), config.adapter_path(""))
     for path in config.adapter_path("").iterdir():
-        if path.name not in adapters:
-            shutil.rmtree(path, ignore_errors=True)
+        if path.is_dir() and path.name not in adapters:
+            remove_folder(path)
 
 
 def _copy_adapters(config: Config, store: Store, copied: Store, folder: Path) -> int:

@@ -1,15 +1,23 @@
 """Sees an erasure through to the weights, and old data out of the store. Gateways and learners both tend it."""
 
-import shutil
+import logging
 import time
-from collections import Counter
+from collections import Counter, deque
+from pathlib import Path
 
 from pawl_core._config import Config
+from pawl_core._errors import ApiError
+from pawl_core._files import remove_folder
 from pawl_core._records import BASE, Json, Version, VersionState
 from pawl_core._schedule import interval_seconds
 from pawl_core._store import Store
+from pawl_core._store.sqlite import FILE, MAX_REWRITTEN_BYTES
+from pawl_core._store.subjects import EVERYWHERE, Tenant
+
+log = logging.getLogger(__name__)
 
 _EXPIRY_SECONDS = 60
+_CLOCK_READINGS = 60
 _DECISIONS = 1000
 _STANDS_IN = "stands_in_for"
 _REASON = "it was retrained without erased data"
@@ -22,27 +30,34 @@ class Custodian:
         self._registry = store.registry
         self._within = interval_seconds(config.privacy.erase_within)
         self._removed: set[str] = set()
+        self._left: list[str] = []
         self._next_expiry = 0.0
+        # How far the wall clock was ahead of the monotonic one, at each of the latest looks.
+        self._clock_offsets: deque[float] = deque(maxlen=_CLOCK_READINGS)
 
-    def forget(self, *, user: str | None = None, interaction: str | None = None, now: bool = False) -> Json:
+    def forget(
+        self, *, user: str | None = None, tenant: Tenant = EVERYWHERE, interaction: str | None = None, now: bool = False
+    ) -> Json:
         """With `now`, versions that earlier erasures have marked go at once too."""
         erasure, deadline = self._store.erasure, time.time() + self._within
-        counts = erasure.forget_user(user, deadline) if user else Counter[str]()
+        counts = erasure.forget_user(user, tenant, deadline) if user else Counter[str]()
         counts += erasure.forget_interaction(interaction, deadline) if interaction else Counter()
         tainted = self._registry.tainted()
         if now:
             for agent in {version.agent for version in tainted}:
                 self._stop_serving(agent)
-            self.remove_files()
+            if left := self.remove_files():
+                message = f"The data is erased, and no version that learned it is served, but {'; '.join(left)}."
+                raise ApiError(500, f"{message} Delete that by hand.", code="not_deleted")
         return {
             "interactions": counts["interactions"],
             "ratings": counts["ratings"],
             "versions": [f"{version.agent}@{version.name}" for version in tainted],
             "deleted_by": max((time.time() if now else version.erase_by or 0 for version in tainted), default=None),
-        }
+        } | ({"left": copy} if (copy := self._copy_that_may_be_left()) else {})
 
-    def delete(self, interaction: str) -> None:
-        self._store.erasure.delete(interaction, time.time() + self._within)
+    def delete(self, interaction: str) -> int:
+        return self._store.erasure.delete(interaction, time.time() + self._within)
 
     def tend(self) -> None:
         """Keeps the deadline, even where no learner has run."""
@@ -51,15 +66,38 @@ class Custodian:
         self.remove_files()
         if (retention := self._config.privacy.retention) and time.monotonic() >= self._next_expiry:
             self._next_expiry = time.monotonic() + min(_EXPIRY_SECONDS, interval_seconds(retention))
-            self._store.erasure.expire(time.time() - interval_seconds(retention))
+            self._expire(interval_seconds(retention))
 
-    def remove_files(self) -> None:
+    def remove_files(self) -> list[str]:
+        """Returns what could not be deleted, and why. It is tried again the next time."""
+        left = []
         for adapter in self._registry.erased_adapters() - self._removed:
-            if (folder := self._config.adapter_path(adapter)).exists():
-                # Another process may be deleting it too. What is left is found the next time.
-                shutil.rmtree(folder, ignore_errors=True)
-            else:
+            try:
+                remove_folder(folder := self._config.adapter_path(adapter))
                 self._removed.add(adapter)
+            except OSError as error:
+                left.append(f"{folder} cannot be deleted ({error.strerror})")
+        if left and left != self._left:
+            log.error("weights that learned from erased data remain: %s", "; ".join(left))
+        self._left = left
+        return left
+
+    def _copy_that_may_be_left(self) -> str | None:
+        if not (file := Path(self._config.data_dir, FILE)).exists():
+            return None
+        if self._config.store.url:
+            return f"{file} is an earlier store, and still holds the data. Delete it."
+        if file.stat().st_size > MAX_REWRITTEN_BYTES:
+            return f"Unused pages of {file} may hold pieces of the data. Stop Pawl and run VACUUM on it to clear them."
+        return None
+
+    def _expire(self, age: float) -> None:
+        """Goes by the slowest of the latest readings of the clock, so that one that jumps ahead deletes nothing."""
+        self._clock_offsets.append(time.time() - time.monotonic())
+        if len(self._clock_offsets) > 1:
+            now = min(self._clock_offsets) + time.monotonic()
+            if count := self._store.erasure.expire(now - age):
+                log.info("privacy.retention: deleted %d interactions", count)
 
     def is_waiting(self, agent: str) -> bool:
         return bool(self._unbatched(agent))
@@ -93,7 +131,7 @@ class Custodian:
         self.remove_files()
 
     def conclude_rebuild(self, agent: str) -> None:
-        """Once every rating has been learned again, the result takes over, whatever `learner.promote` says."""
+        """Once every rating has been learned again, the result goes the way of any new version."""
         with self._store.transaction():
             line = self._registry.line(agent)
             if line.rebuilding is None or self._store.ratings.overdue(agent, line.rebuilding, 1):
@@ -102,7 +140,7 @@ class Custodian:
             if self.serves_doomed(agent):
                 self._replace_live(agent, at_once=not self._store.gateways.present())
             elif self._serves_a_stand_in(agent) and (successor := self._successor(agent, line.live)):
-                self._registry.place(successor, VersionState.STAGED, _REASON)
+                self._offer(successor)
 
     def serves_doomed(self, agent: str) -> bool:
         live = self._registry.in_state(agent, VersionState.LIVE)
@@ -121,13 +159,24 @@ class Custodian:
     def _replace_live(self, agent: str, *, at_once: bool) -> None:
         registry, fallback = self._registry, self.fallback(agent)
         successor = self._successor(agent, fallback)
-        if at_once or not successor:
+        if at_once or not successor or not self._goes_straight_live(agent):
             old = registry.line(agent).live
             registry.go_back(agent, fallback, "it descended from erased data")
             reason = f"it stands in for {old}, which was erased"
             self._store.decisions.add(agent, fallback, "promoted", reason, {_STANDS_IN: old})
         if successor:
-            registry.place(successor, VersionState.STAGED, _REASON)
+            self._offer(successor)
+
+    def _offer(self, successor: Version) -> None:
+        if self._goes_straight_live(successor.agent):
+            self._registry.place(successor, VersionState.STAGED, _REASON)
+        elif successor.state is VersionState.CANDIDATE and self._config.gated:
+            self._registry.place(successor, VersionState.PASSED, None)
+        elif successor.state is VersionState.CANDIDATE:
+            self._registry.place(successor, VersionState.CANDIDATE, f"{_REASON}, and waits for the operator")
+
+    def _goes_straight_live(self, agent: str) -> bool:
+        return self._config.learner.promote == "always" and not self._registry.line(agent).pinned
 
     def _successor(self, agent: str, clean: str) -> Version | None:
         head = self._registry.version(agent, self._registry.line(agent).head)

@@ -1,7 +1,15 @@
-"""Files that must outlive a power cut."""
+"""Where files are kept, how they outlive a power cut, and how they are deleted."""
 
 import os
+import shutil
+import stat
+from contextlib import suppress
 from pathlib import Path
+
+
+def state_folder() -> Path:
+    """The user's own, outside any `data_dir`."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "pawl"
 
 
 def flush(*paths: Path) -> None:
@@ -18,3 +26,18 @@ def put_in_place(unfinished: Path, folder: Path) -> None:
     flush(*unfinished.rglob("*"), unfinished)
     unfinished.rename(folder)
     flush(folder.parent)
+
+
+def make_writable(folder: Path) -> None:
+    """For its owner. A copy of a write-protected folder is write-protected too."""
+    for path in (folder, *folder.rglob("*")):
+        if not (mode := path.lstat().st_mode) & stat.S_IWUSR:
+            path.chmod(mode | stat.S_IWUSR)
+
+
+def remove_folder(folder: Path) -> None:
+    """Raises OSError if any of it remains. Another process may be deleting it too."""
+    while folder.exists():
+        with suppress(FileNotFoundError):
+            make_writable(folder)
+            shutil.rmtree(folder)

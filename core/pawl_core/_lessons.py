@@ -1,7 +1,9 @@
 """Makes lessons of feedback, says which are in force, and carries out the operator's changes to them."""
 
+import re
 import secrets
-from typing import Annotated
+from collections.abc import Iterator
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -19,6 +21,7 @@ MAX_CHARACTERS = 1000
 # Lessons that have no request are in every prompt.
 MAX_GENERAL = 20
 
+_CALL = re.compile(r"call (?P<name>.+?) with (?P<arguments>.*?)(?:, then (?=call )|$)", re.DOTALL)
 _Text = Annotated[str, Field(pattern=r"\S", max_length=MAX_CHARACTERS)]
 
 
@@ -26,19 +29,27 @@ class Writing(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     text: _Text
-    request: _Text | None = None
+    # In an edit, None leaves it as it is, and "" makes it one for all requests.
+    request: _Text | Literal[""] | None = None
 
     def add(self, store: Store, agent: str) -> Lesson:
-        if not self.request and sum(not each.request for each in store.lessons.of(agent)) >= MAX_GENERAL:
-            raise ApiError(400, f"{agent} has {MAX_GENERAL} lessons for all requests. Give this one a request.")
+        if not self.request:
+            _require_room(store, agent)
         now = store.now()
-        store.lessons.add(lesson := Lesson(_new_id(), agent, now, now, self.request, self.text, edited=True))
+        store.lessons.add(lesson := Lesson(_new_id(), agent, now, now, self.request or None, self.text, edited=True))
         return lesson
 
     def edit(self, store: Store, agent: str, lesson_id: str) -> Lesson:
         lesson = find(store, agent, lesson_id)
-        changes = {"text": self.text, "request": self.request or lesson.request, "edited": True, "learned_by": None}
-        return store.lessons.update(lesson, **changes)
+        request = lesson.request if self.request is None else self.request or None
+        if lesson.request and not request:
+            _require_room(store, agent)
+        return store.lessons.update(lesson, text=self.text, request=request, edited=True, learned_by=None)
+
+
+def _require_room(store: Store, agent: str) -> None:
+    if sum(not each.request for each in store.lessons.of(agent)) >= MAX_GENERAL:
+        raise ApiError(400, f"{agent} has {MAX_GENERAL} lessons for all requests. Give this one a request.")
 
 
 def find(store: Store, agent: str, lesson_id: str) -> Lesson:
@@ -96,7 +107,7 @@ def in_force(config: Config, store: Store, agent: str) -> list[Lesson]:
 def _with_objections(config: Config, store: Store, agent: str) -> list[tuple[Lesson, str | None]]:
     if not (lessons := store.lessons.of(agent)):
         return []
-    since, revision = min(each.changed for each in lessons), store.registry.line(agent).revision
+    since, restater = min(each.changed for each in lessons), store.registry.restater(store.registry.line(agent))
     opinions = {each.serial: each for each in store.opinions.behind_lessons(agent, since)}
     trust = store.raters.trust(agent)
     raters = config.agents[agent].lessons.raters
@@ -106,8 +117,8 @@ def _with_objections(config: Config, store: Store, agent: str) -> list[tuple[Les
             return None
         if (opinion := opinions.get(lesson.feedback or 0)) is None:
             return "its feedback has been replaced"
-        if opinion.revision != revision:
-            return "the agent's prompt, tools or sampling defaults have changed since"
+        if misfit := restater.misfit(opinion.revision, _calls_in(lesson.text or "")):
+            return misfit
         if opinion.taught_to:
             return f"it was taught to {opinion.taught_to}, which was rolled back"
         if raters == "none" or (raters == "trusted" and not trust.is_trusted(opinion)):
@@ -135,6 +146,12 @@ def _worded(interaction: Interaction, feedback: Feedback) -> tuple[str, str]:
 def _doing(calls: list[Json], content: str) -> str:
     made = ", then ".join("call {name} with {arguments}".format_map(call["function"]) for call in calls)
     return made or f"the right answer is {quoted(content.strip())}"
+
+
+def _calls_in(text: str) -> Iterator[Json]:
+    """Reads back what `_doing` wrote."""
+    for call in _CALL.finditer(text) if text.startswith("call ") else ():
+        yield call.groupdict()
 
 
 def _new_id() -> str:

@@ -2,15 +2,30 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from pawl_core._config.learning import PrivacyConfig
+
+MASK = "[private]"
+
+# Nine digits or more, as in phone, card, account and identity numbers. It is matched with dates taken out.
+_LONG_NUMBER = r"[+(]{0,2}\d(?:[ ().-]{0,2}\d){8,}"
+_YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0?[1-9]|1[0-2])", r"(?:0?[1-9]|[12]\d|3[01])"
+_DATE = re.compile(rf"(?<![\d+.-])(?:{_YEAR}([.-]){_MONTH}\1{_DAY}|{_DAY}([.-]){_DAY}\2{_YEAR})(?![.-]?\d)")
+_NAMED = r"""["']?(?: ?[:=] ?| (?i:is) )"""
+_VALUE = r"""["']?(?P<only>[^\s"']+)"""
+# A password may be a plain word, so only what is commonly said about one is let through.
+_SAID_OF_A_PASSWORD = (
+    r"(?:[a-z]{2,20}(?:ed|ing|ly)|a|an|the|not|no|now|too|still|very|only|also|just|about|case|at|in|on|for|of|to|your"
+    r"|wrong|(?:in)?correct|(?:in)?valid|weak|strong|safe|secure|(?:re)?set|sent|ready|empty|different|forgotten|lost)"
+    r"(?:-sensitive)?[.,;!?]?(?:\s|\Z)"
+)
 
 # Repeats are bounded, so that a search takes time in proportion to the text.
 _BUILT_IN = [
     # Email addresses.
     r"[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}",
-    # Nine digits or more, as in phone, card, account and identity numbers.
-    r"[+(]{0,2}\d(?:[ ().-]{0,2}\d){8,}",
+    _LONG_NUMBER,
     # IBANs and IPv4 addresses.
     r"\b[A-Z]{2}\d{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?\b",
     r"\b\d{1,3}(?:\.\d{1,3}){3}\b",
@@ -21,7 +36,9 @@ _BUILT_IN = [
     # Long unbroken runs of letters and digits.
     r"(?<![A-Za-z0-9])(?=[A-Za-z]{0,64}\d)(?=\d{0,64}[A-Za-z])[A-Za-z0-9]{24,}",
     # What is called a secret, and the password in a URL.
-    r"""(?i)(?:pass(?:word|code|phrase)|\bpin|secret|api[ _-]?key|token)["']?(?: ?[:=]| is) ?["']?(?P<only>[^\s"']+)""",
+    rf"(?i:pass(?:word|code|phrase)){_NAMED}(?!{_SAID_OF_A_PASSWORD}){_VALUE}",
+    # The others are no plain word, unless it is quoted or follows an equals sign.
+    rf"(?i:\bpin|secret|api[ _-]?key|token){_NAMED}(?!(?<!=)[A-Za-z][a-z]{{0,14}}[.,;!?]?(?:\s|\Z)){_VALUE}",
     r"(?i)\bbearer (?P<only>[\w.~+/=-]{8,})",
     r"://[^\s/:@]{1,64}:(?P<only>[^\s/@]{1,256})@",
 ]
@@ -37,15 +54,35 @@ class PrivacyFilter:
 
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
         for pattern in self._patterns:
-            for match in pattern.finditer(text):
+            for match in pattern.finditer(_without_dates(text) if pattern.pattern == _LONG_NUMBER else text):
                 start, end = match.span(pattern.groupindex.get("only", 0))
                 if start < end:
                     yield start, end
+
+    def redacted_within(self, value: Any) -> Any:
+        """Every string and number of a JSON value."""
+        if isinstance(value, dict):
+            return {
+                name: MASK if self._names_a_secret(name, each) else self.redacted_within(each)
+                for name, each in value.items()
+            }
+        if isinstance(value, list):
+            return list(map(self.redacted_within, value))
+        return value if isinstance(value, float) or (masked := self.redacted(text := str(value))) == text else masked
+
+    def _names_a_secret(self, name: str, value: Any) -> bool:
+        """As in `{"password": "swordfish"}`, where the value alone would not show it."""
+        text = f"{name}={value}"
+        return isinstance(value, str | int) and any(span == (len(name) + 1, len(text)) for span in self.spans(text))
 
     def redacted(self, text: str) -> str:
         kept, cursor = [], 0
         for start, end in sorted(self.spans(text)):
             if start >= cursor:
-                kept += [text[cursor:start], "[private]"]
+                kept += [text[cursor:start], MASK]
             cursor = max(cursor, end)
         return "".join(kept) + text[cursor:]
+
+
+def _without_dates(text: str) -> str:
+    return _DATE.sub(lambda date: "x" * len(date[0]), text)

@@ -131,6 +131,10 @@ class Interaction:
     seconds: float = 0.0
     # A hash of the history that a client will send to continue from this reply.
     fingerprint: str | None = None
+    # A looser one, which holds where that history is trimmed or its system prompt changes.
+    anchor: str | None = None
+    # A keyed hash of the headers that its request had for MCP servers.
+    caller: str | None = None
     idempotency_key: str | None = None
     # The client named the version.
     pinned: bool = False
@@ -323,13 +327,12 @@ class Version:
 
 @dataclass(frozen=True)
 class Canary:
-    """A version's trial beside the live one. It has a new id whenever its evidence starts afresh."""
+    """A version's trial beside the live one."""
 
     id: str
     agent: str
     version: str
     share: float
-    revision: str
     started: float
     # The version is an earlier one, which the live version seems to have fallen behind.
     challenge: bool = False

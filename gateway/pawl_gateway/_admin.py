@@ -28,6 +28,7 @@ def describe_agent(service: Service, config: Config, agent: Agent) -> Json:
         "base_model": config.engine.model,
         "revision": agent.revision,
         "has_teacher": agent.config.teacher is not None,
+        "conversation_header": config.headers.conversation,
         "tools": list(agent.tools),
         "mcp_servers": {
             name: connections[name].error or "ok" if name in connections else "disabled"

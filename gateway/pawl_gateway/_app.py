@@ -35,6 +35,7 @@ from pawl_gateway._telemetry.metrics import metrics_routes
 
 
 def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, keys: GivenKeys) -> ASGIApp:
+    store.registry.require_pins_servable(config.agents)
     runtime = Runtime(config, servers, store)
     service = Service(config, runtime, store)
     steward = Steward(config, service)

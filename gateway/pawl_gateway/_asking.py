@@ -36,6 +36,8 @@ class Origin:
     opts_out: bool
     forwarded: Mapping[str, str] = field(repr=False)
     trace_headers: Mapping[str, str] = field(default_factory=dict)
+    # An interaction whose tool results answer this one's calls, so that no tool acts twice.
+    results_from: str | None = None
 
     @classmethod
     def of(cls, request: Request, config: Config, user: str | None) -> Self:
@@ -51,6 +53,7 @@ class Origin:
             opts_out="x-pawl-train" in headers and _opts_out(headers["x-pawl-train"]),
             forwarded=forwarded,
             trace_headers=_trace_headers(headers) if "traceparent" in headers else {},
+            results_from=named_in(headers, "x-pawl-results-from"),
         )
 
     @property

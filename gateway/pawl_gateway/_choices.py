@@ -32,5 +32,5 @@ def another_choice(turn: Turn, first: Interaction, number: int, choice_id: str) 
         timings={},
     )
     # Outside any canary, which has counted the request once already.
-    unanswered = replace(first, status="aborted", fingerprint=None, idempotency_key=None, canary=None)
+    unanswered = replace(first, status="aborted", fingerprint=None, anchor=None, idempotency_key=None, canary=None)
     return other, replace(unanswered, id=choice_id, choice_of=first.id, external_id=None)

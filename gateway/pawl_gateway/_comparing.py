@@ -51,13 +51,14 @@ class Comparison(BaseModel):
 
 
 def _latest_prompts(store: Store, agent: Agent, limit: int) -> list[tuple[Json, Step]]:
-    """The first step of each of the latest distinct requests."""
+    """The first step of each of the latest distinct requests, under today's prompt and tools."""
+    restater = store.registry.restater(store.registry.line(agent.name))
     found: dict[str, tuple[Json, Step]] = {}
     for row in store.browsing.page(Search(agent.name, status="completed"), None, _LOOKED_AT)[0]:
         logged = None if row["request"] in found else store.interactions.get(row["id"])
-        if logged and not logged.opted_out and logged.revision == agent.revision and (steps := acts(logged.steps)):
+        if logged and not logged.opted_out and (steps := acts(logged.steps)):
             if all(isinstance(message["content"], str) for message in steps[0].messages):
-                found[row["request"]] = row, steps[0]
+                found[row["request"]] = row, restater.step(steps[0])
             if len(found) == limit:
                 break
     return list(found.values())

@@ -16,6 +16,7 @@ from pawl_core._key_orders import at_most_days
 from pawl_core._lessons import note_feedback
 from pawl_core._records import Feedback, Json
 from pawl_core._store.keys import Key
+from pawl_core._store.subjects import Tenant
 from pawl_gateway._approvals import call_id_in
 from pawl_gateway._asking import MAX_HEADER_CHARACTERS, named_in
 from pawl_gateway._guard import headers_of, key_of
@@ -56,6 +57,8 @@ class FeedbackRequest(BaseModel):
     correction: Annotated[str | Json | None, BeforeValidator(_text_or_reply)] = None
     outcome: bool | None = None
     user: str | None = None
+    # Unix seconds, for feedback that is copied from another system.
+    given_at: float | None = Field(None, ge=0, allow_inf_nan=False)
 
     @model_validator(mode="after")
     def _has_a_target_and_an_opinion(self) -> Self:
@@ -124,30 +127,38 @@ def _record(service: Service, request: Request, body: FeedbackRequest) -> Json:
             raise ApiError(403, message, code="insufficient_permissions")
         user = token.user
     if body.conversation is None:
-        earlier, interaction = list[str](), _reply(service, key, body.id or "")
+        earlier, interaction = list[str](), _reply(service, key, body.id or "", user)
     else:
-        *earlier, interaction = _conversation(service, key, body.conversation)
+        *earlier, interaction = _conversation(service, key, body.conversation, user)
+    if user and body.given_at is not None:
+        _refuse_if_forgotten(service, key, user, interaction, body.given_at)
     is_unstored = service.ids.is_unstored(interaction)
     fields = body.model_dump(include={"rating", "score"} if is_unstored else _OPINION, exclude_none=True)
     note = _UNSTORED if is_unstored else None
     if fields:
         fields |= {"target": "conversation"} if body.id is None else _part(service, interaction, body)
         fields |= {"source": "implicit", "signal": "outcome"} if body.outcome else {}
-        feedback = Feedback(interaction, key.name, user, time.time(), **fields)
-        if serial := service.store.feedback.put(feedback, earlier):
-            service.telemetry.counters.count_feedback(feedback)
+        posted = Feedback(interaction, key.name, user, time.time(), **fields)
+        feedback, serial = service.store.feedback.amend(posted, earlier)
+        if serial:
+            service.telemetry.counters.count_feedback(posted)
             note_feedback(service.config, service.store, feedback, serial)
-        logged = service.store.interactions.get(interaction) if feedback.correction else None
+        logged = service.store.interactions.get(interaction) if posted.correction else None
         if logged and (fault := fault_in_correction(logged, feedback)):
-            note = f"This feedback is stored, but {fault}. Post it again with another, or with none."
+            note = f"This feedback is stored, but {fault}. Post another correction, or an empty one to take it back."
     return {"object": "feedback", **body.model_dump(exclude_none=True), **({"note": note} if note else {})}
+
+
+def _refuse_if_forgotten(service: Service, key: Key, user: str, interaction_id: str, given_at: float) -> None:
+    imports = service.store.imports
+    if imports.is_forgotten(user, Tenant(imports.agent_of(interaction_id), key.name), given_at):
+        raise ApiError(400, "Its rater has been erased since it was given.", code="erased", param="given_at")
 
 
 def _issue(service: Service, request: Request, body: _TokenRequest) -> Json:
     key, expires = key_of(request), int(time.time() + body.expires_in)
-    token = FeedbackToken(
-        _reply(service, key, body.id), key.name, _rater(service, request, body.user), expires, key.rotated
-    )
+    user = _rater(service, request, body.user)
+    token = FeedbackToken(_reply(service, key, body.id, user), key.name, user, expires, key.rotated)
     return {
         "object": "feedback.token",
         "id": token.interaction,
@@ -160,11 +171,12 @@ def _rater(service: Service, request: Request, in_body: str | None) -> str | Non
     return named_in(headers_of(request), service.config.headers.user) or in_body or None
 
 
-def _reply(service: Service, key: Key, named: str) -> str:
+def _reply(service: Service, key: Key, named: str, rater: str | None) -> str:
     """Another key's reply is as unknown as one that never was."""
     store, found = service.store, None
     if not service.ids.is_ours(named):
-        found = store.interactions.id_for(named, key.sees_only)
+        # The latest: a front end that runs tools sends several requests for one message.
+        found = next(iter(_of_one_asker(store.interactions.with_external_id(named, key.sees_only), rater, "id")), None)
     elif key.sees_only is None:
         found = named
     elif owner := store.interactions.key_of(named):
@@ -177,15 +189,21 @@ def _reply(service: Service, key: Key, named: str) -> str:
     return found
 
 
-def _conversation(service: Service, key: Key, named: str) -> list[str]:
+def _conversation(service: Service, key: Key, named: str, rater: str | None) -> list[str]:
     """Its interactions, the earliest first."""
     if not (parts := service.store.interactions.conversation(named, key.sees_only)):
         advice = "Send the name that its requests gave it, or the `id` of a finished reply in it."
         raise ApiError(404, f"No conversation has this name. {advice}", code="not_found", param="conversation")
-    if len({(part["key"], part["agent"]) for part in parts}) > 1:
-        message = "Several agents or keys have a conversation of this name. Send the `id` of a reply in the one meant."
-        raise ApiError(409, message, param="conversation")
-    return [part["id"] for part in parts]
+    return _of_one_asker(parts, rater, "conversation")
+
+
+def _of_one_asker(named: list[Json], rater: str | None, param: str) -> list[str]:
+    """Clients choose these names, so several may use the same. A rater then means their own."""
+    named = [each for each in named if each["user"] == rater] or named
+    if len({(each["key"], each["agent"], each["user"]) for each in named}) > 1:
+        message = "Several agents, keys or users have used this name. Send Pawl's `id` of the reply that is meant."
+        raise ApiError(409, message, param=param)
+    return [each["id"] for each in named]
 
 
 def _part(service: Service, interaction_id: str, body: FeedbackRequest) -> Json:

@@ -1,6 +1,6 @@
 """Decides who may use a route, before the route is chosen. Whatever it does not name is for admins alone."""
 
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Sequence
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -11,10 +11,14 @@ from pawl_core._http.access import refuse_foreign
 from pawl_core._http.apps import error_response
 from pawl_core._store.keys import Key
 from pawl_gateway._console_routes import is_console
-from pawl_gateway._keyring import ANONYMOUS, Keyring
+from pawl_gateway._keyring import ANONYMOUS, LOCAL_ADMIN, Keyring, unauthorised
 from pawl_gateway._meter import Meter
 
 _READS = ("GET", "HEAD")
+_NO_LOCAL_KEY = (
+    "The admin routes need a key. With none set, the gateway made one: it is in the console link that `pawl up` "
+    "printed, and in ~/.local/state/pawl/admin-key-PORT. Send it as `Authorization: Bearer KEY`."
+)
 
 
 def is_for_clients(path: str) -> bool:
@@ -85,17 +89,12 @@ class Guard:
                 raise _forbidden("A feedback token opens only POST /v1/feedback.")
         elif key is ANONYMOUS:
             refuse_foreign(headers, self._named_origins if path.startswith("/v1/") else ())
-            if not is_for_clients(path):
-                _refuse_other_pages(headers)
-        else:
+            # A proxy on this machine can make any request look local. The metrics hold nothing of any user's.
+            if not (is_for_clients(path) or path == "/metrics"):
+                raise unauthorised(_NO_LOCAL_KEY)
+        elif key is not LOCAL_ADMIN:
             _check_role(key, method, path)
             self._meter.count_request(key)
-
-
-def _refuse_other_pages(headers: Mapping[str, str]) -> None:
-    """A page on another port of this machine is another site too."""
-    if "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host"):
-        raise _forbidden("With no key set, only Pawl's own console may call the admin routes from a web page.")
 
 
 def _check_role(key: Key, method: str, path: str) -> None:

@@ -9,7 +9,8 @@ import orjson
 from msgspec import Struct
 
 from pawl_core._records import Json
-from pawl_core._store.conversations import Conversations, Match
+from pawl_core._store.conversations import Asker, Conversations, Match, Sought
+from pawl_gateway._anchors import Anchors
 from pawl_gateway._asking import Ask
 
 _OF_TOOL_STEPS = frozenset(["tool_calls", "tool_call_id"])
@@ -20,46 +21,60 @@ class Linked(Struct, frozen=True):
     parent: Match | None
     # The client's messages after the parent's reply.
     new_messages: list[Json]
+    # That of the latest reply that was found.
+    conversation: str | None = None
+    opted_out: bool = False
 
 
 class History:
-    def __init__(self, agent: str, ask: Ask) -> None:
+    def __init__(self, agent: str, ask: Ask, caller: str | None) -> None:
         origin = ask.origin
         self._messages, self._seen = ask.messages, ask.seen
+        self.asker = Asker(agent, origin.key.name, origin.user, origin.conversation, caller)
         self.owner = orjson.dumps([agent, origin.key.name, origin.user, *filter(None, [origin.conversation])])
         self._hash = blake2b(self.owner, digest_size=16)
-        # For each of the client's assistant messages, by position: a hash of everything up to and including it.
-        self._replies: dict[int, str] = {}
+        self._anchors = Anchors(self.owner, is_named=bool(origin.user or origin.conversation))
+        # The client's assistant messages, by position.
+        self._replies: dict[int, Sought] = {}
         self._claimed: set[str] = set()
         for position, message in enumerate(ask.messages):
-            self._hash.update(_essence(message))
+            self._hash.update(essence := _essence(message))
             if message["role"] == "assistant":
-                self._replies[position] = self._hash.hexdigest()
+                named = self._seen[position].interaction if position in self._seen else None
+                self._replies[position] = Sought(self._hash.hexdigest(), self._anchors.of_reply(essence), named)
+            self._anchors.add(message, essence)
 
-    def claim_fingerprint(self, reply: Json) -> str | None:
-        """What a later request's history will hash to, if it continues from this reply.
+    def claim(self, reply: Json) -> tuple[str | None, str | None]:
+        """The fingerprint and the anchor by which a later request will find this reply.
 
-        Of a request's choices that say the same, only the first gets it, or none of them could be found.
+        Of a request's choices that say the same, only the first gets them, or none of them could be found.
         """
         continued = self._hash.copy()
-        continued.update(_essence(reply))
+        continued.update(essence := _essence(reply))
         is_new = (fingerprint := continued.hexdigest()) not in self._claimed
         self._claimed.add(fingerprint)
-        return fingerprint if is_new else None
+        return (fingerprint, self._anchors.of_reply(essence)) if is_new else (None, None)
 
     async def link(self, conversations: Conversations) -> Linked:
-        if not self._replies:
+        if not (self._replies or self.asker.conversation):
             return Linked(self._messages, None, self._messages)
-        wanted = {each: self._seen[at].interaction if at in self._seen else None for at, each in self._replies.items()}
-        matches = await asyncio.to_thread(conversations.matches, wanted)
-        found = {position: matches[each] for position, each in self._replies.items() if each in matches}
+        return await asyncio.to_thread(self._link, conversations)
+
+    def _link(self, conversations: Conversations) -> Linked:
+        found = {at: match for at, each in self._replies.items() if (match := conversations.match(each, self.asker))}
         messages = []
         for position, message in enumerate(self._messages):
             known = [source[position].transcript for source in (found, self._seen) if position in source]
             messages += next(filter(None, known), [message])
-        last = max(self._replies)
-        parent = found.get(last)
-        return Linked(messages, parent, self._messages[last + 1 :] if parent else self._messages)
+        last = max(self._replies, default=0)
+        parent, unmatched = found.get(last), [each for at, each in self._replies.items() if at not in found]
+        return Linked(
+            messages,
+            parent,
+            self._messages[last + 1 :] if parent else self._messages,
+            found[max(found)].conversation if found else None,
+            any(each.opted_out for each in found.values()) or conversations.opted_out(self.asker, unmatched),
+        )
 
 
 def has_tool_steps(messages: list[Json]) -> bool:

@@ -4,18 +4,21 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 from pawl_core._errors import ApiError, PawlError
 from pawl_core._http.access import bearer, bears, is_loopback
+from pawl_core._local_key import local_key, local_key_path
 from pawl_core._store.keys import CACHE_SECONDS, SECRET, Key, Keys
 from pawl_gateway._ids import Ids
 from pawl_gateway._tokens import FeedbackToken
 
 T = TypeVar("T")
 
-ANONYMOUS = Key("anonymous", "admin")
+# Where no key is set: anyone on this machine, and whoever has the local admin key. Their data is one tenant's.
+ANONYMOUS, LOCAL_ADMIN = Key("anonymous", "admin"), Key("anonymous", "admin")
 _CLIENT, _ADMIN = Key("client"), Key("admin", "admin")
 
 
@@ -25,13 +28,23 @@ class GivenKeys:
     admin: str = field(repr=False)
     # Other machines can reach the gateway.
     exposed: bool = False
+    # It opens the admin routes for as long as no key is set.
+    local: str = field(default="", repr=False)
 
-    @classmethod
-    def from_environment(cls, host: str, stored: Keys) -> Self:
-        client, admin = (os.environ.get(name, "").strip() for name in ("PAWL_API_KEY", "PAWL_ADMIN_KEY"))
-        if not (client or admin or is_loopback(host) or stored.exist()):
+    @staticmethod
+    def require_for(host: str, stored: Keys) -> None:
+        if not (any(_in_environment()) or is_loopback(host) or stored.exist()):
             advice = "set PAWL_API_KEY and PAWL_ADMIN_KEY, or run `pawl keys create`"
             raise PawlError(f"gateway.host: {host} is open to other machines, so {advice}")
+
+    @classmethod
+    def from_environment(cls, host: str, port: int, stored: Keys) -> Self:
+        cls.require_for(host, stored)
+        client, admin = _in_environment()
+        if not (client or admin or stored.exist()):
+            return cls(client, admin, local=local_key(port))
+        with suppress(OSError):  # Or clients would offer it in place of their own.
+            local_key_path(port).unlink()
         return cls(client, admin, not is_loopback(host))
 
 
@@ -58,11 +71,13 @@ class Keyring:
                 return key, None
         if SECRET.fullmatch(offered) and (stored := await self._read(self._stored.with_secret, offered)):
             return _valid(stored), None
-        return _valid(None if await self.is_required() else ANONYMOUS), None
+        if await self.is_required():
+            return _valid(None), None
+        return LOCAL_ADMIN if bears(headers, self._given.local) else ANONYMOUS, None
 
     async def _issuer(self, token: FeedbackToken) -> Key | None:
         if token.expires <= time.time():
-            raise _unauthorised("This feedback token has expired.")
+            raise unauthorised("This feedback token has expired.")
         if token.key == ANONYMOUS.name:
             return None if await self.is_required() else ANONYMOUS
         for key, secret in ((_ADMIN, self._given.admin), (_CLIENT, self._given.client)):
@@ -81,15 +96,19 @@ class Keyring:
         return found
 
 
+def _in_environment() -> list[str]:
+    return [os.environ.get(name, "").strip() for name in ("PAWL_API_KEY", "PAWL_ADMIN_KEY")]
+
+
 def _valid(key: Key | None) -> Key:
     if key is None:
-        raise _unauthorised("Send a valid key, as `Authorization: Bearer KEY`.")
+        raise unauthorised("Send a valid key, as `Authorization: Bearer KEY`.")
     if key.state != "active":
-        raise _unauthorised(f"The key {key.name} is {key.state}.")
+        raise unauthorised(f"The key {key.name} is {key.state}.")
     return key
 
 
-def _unauthorised(message: str) -> ApiError:
+def unauthorised(message: str) -> ApiError:
     error = ApiError(401, message, code="invalid_api_key")
     error.headers["www-authenticate"] = "Bearer"
     return error

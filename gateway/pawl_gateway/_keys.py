@@ -10,14 +10,16 @@ from pawl_core._http.bodies import read_body
 from pawl_core._key_orders import Issuing, listed, revoke, rotate
 from pawl_core._store import Store
 from pawl_gateway._admin import Limit, listing
+from pawl_gateway._guard import key_of
+from pawl_gateway._keyring import LOCAL_ADMIN
 
 
 def key_routes(store: Store, config: Config) -> APIRouter:
     router = APIRouter(prefix="/admin")
 
     @router.get("/keys")
-    def keys() -> Response:
-        return listing(listed(store))
+    def keys(request: Request) -> Response:
+        return listing(listed(store), any_set=key_of(request) is not LOCAL_ADMIN)
 
     @router.post("/keys")
     async def create(request: Request) -> Response:

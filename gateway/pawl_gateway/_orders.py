@@ -7,11 +7,11 @@ from fastapi import APIRouter, Depends, Request, Response
 from pawl_agent._agents import Agent
 from pawl_core._config import Config
 from pawl_core._gate import control
-from pawl_core._gate.orders import Forgetting, Marking, Pinning, Promotion, Quarantining, Rollback
+from pawl_core._gate.orders import Forgetting, Marking, Move, Pinning, Promotion, Quarantining, Rollback
 from pawl_core._gate.overview import raters
 from pawl_core._http.apps import json_response
 from pawl_core._http.bodies import read_body
-from pawl_core._records import VersionState
+from pawl_core._records import BASE, VersionState
 from pawl_gateway._admin import describe_agent, listing
 from pawl_gateway._service import Service
 
@@ -25,13 +25,13 @@ def order_routes(service: Service, config: Config) -> APIRouter:
         await runtime.router.refresh_everywhere(agent.name)
         return json_response(await asyncio.to_thread(describe_agent, service, config, agent))
 
-    async def move_traffic(agent: Agent, order: Promotion | Rollback | Pinning) -> Response:
-        name = await asyncio.to_thread(order.target, store, agent.name)
-        version = await runtime.router.find(agent.name, name)
+    async def move_traffic(agent: Agent, order: Move) -> Response:
+        order = await asyncio.to_thread(order.bound, store, agent.name)
+        version = await runtime.router.find(agent.name, name := order.version or BASE)
         with runtime.router.lease(version):
             if version:
                 await runtime.pool.prepare(version)
-            await asyncio.to_thread(order.carry_out, config, store, agent.name, name)
+            await asyncio.to_thread(order.carry_out, config, store, agent.name)
             staged = await asyncio.to_thread(store.registry.in_state, agent.name, VersionState.STAGED)
             if staged and staged.name == name:
                 await asyncio.to_thread(store.registry.confirm, staged)
@@ -80,13 +80,13 @@ def order_routes(service: Service, config: Config) -> APIRouter:
     @router.post("/raters")
     async def mark(request: Request) -> Response:
         order = await read_body(request, Marking)
-        await asyncio.to_thread(order.carry_out, store)
-        return json_response(order.model_dump(exclude_none=True))
+        await asyncio.to_thread(order.carry_out, config, store)
+        return json_response(order.model_dump(exclude_defaults=True))
 
     @router.post("/forget")
     async def forget(request: Request) -> Response:
         order = await read_body(request, Forgetting)
-        receipt = await asyncio.to_thread(service.custodian.forget, **order.model_dump())
+        receipt = await asyncio.to_thread(order.carry_out, config, store, service.custodian)
         for agent in config.agents:
             await runtime.router.refresh_everywhere(agent)
         return json_response(receipt)

@@ -4,7 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import TypeAlias
 
 from pawl_agent._agents import Agent
@@ -22,12 +24,14 @@ from pawl_core._records import BASE, TEACHER, Interaction, Items, Version
 from pawl_core._store import Store
 from pawl_core._store.keys import Key
 from pawl_gateway._approvals import Approvals, is_involved
-from pawl_gateway._asking import Ask
+from pawl_gateway._asking import Ask, Origin
 from pawl_gateway._choices import another_choice
 from pawl_gateway._guard import require_agent
 from pawl_gateway._history import History, Linked, has_tool_steps, in_call_order
 from pawl_gateway._ids import Ids
+from pawl_gateway._keyring import ANONYMOUS
 from pawl_gateway._meter import Meter
+from pawl_gateway._recorded import results_from
 from pawl_gateway._retries import Retries
 from pawl_gateway._scribe import Scribe
 from pawl_gateway._telemetry import Telemetry
@@ -67,7 +71,7 @@ class Service:
             if ask.origin.background:
                 agent = Agent(agent.name, agent.config.model_copy(update={"system": "", "mcp_servers": []}), {})
             async with opened_toolset(agent, self.runtime.hub, self.config.mcp, ask.servers) as toolset:
-                history = History(agent.name, ask)
+                history = History(agent.name, ask, self._caller(ask.origin))
                 turn, first = await self._begin(ask, agent, version, history, toolset)
                 has_begun = False
 
@@ -99,16 +103,27 @@ class Service:
             return agent, None
         return agent, await router.find(name, version) if pinned else router.live.get(name)
 
+    def _caller(self, origin: Origin) -> str | None:
+        """Two callers may differ in nothing but the token that their tools are given."""
+        return self.store.subjects.of("caller", *chain(*sorted(origin.forwarded.items()))) if origin.forwarded else None
+
     async def _begin(
         self, ask: Ask, agent: Agent, version: Version | None, history: History, toolset: Toolset
     ) -> tuple[Turn, Interaction]:
         origin, key, stored = ask.origin, ask.origin.key.name, ask.store or agent.config.always_store
         created, linked = time.time(), await history.link(self.store.conversations)
         parent, interaction_id, canary = linked.parent, self.ids.new(key, ask.id_prefix, stored=stored), None
-        conversation = origin.conversation or (parent.conversation if parent else interaction_id)
+        conversation = origin.conversation or linked.conversation or interaction_id
         if not (pinned := "@" in ask.model) and not origin.background:
             version, canary = self.runtime.router.draw(agent.name, (key, origin.user or conversation), parent)
         turn = self._new_turn(ask, agent, version, linked, toolset, history.owner)
+        if any(tool.needs_conversation for tool in toolset.tools.values()):
+            hidden = self.store.subjects.of("conversation", *history.asker._replace(conversation=conversation))
+            turn.caller = replace(turn.caller, conversation=hidden)
+        if origin.results_from:
+            turn.recorded = await asyncio.to_thread(results_from, self.store, origin.results_from, history.asker)
+        if key != ANONYMOUS.name:
+            turn.cache_salt = self.store.subjects.of("cache", key)
         if version is None and not ask.model.endswith(f"@{BASE}"):
             turn.teacher = self.runtime.teachers.get(agent.name)
         if not origin.background:
@@ -125,10 +140,11 @@ class Service:
             parent=parent.id if parent else None,
             messages=linked.new_messages,
             metadata=ask.metadata,
+            caller=history.asker.caller,
             pinned=pinned,
             canary=canary,
-            # The parent's choice holds too, since this prompt holds the earlier turns.
-            opted_out=origin.opts_out or origin.background or not stored or bool(parent and parent.opted_out),
+            # An earlier turn's choice holds too, since this prompt may repeat it.
+            opted_out=origin.opts_out or origin.background or not stored or linked.opted_out,
             stored=stored,
             background=origin.background,
             external_id=None if origin.background else origin.external_id,
@@ -212,7 +228,7 @@ class Service:
             if step.reasoning and step.purpose == "act":
                 interaction.reply["reasoning"] = interaction.reply.get("reasoning", "") + step.reasoning
         if interaction.status == "completed" and not interaction.background:
-            interaction.fingerprint = history.claim_fingerprint(interaction.reply)
+            interaction.fingerprint, interaction.anchor = history.claim(interaction.reply)
 
     async def _log(self, interaction: Interaction, items: Items | None) -> None:
         try:

@@ -10,6 +10,7 @@ from typing import Literal
 from _pawl_learner.heartbeat import Heartbeat, heartbeat
 from _pawl_learner.publish import unexamined
 from _pawl_learner.run import Learner
+from _pawl_learner.samples.reconsider import circumstances_of
 from _pawl_learner.signals.collect import may_find_signals
 from _pawl_learner.training.distributed import DataParallel
 from pawl_core._config import Config
@@ -57,16 +58,16 @@ class Daemon:
                         self._request_where_new("schedule")
                         self._heartbeat.expect(due := next_run(schedule, time.time()))
                     if time.time() >= self._next_tending:
-                        self._tend_erasures()
+                        self._tend()
                     self._work_or_wait()
                 except ApiError as error:
                     log.warning("%s", error)
                     time.sleep(_STORE_RETRY_SECONDS)
 
     def run_once(self) -> list[Run]:
-        """Returns when the runs that are open now have ended, here or on another learner, and any retraining too."""
+        """Returns when the runs that are open now have ended, here or on another learner, and those they led to."""
         self._carry_ratings_over()
-        self._tend_erasures()
+        self._tend()
         self._request_where_new("request")
         runs, ended = self._store.runs, []
         wanted = runs.unfinished(self._config.agents)
@@ -75,23 +76,28 @@ class Daemon:
                 while set(wanted) & set(runs.unfinished(self._config.agents)):
                     self._work_or_wait()
                 ended += [run for run in map(runs.get, wanted) if run]
-                wanted = self._tend_erasures()
+                wanted = self._tend()
         return ended
 
-    def _tend_erasures(self) -> list[str]:
-        """Retraining waits for no schedule. Returns the runs that it has asked for."""
+    def _tend(self) -> list[str]:
+        """Retraining after an erasure waits for no schedule, nor does a backlog. Returns the runs that it asked for."""
         self._next_tending = time.time() + _TEND_SECONDS
         self._custodian.tend()
         self._workers.tend_cache(self._store.erasure.latest)
-        runs, asked = self._store.runs, []
-        for agent in filter(self._custodian.is_due, self._config.agents):
-            last = runs.newest(agent, 1)
-            failed = (
-                last and last[0].status == "failed" and (last[0].finished or 0) > time.time() - _REBUILD_RETRY_SECONDS
-            )
-            if not (failed or runs.unfinished([agent])):
-                asked.append(runs.request(agent, "schedule").id)
-        return asked
+        runs = self._store.runs
+        wanting = (each for each in self._config.agents if self._must_retrain(each) or self._was_left_a_backlog(each))
+        return [runs.request(agent, "schedule").id for agent in wanting if not runs.unfinished([agent])]
+
+    def _must_retrain(self, agent: str) -> bool:
+        failures = (run.finished or 0 for run in self._store.runs.newest(agent, 1) if run.status == "failed")
+        return self._custodian.is_due(agent) and next(failures, 0) < time.time() - _REBUILD_RETRY_SECONDS
+
+    def _was_left_a_backlog(self, agent: str) -> bool:
+        """A version that the engine refuses fails its run only afterwards, so the run before the last counts too."""
+        latest = self._store.runs.newest(agent, 2)
+        if not latest or latest[0].metrics.get("backlog", 0) <= 0 or any(run.status == "failed" for run in latest):
+            return False
+        return not self._store.registry.line(agent).paused and self._store.ratings.backlog(agent) > 0
 
     def _carry_ratings_over(self) -> None:
         for agent in self._config.agents:
@@ -113,6 +119,9 @@ class Daemon:
         practice = self._config.agents[agent].practice
         has_work = (practice and practice.environments) or self._store.ratings.backlog(agent)
         has_work = has_work or may_find_signals(self._config, self._store, line)
+        has_work = has_work or self._store.ratings.skipped_otherwise(
+            agent, circumstances_of(self._config, self._store, line), 1
+        )
         return None if has_work or unexamined(self._config, self._store, agent) else "there are no new ratings"
 
     def _work_or_wait(self) -> None:

@@ -40,7 +40,7 @@ class Publisher:
             return version
         agent, custodian = version.agent, self._custodian
         against = custodian.fallback(agent) if custodian.serves_doomed(agent) else self._store.registry.line(agent).live
-        held_out = sorted(newly_held_out.union(self._store.ratings.held_out(agent, reader.revision)), reverse=True)
+        held_out = sorted(newly_held_out.union(self._store.ratings.held_out(agent)), reverse=True)
         exam = self._evaluator.examine(policy, version, against, reader, held_out[: self._config.gate.held_out_ratings])
         return replace(version, evidence=version.evidence | {"gate": exam})
 
@@ -115,10 +115,10 @@ class Publisher:
     def _settle(self, lease: Lease, selection: Selection, why_unlearned: str | None) -> None:
         ratings, agent = self._store.ratings, lease.run.agent
         reasons = dict.fromkeys(selection.learnable, why_unlearned) if why_unlearned else {}
-        ratings.settle(
-            lease.run.id, selection.seen, reasons | selection.reasons, selection.learnable | selection.withheld
-        )
-        held_out = ratings.held_out(agent, self._store.registry.line(agent).revision or "")
+        circumstances = dict.fromkeys(selection.reasons.keys() - selection.held_out, selection.circumstances)
+        replayable = selection.learnable | selection.withheld
+        ratings.settle(lease.run.id, selection.seen, reasons | selection.reasons, replayable, circumstances)
+        held_out = ratings.held_out(agent)
         ratings.release(held_out[self._config.gate.held_out_ratings if self._config.gated else 0 :])
 
     def _finish(self, lease: Lease, version: Version) -> None:

@@ -20,6 +20,7 @@ from _pawl_learner.publish import ErasedError, Publisher, unexamined
 from _pawl_learner.rl.setup import courses_of, open_rl_loop, recipe_name
 from _pawl_learner.samples import replay as recipe
 from _pawl_learner.samples.builder import TurnReader
+from _pawl_learner.samples.reconsider import circumstances_of, reconsider
 from _pawl_learner.samples.select import Selection, select
 from _pawl_learner.signals.collect import SignalCollector
 from _pawl_learner.signals.rater_agreement import weigh_raters
@@ -72,8 +73,11 @@ class Learner:
         self._report("reading the new feedback")
         problems = self._collector.gather(self._workers.policy, line)
         weigh_raters(store, line.name, config.raters)
-        reader = TurnReader(config, store, line, self._workers.policy.vocabulary)
-        selection = select(config, store, line, reader)
+        # Before the reader, so that a change between the two is noticed by the next run.
+        circumstances = circumstances_of(config, store, line)
+        reader = TurnReader(config, store, line, self._workers.policy)
+        reconsider(store, line.name, reader, circumstances)
+        selection = select(config, store, line, reader, circumstances)
         while True:
             try:
                 check = partial(self._check, line, selection, started)
@@ -83,7 +87,7 @@ class Learner:
                 sizes = [packed_size([sample]) for sample in selection.examples + selection.watched]
                 practises = config.agents[line.name].practice is not None
                 reader.leave_out(error.tokens if practises else min(error.tokens, max(sizes, default=error.tokens)))
-                had_ratings, selection = bool(selection.examples), select(config, store, line, reader)
+                had_ratings, selection = bool(selection.examples), select(config, store, line, reader, circumstances)
                 if had_ratings and not selection.examples:
                     # The fault may well be the machine's, so the ratings stay new.
                     advice = "free some, or raise learner.memory_share"

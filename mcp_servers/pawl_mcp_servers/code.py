@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ToolError
 
 from pawl_mcp_servers._serving import new_server, port_option, serve
@@ -14,6 +15,8 @@ from pawl_sandboxes._pool import IMAGE
 
 __all__ = ["create_server"]
 
+# In a tool's `_meta`, it asks Pawl for a hash of the conversation in that of each call.
+_CONVERSATION = "pawl/conversation"
 _STOPPED = {
     "time": "it ran for more than {seconds:g} s",
     "memory": "it used more than {memory_mb} MB of memory",
@@ -26,35 +29,41 @@ _STOPPED = {
 
 def create_server(sandbox: Callable[[], Sandbox]) -> MCPServer:
     """`sandbox` is called for each tool call, and says where that runs."""
+    return _server(lambda conversation: sandbox())
+
+
+def _server(sandbox_of: Callable[[str], Sandbox]) -> MCPServer:
     server = new_server("code")
 
-    def run(command: list[str], text: str = "") -> str:
+    tool = server.tool(structured_output=False, meta={_CONVERSATION: True})
+
+    def run(context: Context, command: list[str], text: str = "") -> str:
         try:
-            place = sandbox()
+            place = sandbox_of(str((context.request_context.meta or {}).get(_CONVERSATION, "")))
             return _report(place.run(command, text), place.limits)
         except (SandboxError, ValueError) as error:
             raise ToolError(str(error)) from error
 
-    @server.tool(structured_output=False)
-    def python(code: str) -> str:
+    @tool
+    def python(code: str, context: Context) -> str:
         """Run a Python program and return what it prints. Files last between calls; variables do not."""
-        return run(["python3", "-u", "-"], code) or "It printed nothing."
+        return run(context, ["python3", "-u", "-"], code) or "It printed nothing."
 
-    @server.tool(structured_output=False)
-    def shell(command: str) -> str:
+    @tool
+    def shell(command: str, context: Context) -> str:
         """Run a shell command and return what it prints. There is no network."""
-        return run(["sh", "-c", command]) or "It printed nothing."
+        return run(context, ["sh", "-c", command]) or "It printed nothing."
 
-    @server.tool(structured_output=False)
-    def write_file(path: str, text: str) -> str:
+    @tool
+    def write_file(path: str, text: str, context: Context) -> str:
         """Create or replace a text file."""
-        run(["sh", "-c", 'mkdir -p -- "$(dirname -- "$1")" && cat > "$1"', "write_file", path], text)
+        run(context, ["sh", "-c", 'mkdir -p -- "$(dirname -- "$1")" && cat > "$1"', "write_file", path], text)
         return f"Wrote {path}."
 
-    @server.tool(structured_output=False)
-    def read_file(path: str) -> str:
+    @tool
+    def read_file(path: str, context: Context) -> str:
         """Return a text file's contents."""
-        return run(["sh", "-c", 'cat < "$1"', "read_file", path]) or "The file is empty."
+        return run(context, ["sh", "-c", 'cat < "$1"', "read_file", path]) or "The file is empty."
 
     return server
 
@@ -67,19 +76,22 @@ def _report(outcome: Outcome, limits: Limits) -> str:
     return outcome.output
 
 
-class _Workspace:
-    """One sandbox for as long as it lasts, and then another."""
+class _Workspaces:
+    """A sandbox for each conversation. Past `limit`, the one that has been idle longest is closed."""
 
-    def __init__(self, sandboxes: Sandboxes) -> None:
+    def __init__(self, sandboxes: Sandboxes, limit: int) -> None:
         self._sandboxes = sandboxes
-        self._current: Sandbox | None = None
+        self._limit = limit
+        self._open: dict[str, Sandbox] = {}
         self._lock = threading.Lock()
 
-    def __call__(self) -> Sandbox:
+    def __call__(self, conversation: str) -> Sandbox:
         with self._lock:
-            if self._current is None or self._current.failure:
-                self._current = self._sandboxes.take()
-            return self._current
+            own = self._open.pop(conversation, None)
+            if len(self._open) >= self._limit:
+                self._open.pop(next(iter(self._open))).close()
+            self._open[conversation] = own if own and not own.failure else self._sandboxes.take()
+            return self._open[conversation]
 
 
 @click.command()
@@ -90,11 +102,12 @@ class _Workspace:
 @click.option("--processes", type=click.IntRange(1), default=Limits.processes, show_default=True)
 @click.option("--disk-mb", type=click.IntRange(1), default=Limits.disk_mb, show_default=True)
 @click.option("--output-bytes", type=click.IntRange(1), default=Limits.output_bytes, show_default=True)
+@click.option("--conversations", type=click.IntRange(1), default=32, show_default=True, help="Sandboxes kept at once.")
 @port_option
-def _main(backend: Any, image: str, port: int | None, **limits: Any) -> None:
-    """Python, a shell and files in a sandbox, as an MCP server. All its callers share the one sandbox."""
+def _main(backend: Any, image: str, conversations: int, port: int | None, **limits: Any) -> None:
+    """Python, a shell and files in a sandbox, as an MCP server. Under Pawl, each conversation has its own."""
     with Sandboxes(backend, limits=Limits(**limits), image=image, warm=0) as sandboxes:
-        serve(create_server(_Workspace(sandboxes)), port)
+        serve(_server(_Workspaces(sandboxes, conversations)), port)
 
 
 if __name__ == "__main__":

@@ -109,3 +109,12 @@ def test_each_failure_names_its_cause(webui, sync, monkeypatch):
     for key, cause in [("sk-other", "valid key of an admin"), (f"{ADMIN_KEY}\nx", "no key has"), ("", "set OPEN_WEB")]:
         monkeypatch.setenv("OPEN_WEBUI_API_KEY", key)
         assert cause in sync(fails=True)
+
+
+def test_p12_a_sync_does_not_bring_a_forgotten_rater_back(pawl, webui, sync):
+    reply = ask(pawl, "m1")
+    webui.rate("m1", -1, user="bob", comment="Mine.")
+    sync()
+    pawl.http.post("/admin/forget", json={"user": "bob"}).raise_for_status()
+    assert "Its rater has been erased" in sync()
+    assert opinions(pawl, reply) == []

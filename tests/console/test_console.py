@@ -97,7 +97,7 @@ def test_another_site_can_neither_give_an_order_nor_frame_the_console(page, star
             page.evaluate("url => fetch(url, {method: 'POST', mode: 'no-cors', credentials: 'include'})", pause)
         with page.expect_response(pause) as posted:
             press(page, "Go")
-    assert fetched.value.status == posted.value.status == (401 if key else 403)
+    assert fetched.value.status == posted.value.status == 401
     assert not pawl.store.registry.line("support").paused
     assert "frame-ancestors 'none'" in pawl.http.get("/console").headers["content-security-policy"]
 

@@ -34,7 +34,7 @@ def contents(store):
         store.interactions.get("i"),
         store.feedback.of("i"),
         store.ratings.outcome("i"),
-        store.ratings.replayable("a", "r", 10),
+        store.ratings.replayable("a", 10),
         store.registry.line("a"),
         store.registry.versions("a"),
         store.runs.newest("a", 10),

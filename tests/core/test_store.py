@@ -120,7 +120,7 @@ def test_ratings_become_replayable_once_a_run_has_seen_them(store):
         store.feedback.put(each)
     assert (store.ratings.backlog("a"), list(store.ratings.new("a", 1))) == (2, ["j"])
     version = trained(store, "i")
-    assert (store.ratings.backlog("a"), store.ratings.replayable("a", "r", 10)) == (0, [Replayable("i", 0.75, 1)])
+    assert (store.ratings.backlog("a"), store.ratings.replayable("a", 10)) == (0, [Replayable("i", 0.75, 1)])
     assert [store.ratings.outcome(name)["status"] for name in "ijk"] == ["learned", "skipped", "unrated"]
     store.registry.refuse(version, "no")
     assert (store.ratings.backlog("a"), store.runs.get(version.run).status) == (2, "failed")
@@ -131,14 +131,14 @@ def test_feedback_posted_during_a_run_stays_new(store):
     store.feedback.put(opinion("i", rating="up"))
     seen = store.ratings.new("a", 10)
     store.feedback.put(opinion("i", rating="down"))
-    store.ratings.settle("run", seen, {}, {"i"})
-    assert (store.ratings.backlog("a"), store.ratings.replayable("a", "r", 10)) == (1, [])
+    store.ratings.settle("run", seen, {}, {"i"}, {})
+    assert (store.ratings.backlog("a"), store.ratings.replayable("a", 10)) == (1, [])
 
 
 def test_versions_go_live_and_roll_back(store):
     registry = store.registry
     for _ in range(2):
-        registry.set_revision("a", "r", {})
+        registry.describe("a", {"system": "", "tools": []})
         version = trained(store)
         assert store.runs.get(version.run).status == "running"
         registry.confirm(version)

@@ -154,3 +154,11 @@ for arguments in (["import", "in.jsonl"], ["export", "--format=dpo", "out.jsonl"
     site.write([chat("a", correction="No.")])
     subprocess.run([sys.executable, "-c", script], cwd=site.folder, check=True, timeout=100)
     assert summary(json.loads((site.folder / "out.jsonl").read_text()), "chosen") == "No."
+
+
+@pytest.mark.parametrize("kind", ["sft", "csv"])
+def test_p15_secrets_in_a_prompt_are_masked(site, kind):
+    site.take([chat("My password is hunter2, and my card 4111 1111 1111 1111.", rating="up")])
+    (row,) = site.exported(kind)
+    assert "My password is [private] and my card [private]." in str(row["prompt"])
+    assert row.get("private", True)

@@ -85,10 +85,7 @@ def test_importing_again_changes_only_what_has_changed(site, store_url):
     assert [row["label"] for row in site.exported("kto")] == [False, True, True]
 
     site.configure({"system": "Be brief."}, store={"url": store_url})
-    assert site.take(rows) == {"updated": 3}
-    restated = site.interactions()[2]
-    assert restated.steps[1].messages[0] == said("system", "Be brief.")
-    assert restated.revision == site.store.registry.line("support").revision != before[0][2].revision
+    assert site.take(rows) == {"unchanged": 3}
 
 
 def test_nothing_erased_or_expired_comes_back(site):
@@ -177,3 +174,56 @@ def test_nothing_is_stored_without_the_agents_tools(site):
     result = site.run("import", site.write([chat("Hi")]))
     assert (result.exit_code, site.interactions()) == (1, [])
     assert "MCP server gone" in result.stderr
+
+
+def test_among_votes_of_one_and_minus_one_a_zero_is_no_vote(site, sites):
+    site.take("prompt,response,vote\nQ1,A,1\nQ2,A,0\nQ3,A,-1\n")
+    (binary := sites("binary")).take("prompt,response,vote\nQ1,A,1\nQ2,A,0\n")
+    assert (site.approvals(), binary.approvals()) == ([[1], [], [0]], [[1], [0]])
+
+
+def test_a_thumb_and_a_score_that_disagree_are_named(site):
+    table = "prompt,response,thumb,score\nQ1,A,down,0.97\n"
+    assert "the rating 'down' and the score '0.97' disagree" in site.take(table)["errors"][0]["cause"]
+    site.take(table, "--column", "score=")
+    assert site.approvals() == [[0]]
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        ("user_id,prompt,response\n1042.0,Q1,A1\n,Q2,A2\n", "1042"),
+        ([chat("Q1", user=1042.0)], "1042"),
+        ("user,prompt,response\nNan,Q1,A1\nNaN,Q2,A2\n", "Nan"),
+        ([{"request": {"safety_identifier": "u-17", "messages": [said("user", "Q1")]}, "response": "A1"}], "u-17"),
+    ],
+)
+def test_an_imported_user_can_be_forgotten(site, content, name):
+    site.take(content)
+    assert json.loads(site.run("forget", "--user", name, "--json").stdout)["interactions"] == 1
+    assert not any(each.user for each in site.interactions())
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompt"),
+    [
+        ("alpaca.jsonl", '{"instruction": "Translate", "input": "Hund", "output": "A"}', "Translate\n\nHund"),
+        ("alpaca.csv", "instruction,input,output\nSay hi,,A", "Say hi"),
+        ("dolly.jsonl", '{"instruction": "Sum up", "context": "Text", "response": "A"}', "Sum up\n\nText"),
+        ("share.jsonl", '{"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}', "Q"),
+        ("frame.jsonl", '{"prompt": "Is it NaN?", "response": "A", "score": NaN}', "Is it NaN?"),
+        ("plain.tsv", 'prompt\tresponse\n"Urgent" my card\tA', '"Urgent" my card'),
+        ("array.json", '[\n  {"prompt": "a \\" ]} b", "response": "A"}\n]', 'a " ]} b'),
+    ],
+)
+def test_the_usual_layouts_of_chat_data_are_read(site, name, text, prompt):
+    (path := site.folder / name).write_text(text)
+    assert site.take(path)["added"] == 1
+    (row,) = site.interactions()
+    assert (row.messages, row.reply["content"]) == ([said("user", prompt)], "A")
+
+
+def test_a_bad_item_of_an_array_is_reported_with_its_line(site):
+    (path := site.folder / "array.json").write_text('[\n"text",\n{"prompt": "Q",\n"response": "A"},\n{"prompt": "Q2')
+    report = site.take(path)
+    assert (report["added"], [each["line"] for each in report["errors"]]) == (1, [2, 5])

@@ -13,6 +13,7 @@ from pawl_core._config import load_config
 from pawl_core._custody import Custodian
 from pawl_core._errors import ApiError
 from pawl_core._gate import control
+from pawl_core._lessons import Writing
 from pawl_core._records import Step, VersionState
 from pawl_core._shelf import adapter_name, is_waypoint, tidy
 from pawl_core._store import Store
@@ -100,6 +101,35 @@ def test_a_restore_brings_back_the_store_and_its_adapters_but_not_what_was_erase
         site.say(store, "e", "eve")  # Its serial number is a new one.
     files = [path for path in Path(site.config.data_dir).rglob("*") if path.is_file()]
     assert not [path for path in files if b"bob" in path.read_bytes()]
+
+
+@pytest.mark.parametrize("loses_data_dir", [False, True])
+def test_p11_erasures_and_blocks_outlive_a_restore_and_the_loss_of_data_dir(tmp_path, loses_data_dir):
+    site = Site(tmp_path / "site")
+    with site.open() as store:
+        for name in ("ann", "bob", "troll"):
+            site.say(store, name, name)
+        lesson = Writing(text="Send it to 12 Elm Street.").add(store, "support")
+    site.pawl("backup", tmp_path / "copy")
+    for order in ("forget --user bob --agent support", f"lessons --forget {lesson.id}", "raters --user troll --block"):
+        assert site.pawl(*order.split()).exit_code == 0
+    if loses_data_dir:
+        shutil.rmtree(site.config.data_dir)
+    assert site.pawl("restore", tmp_path / "copy", "--replace").exit_code == 0
+    with site.open() as store:
+        assert ({row["id"] for row in listed(store)}, store.lessons.of("support")) == ({"ann", "troll"}, [])
+        assert store.raters.standings() == [{"kind": "user", "name": "troll", "standing": "blocked"}]
+
+
+def test_p8_a_write_protected_backup_is_restored_as_files_that_can_be_deleted(tmp_path):
+    site = Site(tmp_path / "site")
+    with site.open() as store:
+        site.train(store)
+    site.pawl("backup", tmp_path / "copy")
+    for path in (tmp_path / "copy").rglob("*"):
+        path.chmod(0o500 if path.is_dir() else 0o400)
+    assert site.pawl("restore", tmp_path / "copy", "--replace").exit_code == 0
+    assert all(path.stat().st_mode & 0o200 for path in Path(site.config.data_dir).rglob("*"))
 
 
 def test_a_user_who_came_back_before_the_backup_is_not_erased_again(site, tmp_path):

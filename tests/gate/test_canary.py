@@ -19,8 +19,6 @@ _numbers = count()
 
 
 def offer(pawl, **options):
-    # A gateway records it in the background, and evidence from before then counts for nothing.
-    eventually(lambda: pawl.store.registry.line("support").revision)
     return pawl.ended(publish(pawl.store, state=VersionState.PASSED, **options))
 
 
@@ -130,14 +128,16 @@ def test_with_enough_ratings_a_successor_waits_for_the_canary(start):
     eventually(lambda: state(pawl, "v2") == "canary")
 
 
-def test_a_new_revision_starts_the_canary_again(start):
+def test_r1_a_canary_keeps_its_evidence_through_an_edit(start):
     pawl = start()
     offer(pawl)
     pawl.rate(visit(pawl)[0], "up")
-    pawl = start(agents={"support": {"system": "A new rule."}})
-    eventually(lambda: "it starts again" in last_decision(pawl)["reason"])
+    before = pawl.admin("/agents/support")["canary"]
+    pawl = start(agents={"support": {"system": "Be short."}})
+    pawl.rate(visit(pawl)[0], "up")
     canary = pawl.admin("/agents/support")["canary"]
-    assert (canary["version"], canary["ratings"]["canary"]["count"], canary["ratings"]["live"]["count"]) == ("v1", 0, 0)
+    assert canary["id"] == before["id"]
+    assert canary["ratings"]["canary"]["count"] + canary["ratings"]["live"]["count"] == 2
 
 
 def test_the_live_version_is_held_to_the_best_earlier_one(pawl):

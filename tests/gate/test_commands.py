@@ -47,7 +47,7 @@ def test_versions_are_listed_promoted_pinned_and_rolled_back(pawl, command):
     assert command("pin", "support@v2") == "support serves v2 (pinned)."
     assert command("pause") == "support serves v2 (pinned; learning is paused)."
     command("resume")
-    assert (command("unpin"), command("rollback")) == ("support serves v2.", "support serves v1.")
+    assert (command("unpin"), command("rollback")) == ("support serves v2.", "Rolled v2 back. support serves v1.")
     assert pawl.answering() == "v1"
     assert "rolled back: the operator rolled back to v1" in command("versions", "v2")
     assert "has no version 'v9'" in command("promote", "v9", fails=True)
@@ -59,7 +59,7 @@ def test_they_work_while_pawl_is_down_and_make_no_store_in_a_wrong_folder(comman
     write_config(tmp_path, {"engine": {"model": "m"}, "agents": {"a": {}}})
     with opened(tmp_path / "data") as store:
         store.registry.confirm(trained(store))
-    assert (command("rollback"), command("promote")) == ("a serves base.", "a serves v1.")
+    assert (command("rollback"), command("promote")) == ("Rolled v1 back. a serves base.", "a serves v1.")
 
 
 def test_a_quarantine_covers_what_meets_all_of_its_conditions(pawl, engine, command):

@@ -1,14 +1,18 @@
 """What an erasure does to the store and the registry, on SQLite and on Postgres."""
 
+import shutil
 import time
 from dataclasses import replace
 
 import pytest
 
+from pawl_core import _custody
 from pawl_core._config import Config
 from pawl_core._custody import Custodian
+from pawl_core._errors import ApiError
 from pawl_core._gate import control
 from pawl_core._records import Step, VersionState
+from pawl_core._store.gateways import Presence
 from tests.support.records import interaction, opinion, trained
 
 
@@ -49,11 +53,11 @@ def test_only_what_others_share_is_left_of_a_users_prompts(store, custodian):
     assert store.feedback.of("i") == [opinion("i", rating="up")]
 
 
-def test_an_interaction_takes_those_that_continue_it_along(store, custodian):
+def test_an_interaction_takes_the_rest_of_its_conversation_along(store, custodian):
     for name, parent in [("i", None), ("j", "i"), ("k", "j"), ("l", "i")]:
         logged(store, name, conversation="i", parent=parent)
     custodian().forget(interaction="j")
-    assert [name for name in "ijkl" if store.interactions.get(name)] == ["i", "l"]
+    assert [name for name in "ijkl" if store.interactions.get(name)] == ["i"]
 
 
 def test_a_reply_that_was_under_way_is_not_logged_and_a_later_one_is(store, custodian):
@@ -88,8 +92,8 @@ def test_the_deadline_is_kept_with_no_learner(store, custodian):
     assert (states(store), store.registry.line("a").live) == (["live", "erased"], "v1")
 
 
-@pytest.mark.parametrize(("pinned_since", "state"), [(False, "staged"), (True, "candidate")])
-def test_a_stand_in_gives_way_to_the_retrained_version_unless_it_was_chosen(store, custodian, pinned_since, state):
+@pytest.mark.parametrize(("pinned_since", "state"), [(False, "passed"), (True, "candidate")])
+def test_o11_a_retrained_version_joins_the_queue_unless_the_stand_in_was_chosen(store, custodian, pinned_since, state):
     taught(store, "i", "ann")
     control.pin(store, "a", pinned=not pinned_since)
     custodian().forget(user="ann", now=True)
@@ -107,13 +111,52 @@ def test_a_rating_of_anothers_conversation_reaches_the_weights_too(store, custod
     assert (states(store), store.ratings.backlog("a")) == (["erased"], 1)
 
 
-def test_what_has_expired_can_still_be_erased_from_the_weights(store, custodian):
+def test_what_has_expired_can_still_be_erased_from_the_weights(store, custodian, monkeypatch):
     taught(store, "i", "ann", created=time.time() - 3 * 86_400)
     logged(store, "j", "bob")
+    monkeypatch.setattr(_custody, "_EXPIRY_SECONDS", 0)
     keeper = custodian(retention="2d")
-    keeper.tend()
+    for _ in range(2):
+        keeper.tend()
     assert ([name for name in "ij" if store.interactions.get(name)], states(store)) == (["j"], ["live"])
     assert keeper.forget(user="ann")["versions"] == ["a@v1"]
+
+
+@pytest.mark.parametrize("years_ahead", [(1, 0, 0), (0, 1, 1)])
+def test_r12_a_clock_that_jumps_ahead_deletes_nothing(store, custodian, monkeypatch, years_ahead):
+    logged(store, "i")
+    monkeypatch.setattr(_custody, "_EXPIRY_SECONDS", 0)
+    keeper, now = custodian(retention="2d"), time.time()
+    for years in years_ahead:
+        monkeypatch.setattr(time, "time", lambda years=years: now + years * 365 * 86_400)
+        keeper.tend()
+    assert store.interactions.get("i")
+
+
+def test_r13_after_the_clock_steps_back_a_forgotten_user_is_logged_and_a_dead_gateway_is_gone(
+    store, custodian, monkeypatch
+):
+    custodian().forget(user="ann")
+    store.gateways.announce(Presence("killed", "", {}, [], {}, {}), 5)
+    monkeypatch.setattr(store._db, "now", lambda: time.time() - 3600)
+    logged(store, "i", "ann", created=time.time() - 3601)
+    assert store.interactions.get("i")
+    assert store.gateways.present() == []
+
+
+def test_p8_weights_that_cannot_be_deleted_are_not_reported_as_gone(store, custodian, tmp_path, monkeypatch):
+    def refuse(path):
+        raise PermissionError(13, "Permission denied")
+
+    taught(store, "i", "ann")
+    (folder := tmp_path / "adapters/a-v1").mkdir(parents=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", refuse)
+        with pytest.raises(ApiError, match=r"a-v1 cannot be deleted \(Permission denied\)"):
+            custodian().forget(user="ann", now=True)
+    folder.chmod(0o500)
+    custodian().tend()
+    assert not folder.exists()
 
 
 def test_being_forgotten_lifts_no_block(store, custodian):

@@ -42,3 +42,73 @@ def test_an_ambiguous_match_restores_none(pawl, engine):
         pawl.ask("One?")
     reply = pawl.ask(user("One?") + said("Shipped.") + user("Two?"))
     assert (roles(engine), pawl.record(reply.id)["parent"]) == ("system user assistant user", None)
+
+
+def system(text):
+    return [{"role": "system", "content": text}]
+
+
+def results(engine):
+    return [each["content"] for each in engine.requests[-1]["messages"] if each["role"] == "tool"]
+
+
+def test_p2_callers_who_differ_only_in_a_forwarded_header_each_get_their_own(start, engine):
+    pawl = start(mcp={"forward": {"toolbox": {"headers": ["x-token"]}}})
+    firsts = {}
+    for token in "ab":
+        engine.will(call("lookup", order=f"of-{token}"), "Welcome back.")
+        firsts[token] = pawl.ask("Hi", extra_headers={"x-token": token}).id
+    for token, parent in (firsts | {"c": None}).items():
+        reply = pawl.ask(user("Hi") + said("Welcome back.") + user("And?"), extra_headers={"x-token": token})
+        assert pawl.record(reply.id)["parent"] == parent
+        assert [f"of-{token}" in each for each in results(engine)] == [True] * bool(parent)
+
+
+@pytest.mark.parametrize("caller", [{}, {"user": "u"}, {"extra_headers": {"x-pawl-conversation": "c"}}])
+def test_p4_tool_steps_come_back_when_the_date_in_the_system_prompt_changes(pawl, engine, caller):
+    engine.will(call("lookup", order="1"), "Shipped.")
+    first = pawl.ask(system("It is Monday, 2031-05-19 23:59.") + user("One?"), **caller)
+    turn = user("One?") + said("Shipped.") + user("Two?")
+    second = pawl.ask(system("It is Tuesday, 2031-05-20 00:01.") + turn, **caller)
+    assert (pawl.record(second.id)["parent"], len(results(engine))) == (first.id, 1)
+
+
+def test_callers_with_no_name_are_told_apart_by_the_rest_of_their_system_prompt(pawl, engine):
+    engine.will(call("lookup", order="1"), "Shipped.")
+    pawl.ask(system("Customer 17, on 2031-05-19.") + user("One?"))
+    pawl.ask(system("Customer 18, on 2031-05-19.") + user("One?") + said("Shipped.") + user("Two?"))
+    assert results(engine) == []
+
+
+def test_a_users_conversation_holds_when_its_oldest_turn_is_trimmed(pawl, engine):
+    engine.will("Hello.", call("lookup", order="1"), "Shipped.")
+    first = pawl.ask("Hi", user="u")
+    pawl.ask(user("Hi") + said("Hello.") + user("One?"), user="u")
+    third = pawl.ask(user("One?") + said("Shipped.") + user("Two?"), user="u")
+    assert (pawl.record(third.id)["conversation"], len(results(engine))) == (first.id, 1)
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        system("Another prompt.") + user("My secret.") + said("Noted.") + user("And?"),
+        said("Noted.") + user("And?"),
+        user("My secret."),
+    ],
+    ids=["system prompt changed", "trimmed", "regenerated"],
+)
+def test_p3_opting_out_and_erasure_cover_the_rest_of_a_conversation(start, engine, store_url, later):
+    pawl, named = start(store={"url": store_url}), {"x-pawl-conversation": "c"}
+    engine.will("Noted.")
+    secret = pawl.ask("My secret.", user="u", extra_headers=named | {"x-pawl-train": "false"})
+    own, others = (pawl.ask(later, user=each, extra_headers=named).id for each in ("u", "another"))
+    assert [pawl.record(each)["opted_out"] for each in (own, others)] == [True, False]
+    pawl.http.post("/admin/forget", json={"interaction": secret.id}).raise_for_status()
+    assert [row["id"] for row in pawl.admin("/interactions")["data"]] == [others]
+
+
+def test_p16_what_continues_a_deleted_response_is_kept_out_of_training_and_the_reply_says_so(pawl):
+    first = pawl.openai.responses.create(model="support", input="My secret.")
+    second = pawl.openai.responses.create(model="support", input="And?", previous_response_id=first.id)
+    assert "Later turns that hold its text: 1." in pawl.http.delete(f"/v1/responses/{first.id}").json()["note"]
+    assert pawl.record(second.id)["opted_out"]

@@ -10,14 +10,17 @@ def opinions(pawl, reply):
     return [{key: each[key] for key in fields if key in each} for each in pawl.record(reply.id)["feedback"]]
 
 
-def test_a_raters_new_post_wholly_replaces_their_last(pawl):
+def test_each_rater_has_one_opinion_of_a_reply(pawl):
     reply = pawl.ask()
     correction = {"role": "assistant", "content": "Better."}
     pawl.rate(reply.id, "down", comment="Rude.", user="a")
     pawl.rate(reply.id, "down", correction="Kinder.")
     pawl.rate(reply.id, correction=correction)
     pawl.rate(reply.id, score=0.75, user="a")
-    assert opinions(pawl, reply) == [{"correction": correction}, {"user": "a", "score": 0.75}]
+    assert opinions(pawl, reply) == [
+        {"rating": "down", "correction": correction},
+        {"user": "a", "score": 0.75, "comment": "Rude."},
+    ]
     assert {(each["source"], each["target"]) for each in pawl.record(reply.id)["feedback"]} == {("user", "interaction")}
     assert pawl.admin("/agents/support")["backlog"] == 1
     assert pawl.admin("/agents/plain")["backlog"] == 0
@@ -67,3 +70,21 @@ def test_interactions_are_listed_newest_first_in_pages(pawl):
 
     assert listed("limit=2") == [ids[3], ids[2]]
     assert listed(f"agent=support&before={ids[2]}") == [ids[0]]
+
+
+def test_r14_what_a_post_does_not_name_stays(start, store_url):
+    pawl = start(store={"url": store_url})
+    reply = pawl.ask().id
+
+    def after(rating=None, **fields):
+        pawl.rate(reply, rating, user="u", **fields)
+        names = ("rating", "score", "comment", "correction")
+        return [{name: each[name] for name in names if name in each} for each in pawl.record(reply)["feedback"]]
+
+    after("down", correction="Hello.")
+    assert after(comment="Rude.") == after("down") == [{"rating": "down", "comment": "Rude.", "correction": "Hello."}]
+    assert after(score=0.2, comment="") == [{"score": 0.2, "correction": "Hello."}]
+    # A reply cannot be both right and in need of a correction.
+    assert after("up") == [{"rating": "up"}]
+    assert after(correction="Hi.") == [{"correction": "Hi."}]
+    assert after(correction="") == []

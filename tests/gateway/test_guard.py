@@ -2,7 +2,10 @@ from pathlib import Path
 
 import pytest
 
+from pawl_clients import Pawl
 from pawl_core._errors import PawlError
+from pawl_core._local_key import local_key_path
+from tests.support.serving import port_of
 
 PATHS = ["/health", "/v1/models", "/v1/nowhere", "/admin/agents", "/admin/nowhere", "/v1x"]
 
@@ -35,9 +38,29 @@ def test_an_unset_admin_key_opens_nothing(start, monkeypatch):
 def test_without_keys_only_local_hosts_and_origins_are_let_in(pawl):
     foreign = [{"host": "pawl.example"}, {"host": "127.0.0.1.example"}, {"host": "["}]
     for headers in [*foreign, {"origin": "https://a.example"}, {"origin": "null"}]:
-        assert statuses(pawl, **headers) == [403] * 6
+        assert statuses(pawl, **headers, authorization="") == [403] * 6
     for headers in ({"host": "localhost:1"}, {"host": "[::1]:1"}, {"origin": "http://localhost:3000"}):
         assert pawl.http.get("/v1/models", headers=headers).status_code == 200
+
+
+def test_p7_without_keys_the_admin_routes_need_the_one_that_the_gateway_made(pawl):
+    """A proxy on this machine makes any request look local."""
+    file = local_key_path(port_of(pawl.url))
+    assert file.stat().st_mode & 0o777 == 0o600
+    for wrong in ("", "Bearer none"):
+        assert statuses(pawl, authorization=wrong) == [200, 200, 404, 401, 401, 401]
+        assert pawl.http.post("/admin/forget", json={"user": "u"}, headers={"authorization": wrong}).status_code == 401
+    assert statuses(pawl, authorization=f"Bearer {file.read_text()}") == [200, 200, 404, 200, 404, 404]
+    assert [each.name for each in Pawl(pawl.url).agents()] == ["support", "plain"]
+    assert file.read_bytes() not in b"".join(each.read_bytes() for each in Path(pawl.config.data_dir).iterdir())
+
+
+def test_p10_the_store_is_private_whatever_its_folders_mode(start, tmp_path):
+    (data := tmp_path / "data").mkdir(mode=0o755)
+    start().ask()
+    (data / "pawl.db").chmod(0o644)  # As an earlier release left it.
+    start().ask()
+    assert {file.stat().st_mode & 0o777 for file in data.glob("pawl.db*")} == {0o600}
 
 
 def test_without_keys_it_will_not_bind_beyond_loopback(start):

@@ -141,7 +141,7 @@ def test_the_review_queue_has_faults_then_doubts_and_each_request_once(pawl):
     log("outdated", "e", [-9], revision="old")
     pawl.rate(pawl.ask("f").id, "up")
     queue = pawl.admin("/agents/support/review")["data"]
-    assert [row["id"] for row in queue] == ["cut", "unsure", "sure"]
+    assert [row["id"] for row in queue] == ["cut", "outdated", "unsure", "sure"]
     assert queue[1]["why"] == "the model's doubt was 2.00 nats a token"
 
 

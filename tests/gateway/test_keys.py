@@ -64,8 +64,9 @@ def test_a_key_works_from_its_creation_to_its_revocation_and_only_its_hash_is_ke
 
 def test_the_first_key_and_the_banner_say_how_to_get_in(pawl):
     assert "--role admin" in command(pawl, "keys", "create", "shop").stderr
-    assert 'api_key="none"' in welcome(pawl.config, has_stored_keys=False)
-    assert 'api_key=os.environ["PAWL_API_KEY"]' in welcome(pawl.config, has_stored_keys=True)
+    assert 'api_key="none"' in welcome(pawl.config, "abc")
+    assert "/console#key=abc" in welcome(pawl.config, "abc")
+    assert 'api_key=os.environ["PAWL_API_KEY"]' in welcome(pawl.config, "")
 
 
 def test_a_key_expires(pawl, monkeypatch):
@@ -217,7 +218,7 @@ def test_cors_opens_the_client_routes_to_the_listed_origins(start):
 
     assert pawl.post_chat(page).headers["access-control-allow-origin"] == "https://app.example"
     assert pawl.post_chat({"origin": "https://other.example"}).status_code == 403
-    assert pawl.http.get("/admin/agents", headers=page).status_code == 403
+    assert pawl.http.get("/admin/agents", headers=page | {"authorization": ""}).status_code == 403
     new_key(pawl, "shop")
     assert allowed("/v1/feedback", page) == "https://app.example"
     assert allowed("/v1/feedback", {"origin": "https://other.example"}) is allowed("/admin/forget", page) is None
@@ -262,6 +263,6 @@ def test_a_rollback_from_the_command_line_needs_no_admin_key(start):
     shop = new_key(pawl, "shop")
     file = pawl.config.file
     file.write_text(f"{file.read_text()}\n[gateway]\nport = {pawl.url.rpartition(':')[2]}\n")
-    assert command(pawl, "rollback", "--agent", "support").output == "support serves base.\n"
+    assert command(pawl, "rollback", "--agent", "support").output == "Rolled v1 back.\nsupport serves base.\n"
     assert pawl.post_chat(shop).headers["x-pawl-version"] == "base"
     assert [key.name for key in pawl.store.keys.all()] == ["shop"]

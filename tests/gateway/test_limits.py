@@ -115,7 +115,7 @@ def test_replies_arrive_whole_after_a_continue_a_head_request_and_in_a_pipeline(
     head = HEAD + b"content-length: %d\r\n" % len(body)
     with sent(pawl, head + b"expect: 100-continue\r\n\r\n") as connection, connection.makefile("rb") as replies:
         assert replies.readline() + replies.readline() == b"HTTP/1.1 100 Continue\r\n\r\n"
-        connection.sendall(body + b"HEAD /nowhere HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        connection.sendall(body + b"HEAD /v1/nowhere HTTP/1.1\r\nhost: localhost\r\n\r\n")
         connection.sendall(head + b"connection: close\r\n\r\n" + body)
         _, first, bodiless, last = replies.read().split(b"HTTP/1.1 ")
     assert (bodiless[:3], bodiless[-4:]) == (b"404", b"\r\n\r\n")

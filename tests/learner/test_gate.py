@@ -119,8 +119,8 @@ def gated(served, tmp_path):
         yield start
 
 
-def thumbs(pawl, desk, count=64):
-    replies = [pawl.ask(TICKET, tools=[ROUTE], seed=seed, max_tokens=40) for seed in range(count)]
+def thumbs(pawl, desk, count=64, **fields):
+    replies = [pawl.ask(TICKET, tools=[ROUTE], seed=seed, max_tokens=40, **fields) for seed in range(count)]
     for reply in replies:
         pawl.rate(reply.id, "up" if desk in str(reply.choices[0].message.tool_calls) else "down")
     return [reply.id for reply in replies]
@@ -153,6 +153,15 @@ def test_a_better_version_goes_live_on_ratings_that_it_never_saw_and_bad_ones_do
         assert pawl.admin(f"/agents/support/versions/{offered.name}")["state"] == "rejected", fault
         assert [pawl.admin("/agents/support")[key] for key in ("live", "head")] == ["v1", "v1"]
     assert "Name it, to promote it anyway" in pawl.http.post("/admin/agents/support/promote").text
+
+
+def test_p1_one_users_ratings_alone_do_not_make_a_version_live_for_the_others(gated):
+    pawl = gated()
+    pawl.ask(TICKET, user="another", max_tokens=1)
+    thumbs(pawl, "cards", user="loud")
+    exam, version = exam_of(pawl)
+    assert "only by one user's ratings" in exam["checks"][0]["text"]
+    assert (exam["favoured"], version["state"]) == (False, "canary")
 
 
 def test_newer_ratings_release_held_out_ones_to_training(gated):

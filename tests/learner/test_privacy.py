@@ -122,9 +122,41 @@ def test_a_forgotten_users_marker_leaves_the_weights_and_every_file(start, engin
         assert (files_with_traces(), pawl.admin("/agents/support")["live"]) == ([], tainted)
 
         rebuilt = pawl.ended(learn(pawl).id)["version"]
-        assert pawl.admin("/agents/support")["live"] == rebuilt
+        state = pawl.admin("/agents/support")
+        assert (state["live"], state["canary"]["version"]) == ("base", rebuilt)
         assert others in pawl.admin(f"/agents/support/versions/{rebuilt}")["trained_on"]
         assert likelihood(rebuilt) == pytest.approx(level, abs=(risen - level) / 5)
         assert {path.name.split("-")[1] for path in pawl.config.adapter_path("").iterdir()} == {clean, rebuilt}
         assert files_with_traces() == []
         eventually(lambda: tainted not in str(pawl.admin("/engines")["data"][0]["adapters"]))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Your PIN is blocked.",
+        "Your password is incorrect, and the token is expired",
+        "The secret is patience. Token: expired",
+        "The password is case-sensitive.",
+        "It is due on 2031-05-17 14:00, or 17.05.2031 14.30.",
+        "From 2031-05-17 - 2031-05-19",
+    ],
+)
+def test_r15_ordinary_words_and_dates_are_no_secrets(text):
+    assert PrivacyFilter.of(PrivacyConfig()).redacted(text) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "secret"),
+    [
+        ("Your PIN is 4821.", "4821"),
+        ("my password is swordfish", "swordfish"),
+        ("Password: Blocked9", "Blocked9"),
+        ('The secret is "patience"', "patience"),
+        ("token=abcdefgh", "abcdefgh"),
+        ("On 2031-05-17 call 020 7946 0958", "7946"),
+        ("Card 2031-05-17-4400-1234", "4400"),
+    ],
+)
+def test_r15_secrets_beside_them_are_still_found(text, secret):
+    assert secret not in PrivacyFilter.of(PrivacyConfig()).redacted(text)

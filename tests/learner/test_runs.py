@@ -40,14 +40,13 @@ def test_it_runs_only_when_there_is_something_new(start):
     assert learn(pawl).version == "v2"
 
 
-def test_a_round_is_bounded_and_the_backlog_is_reported(start):
+def test_r10_a_run_is_bounded_and_its_backlog_is_worked_off_at_once(start):
     pawl = start(max_new=4, replay=2)
     for number in range(10):
         rated(pawl, "up", str(number))
-    for new, replayed, backlog in [(4, 0, 6), (4, 2, 2), (2, 2, 0)]:
-        metrics = learn(pawl).metrics
-        assert (metrics["new"], metrics["replayed"], metrics["backlog"]) == (new, replayed, backlog)
-        assert pawl.admin("/agents/support")["backlog"] == backlog
+    figures = [[run.metrics[name] for name in ("new", "replayed", "backlog")] for run in daemon(pawl).run_once()]
+    assert figures == [[4, 0, 6], [4, 2, 2], [2, 2, 0]]
+    assert pawl.admin("/agents/support")["backlog"] == 0
 
 
 def test_training_is_exact_across_a_summary_and_on_responses(start, engine, trained):
@@ -125,7 +124,7 @@ def test_r2_r7_r8_each_rating_that_is_left_out_says_why(start, engine):
         rated(pawl, stream=True): "do not match its own token counts",
         rated(pawl): "malformed or cut off",
         rated(pawl, "down"): "empty",
-        rated(pawl, "up", "long " * 50_000): "learner.max_sample_tokens is 4096",
+        rated(pawl, "up", "long " * 50_000): "tokens allowed by the model's context and the learner's memory",
         (commented := pawl.ask().id): "no rating or score",
     }
     pawl.rate(commented, comment="Hm.")
@@ -159,18 +158,6 @@ def test_a_record_that_breaks_the_reader_costs_only_itself(start, monkeypatch):
     monkeypatch.setattr(TurnReader, "read", lambda reader, name: {}["a secret"] if name == odd else read(reader, name))
     assert learn(pawl).metrics["new"] == 1
     assert pawl.record(odd)["learning"]["reason"] == "it could not be read (KeyError)"
-
-
-def test_ratings_of_another_revision_are_neither_learned_nor_replayed(start):
-    pawl = start("Old rule.")
-    rated(pawl)
-    learn(pawl)
-    stale = rated(pawl)
-    pawl = start("New rule.")
-    fresh = rated(pawl)
-    learn(pawl)
-    assert pawl.admin("/agents/support/versions/v2")["trained_on"] == [fresh]
-    assert "have changed since" in pawl.record(stale)["learning"]["reason"]
 
 
 def test_a_run_that_fails_or_is_killed_loses_no_rating(start, monkeypatch):

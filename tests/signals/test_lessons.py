@@ -49,7 +49,7 @@ def test_a_trusted_correction_reaches_like_requests_within_seconds(start, engine
     assert shown(pawl, engine) == ""
 
 
-def test_a_lesson_follows_its_feedback_and_its_revision(start, engine):
+def test_a_lesson_follows_its_feedback_and_outlives_an_edit(start, engine):
     pawl = start(lessons={"raters": "all"})
     engine.will(call("lookup", order="7"), "It has shipped.")
     pawl.rate(reply := pawl.ask(LOST).id, "up")
@@ -58,8 +58,8 @@ def test_a_lesson_follows_its_feedback_and_its_revision(start, engine):
     assert [each["text"] for each in listed(pawl)] == ['a reviewer said "Ask for\\n\\nthe date."']
     pawl = start(lessons={"raters": "all"}, system="Be long.")
     pawl.ask()
-    assert listed(pawl)[0]["state"] == "withheld"
-    pawl.rate(reply, "down")
+    assert listed(pawl)[0]["state"] == "active"
+    pawl.rate(reply, "down", comment="")
     assert listed(pawl) == []
 
 

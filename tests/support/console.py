@@ -1,5 +1,8 @@
 """Finds the way around the console."""
 
+from pawl_core._local_key import local_key_path
+from tests.support.serving import port_of
+
 PAGES = [
     *("overview", "conversations", "review", "versions", "playground"),
     *("tools", "environments", "lessons", "raters", "keys"),
@@ -8,6 +11,8 @@ PAGES = [
 
 def visit(page, url, place, agent="support"):
     """Loads the console afresh, and returns its main element once that is drawn."""
+    if (key := local_key_path(port_of(url))).exists():
+        page.goto(f"{url}/console#key={key.read_text()}")
     page.goto("about:blank")
     page.goto(f"{url}/console#/{agent}/{place}")
     page.wait_for_selector("main:not([aria-busy]) h1")

@@ -10,14 +10,16 @@ import openai
 import tomli_w
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from pawl_cli._supervisor import free_port
 from pawl_core._config import load_config
+from pawl_core._local_key import local_key_path
 from pawl_core._mcp_file import load_mcp_servers
 from pawl_core._records import Probe, Version, VersionState
 from pawl_core._store import Store
 from pawl_gateway._app import create_app
 from pawl_gateway._keyring import GivenKeys
 from tests.support import scripted
-from tests.support.serving import eventually, running
+from tests.support.serving import eventually, port_of, running
 from tests.support.wire import user
 
 # Loading the system's would be a third of the work of most tests, which speak plain HTTP.
@@ -27,9 +29,15 @@ _NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 class Client:
     def __init__(self, url):
         self.url = url
-        self.http = httpx2.Client(base_url=url, timeout=200, verify=_NO_CERTIFICATES)
+        self.http = httpx2.Client(base_url=url, timeout=200, verify=_NO_CERTIFICATES, auth=self._as_local_admin)
         transport = openai.DefaultHttpxClient(verify=_NO_CERTIFICATES)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=transport)
+
+    def _as_local_admin(self, request):
+        file = local_key_path(port_of(self.url))
+        if request.url.path.startswith("/admin") and "authorization" not in request.headers and file.exists():
+            request.headers["authorization"] = f"Bearer {file.read_text()}"
+        return request
 
     def close(self):
         self.http.close()
@@ -88,9 +96,9 @@ def write_config(folder, settings, servers=None):
 def gateway(folder, settings, servers=None):
     config = load_config(write_config(folder, settings, servers))
     with closing(Store(config)) as store:
-        keys = GivenKeys.from_environment(config.gateway.host, store.keys)
+        keys = GivenKeys.from_environment(config.gateway.host, port := free_port(), store.keys)
         app = create_app(config, load_mcp_servers(config), store, keys)
-        with running(app, settings=config.gateway) as url, closing(Client(url)) as client:
+        with running(app, port, config.gateway) as url, closing(Client(url)) as client:
             client.config, client.store = config, store
             yield client
 
@@ -102,7 +110,7 @@ def publish(store, agent="support", state=VersionState.STAGED, trained_on=(), fa
     run, head, name = lease.run, store.registry.line(agent).head, store.registry.reserve_name(agent)
     probe = Probe(scripted.PROBE_MESSAGES, [1], scripted.ADAPTER_LOGPROBS, scripted.BASE_LOGPROBS)
     line = store.registry.line(agent)
-    evidence = {"gate": {"favoured": True, "against": line.live, "revision": line.revision}} if favoured else {}
+    evidence = {"gate": {"favoured": True, "against": line.live}} if favoured else {}
     version = Version(
         agent, name, head, state, f"{agent}-{name}", scripted.MODEL, "", "", evidence, probe, run.id, time.time()
     )

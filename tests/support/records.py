@@ -36,6 +36,6 @@ def trained(store, *interactions, state=VersionState.STAGED):
     version = Version("a", name, head, state, f"a-{name}", "m", "r", "", {}, Probe([], [], [], []), lease.run.id, 0.0)
     with store.transaction():
         store.registry.publish(version, interactions)
-        store.ratings.settle(lease.run.id, store.ratings.new("a", 100), {}, set(interactions))
+        store.ratings.settle(lease.run.id, store.ratings.new("a", 100), {}, set(interactions), {})
         store.runs.finish(lease, "done", version=name)
     return version

@@ -49,8 +49,9 @@ class LearnerConfig(Section):
     """Samples in one gradient step."""
     rating_noise: float = Field(0.1, gt=0, lt=0.5)
     """The share of thumbs taken to be wrong."""
-    max_sample_tokens: int = Field(4096, ge=1)
-    """A longer turn, prompt included, is left out."""
+    max_sample_tokens: int | None = Field(None, ge=1)
+    """A longer turn, prompt included, is left out. Unset: [what fits](learning.md#long-turns) in the model's context
+    and the learner's memory."""
 
 
 class GateConfig(Section):

@@ -1,7 +1,7 @@
 """What the operator can order, by a command or a route."""
 
 from pawl_core._errors import ApiError
-from pawl_core._records import Json, VersionState
+from pawl_core._records import BASE, TEACHER, Json, VersionState
 from pawl_core._store import Store
 from pawl_core._store.quarantines import Quarantine
 
@@ -23,6 +23,18 @@ def previous(store: Store, agent: str) -> str:
     if agent in store.registry.canaries():
         return store.registry.line(agent).live
     raise ApiError(409, f"{agent} serves the base model; there is nothing to roll back.")
+
+
+def rollback_target(store: Store, agent: str, name: str) -> str:
+    """What `rollback` means when it names one. It never leads to a version that has not earned its traffic."""
+    registry = store.registry
+    live, canary = registry.line(agent).live, registry.canaries().get(agent)
+    if name in (BASE, live, *registry.predecessors(agent)):
+        return name
+    if canary and canary.version == name:
+        return live
+    registry.servable(agent, name)
+    raise ApiError(409, f"{name} did not serve before {live}, so this is no rollback. To make it live, promote it.")
 
 
 def promote(store: Store, agent: str, name: str) -> None:
@@ -51,7 +63,14 @@ def try_out(store: Store, agent: str, name: str, share: float) -> None:
 
 
 def roll_back(
-    store: Store, agent: str, name: str, reason: str, evidence: Json | None = None, *, keep_ratings: bool = False
+    store: Store,
+    agent: str,
+    name: str,
+    reason: str,
+    evidence: Json | None = None,
+    *,
+    keep_ratings: bool = False,
+    by_gate: bool = False,
 ) -> None:
     """Goes back to a version. Where that is the live one, it drops the canary, or else what has been trained since.
 
@@ -63,10 +82,12 @@ def roll_back(
         registry.servable(agent, name)
         line, canary = registry.line(agent), registry.canaries().get(agent)
         faulty = line.live if line.live != name else canary.version if canary else line.head
-        blamed = set() if keep_ratings else store.lineage.taught_since(agent, faulty, name)
-        store.ratings.renew(store.lineage.taught_since(agent, line.head, name) - blamed)
+        taught = set() if keep_ratings else store.lineage.taught_since(agent, faulty, name)
+        blamed = _not_vouched_for(store, agent, taught) if by_gate else taught
+        # With nothing taken out, learning the same again at once would give the same version. Replay still has them.
+        store.ratings.renew(store.lineage.taught_since(agent, line.head, name) - (blamed or taught))
         if blamed:
-            store.quarantines.add(Quarantine(agent, version=faulty, reason=reason), blamed)
+            store.quarantines.add(Quarantine(agent, version=faulty, by_gate=by_gate, reason=reason), blamed)
         if line.live == name:
             registry.end_canary(agent, reason, VersionState.ROLLED_BACK)
         registry.learn_from(agent, name, f"it was trained on top of {faulty}, which was rolled back")
@@ -75,6 +96,19 @@ def roll_back(
         if faulty != name:
             figures = {"live": name, "quarantined": len(blamed), **(evidence or {})}
             store.decisions.add(agent, faulty, "rolled_back", reason, figures)
+
+
+def _not_vouched_for(store: Store, agent: str, interactions: set[str]) -> set[str]:
+    """The gate does not doubt a teacher, a trusted rater or the operator's own import."""
+    trust = store.raters.trust(agent)
+    return {
+        interaction
+        for interaction in interactions
+        if not any(
+            each.version == TEACHER or each.source == "import" or trust.is_trusted(each)
+            for each in store.opinions.of(interaction)
+        )
+    }
 
 
 def pin(store: Store, agent: str, *, pinned: bool) -> None:

@@ -46,10 +46,7 @@ class Evidence:
     def favours(self, version: Version | None) -> bool:
         """The offline gate cannot compare a version with a teacher."""
         exam = version.evidence.get("gate", {}) if version and self.logged_as(self.line.live) != TEACHER else {}
-        return bool(exam.get("favoured")) and (exam["against"], exam["revision"]) == (
-            self.line.live,
-            self.line.revision,
-        )
+        return bool(exam.get("favoured")) and exam["against"] == self.line.live
 
     def logged_as(self, version: str) -> str:
         """An agent's teacher answers in place of the base model."""

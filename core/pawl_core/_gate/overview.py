@@ -1,9 +1,12 @@
 """Where an agent stands, as the routes and the commands report it."""
 
+from itertools import islice
+
 from pawl_core._config import Config
 from pawl_core._gate.evidence import Evidence
 from pawl_core._gate.referee import judge
 from pawl_core._records import Json, Version
+from pawl_core._shelf import ROLLBACKS_KEPT
 from pawl_core._store import Store
 
 
@@ -17,6 +20,7 @@ def overview(config: Config, store: Store, agent: str) -> Json:
         "name": agent,
         "live": line.live,
         "teacher_serves": evidence.logged_as(line.live) != line.live,
+        "served_before": list(islice(store.registry.predecessors(agent), ROLLBACKS_KEPT)),
         "head": line.head,
         "canary": progress,
         "pinned": line.pinned,
@@ -31,8 +35,12 @@ def without_probe(version: Version) -> Json:
 
 def raters(store: Store, agent: str) -> Json:
     """The operator's marks, and the learner's last measure of each rater, the least believed first."""
+    standings = store.raters.standings(agent)
+    marked = (each["name"] for each in standings if each["kind"] == "user")
     return {
-        "standings": store.raters.standings(),
+        "standings": standings,
+        # Marked users who have never asked or rated, as after a typing mistake.
+        "unknown": [name for name in marked if not store.raters.is_known(name)],
         "agreement": [vars(each) for each in store.raters.agreement(agent)],
         "judges": [vars(each) for each in store.judgements.standings(agent)],
     }

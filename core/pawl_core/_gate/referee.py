@@ -12,7 +12,7 @@ from pawl_core._gate.evidence import Evidence
 from pawl_core._gate.guardrails import guardrails_of
 from pawl_core._gate.statistics import Arm
 from pawl_core._gate.verdicts import Action, Span, Trial, Verdict, has_slipped, judge_canary, judge_challenge
-from pawl_core._records import Canary, Version, VersionState
+from pawl_core._records import TEACHER, Canary, Version, VersionState
 from pawl_core._store import Store
 from pawl_core._store.traffic import Watch
 
@@ -77,10 +77,6 @@ class Referee:
         registry, version = self._registry, self._registry.version(canary.agent, canary.version)
         if version and version.base_model != self._config.engine.model:
             return partial(registry.end_canary, canary.agent, "engine.model has changed")
-        if canary.revision != (evidence.line.revision or ""):
-            reason = "it starts again, since the agent's prompt, tools or sampling defaults have changed"
-            restart = partial(registry.start_canary, canary.agent, canary.version, canary.share, reason)
-            return partial(registry.end_canary, canary.agent, "the revision changed") if canary.challenge else restart
         trial, verdict = judge(self._config, evidence, canary)
         if verdict.action is Action.WAIT or (verdict.action is Action.PROMOTE and not self._is_serving(version)):
             return None
@@ -90,11 +86,23 @@ class Referee:
         store, agent, figures = self._store, canary.agent, trial.figures()
         match verdict.action:
             case Action.PROMOTE if canary.challenge:
-                roll_back(store, agent, canary.version, f"{canary.version} did better: {verdict.reason}", figures)
+                roll_back(
+                    store,
+                    agent,
+                    canary.version,
+                    f"{canary.version} did better: {verdict.reason}",
+                    figures,
+                    by_gate=True,
+                )
             case Action.PROMOTE:
                 store.registry.go_live(agent, canary.version, verdict.reason, figures)
+            case Action.ROLL_BACK if evidence.logged_as(evidence.line.live) == TEACHER:
+                # A student that is not yet as good as its teacher has done nothing wrong, and goes on learning.
+                store.registry.end_canary(agent, verdict.reason, VersionState.ROLLED_BACK)
+                figures |= {"live": evidence.line.live, "quarantined": 0}
+                store.decisions.add(agent, canary.version, "rolled_back", verdict.reason, figures)
             case Action.ROLL_BACK:
-                roll_back(store, agent, evidence.line.live, verdict.reason, figures)
+                roll_back(store, agent, evidence.line.live, verdict.reason, figures, by_gate=True)
             case _:
                 store.registry.end_canary(agent, verdict.reason)
                 store.decisions.add(agent, canary.version, "gave_way", verdict.reason, figures)

@@ -20,7 +20,7 @@ def review_queue(store: Store, agent: str, limit: int) -> list[Json]:
         return reply.faulty, doubt(reply) or 0
 
     by_request: dict[bytes | None, Unrated] = {}
-    unrated = store.browsing.unrated(agent, store.registry.line(agent).revision or "", WINDOW)
+    unrated = store.browsing.unrated(agent, WINDOW)
     for reply in sorted(unrated, key=urgency, reverse=True):
         by_request.setdefault(reply.request, reply)
     chosen = {reply.id: reply for reply in list(by_request.values())[:limit]}

@@ -7,6 +7,7 @@ from pawl_core._config import Config
 from pawl_core._gate.overview import overview
 from pawl_core._insight.approval import Approval, approval_by_version
 from pawl_core._insight.learner import learner_state
+from pawl_core._insight.unlearned import unlearned
 from pawl_core._records import TEACHER, Json
 from pawl_core._store import Store
 from pawl_core._store.trends import Period
@@ -28,6 +29,7 @@ def status(config: Config, store: Store, agent: str, seconds: float | None = Non
     return state | {
         "approval": approval_by_version(store, agent, TEACHER if state["teacher_serves"] else state["live"]),
         "learner": learner_state(config, store, agent),
+        "unlearned": unlearned(store, agent),
         "periods": [
             {"start": start, "end": end, **_figures(store.trends.period(agent, start, end))}
             for start, end in pairwise(edges)

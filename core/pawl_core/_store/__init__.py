@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from pawl_core._config import Config
+from pawl_core._files import state_folder
 from pawl_core._store.audit import AuditLog
 from pawl_core._store.browsing import Browsing
 from pawl_core._store.conversations import Conversations
@@ -47,9 +48,9 @@ class Store:
 
     def __init__(self, config: Config) -> None:
         self._db = open_database(config)
-        self.ledger = Ledger(config.ledger_path)
         self.id_secret: bytes = self._db.rows("select value from settings where name = 'id_secret'")[0]["value"]
-        subjects = Subjects(self.id_secret)
+        self.subjects = subjects = Subjects(self.id_secret)
+        self.ledger = self.ledger_at(config.ledger_path)
         self.interactions = InteractionLog(self._db, subjects)
         self.browsing = Browsing(self._db, self.interactions)
         self.trends = Trends(self._db)
@@ -59,13 +60,13 @@ class Store:
         self.opinions = Opinions(self._db)
         self.hearing = Hearing(self._db)
         self.judgements = Judgements(self._db, config)
-        self.lessons = Lessons(self._db, self.interactions)
-        self.raters = Raters(self._db, config, subjects, self.judgements)
+        self.lessons = Lessons(self._db, self.interactions, self.ledger)
+        self.raters = Raters(self._db, config, subjects, self.judgements, self.ledger)
         self.quarantines = Quarantines(self._db)
         self.traffic = Traffic(self._db)
         self.runs = Runs(self._db)
         self.decisions = Decisions(self._db)
-        self.registry = Registry(self._db, config.engine.model, self.decisions, self.ledger)
+        self.registry = Registry(self._db, config.engine.model, self.decisions, self.ledger, self.quarantines)
         self.lineage = Lineage(self._db)
         self.erasure = Erasure(self._db, subjects, self.interactions, self.lineage, self.raters, self.ledger)
         self.imports = Imports(self._db, subjects)
@@ -76,6 +77,9 @@ class Store:
         self.audit = AuditLog(self._db, subjects, self.keys)
         self.now = self._db.now
         self.close = self._db.close
+
+    def ledger_at(self, path: Path) -> Ledger:
+        return Ledger(path, state_folder() / "ledgers" / f"{self.subjects.of('store')}.jsonl")
 
     def transaction(self) -> AbstractContextManager[None]:
         """No version or run changes elsewhere while it lasts."""

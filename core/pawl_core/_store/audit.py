@@ -14,6 +14,7 @@ from pawl_core._store.subjects import Subjects
 
 # No erasure reaches this log, so only these are kept as they were given. None can hold a user's name or words.
 _KEPT = {"agent", "agents", "version", "canary", "keep_ratings", "since", "until", "tool", "key", "revision", "lift"}
+_KEPT |= {"if_live", "rated_before", "everywhere", "unmasked"}
 _KEPT |= {"standing", "interaction", "now", "name", "role", "requests_per_minute", "tokens_per_day", "expires_in"}
 _KEPT |= {"edit", "forget", "adds", "trusted", "blocked", "normal", "kind", "approve", "folder"}
 _MAX_CHARACTERS = 200

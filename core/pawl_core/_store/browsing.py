@@ -77,20 +77,20 @@ class Browsing:
         rows, gists = {row["id"]: decoded(row, "reply") for row in self._db.rows_in(sql, ids)}, self._log.gists(ids)
         return [rows[each] | _in_brief(gists.get(each)) for each in ids if each in rows]
 
-    def unrated(self, agent: str, revision: str, among: int) -> list[Unrated]:
+    def unrated(self, agent: str, among: int) -> list[Unrated]:
         """Those of the agent's latest interactions that a rating would teach something."""
         sql = f"""
             select id, latest.messages as request, faulty, logprobs from (
                 select * from interactions where agent = ? order by {by_age("id")} desc limit ?
             ) as latest join steps on interaction = id
-            where latest.revision = ? and status = 'completed' and not opted_out and not outage and purpose = 'act'
+            where status = 'completed' and not opted_out and not outage and purpose = 'act'
             and not exists (
                 select 1 from feedback where interaction = id and (source in ('user', 'import') or signal = 'outcome')
             )
             order by {by_age("id")} desc
         """
         found: dict[str, Unrated] = {}
-        for row in self._db.rows(sql, [agent, among, revision]):
+        for row in self._db.rows(sql, [agent, among]):
             first = Unrated(row["id"], undated(row["request"]), bool(row["faulty"]), [])
             found.setdefault(row["id"], first).logprobs.extend(unpack("f", row["logprobs"]))
         return list(found.values())

@@ -1,13 +1,17 @@
 """What a request needs from the interactions before it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import orjson
 
 from pawl_core._records import Json, tool_message, transcript
 from pawl_core._store.database import Database, flagged
 from pawl_core._store.interactions import read_results
+
+_MATCH = "id, conversation, version, canary, opted_out, stored, approved"
+_OWN = """agent = :agent and key = :key and coalesce("user", '') = coalesce(:user, '')"""
 
 
 @dataclass(frozen=True)
@@ -27,21 +31,49 @@ class Match:
     tokens: int
 
 
+class Sought(NamedTuple):
+    """A reply in a client's history."""
+
+    fingerprint: str
+    anchor: str | None
+    # The interaction that the client says gave it.
+    named: str | None
+
+
+class Asker(NamedTuple):
+    agent: str
+    key: str
+    user: str | None
+    conversation: str | None
+    caller: str | None
+
+
 class Conversations:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def matches(self, fingerprints: Mapping[str, str | None]) -> dict[str, Match]:
-        """Leaves out a fingerprint that several interactions share, unless it comes with the id of one."""
-        found = {}
-        for fingerprint, named in fingerprints.items():
-            sql = f"""
-                select id, conversation, version, canary, opted_out, stored, approved from interactions
-                where fingerprint = :fingerprint and {"id = :named" if named else "true"} limit 2
-            """
-            if len(rows := self._db.rows(sql, {"fingerprint": fingerprint, "named": named})) == 1:
-                found[fingerprint] = self._match(flagged(rows[0], "opted_out"))
-        return found
+    def match(self, sought: Sought, asker: Asker) -> Match | None:
+        """None where several fit. With an id it holds even when a forwarded token has been renewed."""
+        if sought.named:
+            conditions = [f"id = :named and {_OWN} and (fingerprint = :fingerprint or anchor = :anchor)"]
+        else:
+            columns = ["fingerprint", "anchor"] if sought.anchor else ["fingerprint"]
+            conditions = [f"{each} = :{each} and coalesce(caller, '') = coalesce(:caller, '')" for each in columns]
+        for condition in conditions:
+            sql = f"select {_MATCH} from interactions where {condition} limit 2"
+            if rows := self._db.rows(sql, sought._asdict() | asker._asdict()):
+                return self._match(flagged(rows[0], "opted_out")) if len(rows) == 1 else None
+        return None
+
+    def opted_out(self, asker: Asker, unmatched: Collection[Sought]) -> bool:
+        """Whether a turn of the named conversation did, or one that may be behind a reply that has no one match."""
+        sql = "select 1 from interactions where opted_out and not background and {} limit 1"
+        if asker.conversation:
+            in_it = f"conversation != id and conversation = :conversation and {_OWN}"
+            return bool(self._db.rows(sql.format(in_it), asker._asdict()))
+        # Strangers greet alike, and one of them must not opt all the others out.
+        anchors = [each.anchor for each in unmatched if each.anchor] if asker.user else []
+        return bool(self._db.rows_in(sql.format("anchor in ({})"), anchors))
 
     def summaries(self, digests: Collection[str]) -> dict[str, str]:
         rows = self._db.rows_in("select covers, content from steps where covers in ({}) order by interaction", digests)

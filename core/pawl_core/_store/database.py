@@ -19,6 +19,9 @@ CONTROL = "control"
 # Those who log share this lock. An erasure takes it alone, so that it never deletes a link that is being reused.
 LOG = "log"
 
+# SQL: whether a process's announcement holds at `:now`. One far ahead was made before the clock stepped back.
+PRESENT = "expires > :now and expires <= :now + 60"
+
 _VALUES_PER_QUERY = 500
 _PLAIN = (str, type(None), int, bytes, float)
 

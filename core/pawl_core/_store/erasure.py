@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from pawl_core._errors import ApiError
-from pawl_core._store.database import CONTROL, LOG, Database, by_age
+from pawl_core._records import Json
+from pawl_core._store.database import CONTROL, LOG, Database, Parameters, by_age
 from pawl_core._store.interactions import InteractionLog
 from pawl_core._store.ledger import Kind, Ledger
 from pawl_core._store.lineage import Lineage
 from pawl_core._store.raters import Raters
-from pawl_core._store.subjects import Subjects
+from pawl_core._store.subjects import EVERYWHERE, Subjects, Tenant, parts_of, within
 
 # Interactions in one transaction, which holds up the log.
 _BATCH = 200
@@ -29,15 +30,15 @@ class Erasure:
         self._lineage = lineage
         self._raters = raters
 
-    def forget_user(self, user: str, deadline: float) -> Counter[str]:
+    def forget_user(self, user: str, tenant: Tenant, deadline: float) -> Counter[str]:
         """Their interactions, and their ratings of anyone's."""
-        with self._on_record("user", self._subjects.user(user)):
-            counts = self._forget_user(user, deadline)
+        with self._on_record("user", within(self._subjects.user(user), tenant)):
+            counts = self._forget_user(user, tenant, deadline)
         self._db.scrub()
         return counts
 
     def forget_interaction(self, interaction_id: str, deadline: float) -> Counter[str]:
-        """With its request's other choices, and those that continue it, since their prompts hold it."""
+        """With its request's other choices, and the rest of its conversation, since their prompts hold it."""
         if not self._is_known(interaction_id):
             raise ApiError(404, "No finished interaction has this id.", code="not_found")
         with self._on_record("interaction", interaction_id):
@@ -45,27 +46,31 @@ class Erasure:
         self._db.scrub()
         return counts
 
-    def delete(self, interaction_id: str, deadline: float) -> None:
-        """It alone, and with no scrub, since a client may ask for this after every request."""
+    def delete(self, interaction_id: str, deadline: float) -> int:
+        """It alone, and with no scrub, since a client may ask for this after every request.
+
+        Returns how many later turns stay. Their prompts hold it, so they are opted out of training and exports.
+        """
         with self._on_record("deleted", interaction_id):
-            self._erase({interaction_id}, deadline)
+            return self._delete(interaction_id, deadline)
 
     def repeat(self, entries: Collection[tuple[Kind, str]], deadline: float) -> None:
         """Does the erasures among the ledger's entries again, in a store that was copied before them."""
         tables = ("interactions", "feedback", "lessons", "agreement")
         named = " union ".join(f'select "user" from {table} where "user" is not null' for table in tables)
         named += " union select name from standings where kind = 'user' and name is not null"
-        subjects = {fact for kind, fact in entries if kind == "user"}
-        for user in self._ids(named) if subjects else ():
-            if self._subjects.user(user) in subjects:
-                self._forget_user(user, deadline)
+        scoped = [parts_of(fact) for kind, fact in entries if kind == "user"]
+        users = {self._subjects.user(user): user for user in self._ids(named)} if scoped else {}
+        for subject, tenant in scoped:
+            if subject in users:
+                self._forget_user(users[subject], tenant, deadline)
         for kind, fact in entries:
             if kind == "user":
                 self._forget_subject(fact, deadline)
             elif kind == "interaction":
                 self._forget_interaction(fact, deadline)
             elif kind == "deleted":
-                self._erase({fact}, deadline)
+                self._delete(fact, deadline)
         self._db.scrub()
 
     def expire(self, before: float) -> int:
@@ -82,8 +87,8 @@ class Erasure:
 
     def since(self, moment: float) -> list[tuple[Kind, str]]:
         """As the ledger would have them."""
-        users = self._ids("select subject from forgotten where at >= ?", moment)
-        interactions = self._ids("select interaction from erased where at >= ? and whole", moment)
+        users = self._ids("select subject from forgotten where at >= ?", [moment])
+        interactions = self._ids("select interaction from erased where at >= ? and whole", [moment])
         return [*(("user", each) for each in users), *(("deleted", each) for each in interactions)]
 
     def is_erased(self, interaction_id: str) -> bool:
@@ -113,22 +118,40 @@ class Erasure:
         """
         return bool(self._db.rows(sql, {"id": interaction_id}))
 
-    def _forget_subject(self, subject: str, deadline: float) -> None:
+    def _forget_subject(self, scoped: str, deadline: float) -> None:
+        """What has expired no longer says whose key it was, so all of that agent's is unlearned."""
+        subject, tenant = parts_of(scoped)
+        sql = """
+            select interaction from expired where subject = :subject and (cast(:agent as text) is null or exists (
+                select 1 from trained_on where trained_on.interaction = expired.interaction and agent = :agent
+            ))
+        """
         with self._alone():
-            self._db.insert("forgotten", {"subject": subject, "at": self._db.now()}, replacing="subject")
-            self._mark(self._ids("select interaction from expired where subject = ?", subject), deadline, whole=False)
-            self._db.write("delete from expired where subject = ?", [subject])
+            self._db.insert("forgotten", {"subject": scoped, "at": self._db.now()}, replacing="subject")
+            self._mark(self._ids(sql, {"subject": subject, "agent": tenant.agent}), deadline, whole=False)
+            if tenant == EVERYWHERE:
+                self._db.write("delete from expired where subject = ?", [subject])
 
-    def _forget_user(self, user: str, deadline: float) -> Counter[str]:
-        counts = Counter[str]()
+    def _forget_user(self, user: str, tenant: Tenant, deadline: float) -> Counter[str]:
+        counts, named = Counter[str](), {"user": user} | tenant.parameters
+        asked = f"""select id from interactions where "user" = :user and {tenant.holds("agent", "key")}"""
+        # A reply can be rated before it is logged, and a lesson outlives its feedback. In doubt, they go.
+        rated = f"""
+            from feedback left join interactions on id = interaction
+            where feedback."user" = :user and {tenant.holds("coalesce(agent, :agent, '')", "feedback.key")}
+        """
+        lessons = f"""
+            select id from lessons left join feedback on serial = lessons.feedback where lessons."user" = :user
+            and {tenant.holds("coalesce(nullif(agent, ''), :agent, '')", "coalesce(key, :key, '')")}
+        """
         with self._alone():
-            self._forget_subject(self._subjects.user(user), deadline)
-            self._raters.forget(user)
-            self._log.erase_lessons(self._ids('select id from lessons where "user" = ?', user))
-        while own := self._ids('select id from interactions where "user" = ? limit ?', user, _BATCH):
+            self._forget_subject(within(self._subjects.user(user), tenant), deadline)
+            self._raters.forget(user, tenant)
+            self._log.erase_lessons(self._ids(lessons, named))
+        while own := self._ids(f"{asked} limit {_BATCH}", named):
             counts += self._erase(own, deadline)
-        while rated := self._ids('select interaction from feedback where "user" = ? limit ?', user, _BATCH):
-            counts["ratings"] += self._withdraw(user, rated, deadline)
+        while ratings := self._db.rows(f"select serial, interaction {rated} limit {_BATCH}", named):
+            counts["ratings"] += self._withdraw(ratings, deadline)
         return counts
 
     def _forget_interaction(self, interaction_id: str, deadline: float) -> Counter[str]:
@@ -137,16 +160,33 @@ class Erasure:
             select id from request
             union select other.id from request join interactions as other on choice_of = request.id
         """
-        sql = """
-            select id, parent from interactions where conversation != id
-            and conversation in (select conversation from interactions where id = :id or parent = :id) order by created
-        """
         with self._alone():
-            ids = {interaction_id} | self._ids(choices, interaction_id)
-            for row in self._db.rows(sql, {"id": interaction_id}):
-                if row["parent"] in ids:
-                    ids.add(row["id"])
-            return self._erase(ids, deadline)
+            ids = {interaction_id} | self._ids(choices, [interaction_id])
+            return self._erase(ids | self._rest_of_conversation(interaction_id), deadline)
+
+    def _delete(self, interaction_id: str, deadline: float) -> int:
+        with self._alone():
+            later = self._rest_of_conversation(interaction_id)
+            self._db.write_in("update interactions set opted_out = true where id in ({})", later)
+            self._log.erase_lessons(
+                [row["id"] for row in self._db.rows_in("select id from lessons where interaction in ({})", later)]
+            )
+            self._mark(later, deadline, whole=False)
+            self._erase({interaction_id}, deadline)
+        return len(later)
+
+    def _rest_of_conversation(self, interaction_id: str) -> set[str]:
+        """Later turns, whether or not they could be linked to it, and earlier tries at the same message."""
+        # Where it has been deleted already, the turns that continued it stand in for it.
+        own = "id" if self._db.rows("select 1 from interactions where id = ?", [interaction_id]) else "parent"
+        sql = f"""
+            select other.id from interactions as own join interactions as other on other.conversation = own.conversation
+            where own.{own} = :id and other.conversation != other.id and other.id != :id
+            and other.agent = own.agent and other.key = own.key
+            and coalesce(other."user", own."user", '') = coalesce(own."user", other."user", '')
+            and (other.created >= own.created or other.messages = own.messages)
+        """
+        return self._ids(sql, {"id": interaction_id})
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -159,12 +199,12 @@ class Erasure:
             ratings = len(self._db.rows_in("select 1 from feedback where interaction in ({})", ids))
             return Counter(interactions=self._log.delete(ids), ratings=ratings)
 
-    def _withdraw(self, user: str, rated: set[str], deadline: float) -> int:
+    def _withdraw(self, ratings: list[Json], deadline: float) -> int:
         """What others made of the same interactions is new to the learner again."""
+        rated = {row["interaction"] for row in ratings}
         with self._alone():
             self._mark(rated, deadline, whole=False)
-            sql = 'delete from feedback where interaction = ? and "user" = ?'
-            count = sum(self._db.write(sql, [interaction, user]) for interaction in rated)
+            count = self._db.write_in("delete from feedback where serial in ({})", [row["serial"] for row in ratings])
             self._db.write_in("update feedback set run = null where interaction in ({})", rated)
             self._db.write_in("delete from outcomes where interaction in ({})", rated)
         return count
@@ -185,5 +225,5 @@ class Erasure:
         rows += self._db.rows_in('select "user", interaction from feedback where interaction in ({})', ids)
         return {(self._subjects.user(row["user"]), row["interaction"]) for row in rows if row["user"]}
 
-    def _ids(self, sql: str, *parameters: str | float) -> set[str]:
+    def _ids(self, sql: str, parameters: Parameters = ()) -> set[str]:
         return {value for row in self._db.rows(sql, parameters) for value in row.values()}

@@ -2,17 +2,21 @@
 
 from collections.abc import Collection
 from dataclasses import fields, replace
+from operator import attrgetter
 
 import orjson
 
 from pawl_core._records import Feedback, Json
 from pawl_core._store.database import LOG, Database, Parameters, decoded, quoted
+from pawl_core._store.opinions import SEARCHED
 
 _COLUMNS = ", ".join(f"feedback.{quoted([field.name])}" for field in fields(Feedback))
 _SAME_OPINION = """
     target = :target and part = :part and key = :key and coalesce("user", '') = coalesce(:user, '')
     and source = :source and coalesce(signal, '') = coalesce(:signal, '')
 """
+_RATER_AND_TARGET = ("target", "part", "key", "user", "source", "signal")
+_whose = attrgetter(*_RATER_AND_TARGET)
 
 
 class FeedbackLog:
@@ -31,11 +35,20 @@ class FeedbackLog:
         with self._db.transaction(feedback.interaction):
             if feedback in [replace(each, created=feedback.created) for each in self.of(feedback.interaction)]:
                 return None
-            for each in (*earlier, feedback.interaction):
-                self._db.write(f"delete from feedback where interaction = :of and {_SAME_OPINION}", row | {"of": each})
+            self._delete(feedback, earlier)
             self._db.insert("feedback", row)
             sql = f"select serial from feedback where interaction = :interaction and {_SAME_OPINION}"
             return int(self._db.rows(sql, row)[0]["serial"])
+
+    def amend(self, posted: Feedback, earlier: Collection[str] = ()) -> tuple[Feedback, int | None]:
+        """As `put`, but what `posted` does not name stays as it was. Returns the whole opinion too."""
+        with self._db.transaction(posted.interaction):
+            stored = (each for interaction in (posted.interaction, *earlier) for each in self.of(interaction))
+            whole = _merged(posted, next((each for each in stored if _whose(each) == _whose(posted)), None))
+            if whole.approval is None and whole.comment is None:
+                self._delete(whole, earlier)
+                return whole, None
+            return whole, self.put(whole, earlier)
 
     def infer(self, feedback: Feedback) -> None:
         """For the learner, which must not bring back a user whom an erasure has just removed."""
@@ -57,12 +70,45 @@ class FeedbackLog:
         """
         return self._find(sql, [agent, limit])
 
+    def latest_amendments(self, agent: str, limit: int) -> list[Feedback]:
+        """Those with a correction or a retry. One that names nobody gets the user of its conversation."""
+        sql = """
+            feedback cross join interactions where id = interaction and agent = ? and not opted_out
+            and (correction != 'null' or retry != 'null') and serial > (select max(serial) from feedback) - ?
+            order by serial desc limit ?
+        """
+        columns = _COLUMNS.replace('feedback."user"', 'coalesce(feedback."user", interactions."user") as "user"')
+        return list(self._find(sql, [agent, SEARCHED, limit], columns).values())
+
     def note(self, serial: int, tone: float | None, retry: Json | None) -> None:
         self._db.write("update feedback set tone = ?, retry = ? where serial = ?", [tone, _json(retry), serial])
 
-    def _find(self, source: str, parameters: Parameters) -> dict[int, Feedback]:
-        rows = self._db.rows(f"select serial, {_COLUMNS} from {source}", parameters)
+    def _delete(self, feedback: Feedback, earlier: Collection[str]) -> None:
+        for each in (*earlier, feedback.interaction):
+            sql = f"delete from feedback where interaction = :of and {_SAME_OPINION}"
+            self._db.write(sql, {name: getattr(feedback, name) for name in _RATER_AND_TARGET} | {"of": each})
+
+    def _find(self, source: str, parameters: Parameters, columns: str = _COLUMNS) -> dict[int, Feedback]:
+        rows = self._db.rows(f"select serial, {columns} from {source}", parameters)
         return {row.pop("serial"): Feedback(**decoded(row, "correction", "retry")) for row in rows}
+
+
+def _merged(posted: Feedback, last: Feedback | None) -> Feedback:
+    """Empty text takes a comment or a correction back. So does liking the reply for a correction, and the reverse."""
+    whole = posted
+    if last:
+        is_rated = posted.rating is not None or posted.score is not None
+        if not (is_rated or (posted.correction and _is_liked(last))):
+            whole = replace(whole, rating=last.rating, score=last.score)
+        if posted.correction is None and not _is_liked(posted):
+            whole = replace(whole, correction=last.correction)
+        if posted.comment is None:
+            whole = replace(whole, comment=last.comment)
+    return replace(whole, comment=whole.comment or None, correction=whole.correction or None)
+
+
+def _is_liked(feedback: Feedback) -> bool:
+    return feedback.rating == "up" if feedback.score is None else feedback.score > 0.5
 
 
 def _json(value: object) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from pawl_core._store.database import Database
+from pawl_core._store.database import PRESENT, Database
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Gateways:
     def announce(self, presence: Presence, seconds: float) -> None:
         """A gateway that stays silent for `seconds` is taken to be gone, and joins again as the youngest."""
         now = self._db.now()
-        self._db.write("delete from gateways where expires <= ?", [now])
+        self._db.write(f"delete from gateways where not ({PRESENT})", {"now": now})
         self._db.write(
             """insert into gateways values (?, ?, ?, ?)
             on conflict (id) do update set expires = excluded.expires, presence = excluded.presence""",
@@ -37,7 +37,8 @@ class Gateways:
 
     def present(self) -> list[Presence]:
         """The oldest first."""
-        rows = self._db.rows("select presence from gateways where expires > ? order by joined, id", [self._db.now()])
+        sql = f"select presence from gateways where {PRESENT} order by joined, id"
+        rows = self._db.rows(sql, {"now": self._db.now()})
         return [Presence(**orjson.loads(row["presence"])) for row in rows]
 
     def leave(self, gateway_id: str) -> None:

@@ -8,9 +8,9 @@ from pawl_core._store.database import Database, by_age
 # SQL: the agent's latest interactions that could be learned from. Older ones are let go.
 RECENT = f"""(
     select id from (
-        select id, status, opted_out, revision from interactions where agent = :agent
+        select id, status, opted_out from interactions where agent = :agent
         order by {by_age("id")} desc limit 10000
-    ) as latest where status = 'completed' and not opted_out and revision = :revision
+    ) as latest where status = 'completed' and not opted_out
 ) as recent"""
 
 _REGENERATED_WITHIN_SECONDS = 600
@@ -20,13 +20,13 @@ class Hearing:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def unheard(self, agent: str, revision: str, limit: int) -> list[str]:
+    def unheard(self, agent: str, limit: int) -> list[str]:
         """The latest first."""
         sql = f"""
             select id from {RECENT} where not exists (select 1 from heard where interaction = id)
             order by {by_age("id")} desc limit :limit
         """
-        return [row["id"] for row in self._db.rows(sql, {"agent": agent, "revision": revision, "limit": limit})]
+        return [row["id"] for row in self._db.rows(sql, {"agent": agent, "limit": limit})]
 
     def mark(self, ids: Collection[str]) -> None:
         self._db.write_in("insert into heard select id from interactions where id in ({}) on conflict do nothing", ids)

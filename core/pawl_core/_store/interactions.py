@@ -10,7 +10,7 @@ from pawl_core._records import Interaction, Items, Json, Step, ToolResult, text_
 from pawl_core._store.chains import Chains, NewLinks, unpack
 from pawl_core._store.database import LOG, Database, by_age, decoded, flagged
 from pawl_core._store.rows import Entry, Rows
-from pawl_core._store.subjects import Subjects
+from pawl_core._store.subjects import Subjects, Tenant, within
 
 
 @dataclass(frozen=True)
@@ -87,13 +87,13 @@ class InteractionLog:
         rows = self._db.rows("select id from interactions where choice_of = ? order by id", [first_id])
         return [choice for row in rows if (choice := self.get(row["id"]))]
 
-    def id_for(self, external_id: str, key: str | None) -> str | None:
-        """The latest: a front end that runs tools sends several requests for one message. No key: any key's."""
-        sql = "select id from interactions where external_id = ? and key = coalesce(?, key) order by created desc"
-        return next((row["id"] for row in self._db.rows(f"{sql} limit 1", [external_id, key])), None)
+    def with_external_id(self, external_id: str, key: str | None) -> list[Json]:
+        """The id, agent, key and user of each, the latest first. No key: any key's."""
+        sql = 'select id, agent, key, "user" from interactions where external_id = ? and key = coalesce(?, key)'
+        return self._db.rows(f"{sql} order by created desc", [external_id, key])
 
     def conversation(self, name: str, key: str | None) -> list[Json]:
-        """The id, key and agent of each finished interaction, the earliest first. Any of the ids names it too."""
+        """The id, key, agent and user of each finished interaction, the earliest first. Any of the ids names it too."""
         sql = f"""
             with named as (
                 select conversation from interactions where id = :name union select cast(:name as text)
@@ -101,7 +101,7 @@ class InteractionLog:
                 select id from interactions where conversation != id and conversation in (select * from named)
                 union select * from named
             )
-            select id, key, agent from interactions where id in (select * from part)
+            select id, key, agent, "user" from interactions where id in (select * from part)
             and key = coalesce(:key, key) and status = 'completed' and choice_of is null and not background
             order by {by_age("id")}
         """
@@ -145,13 +145,22 @@ class InteractionLog:
         return [(_unbriefed(each, lost), items) for each, items in entries if each.id not in erased]
 
     def _erased_meanwhile(self, interactions: Sequence[Interaction]) -> set[str]:
-        users = {self._subjects.user(user): user for user in {each.user for each in interactions} if user}
-        rows = self._db.rows_in("select subject, at from forgotten where subject in ({})", users)
-        forgotten: dict[str | None, float] = {users[row["subject"]]: row["at"] for row in rows}
+        subjects = {
+            each.id: [within(subject, wider) for wider in Tenant(each.agent, each.key).and_wider()]
+            for each in interactions
+            if (subject := each.user and self._subjects.user(each.user))
+        }
+        rows = self._db.rows_in("select * from forgotten where subject in ({})", set().union(*subjects.values()))
+        # One that seems to lie in the future was done before the clock stepped back, and so before these began.
+        forgotten = {row["subject"]: row["at"] for row in rows if row["at"] <= self._db.now()}
         parents = {each.parent for each in interactions if each.parent}
         rows = self._db.rows_in("select interaction from erased where interaction in ({}) and whole", parents)
         gone = {row["interaction"] for row in rows}
-        return {each.id for each in interactions if each.parent in gone or forgotten.get(each.user, -1) >= each.created}
+        return {
+            each.id
+            for each in interactions
+            if each.parent in gone or any(forgotten.get(own, -1) >= each.created for own in subjects.get(each.id, ()))
+        }
 
     def _one(self, column: str, value: str) -> Interaction | None:
         for row in self._db.rows(f"select * from interactions where {column} = ?", [value]):

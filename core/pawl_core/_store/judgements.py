@@ -60,7 +60,7 @@ class Judgements:
         budget = self._config.judges[name].daily_calls
         return bool(self._db.write(sql, {"name": name, "day": self._today(), "budget": budget}))
 
-    def unjudged(self, agent: str, revision: str, judge: JudgeStanding, limit: int, *, rated: bool) -> list[str]:
+    def unjudged(self, agent: str, judge: JudgeStanding, limit: int, *, rated: bool) -> list[str]:
         """The latest first. A reply that waits for the client's tools is judged with the rest of its turn."""
         sql = f"""
             select id from {RECENT} join interactions using (id)
@@ -69,7 +69,7 @@ class Judgements:
             and not exists (select 1 from judgements where interaction = id and judge = :judge)
             order by {by_age("id")} desc limit :limit
         """
-        rows = self._db.rows(sql, {"agent": agent, "revision": revision, "judge": judge.hash, "limit": limit})
+        rows = self._db.rows(sql, {"agent": agent, "judge": judge.hash, "limit": limit})
         return [row["id"] for row in rows]
 
     def scores(self, interaction_id: str) -> dict[str, float | None]:

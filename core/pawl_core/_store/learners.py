@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from pawl_core._store.database import Database
+from pawl_core._store.database import PRESENT, Database
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class Learners:
 
     def announce(self, occupation: Occupation, seconds: float) -> None:
         with self._db.transaction():
-            self._db.write("delete from learners where expires <= ?", [now := self._db.now()])
+            self._db.write(f"delete from learners where not ({PRESENT})", {"now": (now := self._db.now())})
             row = {"id": occupation.id, "expires": now + seconds, "occupation": occupation}
             self._db.insert("learners", row, replacing="id")
 
     def of(self, agent: str) -> list[Occupation]:
-        rows = self._db.rows("select occupation from learners where expires > ? order by id", [self._db.now()])
+        rows = self._db.rows(f"select occupation from learners where {PRESENT} order by id", {"now": self._db.now()})
         present = [Occupation(**orjson.loads(row["occupation"])) for row in rows]
         return [each for each in present if agent in each.agents]
 

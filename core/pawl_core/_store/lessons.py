@@ -6,13 +6,15 @@ from typing import Any
 from pawl_core._records import Lesson
 from pawl_core._store.database import LOG, Database, flagged
 from pawl_core._store.interactions import InteractionLog
+from pawl_core._store.ledger import Ledger
 
 # An agent uses this many of its latest from feedback, beside the operator's own.
 MAX_LESSONS = 1000
 
 
 class Lessons:
-    def __init__(self, db: Database, log: InteractionLog) -> None:
+    def __init__(self, db: Database, log: InteractionLog, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._db = db
         self._log = log
 
@@ -26,10 +28,10 @@ class Lessons:
         return next(iter(self._find("agent = ? and id = ? and text is not null", agent, lesson_id)), None)
 
     def of(self, agent: str) -> list[Lesson]:
-        """The latest first. Not those whose feedback has been replaced."""
+        """The latest first. Not those whose feedback has been replaced, unless the operator has made them their own."""
         current = "exists (select 1 from feedback where serial = lessons.feedback)"
-        drawn = self._find(f"agent = ? and {current} order by changed desc limit ?", agent, MAX_LESSONS)
-        written = self._find("agent = ? and interaction is null", agent)
+        drawn = self._find(f"agent = ? and not edited and {current} order by changed desc limit ?", agent, MAX_LESSONS)
+        written = self._find("agent = ? and edited", agent)
         return sorted(drawn + written, key=lambda lesson: lesson.created, reverse=True)
 
     def unwritten(self) -> list[Lesson]:
@@ -49,8 +51,12 @@ class Lessons:
         self._db.write("delete from lessons where id = ? and text is null", [unwritten.id])
 
     def forget(self, lesson: Lesson) -> None:
+        self._ledger.add("lesson", lesson.id)
+        self.erase(lesson.id)
+
+    def erase(self, lesson_id: str) -> None:
         with self._db.transaction(LOG):
-            self._log.erase_lessons([lesson.id])
+            self._log.erase_lessons([lesson_id])
 
     def _find(self, condition: str, *parameters: str | int) -> list[Lesson]:
         rows = self._db.rows(f"select * from lessons where {condition}", parameters)

@@ -3,7 +3,7 @@
 from pawl_core._store.database import Database
 
 
-def _ancestry(tip: str) -> str:
+def ancestry(tip: str) -> str:
     """A table of the version that the parameter `tip` names, and all its ancestors."""
     return f"""{tip}_line (name) as (
         select cast(:{tip} as text)
@@ -17,7 +17,7 @@ class Lineage:
 
     def ancestors(self, agent: str, name: str) -> set[str]:
         """Itself and `base` among them."""
-        sql = f"with recursive {_ancestry('tip')} select name from tip_line"
+        sql = f"with recursive {ancestry('tip')} select name from tip_line"
         return {row["name"] for row in self._db.rows(sql, {"agent": agent, "tip": name})}
 
     def trained_on(self, agent: str, name: str) -> list[str]:
@@ -27,7 +27,7 @@ class Lineage:
     def taught_since(self, agent: str, name: str, earlier: str) -> set[str]:
         """The interactions that are in the weights of `name`, and not in those of `earlier`."""
         sql = f"""
-            with recursive {_ancestry("tip")}, {_ancestry("root")}
+            with recursive {ancestry("tip")}, {ancestry("root")}
             select interaction from trained_on where agent = :agent and version in (select name from tip_line)
             except select interaction from trained_on where agent = :agent and version in (select name from root_line)
         """

@@ -221,6 +221,28 @@ _KEYS_AND_PRUNING = """
 
 _LEARNERS = "create table learners (id text primary key, expires float8 not null, occupation text not null)"
 
+_FEEDBACK_OUTLIVES_CHANGE = """
+    alter table agents add column described_by text;
+    alter table canaries drop column revision;
+
+    drop index outcomes_to_replay;
+    drop index outcomes_held_out;
+    alter table outcomes drop column revision, add column circumstances text;
+    update outcomes set circumstances = '' where reason is not null and position(' held out' in reason) = 0;
+    create index outcomes_to_replay on outcomes (agent, replace(interaction, 'resp_', 'chatcmpl-')) where replayable;
+    create index outcomes_held_out on outcomes (agent, interaction) where held_out;
+    create index outcomes_skipped on outcomes (agent, circumstances) where circumstances is not null;
+
+    alter table quarantines add column rated_before float8, add column by_gate boolean not null default false;
+    update quarantines set by_gate = true where version is not null and position('the operator ' in reason) != 1
+"""
+
+_CALLERS = """
+    alter table interactions add column anchor text;
+    alter table interactions add column caller text;
+    create index interactions_by_anchor on interactions (anchor) where anchor is not null
+"""
+
 _MIGRATIONS = {
     "p001_first_tables": _FIRST_TABLES,
     "p002_gate_and_erasure": _GATE_AND_ERASURE,
@@ -228,6 +250,8 @@ _MIGRATIONS = {
     "p004_signals_and_lessons": _SIGNALS_AND_LESSONS,
     "p005_keys_and_pruning": _KEYS_AND_PRUNING,
     "p006_learners": _LEARNERS,
+    "p007_feedback_outlives_change": _FEEDBACK_OUTLIVES_CHANGE,
+    "p008_callers": _CALLERS,
 }
 
 

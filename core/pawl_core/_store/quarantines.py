@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from pawl_core._store.database import CONTROL, Database
+from pawl_core._store.database import CONTROL, Database, flagged
+from pawl_core._store.lineage import ancestry
 
 
 def calls(tool: str) -> str:
@@ -24,6 +25,7 @@ def _within(moment: str) -> str:
 COVERS = f"""
     rule.agent = interactions.agent and rule.version is null
     and ({_within("interactions.created")} or {_within("feedback.created")})
+    and (rule.rated_before is null or feedback.created <= rule.rated_before)
     and (rule.key is null or rule.key in (feedback.key, interactions.key))
     and (rule.revision is null or rule.revision = interactions.revision)
     and (rule.tool is null or {calls("rule.tool")})
@@ -40,9 +42,13 @@ class Quarantine:
     tool: str | None = None
     key: str | None = None
     revision: str | None = None
+    # When a rule changed. A later rating counts, even of an earlier reply.
+    rated_before: float | None = None
     # In place of conditions: what this version was taught before it was rolled back. Those ratings still count as
     # evidence on the versions that they rated.
     version: str | None = None
+    # The gate only suspects them, so this ends with the next promotion.
+    by_gate: bool = False
     reason: str | None = None
     id: str = field(default_factory=lambda: f"q_{secrets.token_hex(4)}")
     created: float = field(default_factory=time.time)
@@ -59,7 +65,7 @@ class Quarantines:
 
     def of(self, agent: str) -> list[Quarantine]:
         rows = self._db.rows("select * from quarantines where agent = ? order by created", [agent])
-        return [Quarantine(**row) for row in rows]
+        return [Quarantine(**flagged(row, "by_gate")) for row in rows]
 
     def covered(self, quarantine_id: str) -> set[str]:
         """The interactions."""
@@ -69,6 +75,20 @@ class Quarantines:
             where rule.id = :id and interactions.id = feedback.interaction and {COVERS}
         """
         return {row["interaction"] for row in self._db.rows(sql, {"id": quarantine_id})}
+
+    def end_with_promotion(self, agent: str, version: str) -> None:
+        """Of what rollbacks set aside, frees all that the gate did, and whatever that version has learned."""
+        named = {"agent": agent, "tip": version}
+        rollbacks = "select id from quarantines where agent = :agent and version is not null"
+        taught = f"""
+            with recursive {ancestry("tip")}
+            select interaction from trained_on where agent = :agent and version in (select name from tip_line)
+        """
+        freed = f"quarantine in ({rollbacks} and by_gate) or quarantine in ({rollbacks}) and interaction in ({taught})"
+        with self._db.transaction(CONTROL):
+            if self._db.write(f"delete from set_aside where {freed}", named):
+                emptied = f"id in ({rollbacks}) and id not in (select quarantine from set_aside)"
+                self._db.write(f"delete from quarantines where {emptied}", {"agent": agent})
 
     def remove(self, agent: str, quarantine_id: str) -> bool:
         with self._db.transaction(CONTROL):

@@ -8,10 +8,11 @@ from typing import Literal, TypeAlias
 from pawl_core._config import Config
 from pawl_core._config.agents import SignalsConfig
 from pawl_core._records import Feedback, Json
-from pawl_core._store.database import CONTROL, Database
+from pawl_core._store.database import CONTROL, Database, by_age
 from pawl_core._store.judgements import Judgements
+from pawl_core._store.ledger import Ledger
 from pawl_core._store.opinions import Opinion
-from pawl_core._store.subjects import Subjects
+from pawl_core._store.subjects import EVERYWHERE, Subjects, Tenant, parts_of, within
 
 Standing: TypeAlias = Literal["trusted", "blocked", "normal"]
 
@@ -35,7 +36,9 @@ class Trust:
         agreement: list[Agreement],
         signals: SignalsConfig | None = None,
         trusted_judges: Callable[[], set[str]] = set,
+        agent: str | None = None,
     ) -> None:
+        self._agent = agent
         self.signals = signals or SignalsConfig()
         self._trusted_judges = cache(trusted_judges)
         self._subjects = subjects
@@ -46,8 +49,10 @@ class Trust:
         """Blocking either the key or the user blocks the rater. Trusting a key covers only ratings that name nobody."""
         if not self._standings:
             return "normal"
-        of_key = self._standings.get(self._subjects.of("key", key), "normal")
-        return self._standings.get(self._subjects.user(user), "normal") if user and of_key != "blocked" else of_key
+        of_key = self._mark(self._subjects.of("key", key), Tenant(self._agent))
+        if not user or of_key == "blocked":
+            return of_key
+        return self._mark(self._subjects.user(user), Tenant(self._agent, key))
 
     def is_trusted(self, opinion: Opinion) -> bool:
         return self.standing(opinion.key, opinion.user) == "trusted"
@@ -79,9 +84,17 @@ class Trust:
         best = {(each.interaction, each.target, each.part): each.rank for each in sorted(sound, key=lambda o: o.rank)}
         return [each for each in sound if each.rank == best[each.interaction, each.target, each.part]]
 
+    def _mark(self, subject: str, tenant: Tenant) -> Standing:
+        """The narrowest that applies."""
+        marks = (self._standings.get(within(subject, each)) for each in tenant.and_wider())
+        return next(filter(None, marks), "normal")
+
 
 class Raters:
-    def __init__(self, db: Database, config: Config, subjects: Subjects, judgements: Judgements) -> None:
+    def __init__(
+        self, db: Database, config: Config, subjects: Subjects, judgements: Judgements, ledger: Ledger
+    ) -> None:
+        self._ledger = ledger
         self._db = db
         self._config = config
         self._judgements = judgements
@@ -91,7 +104,7 @@ class Raters:
         standings = {row["subject"]: row["standing"] for row in self._db.rows("select * from standings")}
         signals = self._config.agents[agent].signals if agent in self._config.agents else None
         trusted_judges = partial(self._judgements.trusted, agent)
-        return Trust(self._subjects, standings, self.agreement(agent), signals, trusted_judges)
+        return Trust(self._subjects, standings, self.agreement(agent), signals, trusted_judges, agent)
 
     def agreement(self, agent: str) -> list[Agreement]:
         sql = 'select key, "user", ratings, weight from agreement where agent = ? order by weight, ratings desc'
@@ -101,7 +114,8 @@ class Raters:
         """A user who has been forgotten since `read_at` is left out."""
         rows = [(agent, self._subjects.user(r.user or ""), r.key, r.user, r.ratings, r.weight) for r in raters]
         with self._db.transaction(CONTROL):
-            gone = {row["subject"] for row in self._db.rows("select subject from forgotten where at >= ?", [read_at])}
+            forgotten = self._db.rows("select subject from forgotten where at >= ?", [read_at])
+            gone = {parts_of(row["subject"])[0] for row in forgotten}
             self._db.write("delete from agreement where agent = ?", [agent])
             kept = [row for row in rows if row[1] not in gone]
             self._db.write_many("insert into agreement values (?, ?, ?, ?, ?, ?)", kept)
@@ -109,28 +123,78 @@ class Raters:
     def may_be_trusted(self, feedback: Feedback) -> bool:
         """Where it names nobody, its rater is the user of its conversation, who may not be on record yet."""
         subjects = [self._subjects.user(feedback.user)] if feedback.user else []
-        sql = "select 1 from standings where standing = 'trusted'" + " and subject = ?" * len(subjects)
+        sql = "select 1 from standings where standing = 'trusted'" + " and substr(subject, 1, 32) = ?" * len(subjects)
         return bool(self._db.rows(f"{sql} limit 1", subjects))
 
     def is_known(self, user: str) -> bool:
         tables = ("interactions", "feedback")
         return any(self._db.rows(f'select 1 from {table} where "user" = ? limit 1', [user]) for table in tables)
 
-    def standings(self) -> list[Json]:
-        return self._db.rows("select kind, name, standing from standings where name is not null order by kind, name")
+    def has_several_users(self, agent: str) -> bool:
+        """Among its latest requests. Those that name nobody count as one user."""
+        latest = f"""select "user", key from interactions where agent = ? order by {by_age("id")} desc limit 10000"""
+        sql = f"""select distinct "user" from ({latest}) as latest where key != 'import' limit 2"""
+        return len(self._db.rows(sql, [agent])) > 1
 
-    def set_standing(self, kind: Literal["user", "key"], name: str, standing: Standing) -> None:
-        """For every agent."""
-        subject = self._subjects.of(kind, name)
+    def tenants_of(self, user: str) -> list[Tenant]:
+        """Where a user of that name has asked or rated."""
+        sql = """
+            select agent, key from interactions where "user" = :user
+            union select agent, feedback.key from feedback cross join interactions
+            where feedback."user" = :user and interactions.id = feedback.interaction order by agent, key
+        """
+        return [Tenant(**row) for row in self._db.rows(sql, {"user": user})]
+
+    def marks(self) -> list[Json]:
+        """Without names."""
+        return self._db.rows("select subject, standing from standings order by subject")
+
+    def standings(self, agent: str | None = None) -> list[Json]:
+        """Those that apply to the agent, or else all. One that is held to an agent or a key names it."""
+        found = []
+        for row in self._db.rows("select * from standings where name is not null order by kind, name, subject"):
+            _, tenant = parts_of(row.pop("subject"))
+            if not (agent and tenant.agent) or tenant.agent == agent:
+                found.append(row | {name: value for name, value in tenant.parameters.items() if value})
+        return found
+
+    def set_standing(
+        self, kind: Literal["user", "key"], name: str, standing: Standing, tenant: Tenant = EVERYWHERE
+    ) -> None:
+        """Clearing takes away the marks of narrower tenants too."""
+        subject = within(self._subjects.of(kind, name), tenant)
+        self._ledger.add("mark", subject, kind, standing)
+        self._set(subject, kind, name, standing)
+
+    def repeat_mark(self, subject: str, kind: str, standing: Standing) -> None:
+        """From the ledger, which has no names. One is found again where the store has the user or the key."""
+        tables = ("interactions", "feedback")
+        sql = " union ".join(f'select "{kind}" as name from {table} where "{kind}" is not null' for table in tables)
+        names = [row["name"] for row in self._db.rows(f"{sql} union select name from standings where name is not null")]
+        self._set(
+            subject,
+            kind,
+            next((n for n in names if self._subjects.of(kind, n) == parts_of(subject)[0]), None),
+            standing,
+        )
+
+    def forget(self, user: str, tenant: Tenant) -> None:
+        """A block outlives the name, or being forgotten would lift it."""
+        subject = self._subjects.user(user)
+        sql = f"delete from agreement where subject = :subject and {tenant.holds('agent', 'key')}"
+        self._db.write(sql, {"subject": subject} | tenant.parameters)
+        marks = self._marks_within(within(subject, tenant))
+        self._db.write_in("delete from standings where standing != 'blocked' and subject in ({})", marks)
+        self._db.write_in("update standings set name = null where subject in ({})", marks)
+
+    def _set(self, subject: str, kind: str, name: str | None, standing: Standing) -> None:
         if standing == "normal":
-            self._db.write("delete from standings where subject = ?", [subject])
+            self._db.write_in("delete from standings where subject in ({})", self._marks_within(subject))
         else:
             row = {"subject": subject, "kind": kind, "name": name, "standing": standing}
             self._db.insert("standings", row, replacing="subject")
 
-    def forget(self, user: str) -> None:
-        """A block outlives the name, or being forgotten would lift it."""
-        subject = self._subjects.user(user)
-        self._db.write("delete from agreement where subject = ?", [subject])
-        self._db.write("delete from standings where subject = ? and standing != 'blocked'", [subject])
-        self._db.write("update standings set name = null where subject = ?", [subject])
+    def _marks_within(self, scoped: str) -> list[str]:
+        subject, tenant = parts_of(scoped)
+        marks = (row["subject"] for row in self.marks())
+        return [each for each in marks if parts_of(each)[0] == subject and tenant in parts_of(each)[1].and_wider()]

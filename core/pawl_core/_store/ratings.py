@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pawl_core._records import Json
 from pawl_core._store.database import CONTROL, Database, by_age
-from pawl_core._store.opinions import APPROVAL
+from pawl_core._store.opinions import APPROVAL, SEARCHED
 
 # The cross join makes SQLite start from the few new ratings, not from the agent's many interactions.
 _NEW = """
@@ -18,7 +18,7 @@ HELD_OUT = "it is held out, to test new versions on"
 
 def why_opted_out(*, stored: bool, background: bool) -> str:
     if not stored:
-        return "its request had store: false, so only its usage was kept"
+        return "its request had store: false, so only its usage was kept (the agent's always_store disregards that)"
     return "it was a front end's background job" if background else "its request opted out of training"
 
 
@@ -49,10 +49,10 @@ class Ratings:
     def last_serial(self) -> int:
         return int(self._db.rows("select coalesce(max(serial), 0) as last from feedback")[0]["last"])
 
-    def held_out(self, agent: str, revision: str) -> list[str]:
+    def held_out(self, agent: str) -> list[str]:
         """The latest first."""
-        sql = "select interaction from outcomes where agent = ? and revision = ? and held_out"
-        rows = self._db.rows(f"{sql} order by {by_age('interaction')} desc", [agent, revision])
+        sql = "select interaction from outcomes where agent = ? and held_out"
+        rows = self._db.rows(f"{sql} order by {by_age('interaction')} desc", [agent])
         return [row["interaction"] for row in rows]
 
     def release(self, held_out: Collection[str]) -> None:
@@ -77,33 +77,79 @@ class Ratings:
         parts = self._db.rows(sql, {"conversation": conversation})
         return False if any(part["trainable"] for part in parts) else any(part["held_out"] for part in parts) or None
 
-    def replayable(self, agent: str, revision: str, limit: int) -> list[Replayable]:
+    def replayable(self, agent: str, limit: int) -> list[Replayable]:
         sql = f"""
             select seen.interaction, avg({APPROVAL}) as approval,
                 (select count(*) from trained_on where interaction = seen.interaction) as times_trained
             from (
-                select interaction from outcomes where agent = ? and revision = ? and replayable
+                select interaction from outcomes where agent = ? and replayable
                 order by {by_age("interaction")} desc limit ?
             ) as seen join feedback using (interaction)
             group by seen.interaction having count({APPROVAL}) > 0 and count(run) = count(*)
             order by seen.interaction
         """
-        return [Replayable(**row) for row in self._db.rows(sql, [agent, revision, limit])]
+        return [Replayable(**row) for row in self._db.rows(sql, [agent, limit])]
 
-    def settle(self, run: str, seen: Mapping[str, int], reasons: Mapping[str, str], replayable: set[str]) -> None:
-        """Records that a run has seen this feedback. What was posted after it looked stays new."""
+    def settle(
+        self,
+        run: str,
+        seen: Mapping[str, int],
+        reasons: Mapping[str, str],
+        replayable: set[str],
+        circumstances: Mapping[str, str],
+    ) -> None:
+        """Records that a run has seen this feedback. What was posted after it looked stays new.
+
+        One that has `circumstances` was skipped under them, and is read again under any others.
+        """
+        sql = """
+            insert into outcomes (interaction, agent, run, reason, replayable, held_out, circumstances)
+            select id, agent, ?, ?, ?, ?, ? from interactions where id = ?
+        """
         with self._db.transaction(CONTROL):
-            for interaction, serial in seen.items():
+            for each, serial in seen.items():
                 self._db.write(
                     "update feedback set run = ? where interaction = ? and serial <= ? and run is null",
-                    [run, interaction, serial],
+                    [run, each, serial],
                 )
-                self._db.write("delete from outcomes where interaction = ?", [interaction])
-                reason = reasons.get(interaction)
-                self._db.write(
-                    "insert into outcomes select id, agent, revision, ?, ?, ?, ? from interactions where id = ?",
-                    [run, reason, interaction in replayable, reason == HELD_OUT, interaction],
-                )
+                self._db.write("delete from outcomes where interaction = ?", [each])
+                reason = reasons.get(each)
+                outcome = [run, reason, each in replayable, reason == HELD_OUT, circumstances.get(each)]
+                self._db.write(sql, [*outcome, each])
+
+    def skipped_otherwise(self, agent: str, circumstances: str, limit: int) -> list[str]:
+        """Interactions that were skipped under other circumstances than these."""
+        # Two ranges of the index, since nearly all of the skipped lie between them.
+        each = "select interaction from outcomes where agent = :agent and circumstances {} :now"
+        sql = f"{each.format('<')} union all {each.format('>')} limit :limit"
+        rows = self._db.rows(sql, {"agent": agent, "now": circumstances, "limit": limit})
+        return [row["interaction"] for row in rows]
+
+    def reconsidered(self, learnable: Collection[str], reasons: Mapping[str, str], circumstances: str) -> None:
+        with self._db.transaction(CONTROL):
+            self.renew(learnable)
+            self._db.write_in("delete from outcomes where interaction in ({})", learnable)
+            self._db.write_many(
+                "update outcomes set reason = ?, circumstances = ? where interaction = ?",
+                [(reason, circumstances, interaction) for interaction, reason in reasons.items()],
+            )
+
+    def latest_skips(self, agent: str, limit: int) -> list[str | None]:
+        """For each of the latest rated interactions: why it is skipped, if it is. An opt-out shows before any run."""
+        sql = """
+            select opted_out, stored, background, case when circumstances is not null then reason end as reason
+            from (
+                select interaction from feedback cross join interactions
+                where interactions.id = feedback.interaction and agent = ? and source in ('user', 'import')
+                and serial > (select max(serial) from feedback) - ? order by serial desc limit ?
+            ) as latest join interactions on interactions.id = latest.interaction
+            left join outcomes on outcomes.interaction = latest.interaction
+            group by latest.interaction, opted_out, stored, background, circumstances, reason
+        """
+        return [
+            why_opted_out(stored=row["stored"], background=row["background"]) if row["opted_out"] else row["reason"]
+            for row in self._db.rows(sql, [agent, SEARCHED, limit])
+        ]
 
     def renew(self, interactions: Collection[str]) -> None:
         """Makes their ratings new again."""

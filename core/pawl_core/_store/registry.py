@@ -8,11 +8,13 @@ from typing import Any
 
 import orjson
 
-from pawl_core._errors import ApiError
+from pawl_core._errors import ApiError, PawlError
 from pawl_core._records import BASE, Canary, Json, Probe, Version, VersionState
+from pawl_core._revisions import Restater, revision_of
 from pawl_core._store.database import CONTROL, Database, decoded, flagged
 from pawl_core._store.decisions import Decisions
 from pawl_core._store.ledger import Ledger
+from pawl_core._store.quarantines import Quarantines
 
 _NO_PROBE = orjson.dumps(Probe([], [], [], [])).decode()
 _ASKED_FOR_PRECISION = 3600
@@ -32,16 +34,21 @@ class Line:
     paused: bool = False
     # After an erasure: the serial number up to which ratings are being learned again.
     rebuilding: int | None = None
+    # The gateway whose prompt and tools `revision` stands for.
+    described_by: str | None = None
 
 
 class Registry:
     """Seen from one base model. Another model's version is never live or a head here: `base` stands in for it."""
 
-    def __init__(self, db: Database, base_model: str, decisions: Decisions, ledger: Ledger) -> None:
+    def __init__(
+        self, db: Database, base_model: str, decisions: Decisions, ledger: Ledger, quarantines: Quarantines
+    ) -> None:
         self._db = db
         self._base_model = base_model
         self._decisions = decisions
         self._ledger = ledger
+        self._quarantines = quarantines
 
     def line(self, agent: str) -> Line:
         line = self._stored_line(agent)
@@ -126,18 +133,28 @@ class Registry:
         if len(seen) > 1:
             yield BASE
 
-    def set_revision(self, agent: str, revision: str, definition: Json) -> None:
+    def add_revision(self, definition: Json) -> str:
+        """Keeps an agent's prompt and tools, so that what is logged under them can be brought up to date later."""
+        row = {"hash": (revision := revision_of(definition)), "definition": orjson.dumps(definition).decode()}
+        self._db.insert("revisions", row, replacing="hash")
+        return revision
+
+    def describe(self, agent: str, definition: Json, by: str | None = None) -> None:
+        """Makes it the one that the learner trains for."""
         with self._db.transaction(CONTROL):
-            self._db.write(
-                "insert into revisions values (?, ?) on conflict do nothing",
-                [revision, orjson.dumps(definition).decode()],
-            )
-            self.update(agent, revision=revision)
+            self.update(agent, revision=self.add_revision(definition), described_by=by)
+
+    def definition(self, revision: str | None) -> Json | None:
+        rows = self._db.rows("select definition from revisions where hash = ?", [revision])
+        return next((orjson.loads(row["definition"]) for row in rows), None)
+
+    def restater(self, line: Line) -> Restater:
+        return Restater(line.revision or "", self.definition)
 
     def tools(self, agent: str) -> list[Json]:
         """The definitions of its MCP tools, as a gateway last saw them."""
-        rows = self._db.rows("select definition from revisions where hash = ?", [self._stored_line(agent).revision])
-        return list(orjson.loads(rows[0]["definition"])["tools"]) if rows else []
+        definition = self.definition(self._stored_line(agent).revision)
+        return list(definition["tools"]) if definition else []
 
     def adopt_base_model(self, agent: str) -> bool:
         """Returns whether the agent's ratings were last taught to another model."""
@@ -146,6 +163,16 @@ class Registry:
             head = self.version(agent, line.head)
             self.update(agent, base_model=self._base_model)
         return (line.base_model or (head and head.base_model) or self._base_model) != self._base_model
+
+    def require_pins_servable(self, agents: Iterable[str]) -> None:
+        """A pin says to serve that version and no other, so the base model may not stand in for it."""
+        for line in map(self._stored_line, agents):
+            live = self.version(line.name, line.live)
+            if line.pinned and live and live.base_model != self._base_model:
+                raise PawlError(
+                    f"engine.model: {line.name} is pinned to {live.name}, which was trained on {live.base_model}; "
+                    f"set that model again, or run `pawl unpin --agent {line.name}` to learn afresh on this one"
+                )
 
     def reserve_name(self, agent: str) -> str:
         with self._db.transaction(CONTROL):
@@ -181,14 +208,14 @@ class Registry:
                 self._db.write(sql, [orjson.dumps(evidence).decode(), version.adapter])
 
     def start_canary(self, agent: str, name: str, share: float, reason: str, *, challenge: bool = False) -> None:
-        """Or starts its evidence afresh."""
+        """One that has the canary already keeps its evidence."""
         with self._db.transaction(CONTROL):
-            if name != getattr(self.canaries().get(agent), "version", None):
-                self.end_canary(agent, f"{name} was given the canary")
-                self._unqueue(agent, f"{name} was given the canary", VersionState.STAGED)
-                self._set_state(agent, name, VersionState.STAGED, reason)
-            revision = self.line(agent).revision or ""
-            canary = Canary(secrets.token_hex(8), agent, name, share, revision, time.time(), challenge)
+            if name == getattr(self.canaries().get(agent), "version", None):
+                return
+            self.end_canary(agent, f"{name} was given the canary")
+            self._unqueue(agent, f"{name} was given the canary", VersionState.STAGED)
+            self._set_state(agent, name, VersionState.STAGED, reason)
+            canary = Canary(secrets.token_hex(8), agent, name, share, time.time(), challenge)
             self._db.insert("canaries", vars(canary), replacing="agent")
             self._decisions.add(agent, name, "canary", reason, {"share": share, "live": self.line(agent).live})
 
@@ -226,6 +253,7 @@ class Registry:
         with self._db.transaction(CONTROL):
             old = self._swap(agent, name, VersionState.RETIRED, f"replaced by {name}")
             self._db.write("update versions set replaced = ? where agent = ? and name = ?", [old, agent, name])
+            self._quarantines.end_with_promotion(agent, name)
             self._decisions.add(agent, name, "promoted", reason, {"replaced": old, **(evidence or {})})
 
     def go_back(self, agent: str, name: str, reason: str) -> None:

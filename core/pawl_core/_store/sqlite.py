@@ -21,7 +21,7 @@ FILE = "pawl.db"
 
 _BUSY_SECONDS = 30
 # Rewriting the file holds up every writer. At this size it takes a few seconds.
-_MAX_REWRITTEN_BYTES = 2**28
+MAX_REWRITTEN_BYTES = 2**28
 _MAX_ROWS_PER_INSERT = 256
 _PRAGMAS = (
     "secure_delete = on",
@@ -58,6 +58,7 @@ class Sqlite(Database):
         self._writing = threading.RLock()
         try:
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            _make_private(self._path)
             with FileLock(folder / "migrate.lock"):
                 db = sqlite_utils.Database(self._connection, execute_plugins=False)
                 db.enable_wal()
@@ -106,7 +107,7 @@ class Sqlite(Database):
     def scrub(self) -> None:
         """Deleted rows are zeroed, but copies stay in the write-ahead log, and in pages that the rows once left."""
         with self._writing, _as_outage():
-            if self._path.stat().st_size <= _MAX_REWRITTEN_BYTES:
+            if self._path.stat().st_size <= MAX_REWRITTEN_BYTES:
                 self._connection.execute("vacuum")
             if self._connection.execute("pragma wal_checkpoint(truncate)").fetchone()[0]:
                 raise PawlError(f"the data is deleted, but a long read keeps a copy in {FILE}-wal; try again")
@@ -169,3 +170,15 @@ def _as_outage() -> Iterator[None]:
         if advice := _OUTAGES.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):
             raise StoreUnavailableError(f"The store cannot be used ({error}). {advice}") from error
         raise
+
+
+def _make_private(database: Path) -> None:
+    """Whatever the folder's mode. SQLite gives its other files the mode of the first."""
+    # Only if it is new: closing a descriptor of the file would drop this process's locks on it.
+    with suppress(FileExistsError):
+        database.touch(0o600, exist_ok=False)
+    for ending in ("", "-wal", "-shm"):
+        # Where another user owns it, the mode is theirs to choose.
+        with suppress(FileNotFoundError, PermissionError):
+            if (mode := (file := Path(f"{database}{ending}")).stat().st_mode) & 0o077:
+                file.chmod(mode & 0o700)

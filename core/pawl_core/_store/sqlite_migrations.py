@@ -276,3 +276,38 @@ def m006_keys_and_pruning(db: Database) -> None:
 @_migrations()
 def m007_learners(db: Database) -> None:
     db.execute("create table learners (id text primary key, expires real not null, occupation text not null)")
+
+
+@_migrations()
+def m008_feedback_outlives_change(db: Database) -> None:
+    statements = """
+        alter table agents add column described_by text;
+        alter table canaries drop column revision;
+
+        drop index outcomes_to_replay;
+        drop index outcomes_held_out;
+        alter table outcomes drop column revision;
+        alter table outcomes add column circumstances text;
+        update outcomes set circumstances = '' where reason is not null and reason not like 'it % held out%';
+        create index outcomes_to_replay on outcomes (agent, replace(interaction, 'resp_', 'chatcmpl-'))
+            where replayable;
+        create index outcomes_held_out on outcomes (agent, interaction) where held_out;
+        create index outcomes_skipped on outcomes (agent, circumstances) where circumstances is not null;
+
+        alter table quarantines add column rated_before real;
+        alter table quarantines add column by_gate integer not null default 0;
+        update quarantines set by_gate = 1 where version is not null and reason not like 'the operator %'
+    """
+    for statement in statements.split(";"):
+        db.execute(statement)
+
+
+@_migrations()
+def m009_callers(db: Database) -> None:
+    statements = """
+        alter table interactions add column anchor text;
+        alter table interactions add column caller text;
+        create index interactions_by_anchor on interactions (anchor) where anchor is not null
+    """
+    for statement in statements.split(";"):
+        db.execute(statement)

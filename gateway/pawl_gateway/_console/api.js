@@ -16,8 +16,9 @@ export const path = (parts, ...values) => String.raw({ raw: parts }, ...values.m
 
 export const query = (fields) => new URLSearchParams(Object.entries(fields).filter(([, value]) => value)).toString();
 
-export async function send(method, url, body, signal) {
+export async function send(method, url, body, signal, more) {
   const headers = {
+    ...more,
     "content-type": "application/json",
     ...(session.key && { authorization: `Bearer ${session.key}` }),
   };

@@ -2,7 +2,7 @@
 
 import { list, path, session } from "./api.js";
 import { fill, h } from "./dom.js";
-import { button, card, form, input, note, select, toasts, withCode } from "./parts.js";
+import { button, card, form, heading, input, link, note, select, toasts, withCode } from "./parts.js";
 import { conversation } from "./pages/conversation.js";
 import { conversations } from "./pages/conversations.js";
 import { keys } from "./pages/keys.js";
@@ -28,6 +28,9 @@ let visit = new AbortController();
 
 async function start() {
   visit.abort();
+  // What the last key was shown must not be seen under the next.
+  fill(main);
+  fill(header);
   try {
     agents = (await list("admin/agents")).map((agent) => agent.name);
   } catch (error) {
@@ -46,7 +49,9 @@ function signIn(problem) {
     return start();
   };
   const advice = note(
-    withCode("`PAWL_ADMIN_KEY`, or an admin or reader key from `pawl keys`. It is kept in this tab only."),
+    withCode(
+      "Open the link that `pawl up` printed. Or give `PAWL_ADMIN_KEY`, or an admin or reader key from `pawl keys`. It is kept in this tab only.",
+    ),
   );
   fill(
     document.body,
@@ -83,6 +88,7 @@ function switchTheme() {
 }
 
 async function route() {
+  if (takeKeyFromLink()) return start();
   if (!agents.length) return;
   visit.abort();
   const { signal } = (visit = new AbortController());
@@ -90,7 +96,8 @@ async function route() {
   const [wantedAgent, wantedPage, item] = place.split("/");
   const agent = agents.includes(wantedAgent) ? wantedAgent : agents[0];
   const name = Object.hasOwn(PAGES, wantedPage ?? "") ? wantedPage : "overview";
-  const page = (item && ITEM_PAGES[name]) || PAGES[name];
+  const isUnknown = wantedAgent && wantedAgent !== agent;
+  const page = isUnknown ? () => noSuchAgent(wantedAgent) : (item && ITEM_PAGES[name]) || PAGES[name];
   const context = {
     agent,
     item,
@@ -114,6 +121,21 @@ async function route() {
   }
 }
 
+async function noSuchAgent(name) {
+  const known = agents.map((each) => h("li", link(each, each)));
+  return [heading("No such agent"), card(null, h("p", `This key sees no agent named ${name}. It sees:`), h("ul", known))];
+}
+
+/** The link that `pawl up` prints ends in #key=KEY, which browsers do not send. It is taken out of the address. */
+function takeKeyFromLink() {
+  const [, key] = location.hash.match(/^#key=(\w+)$/) ?? [];
+  if (key) {
+    session.key = key;
+    history.replaceState(null, "", location.pathname);
+  }
+  return Boolean(key);
+}
+
 const isInUse = () => document.hidden || document.querySelector("dialog, select:focus, main:active") || !getSelection().isCollapsed;
 
 async function show(page, context) {
@@ -132,4 +154,5 @@ async function show(page, context) {
 
 Object.assign(document.documentElement.dataset, { theme: localStorage.getItem("pawl-theme") ?? "" });
 addEventListener("hashchange", route);
+takeKeyFromLink();
 start();

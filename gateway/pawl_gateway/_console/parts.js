@@ -73,7 +73,9 @@ async function attempt(control, action, report) {
 }
 
 export function button(text, action, kind = "") {
-  const element = h(`button.${kind}`, { type: "button", onclick: () => attempt(element, action, toast) }, text);
+  // The second click of a double one may land on whatever has taken this button's place.
+  const onclick = (event) => event.detail < 2 && attempt(element, action, toast);
+  const element = h(`button.${kind}`, { type: "button", onclick }, text);
   return element;
 }
 

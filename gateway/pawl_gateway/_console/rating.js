@@ -1,6 +1,6 @@
 // The buttons that rate a reply, and the dialog that corrects it.
 
-import { post } from "./api.js";
+import { get, path, post } from "./api.js";
 import { h } from "./dom.js";
 import { ask, button, select, textarea } from "./parts.js";
 
@@ -11,54 +11,94 @@ export const SHORTCUTS = { Up: "u", Down: "d", Correct: "c" };
 
 /** `done` is called once a rating is stored. */
 export function ratingButtons(record, done = () => {}, { hints = false } = {}) {
-  const own = record.feedback.find((each) => each.user === RATER && each.target === "interaction");
-  const rate = async (opinion) => {
+  const send = async (opinion) => {
     const { note } = await post("v1/feedback", { id: record.id, user: RATER, ...opinion });
-    mark(opinion);
     if (note && opinion.correction) throw new Error(note);
-    await done(opinion);
   };
+  const stored = async () => ownIn(await get(path`admin/interactions/${record.id}`));
+  const rate = async (opinions) => {
+    for (const opinion of opinions) await send(opinion);
+    mark(await stored());
+    await done();
+  };
+  // A reply cannot be right as a whole while one of its steps stands corrected.
+  const liking = async () => (await stored()).filter((each) => each.step != null).map(({ step }) => ({ step }));
   const actions = {
-    Up: () => rate({ rating: "up" }),
-    Down: () => rate({ rating: "down" }),
-    Correct: () => correct(record, rate),
+    Up: async () => rate([...(await liking()), {}].map((target) => ({ ...target, rating: "up" }))),
+    Down: () => rate([{ rating: "down" }]),
+    Correct: async () => correct(record, await stored(), rate),
   };
   const buttons = Object.entries(actions).map(([name, action]) => {
     const element = button([name, hints && [" ", h("kbd", { "aria-hidden": "true" }, SHORTCUTS[name])]], action);
     if (hints) element.ariaKeyShortcuts = SHORTCUTS[name];
     return element;
   });
-  function mark(opinion) {
-    const chosen = opinion && (opinion.correction || opinion.comment ? 2 : ["up", "down"].indexOf(opinion.rating));
+  function mark(own) {
+    const rating = own.find((each) => each.step == null)?.rating;
+    const isCorrected = own.some((each) => each.correction || (each.comment && each.rating !== "up"));
+    const chosen = isCorrected ? 2 : ["up", "down"].indexOf(rating);
     buttons.forEach((element, at) => (element.ariaPressed = String(at === chosen)));
   }
-  mark(own);
+  mark(ownIn(record));
   return h("div.row", { role: "group", "aria-label": "Rate" }, buttons);
 }
 
-function correct(record, rate) {
-  const made = record.steps.flatMap((step) => step.tool_calls)[0]?.function ?? { name: "", arguments: "{}" };
+/** This console's opinions of the reply and of its steps. */
+const ownIn = (record) =>
+  record.feedback
+    .filter((each) => each.user === RATER && ["interaction", "step"].includes(each.target))
+    .map((each) => ({ ...each, step: each.target === "step" ? Number(each.part) : null }));
+
+function correct(record, own, rate) {
+  const calling = record.steps.findIndex((step) => step.tool_calls.length);
+  const made = record.steps[calling]?.tool_calls[0].function ?? { name: "", arguments: "{}" };
   const offered = new Set(record.steps.flatMap((step) => step.tools).map((tool) => tool.function.name));
-  const said = record.reply.content ?? "";
+  const said = (record.reply.content ?? "").trim();
+  const earlier = asShown(own, calling);
+  const call = earlier.call ?? made;
   const callFields = [
-    select("name", "Tool", [["", "None"], ...offered], made.name),
-    textarea("given", "Arguments, as JSON", made.arguments, { class: "code", rows: 3, autofocus: !!made.name }),
+    select("name", "Tool", [["", "None"], ...offered], call.name),
+    textarea("given", "Arguments, as JSON", call.arguments, { class: "code", rows: 3, autofocus: !!call.name }),
   ];
   const fields = [
     ...(offered.size ? callFields : []),
-    textarea("answer", offered.size ? "Or else the answer" : "Answer", said, { rows: offered.size ? 2 : 6 }),
-    textarea("comment", "Or say what was wrong"),
+    textarea("answer", "Answer", earlier.answer ?? said, { rows: offered.size ? 2 : 6 }),
+    textarea("comment", "Or say what was wrong", earlier.comment),
   ];
   ask("Correct this reply", "Change it to what it should have been.", fields, "Save", async (typed) => {
-    const isNewCall = typed.name && (typed.name !== made.name || typed.given !== made.arguments);
-    // With no tool in place of one, the answer should have come at the first step.
-    const dropsCall = made.name && typed.name === "";
-    const answer = dropsCall || typed.answer.trim() !== said.trim() ? typed.answer.trim() : "";
-    const [correction, comment] = [isNewCall ? asCall(typed) : answer || null, typed.comment.trim() || null];
-    if (!correction && !comment) throw new Error("Nothing has been changed.");
-    const step = dropsCall ? record.steps.findIndex((each) => each.tool_calls.length) : null;
-    await rate({ rating: "down", correction, comment, step });
+    const [answer, comment] = [typed.answer.trim(), typed.comment.trim()];
+    const corrections = correctionsOf(typed, answer === said ? "" : answer, { made, calling, last: record.steps.length - 1 });
+    if (!corrections.size && !comment && !own.length) throw new Error("Nothing has been changed.");
+    // Empty text takes back what was saved before and is no longer in the dialog.
+    const steps = new Set([null, ...corrections.keys(), ...own.map((each) => each.step)]);
+    const opinion = (step) => ({ step, rating: "down", correction: corrections.get(step) ?? "" });
+    await rate([...steps].map((step) => (step == null ? { ...opinion(step), comment } : opinion(step))));
   });
+}
+
+/** What the dialog showed when it was last saved. */
+function asShown(own, calling) {
+  const corrections = own.map((each) => each.correction).filter(Boolean);
+  const dropsCall = own.some((each) => each.step === calling && typeof each.correction === "string");
+  return {
+    call: dropsCall ? { name: "", arguments: "{}" } : corrections.find((each) => each.tool_calls)?.tool_calls[0].function,
+    answer: corrections.map((each) => (typeof each === "string" ? each : each.content)).find(Boolean),
+    comment: own.find((each) => each.comment)?.comment,
+  };
+}
+
+/** By the number of the step that each is for, or null for the reply as a whole. `answer` is empty if unchanged. */
+function correctionsOf(typed, answer, { made, calling, last }) {
+  if (made.name && typed.name === "") {
+    if (!answer) throw new Error("The answer was written after the call. With no tool, write the answer it should give.");
+    return new Map([[calling, answer]]);
+  }
+  if (!typed.name || (typed.name === made.name && typed.given === made.arguments))
+    return new Map(answer ? [[null, answer]] : []);
+  const call = asCall(typed);
+  const followsCall = calling >= 0 && last > calling;
+  if (answer && followsCall) return new Map([[null, call]]).set(last, answer);
+  return new Map([[null, answer ? { ...call, content: answer } : call]]);
 }
 
 function asCall({ name, given }) {

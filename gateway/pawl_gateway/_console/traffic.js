@@ -25,14 +25,14 @@ export const promoteButton = (context, version) =>
     );
   });
 
-/** With no version, it goes to the one that the live one replaced. */
-export function rollbackButton(context, text, version) {
+/** Goes from the `live` version to `version`, and is refused if another has gone live since the page was drawn. */
+export function rollbackButton(context, text, { live, version, undone = live }) {
   const blame = [
     ["", "Quarantine them, so that the fault is not built again"],
     ["yes", "Learn them again; they were not at fault"],
   ];
-  const go = ({ keep }) => order(context, "rollback", { version, keep_ratings: !!keep });
-  const effect = `New conversations go to ${version ?? "the version before the live one"}, and learning goes on from it.`;
+  const go = ({ keep }) => order(context, "rollback", { version, if_live: live, keep_ratings: !!keep });
+  const effect = `This undoes ${undone}. Conversations go to ${version}, and learning goes on from it.`;
   return button(
     text,
     () => ask(`${text}?`, effect, [select("keep", "The ratings learned since", blame)], "Roll back", go),
@@ -63,6 +63,10 @@ export function canaryCard(context, { canary, live, teacher_serves: isTeacher })
       note(
         "Few people rate, so the ratings may never decide. Try it in the playground, and promote it if you like it.",
       ),
-    h("div.row", promoteButton(context, canary.version), rollbackButton(context, "End the trial", live)),
+    h(
+      "div.row",
+      promoteButton(context, canary.version),
+      rollbackButton(context, "End the trial", { live, version: live, undone: canary.version }),
+    ),
   );
 }

@@ -46,8 +46,13 @@ def response_routes(service: Service) -> APIRouter:
     @router.delete("/{response_id}")
     def delete(request: Request, response_id: str) -> Response:
         stored(request, response_id)
-        service.custodian.delete(response_id)
-        return json_response({"id": response_id, "object": "response", "deleted": True})
+        receipt = {"id": response_id, "object": "response", "deleted": True}
+        if later := service.custodian.delete(response_id):
+            receipt["note"] = (
+                f"Later turns that hold its text: {later}. They stay until they are deleted too, "
+                "and are no longer trained on or exported."
+            )
+        return json_response(receipt)
 
     @router.get("/{response_id}/input_items")
     def input_items(

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from pawl_core._errors import StoreUnavailableError
+from pawl_core._insight.unlearned import unlearned
 from pawl_core._records import BASE, TEACHER
 from pawl_core._store import Store
 from pawl_gateway._service import Service
@@ -19,6 +20,7 @@ _GAUGES = {
     "learners": "Running learners that train the agent.",
     "learning_paused": "Whether the operator has paused learning.",
     "backlog": "Rated interactions that no run has seen.",
+    "unlearned_share": "Of the latest rated replies, those that are skipped. `pawl status` says why.",
     "last_feedback_timestamp_seconds": "Of the latest opinion that is not a judge's.",
     "last_run_timestamp_seconds": "When a run last ended in this way.",
     "last_training_loss": "The mean loss of the run behind the newest version.",
@@ -76,6 +78,7 @@ def _of(store: Store, agent: str, *, has_teacher: bool) -> Iterator[Sample]:
     yield "learners", {}, len(store.learners.of(agent))
     yield "learning_paused", {}, line.paused
     yield "backlog", {}, store.ratings.backlog(agent)
+    yield "unlearned_share", {}, unlearned(store, agent)["share"]
     yield "last_feedback_timestamp_seconds", {}, store.trends.last_rating(agent) or 0
     arms = [("canary", canary.version, canary.share)] if canary else []
     for role, version, share in [("live", line.live, 1 - (canary.share if canary else 0)), *arms]:

@@ -27,10 +27,18 @@ _NOTHING_FOR = {
 
 
 def export_data(
-    config: Config, store: Store, agent: str, kind: str, path: Path, *, force: bool, advance: Callable[[], None]
+    config: Config,
+    store: Store,
+    agent: str,
+    kind: str,
+    path: Path,
+    *,
+    force: bool,
+    masked: bool,
+    advance: Callable[[], None],
 ) -> Json:
     left_out = Counter[str]()
-    rows = _rows(store, agent, kind, PrivacyFilter.of(config.privacy), left_out, advance)
+    rows = _rows(store, agent, kind, PrivacyFilter.of(config.privacy), masked, left_out, advance)
     with staged(path, force=force) as file:
         file.touch(0o600)  # As private as the store.
         if not (count := (_write_csv if kind == "csv" else _write_jsonl)(file, rows)):
@@ -40,18 +48,25 @@ def export_data(
 
 
 def _rows(
-    store: Store, agent: str, kind: str, privacy: PrivacyFilter, left_out: Counter[str], advance: Callable[[], None]
+    store: Store,
+    agent: str,
+    kind: str,
+    privacy: PrivacyFilter,
+    masked: bool,
+    left_out: Counter[str],
+    advance: Callable[[], None],
 ) -> Iterator[Json]:
     verdicts = Verdicts(store, agent)
     for entry in store.exports.entries(agent):
         advance()
         try:
             if kind == "csv":
-                yield table_row(verdicts.of(entry.id))
+                yield table_row(verdicts.of(entry.id), privacy if masked else PrivacyFilter())
                 continue
             if not (entry.has_feedback and (judged := verdicts.of(entry.id)).verdicts):
                 raise LeftOutError(_UNRATED)
-            if not (rows := [row for step in verdicts.rated_steps(judged) for row in trl_rows(kind, *step, privacy)]):
+            steps = verdicts.rated_steps(judged)
+            if not (rows := [row for step in steps for row in trl_rows(kind, *step, privacy, masked=masked)]):
                 raise LeftOutError(_NOTHING_FOR[kind])
             yield from rows
         except LeftOutError as reason:

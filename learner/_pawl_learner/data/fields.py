@@ -12,8 +12,10 @@ from pawl_core._errors import PawlError
 
 # Each field, and the other names that it goes by.
 FIELDS: dict[str, tuple[str, ...]] = {
-    "messages": (),
+    "messages": ("conversations",),
     "prompt": ("input", "request", "question", "instruction", "query", "text", "message", "ticket", "user message"),
+    # What an instruction is about, as in Alpaca's and Dolly's layouts.
+    "context": (),
     "response": ("completion", "output", "answer", "reply", "assistant", "choices"),
     "chosen": ("preferred output",),
     "rejected": ("non preferred output",),
@@ -29,7 +31,7 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "correction_calls": (),
     "model_labelled": (),
     "id": (),
-    "user": ("user id",),
+    "user": ("user id", "safety identifier"),
     "conversation_id": ("session id",),
     "created": ("created at", "timestamp", "date", "time"),
 }
@@ -49,10 +51,10 @@ class BadRowError(Exception):
 
 class Names:
     def __init__(self, chosen: Mapping[str, str]) -> None:
-        """`chosen` has the user's own name for some fields."""
+        """`chosen` has the user's own name for some fields, or an empty one for a field that is not to be read."""
         if unknown := chosen.keys() - FIELDS.keys():
             raise PawlError(f"--column: there is no field {min(unknown)!r}; there are {', '.join(FIELDS)}")
-        self._chosen = {simplified(name): field for field, name in chosen.items()}
+        self._chosen = {simplified(name): field for field, name in chosen.items() if name}
         usual = {simplified(n): field for field in FIELDS if field not in chosen for n in (field, *FIELDS[field])}
         self._fields = usual | self._chosen
 
@@ -65,8 +67,13 @@ class Names:
     def assign(self, names: list[str]) -> tuple[dict[str, int], list[str]]:
         """Each field's place among the names, and the names that are not read. A field's own name beats its others."""
         places: dict[str, list[int]] = {}
-        for at, name in enumerate(names):
-            if field := self._fields.get(simplified(name)):
+        plain = list(map(simplified, names))
+        instructs = "instruction" in plain and self._fields.get("instruction") == "prompt"
+        for at, name in enumerate(plain):
+            field = self._fields.get(name)
+            if name in ("input", "context") and name not in self._chosen:
+                field = "context" if instructs else field if name == "input" else None
+            if field:
                 places.setdefault(field, []).append(at)
         assigned = {}
         for field, found in places.items():

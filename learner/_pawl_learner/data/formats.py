@@ -15,7 +15,7 @@ from pawl_core._schemas import ArgumentSchema
 
 
 def trl_rows(
-    kind: str, interaction: Interaction, step: Step, verdict: Verdict, privacy: PrivacyFilter
+    kind: str, interaction: Interaction, step: Step, verdict: Verdict, privacy: PrivacyFilter, *, masked: bool
 ) -> Iterator[Json]:
     """A row is one step, so that no loss falls on a tool's result, or on an earlier reply that nobody approved."""
     better = verdict.amendment.applied_to(step) if verdict.amendment else None
@@ -26,17 +26,18 @@ def trl_rows(
     good_origin = "correction" if is_changed else step.origin
 
     def row(origin: str, replies: dict[str, Step], **more: bool) -> Json:
-        said = [text for each in replies.values() for text in _texts(each)]
+        whole = {"prompt": step.own_messages} | {column: [_reply(each)] for column, each in replies.items()}
+        whole = {column: list(map(_for_templates, messages)) for column, messages in whole.items()}
+        hidden = {column: [_masked(each, privacy) for each in messages] for column, messages in whole.items()}
         return {
-            "prompt": list(map(_for_templates, step.own_messages)),
-            **{column: [_for_templates(_reply(each))] for column, each in replies.items()},
+            **(hidden if masked else whole),
             **more,
             # As text, or a table would give every tool the parameters of all.
             "tools": orjson.dumps(step.tools).decode(),
             **_provenance(interaction),
             "origin": origin,
             "model_labelled": verdict.model_labelled,
-            "private": any(any(privacy.spans(text)) for text in said),
+            "private": hidden != whole,
         }
 
     if kind == "dpo":
@@ -52,19 +53,23 @@ def trl_rows(
             yield row(step.origin, {"completion": bad}, label=False)
 
 
-def table_row(judged: Judged) -> Json:
-    """What is plain text has a column of its own, and the rest is JSON."""
+def table_row(judged: Judged, privacy: PrivacyFilter) -> Json:
+    """What is plain text has a column of its own, and the rest is JSON.
+
+    The opinion is not masked, since an import would take that for an edit.
+    """
     interaction = judged.interaction
     if not (steps := [step for step in acts(interaction.steps) if _says_something(step)]):
         raise LeftOutError("its reply was empty")
-    history = list(steps[0].own_messages)
+    history = [_masked(each, privacy) for each in steps[0].own_messages]
     system = history.pop(0)["content"] if history and history[0]["role"] == "system" else ""
     asked = history.pop()["content"] if history and history[-1]["role"] == "user" else ""
     earlier = [each for step in steps[:-1] for each in transcript(step.content, step.tool_calls, step.tool_results)]
+    reply = _masked(_reply(steps[-1]), privacy)
     return {
         "prompt": asked,
-        "response": steps[-1].content,
-        "tool_calls": _json(steps[-1].tool_calls),
+        "response": reply["content"],
+        "tool_calls": _json(reply.get("tool_calls", [])),
         **opinion_cells(judged),
         "model_labelled": any(each.model_labelled for each in judged.verdicts.values()),
         "origin": steps[-1].origin,
@@ -72,7 +77,7 @@ def table_row(judged: Judged) -> Json:
         "created": datetime.fromtimestamp(interaction.created, UTC),
         "system": system,
         "history": _json(history),
-        "steps": _json(earlier),
+        "steps": _json([_masked(each, privacy) for each in earlier]),
         "tools": _json(steps[-1].tools),
     }
 
@@ -139,8 +144,14 @@ def _says_something(step: Step) -> bool:
     return bool(step.content.strip() or step.tool_calls)
 
 
-def _texts(step: Step) -> list[str]:
-    return [step.content, step.reasoning, *(call["function"]["arguments"] for call in step.tool_calls)]
+def _masked(message: Json, privacy: PrivacyFilter) -> Json:
+    """Not the ids of calls, which look like keys."""
+    texts = {name: privacy.redacted(message[name]) for name in ("content", "reasoning_content") if message.get(name)}
+    calls = [
+        call | {"function": call["function"] | {"arguments": privacy.redacted_within(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | texts | ({"tool_calls": calls} if calls else {})
 
 
 def _json(objects: list[Json]) -> str:

@@ -19,6 +19,7 @@ from pawl_core._records import Feedback, Json
 from pawl_core._schedule import interval_seconds
 from pawl_core._store import Store
 from pawl_core._store.move import why_move_first
+from pawl_core._store.subjects import Tenant
 
 Fate: TypeAlias = Literal["added", "updated", "unchanged", "erased", "expired"]
 
@@ -114,22 +115,24 @@ class _Importer:
         retention = config.privacy.retention
         self._kept_since = time.time() - interval_seconds(retention) if retention else 0
         # A running gateway's word stands: it may not have been restarted since the config changed.
-        if not (store.gateways.present() and store.registry.line(agent.name).revision):
-            store.registry.set_revision(agent.name, agent.revision, agent.definition)
+        if store.gateways.present() and store.registry.line(agent.name).revision:
+            store.registry.add_revision(agent.definition)
+        else:
+            store.registry.describe(agent.name, agent.definition)
 
     def put(self, row: Row, name: str) -> Fate:
         imports = self._store.imports
         if row.id and self._ids.is_ours(row.id):
             # If only a rater of it was forgotten, the file may still hold their words.
-            if not (stored := imports.stored(row.id)) or self._store.erasure.touched([row.id], since=0):
+            if not (owner := imports.agent_of(row.id)) or self._store.erasure.touched([row.id], since=0):
                 return "erased"
-            if stored["agent"] == self._agent.name:
+            if owner == self._agent.name:
                 return self._rate_own(row.id, row)
         names = [imports.name(name, str(turn)) for turn in range(len(turns_of(row.exchange)))]
         if len(ids := [found for each in names if (found := imports.find(each))]) == len(names):
             return self._update(row, ids)
         # A row without a date may be from before the erasure.
-        if row.user and imports.is_forgotten(row.user, row.created or 0):
+        if row.user and imports.is_forgotten(row.user, Tenant(self._agent.name, KEY), row.created or 0):
             return "erased"
         if (created := min(row.created or time.time(), time.time())) < self._kept_since:
             return "expired"
@@ -144,14 +147,9 @@ class _Importer:
         return "added"
 
     def _update(self, row: Row, ids: list[str]) -> Fate:
-        revisions = {each: stored["revision"] for each in ids if (stored := self._store.imports.stored(each))}
-        if not revisions:
+        if not (present := set(filter(self._store.imports.agent_of, ids))):
             return "erased"
-        stale = {each for each, revision in revisions.items() if revision != self._agent.revision}
-        for interaction in interactions_of(row, self._agent, ids, 0) if stale else ():
-            if interaction.id in stale:
-                self._store.imports.restate(interaction)
-        return "updated" if self._rate(row, ids, set(revisions)) or stale else "unchanged"
+        return "updated" if self._rate(row, ids, present) else "unchanged"
 
     def _rate(self, row: Row, ids: list[str], present: set[str]) -> bool:
         """An opinion is of the last turn, and an approval of them all. Returns whether anything changed."""

@@ -32,7 +32,6 @@ class DatedIds(Ids):
 
 
 async def current_agent(config: Config, name: str) -> Agent:
-    """With some of its tools missing it would have another revision, which the learner would leave out."""
     settings = config.agents[name]
     servers = {each: server for each, server in load_mcp_servers(config).items() if each in settings.mcp_servers}
     hub = Hub(servers, config.mcp.call_timeout)

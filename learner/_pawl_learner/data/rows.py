@@ -54,15 +54,18 @@ class RowReader:
         opinion: Json = {"comment": record.get("comment"), "correction": correction_in(record)}
         if not isinstance(opinion["comment"], str | None):
             raise BadRowError("the comment should be text")
-        for field in ("rating", "score"):
-            if record.get(field, "") != "":
-                opinion |= self._approval(field, record[field])
+        given = [self._approval(field, record[field]) for field in ("rating", "score") if record.get(field, "") != ""]
+        if len(given) == 2 and _leaning(given[0]) * _leaning(given[1]) < 0:
+            conflict = f"the rating {shown(record['rating'])} and the score {shown(record['score'])} disagree"
+            raise BadRowError(f"{conflict}; if the score is something else, leave it out with --column score=")
+        for each in given:
+            opinion |= each
         return {field: value for field, value in opinion.items() if value not in (None, "")}
 
     def _row(self, line: int, record: Json) -> Row:
         exchange = exchange_in(record)
         facts = exchange.facts | {field: value for field, value in record.items() if value != ""}
-        user, conversation = _name(facts, "user"), _name(facts, "conversation_id")
+        user, conversation = _name(facts, "user") or _name(facts, "safety_identifier"), _name(facts, "conversation_id")
         created = None if facts.get("created") is None else moment(facts["created"], self.date_format)
 
         opinion = self.opinion_in(record) | ({"correction": exchange.chosen} if exchange.chosen else {})
@@ -86,11 +89,18 @@ class RowReader:
         advice = "give its worst and best, such as --scale 1 5"
         if amount == 1 and field in self._on_another_scale:
             raise BadRowError(f"the {field} 1 could be the best or the worst, since others are higher; {advice}")
+        if field == "rating" and amount == 0 and self._has_negative_votes:
+            return {}
         if field == "rating" and amount in (1, 0, -1):
             return {"rating": "up" if amount == 1 else "down"}
         if not 0 <= amount <= 1:
             raise BadRowError(f"the {field} {shown(value)} is not from 0 to 1; for another scale, {advice}")
         return {"score": amount}
+
+    @cached_property
+    def _has_negative_votes(self) -> bool:
+        """Where a thumbs-down is -1, a 0 is no vote."""
+        return any(number(each.get("rating")) == -1 for _, each in self.source.records() if isinstance(each, dict))
 
     @cached_property
     def _on_another_scale(self) -> set[str]:
@@ -103,9 +113,15 @@ class RowReader:
         return {field for field, count in above.items() if count > 1 or count >= within[field]}
 
 
+def _leaning(approval: Json) -> float:
+    return float(approval.get("score", {"up": 1, "down": 0}.get(approval.get("rating", ""), 0.5))) - 0.5
+
+
 def _name(facts: Json, field: str) -> str | None:
     if (value := facts.get(field)) is None:
         return None
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
     if not isinstance(value, str | int) or len(str(value)) > _MAX_NAME_CHARACTERS:
         raise BadRowError(f"the {field} should be text of up to {_MAX_NAME_CHARACTERS} characters, not {shown(value)}")
     return str(value).strip() or None

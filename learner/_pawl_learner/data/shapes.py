@@ -1,4 +1,4 @@
-"""Finds the conversation in a record, whichever of OpenAI's, TRL's or a spreadsheet's shapes it has."""
+"""Finds the conversation in a record, whichever of the usual shapes it has."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +14,8 @@ from pawl_core._errors import describe_invalid
 from pawl_core._records import Json
 
 MAX_MESSAGES = 500
+
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Exchange:
 
 def exchange_in(record: Json) -> Exchange:
     asked, answered = (_body(each) for each in (record.get("messages") or record.get("prompt"), record.get("response")))
+    if isinstance(asked, str) and isinstance(context := record.get("context"), str) and context.strip():
+        asked = f"{asked}\n\n{context}"
     facts = {name: each[name] for each in (asked, answered) if isinstance(each, dict) for name in each}
     given = _messages(record.get("system"), "system") + _listed(record, "history")
     given += _listed(record, "messages") if isinstance(record.get("messages"), str) and asked else _prompt(asked)
@@ -44,7 +48,7 @@ def exchange_in(record: Json) -> Exchange:
         reply = _listed(record, "steps") + _response(answered, _listed(record, "tool_calls"))
     if not reply and ("response" in record or "tool_calls" in record):
         raise BadRowError("the response is missing")
-    if len(raw := given + reply) > MAX_MESSAGES:
+    if len(raw := list(map(_from_sharegpt, given + reply))) > MAX_MESSAGES:
         raise BadRowError(f"it has more than {MAX_MESSAGES} messages")
 
     messages = _plain(raw)
@@ -92,6 +96,13 @@ def _preference(record: Json, given: list[Any]) -> tuple[list[Any], list[Any], J
     if len(rejected) != shared + 1 or _plain(rejected[shared:], "the rejected reply")[0]["role"] != "assistant":
         raise BadRowError("the rejected reply should be one message from the assistant")
     return chosen[:shared] or given, rejected[shared:], better
+
+
+def _from_sharegpt(message: Any) -> Any:
+    match message:
+        case {"from": str(speaker), "value": content}:
+            return message | {"role": _SHAREGPT_ROLES.get(speaker.lower(), speaker), "content": content}
+    return message
 
 
 def _body(logged: Any) -> Any:

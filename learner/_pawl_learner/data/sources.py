@@ -1,6 +1,7 @@
-"""Reads a JSONL or CSV file as records of known fields, one at a time."""
+"""Reads a JSON, JSONL or CSV file as records of known fields, one at a time."""
 
 import csv
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ import orjson
 
 from _pawl_learner.data.cells import BLANKS, unguarded
 from _pawl_learner.data.fields import BadRowError, Names, shown
+from _pawl_learner.data.json_text import array_items, without_nan
 from pawl_clients._tables import find_header, rows_below
 from pawl_core._errors import PawlError
 from pawl_core._records import Json
@@ -21,6 +23,8 @@ _MAX_UNREAD = 20
 _NOT_UTF8 = 'it is not UTF-8 text; save the file as UTF-8 (in a spreadsheet, "CSV UTF-8")'
 # In these, a word such as "None" is what was said.
 _SAID = ("prompt", "response", "chosen", "rejected")
+_NAMES = ("user", "conversation_id", "id")
+_BLANK_NAMES = {*BLANKS, *map(str.upper, BLANKS), "NaN", "None"}
 
 
 class Source:
@@ -31,7 +35,9 @@ class Source:
         self._names = names
         self._kind = kind or _KINDS.get(path.suffix.lower())
         if not self._kind:
-            raise PawlError(f"{path}: only JSONL and CSV can be read; if it is one of them, say which with --format")
+            raise PawlError(
+                f"{path}: only JSON, JSONL and CSV can be read; if it is one of them, say which with --format"
+            )
         # Some of the columns or keys that were passed over.
         self.unread: list[str] = []
 
@@ -49,9 +55,9 @@ class Source:
             raise PawlError(f"{self.path}: {error.strerror}") from error
 
     def _jsonl(self, lines: Iterator[str], first: str) -> Iterator[tuple[int, Json | BadRowError]]:
-        if first.startswith("[") and self.path.suffix.lower() == ".json":
-            raise PawlError(f"{self.path}: it is a JSON array, not an object a line; `jq -c '.[]'` converts it")
-        for number, line in enumerate(lines, 1):
+        is_array = first.startswith("[") and self.path.suffix.lower() == ".json"
+        # A character takes up to four bytes, so an item that is cut short here is still seen to be too long.
+        for number, line in array_items(self.path, 4 * MAX_ROW_CHARACTERS + 4) if is_array else enumerate(lines, 1):
             # Files that were joined have a byte-order mark in the middle.
             if text := line.lstrip("\ufeff").strip():
                 try:
@@ -65,7 +71,7 @@ class Source:
         if not _is_utf8(line):
             raise BadRowError(_NOT_UTF8)
         try:
-            found = orjson.loads(line)
+            found = orjson.loads(without_nan(line))
         except orjson.JSONDecodeError as error:
             raise BadRowError(f"it is not JSON: {error.msg}, at character {error.pos + 1}") from None
         if not isinstance(found, dict):
@@ -109,14 +115,19 @@ class Source:
 
 
 def _record(cells: dict[str, str]) -> Json:
-    record: Json = {
-        field: unguarded(cell) for field, cell in cells.items() if field in _SAID or cell.strip().lower() not in BLANKS
-    }
+    record: Json = {field: value for field, cell in cells.items() if (value := _value(field, cell)) is not None}
     # Only a prompt that holds messages makes its row one of JSON, and never in an export, which has `history`.
     if "history" not in cells and _holds_messages(prompt := _parsed(record.get("prompt") or record.get("messages"))):
         record |= {field: _parsed(record[field]) for field in _SAID[1:] if _holds_messages(_parsed(record.get(field)))}
         record["prompt" if record.get("prompt") else "messages"] = prompt
     return record
+
+
+def _value(field: str, cell: str) -> str | None:
+    if field in _NAMES:
+        # A data frame writes whole numbers as 1042.0 where their column has a gap. And "Nan" is a name.
+        return None if cell.strip() in _BLANK_NAMES else unguarded(re.sub(r"^(\s*\d+)\.0\s*$", r"\1", cell))
+    return unguarded(cell) if field in _SAID or cell.strip().lower() not in BLANKS else None
 
 
 def _parsed(cell: str | None) -> Any:
@@ -127,7 +138,7 @@ def _parsed(cell: str | None) -> Any:
 
 def _holds_messages(value: Any) -> bool:
     match value:
-        case {"messages": list()} | {"choices": list()} | {"role": str()} | [{"role": str()}, *_]:
+        case {"messages": list()} | {"choices": list()} | {"role": str()} | [{"role": str()} | {"from": str()}, *_]:
             return True
     return False
 

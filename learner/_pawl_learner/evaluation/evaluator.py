@@ -1,7 +1,8 @@
 """Takes a candidate through the offline gate. The cheap checks come first, and a failure ends it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -54,7 +55,7 @@ class OfflineEvaluator:
         weights = run_weights(
             [opinion for each in rated for opinion in each.opinions], reader.trust, self._config.raters
         )
-        exam = _Exam(self._config, self._store, policy, self._marks, candidate, live, rated, weights, {})
+        exam = _Exam(self._config, self._store, policy, self._marks, candidate, live, rated, weights, reader, {})
         done: list[Check] = []
         try:
             for stage in exam.stages():
@@ -69,7 +70,7 @@ class OfflineEvaluator:
             "reason": verdict[1],
             "favoured": verdict[0] == "passed" and any(check.result == "better" for check in done),
             "against": against,
-            "revision": reader.revision,
+            "revision": reader.restater.revision,
             "checks": list(map(asdict, done)),
             "best_pass_rates": exam.best_pass_rates,
         }
@@ -102,6 +103,7 @@ class _Exam:
     live: Version | None
     rated: list[RatedTurn]
     weights: dict[str, float]
+    reader: TurnReader
     best_pass_rates: dict[str, float]
 
     def stages(self) -> Iterator[list[Check]]:
@@ -126,11 +128,25 @@ class _Exam:
         usual = fmean([each.approval for each in self.rated] or [0])
         pairs = zip(*(self._likelihoods(side, turns) for side in (self.candidate, self.live)), turns, strict=True)
         gains = [gain(ours, theirs, turn.approval, usual) for ours, theirs, turn in pairs]
-        return checks.ratings(gains, [self.weights[each.id] for each in self.rated])
+        weights = [self.weights[each.id] for each in self.rated]
+        check = checks.ratings(gains, weights)
+        if check.result == "better" and self._rests_on_one_user([a * b for a, b in zip(gains, weights, strict=True)]):
+            return replace(check, result="ok", text=f"{check.text}, but only by one user's ratings")
+        return check
+
+    def _rests_on_one_user(self, gains: list[float]) -> bool:
+        """Whether no gain is left without one of them. One user must not choose the version that others get."""
+        by_user: defaultdict[Hashable, float] = defaultdict(float)
+        for rated, own in zip(self.rated, gains, strict=True):
+            raters = {each.rater for each in rated.opinions}
+            if len(raters) == 1 and self.reader.provenance.is_one_of_many(rated.opinions[0]):
+                by_user[raters.pop()] += own
+        return any(own >= sum(gains) - 1e-9 for own in by_user.values())
 
     def _likelihoods(self, version: Version | None, turns: list[Example]) -> list[RatingLikelihood]:
         items: dict[Hashable, Example] = {
-            (turn.interactions, *((c.opening, hash(tuple(c.tokens))) for c in turn.completions)): turn for turn in turns
+            (turn.interactions, *((c.opening, hash(tuple(c.sequence))) for c in turn.completions)): turn
+            for turn in turns
         }
         return self._marks(version).of(items, lambda some: rating_likelihoods(self._holding(version), some))
 
@@ -144,7 +160,9 @@ class _Exam:
     def _prompts(self) -> list[Prompt]:
         believed = [each for each in self.rated if each.trust > 0.5]
         records = ((self.store.interactions.get(each.id), each.approval) for each in believed)
-        return prompts_from([(record, approval) for record, approval in records if record])
+        return prompts_from(
+            [(self.reader.restater.interaction(record), approval) for record, approval in records if record]
+        )
 
     def _conduct(self, arena: Arena, version: Version | None, prompts: list[Prompt]) -> list[Behaviour]:
         def measure(some: list[Prompt]) -> list[Behaviour]:
@@ -159,7 +177,9 @@ class _Exam:
             steps = ask_all(self.config, arena, version, questions)
             return [behaviour_of(each, step, self.policy.vocabulary) for each, step in zip(some, steps, strict=True)]
 
-        return self._marks(version).of({(each.key, each.needs_a_call): each for each in prompts}, measure)
+        return self._marks(version).of(
+            {(each.key, each.needs_a_call, self.reader.restater.revision): each for each in prompts}, measure
+        )
 
     def _tasks(self, arena: Arena, course: Course) -> Check:
         tasks = [course.test[task] for task in sorted(course.test)[: self.config.gate.tasks]]

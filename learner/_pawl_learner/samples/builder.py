@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import fmean
 
+from _pawl_learner.model.capacity import machine_memory, max_sample_tokens
 from _pawl_learner.model.packing import tree_size
-from _pawl_learner.model.vocabulary import Vocabulary
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.samples.provenance import Provenance, words_in
 from _pawl_learner.samples.replay import CONVERSATION_TURNS, EARLIER_TURN_SHARES, start_of_loop
 from _pawl_learner.samples.token_roles import read_step
 from _pawl_learner.samples.tokenize import imported, unbriefed
@@ -53,22 +55,24 @@ class RatedTurn:
 
 
 class TurnReader:
-    def __init__(self, config: Config, store: Store, line: Line, vocabulary: Vocabulary) -> None:
+    def __init__(self, config: Config, store: Store, line: Line, policy: Policy) -> None:
         self._store = store
-        self._vocabulary = vocabulary
+        self._vocabulary = policy.vocabulary
         self._base_model = config.engine.model
         self._privacy = PrivacyFilter.of(config.privacy)
-        self.revision = line.revision or ""
+        self.restater = store.registry.restater(line)
         self.trust = store.raters.trust(line.name)
-        self.max_tokens = config.learner.max_sample_tokens
-        self._limit = f"learner.max_sample_tokens is {self.max_tokens}"
+        self.provenance = Provenance(store, line.name, self.trust, self._privacy)
+        stated = config.learner.max_sample_tokens
+        self.max_tokens = stated or max_sample_tokens(policy.model, machine_memory(), config.learner.memory_share)
+        self._limit = "learner.max_sample_tokens" if stated else "the model's context and the learner's memory"
         # The interactions that this base model did not answer.
         self.imported: set[str] = set()
 
     def leave_out(self, tokens: int) -> None:
         """Examples of about this size or more do not fit in memory."""
         self.max_tokens = min(self.max_tokens, tokens * 3 // 4)
-        self._limit = f"the learner ran out of memory on {tokens}"
+        self._limit = f"the learner's memory, which ran out on {tokens}"
 
     def read(self, interaction_id: str) -> RatedTurn:
         opinions = self._opinions(interaction_id)
@@ -99,8 +103,6 @@ class TurnReader:
             raise UnlearnableError(why_opted_out(stored=interaction.stored, background=interaction.background))
         if interaction.outage:
             raise UnlearnableError("a tool's server was down")
-        if interaction.revision != self.revision:
-            raise UnlearnableError("the agent's prompt, tools or sampling defaults have changed since")
         if not all(isinstance(message["content"], str) for step in interaction.steps for message in step.messages):
             raise UnlearnableError("its prompt holds an image or other media, which cannot be trained on yet")
 
@@ -144,8 +146,8 @@ class TurnReader:
 
     def _amendment(
         self, interaction: Interaction, opinions: list[Opinion], approval: float
-    ) -> tuple[Amendment, float] | None:
-        """The most believed rater's, with its weight. None from one who dislikes what the others like."""
+    ) -> tuple[Amendment, Opinion, float] | None:
+        """The most believed rater's, their opinion and its weight. None from one who dislikes what others like."""
         feedback, signals, found = self._store.feedback.by_serial(interaction.id), self.trust.signals, []
         for each in opinions:
             if (own := feedback.get(each.serial)) and (approval <= 0.5 or each.approval > 0.5):
@@ -156,18 +158,25 @@ class TurnReader:
             return None
         *_, serial, weight = max(found)
         try:
-            return amendment_of(interaction, feedback[serial]), weight
+            behind = next(each for each in opinions if each.serial == serial)
+            return amendment_of(self.restater.interaction(interaction), feedback[serial]), behind, weight
         except PawlError as fault:
             raise UnlearnableError(str(fault)) from None
 
-    def _amended(self, interaction: Interaction, amendment: Amendment, weight: float) -> Example:
+    def _amended(self, interaction: Interaction, amendment: Amendment, behind: Opinion, weight: float) -> Example:
         """Later steps followed from the wrong one, and earlier ones are not in question."""
         original = self._for_this_model(interaction, interaction.steps[amendment.step])
         amended = imported(amendment.applied_to(original), self._base_model, self._vocabulary)
         amended = _without_long_prose(replace(amended, prompt_token_ids=original.prompt_token_ids))
         self._check_size(_size([amended]))
+        unshared = None
+        if self.provenance.is_one_of_many(behind):
+            context = self._vocabulary.tokenizer.decode(original.prompt_token_ids + original.token_ids)
+            unshared, said = self.provenance.unshared(behind, context), words_in(amended.content)
+            if not amended.tool_calls and sum(map(unshared.is_private, said)) > len(said) / 2:
+                raise WithheldError("most words of its correction are that one user's, who is not a trusted rater")
         try:
-            completion = read_step(amended, self._vocabulary, self._privacy)
+            completion = read_step(amended, self._vocabulary, unshared or self._privacy)
         except UnlearnableError as fault:
             raise UnlearnableError(f"its correction cannot be used: {fault}") from None
         return Example((interaction.id,), [completion], 1, weight, corrected=True)
@@ -199,6 +208,9 @@ class TurnReader:
     def _example(self, turn: list[Interaction], approval: float, weight: float) -> Example:
         for interaction in turn:
             self.check(interaction)
+            calls = (call["function"] for step in interaction.steps for call in step.tool_calls)
+            if misfit := self.restater.misfit(interaction.revision, calls):
+                raise UnlearnableError(misfit)
         if approval <= 0.5 and any(step.origin == "teacher" for each in turn for step in each.steps):
             raise UnlearnableError("only a teacher's approved replies are learned from")
         steps = [_without_long_prose(self._for_this_model(each, step)) for each in turn for step in each.steps]
@@ -221,13 +233,14 @@ class TurnReader:
 
     def _check_size(self, tokens: int) -> None:
         if tokens > self.max_tokens:
-            raise UnlearnableError(f"it has {tokens} tokens, and {self._limit}")
+            raise UnlearnableError(f"it is longer than the {self.max_tokens} tokens allowed by {self._limit}")
 
     def _for_this_model(self, interaction: Interaction, step: Step) -> Step:
+        step = self.restater.step(step)
         if step.base_model != self._base_model or step.origin != "sampled":
             self.imported.add(interaction.id)
             return imported(step, self._base_model, self._vocabulary)
-        # An erased lesson takes the prompt's tokens with it.
+        # An erased lesson takes the prompt's tokens with it, and so does a change of the agent.
         if step.lessons or not step.prompt_token_ids:
             step = unbriefed(step, self._vocabulary)
             step.usage = step.usage | {"prompt_tokens": len(step.prompt_token_ids)}

@@ -35,6 +35,8 @@ class Selection:
     reasons: dict[str, str]
     # Those of the latter that a later run may yet replay.
     withheld: set[str]
+    # What those reasons rest on.
+    circumstances: str
     replayed: int
     examples: list[Example]
     watched: list[Example]
@@ -73,7 +75,7 @@ class Selection:
         return {interaction for example in self.examples for interaction in example.interactions}
 
 
-def select(config: Config, store: Store, line: Line, reader: TurnReader) -> Selection:
+def select(config: Config, store: Store, line: Line, reader: TurnReader, circumstances: str) -> Selection:
     settings, ratings = config.learner, store.ratings
     # The same ratings, in the same order, make the same version.
     rng = Random(f"{line.name} {line.versions_made}")
@@ -86,7 +88,7 @@ def select(config: Config, store: Store, line: Line, reader: TurnReader) -> Sele
     if config.gated:
         new = _not_held_out(store, new, seen, config.gate.held_out, faults)
 
-    pool = ratings.replayable(line.name, line.revision or "", REPLAY_WINDOW) if new else []
+    pool = ratings.replayable(line.name, REPLAY_WINDOW) if new else []
     draws = (each for each in read_all(reader, replay_order(pool, rng), {}) if _by_chance(_credence(each), rng))
     replayed = list(islice(draws, max(len(new), _MIN_REPLAY) if settings.replay is None else settings.replay))
     # Dropped rather than weighed down, since the optimiser scales a batch of light samples back up.
@@ -111,7 +113,9 @@ def select(config: Config, store: Store, line: Line, reader: TurnReader) -> Sele
     noise = settings.rating_noise
     approvals = [each.approval for each in pool] + [rated.approval for rated in new]
     accuracy = accuracy_from(approvals[-_RECENT:], noise)
-    return Selection(seen, reasons, withheld, len(replayed), trained, watched, liked, labelled, noise, accuracy)
+    return Selection(
+        seen, reasons, withheld, circumstances, len(replayed), trained, watched, liked, labelled, noise, accuracy
+    )
 
 
 def read_all(

@@ -12,6 +12,7 @@ import orjson
 from tokenizers.decoders import DecodeStream
 
 from _pawl_learner.model.vocabulary import Vocabulary
+from _pawl_learner.samples.provenance import Unshared
 from _pawl_learner.types import Completion, Opening, Slot, UnlearnableError
 from pawl_core._chat import named_tool
 from pawl_core._hermes import Edit, WrittenCall, written_calls
@@ -25,7 +26,7 @@ _PREAMBLE = re.compile(r"(?:\s*<think>.*?</think>)?\s*", re.DOTALL)
 _CONTEXT_TOKENS = 8
 
 
-def read_step(step: Step, vocabulary: Vocabulary, privacy: PrivacyFilter | None = None) -> Completion:
+def read_step(step: Step, vocabulary: Vocabulary, privacy: PrivacyFilter | Unshared | None = None) -> Completion:
     """Raises UnlearnableError for a broken or empty reply, which no thumb may reinforce."""
     reader = _Reader(step.token_ids, vocabulary)
     may_call = bool(step.tools) and step.sampling.get("tool_choice") != "none"

@@ -66,7 +66,7 @@ class SignalCollector:
         tones = dict(zip(unrated, self._tones.approvals(policy, list(unrated.values())), strict=True))
         for serial, tone in tones.items():
             self._store.feedback.note(serial, tone, None)
-        reader = TurnReader(self._config, self._store, line, policy.vocabulary)
+        reader = TurnReader(self._config, self._store, line, policy)
         critical = {serial: each for serial, each in comments.items() if (tones.get(serial, each.approval) or 0) < 0.5}
         cases = {serial: case for serial, each in critical.items() if (case := self._case(reader, each))}
         with ExitStack() as stack:
@@ -91,6 +91,6 @@ class SignalCollector:
             reader.check(interaction)
         except UnlearnableError:
             return None
-        steps = interaction.targeted(feedback.target, feedback.part)
-        fits = all(len(step.prompt_token_ids) <= reader.max_tokens for step in steps.values())
+        steps = reader.restater.interaction(interaction).targeted(feedback.target, feedback.part)
+        fits = all(len(step.prompt_token_ids) <= reader.max_tokens for step in interaction.steps)
         return hints.open_case(feedback.comment or "", steps) if steps and fits else None

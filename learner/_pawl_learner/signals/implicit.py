@@ -17,7 +17,7 @@ _ERROR_CHARACTERS = 500
 
 def unheard(store: Store, line: Line, signals: SignalsConfig, limit: int = _HEARD_PER_RUN) -> list[str]:
     listens = signals.regenerated or signals.next_message or signals.tool_error
-    return store.hearing.unheard(line.name, line.revision or "", limit) if listens else []
+    return store.hearing.unheard(line.name, limit) if listens else []
 
 
 def listen(

@@ -60,7 +60,7 @@ def _to_measure(config: Config, store: Store, line: Line) -> list[tuple[JudgeSta
     wanted = []
     for judge in store.judgements.standings(line.name):
         calls = int(_MEASURING_SHARE * config.judges[judge.name].daily_calls) - judge.calls_today
-        if calls > 0 and (rated := store.judgements.unjudged(line.name, line.revision or "", judge, calls, rated=True)):
+        if calls > 0 and (rated := store.judgements.unjudged(line.name, judge, calls, rated=True)):
             wanted.append((judge, rated))
     return wanted
 
@@ -71,7 +71,7 @@ def _to_score(config: Config, store: Store, line: Line) -> tuple[list[JudgeStand
     unrated = {
         interaction: None
         for judge in trusted
-        for interaction in store.judgements.unjudged(line.name, line.revision or "", judge, max(calls, 0), rated=False)
+        for interaction in store.judgements.unjudged(line.name, judge, max(calls, 0), rated=False)
     }
     return trusted, list(unrated)[:calls]
 

@@ -1,12 +1,12 @@
 // The stored keys, and who gave which order.
 
-import { list, path, post, remove, session } from "../api.js";
+import { get, list, path, post, remove, session } from "../api.js";
 import { h } from "../dom.js";
 import { count, day } from "../format.js";
 import { ask, badge, button, card, form, heading, input, note, select, table, when } from "../parts.js";
 
 export async function keys({ agent, reload }) {
-  const [stored, audit] = await Promise.all([list("admin/keys"), list("admin/audit")]);
+  const [{ data: stored, any_set: anySet }, audit] = await Promise.all([get("admin/keys"), list("admin/audit")]);
 
   function reveal({ name, secret }) {
     const field = input("secret", "Secret", {
@@ -23,7 +23,7 @@ export async function keys({ agent, reload }) {
   async function create({ name, role, scope, perMinute, perDay }) {
     const limits = { requests_per_minute: Number(perMinute) || null, tokens_per_day: Number(perDay) || null };
     const made = await post("admin/keys", { name, role, agents: scope ? [scope] : [], ...limits });
-    session.key ??= made.secret;
+    if (isOpen) session.key = made.secret;
     reveal(made);
   }
 
@@ -56,7 +56,7 @@ export async function keys({ agent, reload }) {
     Outcome: (entry) => badge(entry.outcome ?? "running"),
   };
   // The first key closes an open gateway, and must leave a way back in.
-  const isOpen = !session.key;
+  const isOpen = !anySet;
   const fields = [
     input("name", "Name", { required: true }),
     select("role", "Role", isOpen ? ["admin"] : ["client", "reader", "admin"]),

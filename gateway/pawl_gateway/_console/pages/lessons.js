@@ -12,13 +12,15 @@ const fields = (lesson = {}) => [
   textarea("request", "Only for requests like (optional)", lesson.request),
 ];
 
-export async function lessons({ agent, api, reload }) {
+export async function lessons({ agent, api, params, reload }) {
   const all = await list(`${api}/lessons`);
+  const start = Math.min(Math.max(Number(params.from) || 0, 0), Math.max(all.length - 1, 0));
+  const turn = (text, from) => link(`${agent}/lessons?from=${Math.max(from, 0)}`, text);
   const at = (lesson) => api + path`/lessons/${lesson.id}`;
   const save =
     (url) =>
     ({ text, request }) =>
-      post(url, { text, request: request.trim() || null }).then(reload);
+      post(url, { text, request: request.trim() }).then(reload);
   const edit = (lesson) =>
     ask("Edit this lesson", "Once edited, it never retires.", fields(lesson), "Save", save(at(lesson)));
   const forget = (lesson) =>
@@ -49,8 +51,14 @@ export async function lessons({ agent, api, reload }) {
     card(null, form(fields(), "Add", save(`${api}/lessons`))),
     card(
       null,
-      table(all.slice(0, LISTED), columns, none),
-      all.length > LISTED && note(`These are the latest of ${all.length}.`),
+      table(all.slice(start, start + LISTED), columns, none),
+      all.length > LISTED &&
+        h(
+          "div.row",
+          note(`${start + 1} to ${Math.min(start + LISTED, all.length)} of ${all.length}, the latest first.`),
+          start > 0 && turn("Newer", start - LISTED),
+          start + LISTED < all.length && turn("Older", start + LISTED),
+        ),
     ),
   ];
 }

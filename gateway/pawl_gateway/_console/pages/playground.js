@@ -9,7 +9,10 @@ import { answer, bubble } from "../transcript.js";
 import { isServable } from "./version.js";
 
 export async function playground({ agent, api, signal }) {
-  const [all, { has_teacher: hasTeacher }] = await Promise.all([list(`${api}/versions`), get(api)]);
+  const [all, { has_teacher: hasTeacher, conversation_header: header }] = await Promise.all([
+    list(`${api}/versions`),
+    get(api),
+  ]);
   const made = all.filter(isServable).reverse();
   const named = [
     ...made.map(({ name, state }) => [`${agent}@${name}`, `${name} (${state.replace("_", " ")})`]),
@@ -23,7 +26,7 @@ export async function playground({ agent, api, signal }) {
     chats = pickers
       .map((picker) => picker.control.value)
       .filter(Boolean)
-      .map((model) => new Chat(model, signal));
+      .map((model) => new Chat(model, signal, { [header]: newName() }));
     fill(
       board,
       chats.map((chat) => chat.element),
@@ -32,7 +35,9 @@ export async function playground({ agent, api, signal }) {
 
   async function say({ text }, element) {
     element.reset();
-    await Promise.all(chats.map((chat) => chat.say(text)));
+    const [first, second] = chats;
+    const id = await first.say(text);
+    if (id) await second?.say(text, id);
     element.scrollIntoView({ block: "nearest" });
   }
 
@@ -56,27 +61,33 @@ export async function playground({ agent, api, signal }) {
     card(
       null,
       h("div.fields", pickers),
-      note("These are real requests: they are logged, and each side runs the agent's tools."),
+      note("These are real requests: they are logged, and the first side runs the agent's tools. The second gets its results."),
     ),
     board,
     card(null, form(message, "Send", say, newChat)),
   ];
 }
 
+/** Two sides that say the same must still be two conversations. */
+const newName = () => `playground-${crypto.getRandomValues(new Uint32Array(2)).join("-")}`;
+
 class Chat {
   #messages = [];
   // Answers the calls that wait for approval.
   #decide = null;
 
-  constructor(model, signal) {
+  constructor(model, signal, headers) {
     Object.assign(this, {
       model,
       signal,
+      headers,
       element: h("section.card", { role: "log", "aria-label": model }, h("h2", model)),
     });
   }
 
-  say(text) {
+  /** Returns the reply's id. With `resultsFrom`, its calls are answered from that reply, and no tool is run. */
+  say(text, resultsFrom) {
+    if (resultsFrom) this.headers["x-pawl-results-from"] = resultsFrom;
     const denials = this.#decide?.(false) ?? [];
     this.element.append(bubble("user", text, "you"));
     return this.#send([...denials, { role: "user", content: text }]);
@@ -90,8 +101,10 @@ class Chat {
       const { content, tool_calls: calls } = record.reply;
       this.#messages.push(...more, { role: "assistant", content, tool_calls: calls });
       fill(place, answer(record), calls && this.#approval(calls), ratingButtons(record));
+      return record.id;
     } catch (error) {
       fill(place, h("p.problem", error.message));
+      return null;
     }
   }
 
@@ -102,6 +115,7 @@ class Chat {
       "v1/chat/completions",
       { model: this.model, messages, stream: true },
       this.signal,
+      this.headers,
     );
     let [id, text] = [null, ""];
     for await (const chunk of events(response)) {

@@ -8,20 +8,28 @@ import { RATER } from "../rating.js";
 
 const LISTED = 100;
 
-export async function raters({ api, reload }) {
-  const [{ standings, agreement, judges }, quarantines] = await Promise.all([
+export async function raters({ agent, api, reload }) {
+  const [{ standings, unknown, agreement, judges }, quarantines] = await Promise.all([
     get(`${api}/raters`),
     list(`${api}/quarantines`),
   ]);
-  const mark = (kind, name, standing) => post("admin/raters", { [kind]: name, standing }).then(reload);
+  const mark = (fields) => post("admin/raters", fields).then(reload);
   const markAs =
     ({ user, key }, standing) =>
     () =>
-      user ? mark("user", user, standing) : mark("key", key, standing);
+      mark({ user, key, agent, standing });
+  const clear = ({ kind, name, agent: only, key }) =>
+    mark({ key, [kind]: name, agent: only, everywhere: !only && !key, standing: "normal" });
   const marked = {
     Name: (row) => `${sentence(row.kind)} ${row.name}`,
-    Standing: (row) => badge(row.standing),
-    Change: (row) => button("Clear", () => mark(row.kind, row.name, "normal")),
+    Standing: (row) => [
+      badge(row.standing),
+      row.kind === "user" &&
+        unknown.includes(row.name) &&
+        note("No user of this name has asked or rated, so this affects nobody yet. Names are matched exactly."),
+    ],
+    For: (row) => (row.agent ?? "All agents") + (row.key ? `, under the key ${row.key}` : ""),
+    Change: (row) => button("Clear", () => clear(row)),
   };
   const weighed = {
     User: (row) => row.user ?? h("span.muted", "Unnamed"),
@@ -61,8 +69,8 @@ export async function raters({ api, reload }) {
   return [
     heading("Raters"),
     card(
-      "Marked by hand, for all agents",
-      form(fields, "Mark", ({ kind, name, standing }) => mark(kind, name, standing)),
+      "Marked by hand",
+      form(fields, "Mark", ({ kind, name, standing }) => mark({ [kind]: name, agent, standing })),
       note(
         `A trusted rater is never capped or doubted, and their corrections become lessons. This console rates as the user ${RATER}.`,
       ),
@@ -78,10 +86,11 @@ export async function raters({ api, reload }) {
   ];
 }
 
-function covers({ since, until, tool, key, revision, version }) {
+function covers({ since, until, tool, key, revision, version, rated_before: before }) {
   const conditions = {
     since: since && moment(since),
     until: until && moment(until),
+    "rated before": before && moment(before),
     tool,
     key,
     revision,

@@ -12,13 +12,17 @@ export const isServable = (version) => !version.pruned && version.state !== "era
 
 export async function version(context) {
   const { agent, api, item } = context;
-  const [record, all] = await Promise.all([get(api + path`/versions/${item}`), list(`${api}/versions`)]);
+  const [record, all, { live, served_before: earlier }] = await Promise.all([
+    get(api + path`/versions/${item}`),
+    list(`${api}/versions`),
+    get(api),
+  ]);
   const { name, state, evidence } = record;
   const order =
-    state === "live"
-      ? rollbackButton(context, "Roll back")
-      : state === "retired"
-        ? rollbackButton(context, `Roll back to ${name}`, name)
+    name === live
+      ? rollbackButton(context, "Roll back", { live, version: earlier[0] })
+      : earlier.includes(name)
+        ? rollbackButton(context, `Roll back to ${name}`, { live, version: name })
         : promoteButton(context, name);
   const checks = {
     Check: (row) => sentence(row.name),

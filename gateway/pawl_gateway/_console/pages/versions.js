@@ -16,6 +16,7 @@ export async function versions(context) {
     list(`${api}/versions`),
     list(`${api}/runs?limit=10`),
   ]);
+  const [previous] = status.served_before;
   const shown = all
     .filter((each, at) => at >= all.length - LISTED || ["live", "canary"].includes(each.state))
     .reverse();
@@ -42,7 +43,7 @@ export async function versions(context) {
     Why: (run) => run.reason && sentence(run.reason),
   };
   return [
-    heading("Versions", status.live !== "base" && rollbackButton(context, "Roll back")),
+    heading("Versions", previous && rollbackButton(context, "Roll back", { live: status.live, version: previous })),
     canaryCard(context, status),
     card(
       "Lineage",

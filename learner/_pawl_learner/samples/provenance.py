@@ -1,0 +1,81 @@
+"""Keeps what only one user supplied out of the weights, where other users would get it back."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from pawl_core._private import PrivacyFilter
+from pawl_core._records import Json
+from pawl_core._schemas import leaves, value_at
+from pawl_core._store import Store
+from pawl_core._store.opinions import Opinion
+from pawl_core._store.raters import Trust
+
+# Other raters' words are looked for in this many of the latest corrections.
+_CORRECTIONS = 2000
+# An escaped line break is matched first, or it would join the word after it.
+_WORD = re.compile(r"\\[nrt]|([^\W_]+)")
+_OF_CALLS = {"tool", "call", "name", "arguments", "true", "false", "null"}
+
+
+def words_in(text: str) -> set[str]:
+    return {word.casefold() for word in _WORD.findall(text) if word}
+
+
+@dataclass(frozen=True)
+class Unshared:
+    """Finds the words of a correction that came from its rater alone, beside what the privacy filter finds."""
+
+    privacy: PrivacyFilter
+    # What the model had before it: the prompt and its own reply.
+    context: str
+    rater: tuple[str, str | None]
+    suppliers: dict[str, set[tuple[str, str | None]]]
+
+    def spans(self, text: str) -> Iterator[tuple[int, int]]:
+        yield from self.privacy.spans(text)
+        yield from (match.span() for match in _WORD.finditer(text) if match[1] and self.is_private(match[1].casefold()))
+
+    def is_private(self, word: str) -> bool:
+        # Some scripts have no spaces, so a copied value need not be a whole word of the context.
+        is_copied = word in self._known or (not word.isascii() and word in self.context.casefold())
+        return not (is_copied or any(each != self.rater for each in self.suppliers.get(word, ())))
+
+    @cached_property
+    def _known(self) -> set[str]:
+        return words_in(self.context) | _OF_CALLS
+
+
+class Provenance:
+    def __init__(self, store: Store, agent: str, trust: Trust, privacy: PrivacyFilter) -> None:
+        self._store = store
+        self._agent = agent
+        self._trust = trust
+        self._privacy = privacy
+
+    def is_one_of_many(self, opinion: Opinion) -> bool:
+        """Not a lone developer, a trusted rater, the operator's import, or an app that names no users."""
+        is_vouched_for = opinion.source in ("import", "judge") or self._trust.is_trusted(opinion)
+        return opinion.user is not None and not is_vouched_for and self._has_several_users
+
+    def unshared(self, opinion: Opinion, context: str) -> Unshared:
+        return Unshared(self._privacy, context, (opinion.key, opinion.user), self._suppliers)
+
+    @cached_property
+    def _has_several_users(self) -> bool:
+        return self._store.raters.has_several_users(self._agent)
+
+    @cached_property
+    def _suppliers(self) -> dict[str, set[tuple[str, str | None]]]:
+        found = defaultdict(set)
+        for each in self._store.feedback.latest_amendments(self._agent, _CORRECTIONS):
+            if self._trust.standing(each.key, each.user) != "blocked":
+                for word in words_in(_text_of([each.correction, each.retry])):
+                    found[word].add((each.key, each.user))
+        return found
+
+
+def _text_of(amendments: list[str | Json | None]) -> str:
+    return " ".join(str(value_at(amendments, path)) for path in leaves(amendments))

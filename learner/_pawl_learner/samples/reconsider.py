@@ -1,0 +1,41 @@
+"""Reads skipped ratings again once anything that may have caused the skip has changed."""
+
+from hashlib import blake2b
+from importlib.metadata import version
+
+import orjson
+
+from _pawl_learner.model.capacity import machine_memory
+from _pawl_learner.samples.builder import TurnReader
+from _pawl_learner.samples.select import read_all
+from _pawl_learner.types import UnlearnableError
+from pawl_core._config import Config
+from pawl_core._store import Store
+from pawl_core._store.registry import Line
+
+_BATCH = 256
+
+
+def circumstances_of(config: Config, store: Store, line: Line) -> str:
+    """A hash of all that decides whether one of the agent's ratings can be learned from."""
+    facts = [
+        version("pawl-gateway"),
+        line.revision,
+        config.engine.model,
+        machine_memory() >> 30,
+        config.learner.model_dump(include={"max_sample_tokens", "memory_share", "device", "dtype", "depth"}),
+        config.agents[line.name].signals.model_dump(),
+        config.raters.model_dump(),
+        store.raters.marks(),
+        sorted(store.judgements.trusted(line.name)),
+        [each.id for each in store.quarantines.of(line.name)],
+    ]
+    return blake2b(orjson.dumps(facts, option=orjson.OPT_SORT_KEYS), digest_size=8).hexdigest()
+
+
+def reconsider(store: Store, agent: str, reader: TurnReader, circumstances: str) -> None:
+    """Those that can now be learned from become new again. The others get today's reason."""
+    while skipped := store.ratings.skipped_otherwise(agent, circumstances, _BATCH):
+        faults: dict[str, UnlearnableError] = {}
+        learnable = [each.id for each in read_all(reader, skipped, faults)]
+        store.ratings.reconsidered(learnable, {each: str(fault) for each, fault in faults.items()}, circumstances)

@@ -1,0 +1,65 @@
+"""What only one user supplied does not reach the others through the weights."""
+
+import pytest
+
+from tests.support.learning import learn
+from tests.support.scripted import call
+from tests.support.wire import ROUTE
+
+DETAILS = "Zelda Quill, 12 Elm Street"
+NOTE = {"type": "function", "function": {"name": "note", "parameters": {"properties": {"text": {"type": "string"}}}}}
+
+
+def corrected(pawl, name, correction, request="Whom do I write to?", **fields):
+    reply = pawl.ask(request, user=name, **fields).id
+    pawl.rate(reply, "down", correction=correction, user=name)
+    return reply
+
+
+def trained_text(engine, examples):
+    """Of the corrections' tokens that carry loss."""
+    steps = [each.completions[0] for each in examples if each.corrected]
+    return "|".join(engine.tokenizer.decode([step.tokens[at] for at in step.trained]) for step in steps)
+
+
+def test_p1_a_correction_that_one_user_repeats_is_not_learned_until_they_are_trusted(start, engine, trained):
+    pawl = start()
+    for number in range(3):
+        own = [corrected(pawl, "loud", DETAILS) for _ in range(4)]
+        pawl.rate(pawl.ask(user=f"honest-{number}").id, "up")
+        learn(pawl)
+        assert trained_text(engine, trained[-1]) == ""
+    assert "that one user's" in pawl.record(own[0])["learning"]["reason"]
+
+    pawl.http.post("/admin/raters", json={"user": "loud", "standing": "trusted"}).raise_for_status()
+    learn(pawl)
+    assert DETAILS in trained_text(engine, trained[-1])
+
+
+def test_words_that_another_rater_uses_too_are_learned_and_the_rest_are_not(start, engine, trained):
+    pawl = start()
+    corrected(pawl, "ann", "Please write to the billing desk, Zelda")
+    corrected(pawl, "bob", "Please write to the billing desk")
+    learn(pawl)
+    text = trained_text(engine, trained[-1])
+    assert (text.count("Please write to the billing desk"), "Z" in text) == (2, False)
+
+
+def test_a_value_that_is_copied_from_the_request_is_learned_and_one_that_is_not_is_not(start, engine, trained):
+    pawl = start()
+    pawl.ask(user="another")
+    engine.will(call("route_ticket", desk="cards"))
+    better = {"tool_calls": [{"function": {"name": "note", "arguments": '{"text": "Lisbon Zelda"}'}}]}
+    corrected(pawl, "ann", better, "Note that I am in Lisbon.", tools=[ROUTE, NOTE])
+    learn(pawl)
+    text = trained_text(engine, trained[-1])
+    assert ("Lisbon" in text, "Z" in text) == (True, False)
+
+
+@pytest.mark.parametrize(("name", "another"), [("dev", "dev"), (None, None), (None, "named")])
+def test_a_lone_developer_and_an_app_that_names_nobody_can_still_teach(start, engine, trained, name, another):
+    pawl = start()
+    pawl.ask(user=another)
+    corrected(pawl, name, DETAILS)
+    learn(pawl)
+    assert DETAILS in trained_text(engine, trained[-1])
