@@ -16,7 +16,7 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pawl_agent._listing import Offer, list_offers, use_resources
 from pawl_agent._results import harmless
 from pawl_agent._tools import CONVERSATION, Caller
-from pawl_agent._transports import acting_for, transports
+from pawl_agent._transports import RefusedError, acting_for, naming_statuses, transports
 from pawl_core._errors import PawlError, first_line
 from pawl_core._mcp_file import McpServer
 from pawl_core._records import Json
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 START_SECONDS = 10
 # Longer than start-up waits: a server that `npx` or `uvx` must first download joins late.
 _CONNECT_SECONDS = 120
-_REFRESH_SECONDS = 30
+_REFRESH_SECONDS, _RECHECK_SECONDS = 30, 5
 _MAX_BACKOFF_SECONDS = 30
 _MAX_ERROR_CHARACTERS = 300
 # However often a server says that its tools have changed, listing them takes one part in this many of the time.
@@ -103,7 +103,8 @@ class Connection:
             raise PawlError(f"the server {self.name} is not connected")
         self._calls.add(ended := asyncio.get_running_loop().create_future())
         try:
-            with acting_for(caller, self.server) if isinstance(self.server, McpServer) else nullcontext() as known:
+            acting = acting_for(caller, self.server) if isinstance(self.server, McpServer) else nullcontext()
+            with acting as known, naming_statuses():
                 if caller.conversation and tool in self.tools and self.tools[tool].needs_conversation:
                     known = (known or {}) | {CONVERSATION: caller.conversation}
                 meta: Any = known or None
@@ -112,6 +113,10 @@ class Connection:
                 return await client.call_tool(tool, arguments, meta=meta)
         except (ConnectionClosedError, SessionNotFoundError):
             self._drop(client)
+            raise
+        except (RefusedError, asyncio.CancelledError):
+            # Only this caller's token may be bad, or only this tool slow. Listing the tools settles whether it is down.
+            self._wake.set()
             raise
         finally:
             self._calls.remove(ended)
@@ -147,22 +152,27 @@ class Connection:
         raise errors[0]
 
     async def _list(self, client: Client) -> None:
-        self.tools, left_out = await list_offers(client, self.tools)
+        with naming_statuses():
+            self.tools, left_out = await list_offers(client, self.tools)
         if left_out and left_out != self.left_out:
             log.warning("MCP server %s: %s (%d in all)", self.name, left_out[0], len(left_out))
         self.left_out = left_out
 
     async def _keep_tools_fresh(self) -> None:
         while True:
-            await self._sleep(_REFRESH_SECONDS)
+            await self._sleep(_RECHECK_SECONDS if self.error else _REFRESH_SECONDS)
             if (client := self._client) is None:
                 return
             started = time.monotonic()
             try:
                 async with asyncio.timeout(START_SECONDS):
                     await self._list(client)
+                self.error = None
             except (ConnectionClosedError, SessionNotFoundError):
                 raise
+            except (RefusedError, TimeoutError) as error:
+                self.error = self._cause(error, START_SECONDS)
+                log.warning("MCP server %s: %s; keeping the tools it had", self.name, self.error)
             except Exception as error:  # noqa: BLE001  That it cannot list is no reason to cut off its calls.
                 log.warning("MCP server %s: %s; keeping the tools it had", self.name, self._cause(error, START_SECONDS))
             await asyncio.sleep(min(_REFRESH_PACE * (time.monotonic() - started), START_SECONDS / 4))

@@ -14,8 +14,10 @@ import httpx2
 from mcp import StdioServerParameters
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import MCPError
 
 from pawl_agent._tools import Caller
+from pawl_core._errors import PawlError
 from pawl_core._mcp_file import McpServer
 from pawl_core._records import Json
 
@@ -28,6 +30,29 @@ _BOUNDED_LINES = "pawl_bounded_utf_8"
 
 # The SDK sends each message in the context of the task that made it, so callers can share a connection.
 _forwarded: ContextVar[Mapping[str, str | None] | None] = ContextVar("forwarded", default=None)
+_statuses: ContextVar[list[int] | None] = ContextVar("statuses", default=None)
+_OUTAGES = (401, 403, 408, 429)
+
+
+class RefusedError(PawlError):
+    """An HTTP server answered with a status that is no fault of the request's arguments."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(f"it answered with the HTTP status {status}")
+
+
+@contextmanager
+def naming_statuses() -> Iterator[None]:
+    """The SDK reports every such status as the same internal error."""
+    token = _statuses.set(seen := [])
+    try:
+        yield
+    except MCPError as error:
+        if seen and (seen[-1] >= 500 or seen[-1] in _OUTAGES):
+            raise RefusedError(seen[-1]) from error
+        raise
+    finally:
+        _statuses.reset(token)
 
 
 def transports(server: McpServer) -> list[Callable[[AsyncExitStack], Any]]:
@@ -85,7 +110,7 @@ def _http_client(server: McpServer) -> httpx2.AsyncClient:
         cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])) if shared else None,
         timeout=httpx2.Timeout(_CONNECT_SECONDS, read=None),
         limits=httpx2.Limits(max_connections=None),
-        event_hooks={"request": [_add_forwarded], "response": [_bound]},
+        event_hooks={"request": [_add_forwarded], "response": [_note_status, _bound]},
     )
 
 
@@ -95,6 +120,11 @@ async def _add_forwarded(request: httpx2.Request) -> None:
         request.headers.pop(name, None)
         if value:
             request.headers[name] = value
+
+
+async def _note_status(response: httpx2.Response) -> None:
+    if (seen := _statuses.get()) is not None:
+        seen.append(response.status_code)
 
 
 async def _bound(response: httpx2.Response) -> None:

@@ -12,10 +12,12 @@ import orjson
 
 from pawl_core._errors import ApiError
 from pawl_core._records import Interaction, Json
-from pawl_core._store.interactions import InteractionLog
+from pawl_core._store import Store
 
 # How long after it broke off a request is recognised without an idempotency key. OpenAI's SDKs retry within 2 minutes.
 _MEMORY_SECONDS = 150
+# And how long after its first tool call, while it has not ended. They wait 10 minutes, and try three times.
+_UNDER_WAY_SECONDS = 2000
 
 
 class Attempt:
@@ -23,6 +25,7 @@ class Attempt:
         self._key, self._idempotency_key, self._body = key, headers.get("idempotency-key"), body
         self.has_key = bool(self._idempotency_key)
         self.is_sdk_retry = headers.get("x-stainless-retry-count", "0") != "0"
+        self.may_be_resent = self.has_key or "x-stainless-retry-count" in headers
 
     @cached_property
     def digest(self) -> str:
@@ -31,8 +34,8 @@ class Attempt:
 
 
 class Retries:
-    def __init__(self, log: InteractionLog) -> None:
-        self._log = log
+    def __init__(self, store: Store) -> None:
+        self._log, self._claims = store.interactions, store.claims
         self._under_way: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def once(self, attempt: Attempt) -> AbstractAsyncContextManager[Interaction | None]:
@@ -44,7 +47,7 @@ class Retries:
         if not attempt.has_key:
             earlier = await self._find(attempt)
             if earlier and time.time() < earlier.created + earlier.seconds + _MEMORY_SECONDS:
-                raise _already_ran(earlier.id)
+                raise _already_ran(earlier.id, "ended")
             yield None
             return
         async with self._under_way.setdefault(attempt.digest, asyncio.Lock()):
@@ -55,17 +58,33 @@ class Retries:
                 raise _already_ran(earlier.id, "had store: false, and its reply was not kept")
             yield earlier
 
+    async def claim(self, attempt: Attempt, interaction: Interaction) -> None:
+        """Call it before the first tool runs. A proxy can hide that the client has hung up, and a gateway can die."""
+        await asyncio.to_thread(self._claims.add, attempt.digest, interaction.id)
+
+    async def release(self, interaction: Interaction) -> None:
+        """Call it once the answer is stored, and the log speaks for it."""
+        await asyncio.to_thread(self._claims.release, interaction.id)
+
     def note(self, attempt: Attempt, interaction: Interaction) -> None:
         """Call it before the interaction is stored. One that failed and ran no tool may simply be tried again."""
         if interaction.status == "completed":
-            must_not_repeat = attempt.has_key and (interaction.stored or interaction.ran_tools)
+            must_not_repeat = attempt.may_be_resent and (
+                interaction.ran_tools or (attempt.has_key and interaction.stored)
+            )
         else:
             must_not_repeat = interaction.ran_tools
         if must_not_repeat:
             interaction.idempotency_key = attempt.digest
 
     async def _find(self, attempt: Attempt) -> Interaction | None:
-        return await asyncio.to_thread(self._log.by_idempotency_key, attempt.digest)
+        # The claim first, since it is released only after the log has the interaction.
+        claim = await asyncio.to_thread(self._claims.latest, attempt.digest)
+        logged = await asyncio.to_thread(self._log.by_idempotency_key, attempt.digest)
+        is_open = claim and not (logged and logged.id == claim["interaction"])
+        if claim and is_open and (attempt.has_key or time.time() < claim["created"] + _UNDER_WAY_SECONDS):
+            raise _already_ran(claim["interaction"], "is still under way, or broke off,")
+        return logged
 
 
 def _already_ran(interaction_id: str, how: str = "broke off") -> ApiError:

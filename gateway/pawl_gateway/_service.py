@@ -14,7 +14,7 @@ from pawl_agent._assembly import Delta
 from pawl_agent._chores import together
 from pawl_agent._loop import Tell
 from pawl_agent._runtime import Runtime
-from pawl_agent._turn import Event, Turn
+from pawl_agent._turn import Calling, Event, Turn
 from pawl_agent._window import Memory
 from pawl_core import _logs as logs
 from pawl_core._config import Config
@@ -50,7 +50,7 @@ class Service:
         self.custodian = Custodian(config, store)
         self.ids = Ids(store.id_secret)
         self._approvals = Approvals(self.ids, store)
-        self._retries = Retries(store.interactions)
+        self._retries = Retries(store)
         self.scribe = Scribe(store.interactions)
         self.meter = Meter(store.keys)
         self.telemetry = Telemetry(config.telemetry)
@@ -73,10 +73,13 @@ class Service:
             async with opened_toolset(agent, self.runtime.hub, self.config.mcp, ask.servers) as toolset:
                 history = History(agent.name, ask, self._caller(ask.origin))
                 turn, first = await self._begin(ask, agent, version, history, toolset)
-                has_begun = False
+                has_begun = has_claimed = False
 
                 async def tell(event: Event) -> None:
-                    nonlocal has_begun
+                    nonlocal has_begun, has_claimed
+                    if isinstance(event, Calling) and ask.attempt.may_be_resent and not has_claimed:
+                        has_claimed = True
+                        await self._retries.claim(ask.attempt, first)
                     if not has_begun:
                         has_begun = True
                         await listener(first, toolset)
@@ -84,6 +87,8 @@ class Service:
 
                 with self.runtime.router.lease(turn.version):
                     await self._run(ask, turn, first, history, tell)
+                    if has_claimed:
+                        await self._retries.release(first)
                     others = await self._other_choices(ask, turn, first, history) if ask.choices > 1 else []
                 for choice, events in others:
                     for event in events:

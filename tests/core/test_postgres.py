@@ -115,3 +115,11 @@ def test_a_server_that_goes_away_is_an_error_until_it_is_back(postgres_server, p
             postgres_server.start()
         store.interactions.add(interaction("i"))
         assert store.interactions.get("i") == interaction("i")
+
+
+def test_o8_no_statement_is_prepared_since_a_pooler_would_lose_it(tmp_path, postgres_url):
+    with opened(tmp_path, postgres_url) as store, store.transaction():
+        for _ in range(10):
+            store.registry.line("a")
+            store._db.write_many("insert into heard values (?) on conflict do nothing", [("i",), ("j",)])
+        assert store._db.rows("select name from pg_prepared_statements") == []

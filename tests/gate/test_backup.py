@@ -12,6 +12,7 @@ from pawl_cli._main import main
 from pawl_core._config import load_config
 from pawl_core._custody import Custodian
 from pawl_core._errors import ApiError
+from pawl_core._files import state_folder
 from pawl_core._gate import control
 from pawl_core._lessons import Writing
 from pawl_core._records import Step, VersionState
@@ -174,6 +175,7 @@ def test_without_its_ledger_a_restore_must_be_insisted_on_and_skips_names(tmp_pa
         site.train(store)
     site.pawl("backup", tmp_path / "copy")
     shutil.rmtree(site.config.data_dir)
+    shutil.rmtree(state_folder() / "ledgers")
     assert "does not know this backup" in site.pawl("restore", tmp_path / "copy").stderr
     site = Site(tmp_path / "site", agents={"other": {}})
     said = site.pawl("restore", tmp_path / "copy", "--without-ledger").output

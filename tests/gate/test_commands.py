@@ -98,7 +98,7 @@ def test_a_time_may_be_typed_in_several_ways_and_an_ambiguous_one_is_refused(paw
 def test_raters_are_marked_and_their_names_stay_text(pawl, command):
     command("raters", "--user", "\x1b[2J[bold]", "--block")
     command("raters", "--key", "admin", "--trust")
-    assert r"key admin trusted user '\x1b[2J[bold]' blocked" in command("raters")
+    assert r"key admin trusted all all user '\x1b[2J[bold]' blocked" in command("raters")
     command("raters", "--key", "admin", "--clear")
     assert len(pawl.admin("/agents/support/raters")["standings"]) == 1
     assert "give --user or --key," in command("raters", "--block", fails=True)

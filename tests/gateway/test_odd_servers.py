@@ -1,13 +1,18 @@
 """Servers that are old, stuck or hostile. Each costs only its own tools."""
 
+import asyncio
 import sys
 
 import pytest
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from mcp.shared.exceptions import MCPError
+from mcp.types import INTERNAL_ERROR, METHOD_NOT_FOUND, ServerCapabilities
 
+from pawl_agent._listing import Offer, list_offers
 from tests.gateway.test_tools import result_of
 from tests.support import odd_server
+from tests.support.scripted import call
 from tests.support.serving import eventually, running
 
 
@@ -19,10 +24,13 @@ def odd(*mode):
 def web_server():
     app = FastAPI()
     app.state.session, app.state.calls, server = "one", 0, odd_server.OddServer()
+    app.state.status = None
 
     @app.post("/mcp")
     async def post(request: Request):
         message = await request.json()
+        if app.state.status:
+            return Response(status_code=app.state.status)
         if request.headers.get("mcp-session-id", app.state.session) != app.state.session:
             return Response(status_code=404)
         app.state.calls += message.get("method") == "tools/call"
@@ -85,3 +93,39 @@ def test_m2_stuck_endless_and_refusing_servers_are_reported_without_their_keys(
     servers = pawl.admin("/agents/support")["mcp_servers"]
     assert ("404" in servers["lost"], "hush" in servers["lost"]) == (True, False)
     assert servers["silent"] == "it has not listed its tools yet"
+
+
+@pytest.mark.parametrize("status", [401, 503])
+def test_o7_a_server_that_starts_to_refuse_is_down_and_its_failed_call_an_outage(start, engine, web_server, status):
+    entry, state = web_server
+    pawl = start({"odd": entry})
+
+    def shown():
+        return pawl.admin("/agents/support")["mcp_servers"]["odd"]
+
+    assert shown() == "ok"
+    state.status = status
+    engine.will(call("both"))
+    (result,) = pawl.record(pawl.ask().id)["steps"][0]["tool_results"]
+    assert (result["outage"], result["content"]) == (True, f"Error: it answered with the HTTP status {status}")
+    eventually(lambda: str(status) in shown())
+    state.status = None
+    eventually(lambda: shown() == "ok")
+
+
+def test_r3_one_failed_listing_of_resources_takes_no_tool_away():
+    class Failing:
+        server_capabilities = ServerCapabilities(resources={})
+
+        async def list_resources(self):
+            raise MCPError(self.code, "Try again.")
+
+        list_resource_templates = list_resources
+
+    def offers(code, earlier):
+        Failing.code = code
+        return list(asyncio.run(list_offers(Failing(), earlier))[0])
+
+    had = {"read_resource": Offer("", {}, True, stands_in=True)}
+    assert offers(INTERNAL_ERROR, had) == ["list_resources", "read_resource"]
+    assert offers(INTERNAL_ERROR, {}) == offers(METHOD_NOT_FOUND, had) == []

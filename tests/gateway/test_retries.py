@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from tests.support.scripted import Fail, call
+from tests.support.serving import eventually
 from tests.support.wire import user
 
 KEY = {"idempotency-key": "k1"}
@@ -45,3 +46,28 @@ def test_f3_different_requests_that_share_an_id_are_both_logged(pawl):
     ids = {pawl.ask(text, extra_headers=KEY | {"x-request-id": "same"}).id for text in ("One", "Two")}
     assert {each["id"] for each in pawl.admin("/interactions")["data"]} == ids
     assert len(ids) == 2
+
+
+def test_o5_a_retry_runs_nothing_where_the_gateway_never_saw_the_client_hang_up(start, engine, tool_calls):
+    pawl = start(mcp={"call_timeout": 3})
+    engine.will(call("stall"))
+
+    def attempt(number):
+        return pawl.post_chat({"x-stainless-retry-count": str(number)}).status_code
+
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(attempt, 0)
+        eventually(lambda: tool_calls)
+        assert (attempt(1), first.result(), attempt(2)) == (409, 200, 409)
+    assert tool_calls == ["stall"]
+
+
+def test_o12_a_keyed_request_is_not_run_again_where_its_first_run_was_never_logged(
+    start, engine, tool_calls, monkeypatch
+):
+    pawl = start()
+    engine.will(call("lookup", order="7"), "Shipped.")
+    with monkeypatch.context() as patch:
+        patch.setattr(pawl.store.interactions, "add_many", lambda entries: 1 / 0)
+        assert pawl.post_chat(KEY).status_code == 500
+    assert (start().post_chat(KEY).status_code, tool_calls) == (409, ["7"])

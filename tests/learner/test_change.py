@@ -221,7 +221,8 @@ def test_after_any_order_of_changes_every_rating_is_learned_unless_a_cause_still
 
     for number in range(14):
         name, calls = f"u{number}", is_up and tool == "lookup" and rng.random() < 0.5
-        ratings[looked_up(pawl, engine, user=name) if calls else rated(pawl, user=name)] = name, calls
+        asking = {"model": "support@base", "user": name}
+        ratings[looked_up(pawl, engine, **asking) if calls else rated(pawl, **asking)] = name, calls
         someone = rng.choice([each for each, _ in ratings.values()])
         match rng.choice(["edit", "rename", "outage", "run", "run", "promote", "roll back", "erase", "mark"]):
             case "edit" | "rename" as change:

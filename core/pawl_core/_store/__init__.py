@@ -7,6 +7,7 @@ from pawl_core._config import Config
 from pawl_core._files import state_folder
 from pawl_core._store.audit import AuditLog
 from pawl_core._store.browsing import Browsing
+from pawl_core._store.claims import Claims
 from pawl_core._store.conversations import Conversations
 from pawl_core._store.database import CONTROL, Database
 from pawl_core._store.decisions import Decisions
@@ -55,6 +56,7 @@ class Store:
         self.browsing = Browsing(self._db, self.interactions)
         self.trends = Trends(self._db)
         self.conversations = Conversations(self._db)
+        self.claims = Claims(self._db)
         self.feedback = FeedbackLog(self._db)
         self.ratings = Ratings(self._db)
         self.opinions = Opinions(self._db)

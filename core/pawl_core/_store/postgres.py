@@ -39,7 +39,8 @@ class Postgres(Database):
         except psycopg.Error as error:
             raise PawlError(f"store.url: {first_line(error)}") from None
         self._pool = ConnectionPool(
-            kwargs=settings | {"autocommit": True},
+            # A pooler such as PgBouncer may give each transaction another server, which has nothing prepared.
+            kwargs=settings | {"autocommit": True, "prepare_threshold": None},
             min_size=1,
             max_size=MAX_CONNECTIONS,
             timeout=_WAIT_SECONDS,

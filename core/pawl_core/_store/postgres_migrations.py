@@ -237,10 +237,13 @@ _FEEDBACK_OUTLIVES_CHANGE = """
     update quarantines set by_gate = true where version is not null and position('the operator ' in reason) != 1
 """
 
-_CALLERS = """
+_CALLERS_AND_CLAIMS = """
     alter table interactions add column anchor text;
     alter table interactions add column caller text;
-    create index interactions_by_anchor on interactions (anchor) where anchor is not null
+    create index interactions_by_anchor on interactions (anchor) where anchor is not null;
+    create index interactions_that_failed on interactions (agent, replace(id, 'resp_', 'chatcmpl-'))
+        where status = 'failed';
+    create table claims (interaction text primary key, digest text not null, created float8 not null)
 """
 
 _MIGRATIONS = {
@@ -251,7 +254,7 @@ _MIGRATIONS = {
     "p005_keys_and_pruning": _KEYS_AND_PRUNING,
     "p006_learners": _LEARNERS,
     "p007_feedback_outlives_change": _FEEDBACK_OUTLIVES_CHANGE,
-    "p008_callers": _CALLERS,
+    "p008_callers_and_claims": _CALLERS_AND_CLAIMS,
 }
 
 

@@ -303,11 +303,14 @@ def m008_feedback_outlives_change(db: Database) -> None:
 
 
 @_migrations()
-def m009_callers(db: Database) -> None:
+def m009_callers_and_claims(db: Database) -> None:
     statements = """
         alter table interactions add column anchor text;
         alter table interactions add column caller text;
-        create index interactions_by_anchor on interactions (anchor) where anchor is not null
+        create index interactions_by_anchor on interactions (anchor) where anchor is not null;
+        create index interactions_that_failed on interactions (agent, replace(id, 'resp_', 'chatcmpl-'))
+            where status = 'failed';
+        create table claims (interaction text primary key, digest text not null, created real not null)
     """
     for statement in statements.split(";"):
         db.execute(statement)

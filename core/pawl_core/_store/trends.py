@@ -44,7 +44,7 @@ class Trends:
             return Period(0, [], None, [])
         latest = self._db.rows(f"select seconds, status {_WITHIN} order by {by_age('id')} desc limit {MAX_TIMED}", span)
         seconds = [row["seconds"] for row in latest if row["status"] == "completed" and row["seconds"]]
-        failed = sum(row["status"] == "failed" for row in latest) / max(len(latest), 1)
+        failed = self._db.rows(f"select count(*) as count {_WITHIN} and status = 'failed'", span)[0]["count"] / count
         rated = sorted(each for prefix in (COMPLETION, RESPONSE) for each in self._ratings(agent, prefix, start, end))
         return Period(count, seconds, failed, [approval for _, approval in rated[-MAX_RATINGS:]])
 
