@@ -102,5 +102,5 @@ class Runtime:
     def _describe_unless_another_does(self, agent: Agent) -> None:
         """Of gateways that differ, the last to start or change speaks for the agent, for as long as it runs."""
         speaker = self._store.registry.line(agent.name).described_by
-        if speaker != self.router.id and speaker not in (each.id for each in self._store.gateways.present()):
+        if speaker != self.router.id and speaker not in [each.id for each in self._store.gateways.present()]:
             self._describe(agent)

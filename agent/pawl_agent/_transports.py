@@ -44,7 +44,8 @@ class RefusedError(PawlError):
 @contextmanager
 def naming_statuses() -> Iterator[None]:
     """The SDK reports every such status as the same internal error."""
-    token = _statuses.set(seen := [])
+    seen: list[int] = []
+    token = _statuses.set(seen)
     try:
         yield
     except MCPError as error:

@@ -59,7 +59,9 @@ def test_from_chat_to_thumb_to_a_new_version_and_back(page, tiny_model, tmp_path
         press(page.get_by_role("dialog"), "Roll back")
         expect(main).to_contain_text("rolled back")
         assert pawl.answering() == "base"
-        assert len(pawl.admin("/agents/support/versions/v1")["evidence"]["losses"]) == 3  # A small run takes three passes.
+        assert (
+            len(pawl.admin("/agents/support/versions/v1")["evidence"]["losses"]) == 3
+        )  # A small run takes three passes.
 
 
 def test_markup_is_shown_as_text_on_every_page(page, pawl, engine):
