@@ -284,7 +284,8 @@ def _admin_url(client: Pawl | AsyncPawl, path: str) -> str:
 
 def _admin_headers(client: Pawl | AsyncPawl) -> dict[str, str]:
     """Without an admin key the other one is sent, and the gateway says which it needs."""
-    key = client.admin_api_key or _local_key(client.base_url)
+    is_stored_key = client.api_key.startswith("pawl_")
+    key = client.admin_api_key or (None if is_stored_key else _local_key(client.base_url))
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 

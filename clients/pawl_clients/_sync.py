@@ -56,7 +56,7 @@ def sync(url: str, pawl: Pawl) -> Summary:
             pawl.post("/feedback", cast_to=object, body={"id": thumb.message, "user": thumb.user, **opinion})
         except openai.NotFoundError:
             summary.unknown[thumb.model] += 1
-        except openai.BadRequestError as error:
+        except (openai.BadRequestError, openai.ConflictError) as error:
             summary.refused[cause(error)] += 1
         else:
             summary.synced += 1

@@ -12,13 +12,14 @@ MASK = "[private]"
 _LONG_NUMBER = r"[+(]{0,2}\d(?:[ ().-]{0,2}\d){8,}"
 _YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0?[1-9]|1[0-2])", r"(?:0?[1-9]|[12]\d|3[01])"
 _DATE = re.compile(rf"(?<![\d+.-])(?:{_YEAR}([.-]){_MONTH}\1{_DAY}|{_DAY}([.-]){_DAY}\2{_YEAR})(?![.-]?\d)")
-_NAMED = r"""["']?(?: ?[:=] ?| (?i:is) )"""
 _VALUE = r"""["']?(?P<only>[^\s"']+)"""
+_WORD_ENDS = r"[.,;!?]?(?:\s|\Z)"
 # A password may be a plain word, so only what is commonly said about one is let through.
 _SAID_OF_A_PASSWORD = (
-    r"(?:[a-z]{2,20}(?:ed|ing|ly)|a|an|the|not|no|now|too|still|very|only|also|just|about|case|at|in|on|for|of|to|your"
-    r"|wrong|(?:in)?correct|(?:in)?valid|weak|strong|safe|secure|(?:re)?set|sent|ready|empty|different|forgotten|lost)"
-    r"(?:-sensitive)?[.,;!?]?(?:\s|\Z)"
+    "a|an|the|not|no|now|too|still|very|only|also|just|about|at|in|on|for|of|to|your|being|currently|case-sensitive|case"
+    "|wrong|(?:in)?correct|(?:in)?valid|weak|strong|safe|secure|(?:re)?set|sent|ready|empty|different|forgotten|lost"
+    "|missing|required|needed|expired|expiring|(?:un)?(?:b?locked|changed)|updated|saved|stored|accepted|rejected"
+    "|disabled|encrypted|hashed|compromised|used|working"
 )
 
 # Repeats are bounded, so that a search takes time in proportion to the text.
@@ -36,9 +37,10 @@ _BUILT_IN = [
     # Long unbroken runs of letters and digits.
     r"(?<![A-Za-z0-9])(?=[A-Za-z]{0,64}\d)(?=\d{0,64}[A-Za-z])[A-Za-z0-9]{24,}",
     # What is called a secret, and the password in a URL.
-    rf"(?i:pass(?:word|code|phrase)){_NAMED}(?!{_SAID_OF_A_PASSWORD}){_VALUE}",
-    # The others are no plain word, unless it is quoted or follows an equals sign.
-    rf"(?i:\bpin|secret|api[ _-]?key|token){_NAMED}(?!(?<!=)[A-Za-z][a-z]{{0,14}}[.,;!?]?(?:\s|\Z)){_VALUE}",
+    rf"""(?i)(?:pass(?:word|code|phrase)|\bpin|secret|api[ _-]?key|token)["']? ?[:=] ?{_VALUE}""",
+    rf"(?i:pass(?:word|code|phrase) is) (?!(?:{_SAID_OF_A_PASSWORD}){_WORD_ENDS}){_VALUE}",
+    # In a sentence, the others are no plain word.
+    rf"(?i:(?:\bpin|secret|api[ _-]?key|token) is) (?![A-Za-z][a-z]{{0,14}}{_WORD_ENDS}){_VALUE}",
     r"(?i)\bbearer (?P<only>[\w.~+/=-]{8,})",
     r"://[^\s/:@]{1,64}:(?P<only>[^\s/@]{1,256})@",
 ]

@@ -14,6 +14,8 @@ Json: TypeAlias = dict[str, Any]
 BASE = "base"
 # In place of a version's name, for replies that no weights of Pawl's gave.
 TEACHER, IMPORTED = "teacher", "imported"
+# The user as whom the console rates.
+CONSOLE = "pawl-console"
 # How an interaction's id begins, in each dialect.
 COMPLETION, RESPONSE = "chatcmpl-", "resp_"
 

@@ -1,6 +1,7 @@
 """`POST /v1/feedback`, for one opinion or for many."""
 
 import asyncio
+import math
 import time
 from typing import Annotated, Any, Literal, Self
 
@@ -138,7 +139,7 @@ def _record(service: Service, request: Request, body: FeedbackRequest) -> Json:
     if fields:
         fields |= {"target": "conversation"} if body.id is None else _part(service, interaction, body)
         fields |= {"source": "implicit", "signal": "outcome"} if body.outcome else {}
-        posted = Feedback(interaction, key.name, user, time.time(), **fields)
+        posted = Feedback(interaction, key.name, user, min(body.given_at or math.inf, time.time()), **fields)
         feedback, serial = service.store.feedback.amend(posted, earlier)
         if serial:
             service.telemetry.counters.count_feedback(posted)
@@ -194,7 +195,7 @@ def _conversation(service: Service, key: Key, named: str, rater: str | None) -> 
     if not (parts := service.store.interactions.conversation(named, key.sees_only)):
         advice = "Send the name that its requests gave it, or the `id` of a finished reply in it."
         raise ApiError(404, f"No conversation has this name. {advice}", code="not_found", param="conversation")
-    return _of_one_asker(parts, rater, "conversation")
+    return [each["id"] for each in parts] if service.ids.is_ours(named) else _of_one_asker(parts, rater, "conversation")
 
 
 def _of_one_asker(named: list[Json], rater: str | None, param: str) -> list[str]:

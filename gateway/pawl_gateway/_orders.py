@@ -11,7 +11,7 @@ from pawl_core._gate.orders import Forgetting, Marking, Move, Pinning, Promotion
 from pawl_core._gate.overview import raters
 from pawl_core._http.apps import json_response
 from pawl_core._http.bodies import read_body
-from pawl_core._records import BASE, VersionState
+from pawl_core._records import VersionState
 from pawl_gateway._admin import describe_agent, listing
 from pawl_gateway._service import Service
 
@@ -27,7 +27,8 @@ def order_routes(service: Service, config: Config) -> APIRouter:
 
     async def move_traffic(agent: Agent, order: Move) -> Response:
         order = await asyncio.to_thread(order.bound, store, agent.name)
-        version = await runtime.router.find(agent.name, name := order.version or BASE)
+        name = await asyncio.to_thread(order.destination, store, agent.name)
+        version = await runtime.router.find(agent.name, name)
         with runtime.router.lease(version):
             if version:
                 await runtime.pool.prepare(version)

@@ -16,7 +16,9 @@ from pawl_core._store import Store
 
 # How long after it broke off a request is recognised without an idempotency key. OpenAI's SDKs retry within 2 minutes.
 _MEMORY_SECONDS = 150
-# And how long after its first tool call, while it has not ended. They wait 10 minutes, and try three times.
+# One that was answered is sent again only by a client that has just given up, and later ones are someone else's.
+_ANSWERED_SECONDS = 15
+# How long after its first tool call, while it has not ended. They wait 10 minutes, and try three times.
 _UNDER_WAY_SECONDS = 2000
 
 
@@ -46,7 +48,8 @@ class Retries:
     async def _once(self, attempt: Attempt) -> AsyncIterator[Interaction | None]:
         if not attempt.has_key:
             earlier = await self._find(attempt)
-            if earlier and time.time() < earlier.created + earlier.seconds + _MEMORY_SECONDS:
+            memory = _ANSWERED_SECONDS if earlier and earlier.status == "completed" else _MEMORY_SECONDS
+            if earlier and time.time() < earlier.created + earlier.seconds + memory:
                 raise _already_ran(earlier.id, "ended")
             yield None
             return

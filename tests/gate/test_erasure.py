@@ -53,11 +53,11 @@ def test_only_what_others_share_is_left_of_a_users_prompts(store, custodian):
     assert store.feedback.of("i") == [opinion("i", rating="up")]
 
 
-def test_an_interaction_takes_the_rest_of_its_conversation_along(store, custodian):
+def test_an_interaction_takes_what_continues_it_along_and_no_other_branch(store, custodian):
     for name, parent in [("i", None), ("j", "i"), ("k", "j"), ("l", "i")]:
         logged(store, name, conversation="i", parent=parent)
     custodian().forget(interaction="j")
-    assert [name for name in "ijkl" if store.interactions.get(name)] == ["i"]
+    assert [name for name in "ijkl" if store.interactions.get(name)] == ["i", "l"]
 
 
 def test_a_reply_that_was_under_way_is_not_logged_and_a_later_one_is(store, custodian):

@@ -3,6 +3,7 @@
 import pytest
 
 from pawl_core._errors import PawlError
+from pawl_core._gate.orders import Rollback
 from pawl_core._records import VersionState
 from tests.gate.test_canary import offer, rate_until_decided, state, visit
 from tests.support.gateway import publish
@@ -89,3 +90,11 @@ def test_r8_a_student_that_loses_to_its_teacher_keeps_its_ratings_and_its_progre
     offer(pawl, trained_on=[rated_by(pawl, "a")])
     assert rate_until_decided(pawl, lambda version: version == "teacher") == "rolled_back"
     assert (quarantined(pawl), pawl.admin("/agents/support")["head"]) == (set(), "v1")
+
+
+def test_an_order_to_end_one_canary_does_not_end_the_next(pawl):
+    offer(pawl)
+    meant = Rollback().bound(pawl.store, "support")
+    offer(pawl)
+    eventually(lambda: state(pawl, "v2") == "canary")
+    assert (order(pawl, "rollback", **meant.model_dump()).status_code, state(pawl, "v2")) == (409, "canary")

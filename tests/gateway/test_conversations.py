@@ -1,7 +1,10 @@
 """Finding a request's parent from its messages alone."""
 
+import threading
+
 import pytest
 
+from pawl_core._store.conversations import Asker, Sought
 from tests.support.scripted import call
 from tests.support.wire import user
 
@@ -112,3 +115,45 @@ def test_p16_what_continues_a_deleted_response_is_kept_out_of_training_and_the_r
     second = pawl.openai.responses.create(model="support", input="And?", previous_response_id=first.id)
     assert "Later turns that hold its text: 1." in pawl.http.delete(f"/v1/responses/{first.id}").json()["note"]
     assert pawl.record(second.id)["opted_out"]
+
+
+def test_an_opt_out_holds_when_a_token_is_renewed_and_when_its_turn_is_erased(start, engine):
+    pawl, later = (
+        start(mcp={"forward": {"toolbox": {"headers": ["x-token"]}}}),
+        user("Secret.") + said("Done.") + user("?"),
+    )
+    pawl.ask("Secret.", extra_headers={"x-token": "old", "x-pawl-train": "false"})
+    assert pawl.record(pawl.ask(later, extra_headers={"x-token": "new"}).id)["opted_out"]
+
+    named = {"x-pawl-conversation": "c"}
+    first = pawl.ask("Secret.", extra_headers=named | {"x-pawl-train": "false"})
+    pawl.http.post("/admin/forget", json={"interaction": first.id}).raise_for_status()
+    assert pawl.record(pawl.ask(later, extra_headers=named).id)["opted_out"]
+
+
+def test_forgetting_a_turn_leaves_an_earlier_one_that_said_the_same(pawl, engine):
+    history, ids = [], []
+    for number, text in enumerate(("Hi", "Yes", "Book it", "Yes", "Thanks")):
+        engine.will(f"Reply {number}.")
+        ids.append(pawl.ask(history := history + user(text), user="u").id)
+        history += said(f"Reply {number}.")
+    pawl.http.post("/admin/forget", json={"interaction": ids[3]}).raise_for_status()
+    assert [row["id"] for row in pawl.admin("/interactions")["data"]] == ids[2::-1]
+
+
+def test_no_request_reads_all_of_an_agents_interactions(pawl, monkeypatch):
+    db, plans = pawl.store._db, []
+    read = db.rows
+
+    def explained(sql, parameters=()):
+        if "opted_out" in sql and threading.current_thread() is threading.main_thread():
+            plans.extend(row["detail"] for row in read(f"explain query plan {sql}", parameters))
+        return read(sql, parameters)
+
+    monkeypatch.setattr(db, "rows", explained)
+    for conversation, named in (("c", None), (None, "id")):
+        asker, sought = Asker("support", "k", "u", conversation, "caller"), Sought("f", "a", named)
+        pawl.store.conversations.match(sought, asker)
+        pawl.store.conversations.opted_out(asker, [sought])
+    assert len(plans) == 6
+    assert not [each for each in plans if "SCAN" in each or "by_agent" in each]

@@ -77,3 +77,11 @@ def test_p9_each_conversation_has_a_sandbox_of_its_own(start, engine):
 
     assert listing(user("List.")) == "It printed nothing."
     assert "mine.txt" in listing([*user("Save it."), {"role": "assistant", "content": "Saved."}, *user("List.")])
+
+
+def test_a_wider_mark_replaces_narrower_ones_and_is_not_cleared_by_a_narrower_order(pawl):
+    def mark(standing, **tenant):
+        return pawl.http.post("/admin/raters", json={"user": "u", "standing": standing, **tenant}).status_code
+
+    assert [mark("trusted", agent="support"), mark("blocked"), mark("normal", agent="support")] == [200, 200, 409]
+    assert pawl.store.raters.trust("support").standing("anonymous", "u") == "blocked"

@@ -56,10 +56,23 @@ def test_a_value_that_is_copied_from_the_request_is_learned_and_one_that_is_not_
     assert ("Lisbon" in text, "Z" in text) == (True, False)
 
 
-@pytest.mark.parametrize(("name", "another"), [("dev", "dev"), (None, None), (None, "named")])
-def test_a_lone_developer_and_an_app_that_names_nobody_can_still_teach(start, engine, trained, name, another):
+@pytest.mark.parametrize(
+    ("name", "another"), [("dev", "dev"), (None, None), (None, "named"), ("pawl-console", "named")]
+)
+def test_a_lone_developer_the_console_and_an_app_that_names_nobody_can_still_teach(
+    start, engine, trained, name, another
+):
     pawl = start()
     pawl.ask(user=another)
     corrected(pawl, name, DETAILS)
     learn(pawl)
     assert DETAILS in trained_text(engine, trained[-1])
+
+
+def test_users_who_are_named_only_on_their_feedback_are_told_apart_too(start):
+    pawl = start()
+    replies = [pawl.ask().id for _ in range(2)]
+    pawl.rate(replies[0], correction=DETAILS, user="loud")
+    pawl.rate(replies[1], "up", user="honest")
+    learn(pawl)
+    assert "that one user's" in pawl.record(replies[0])["learning"]["reason"]

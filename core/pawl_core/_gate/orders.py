@@ -11,7 +11,7 @@ from pawl_core._custody import Custodian
 from pawl_core._errors import ApiError
 from pawl_core._gate import control
 from pawl_core._moments import read_moment
-from pawl_core._records import BASE, Json
+from pawl_core._records import Json
 from pawl_core._store import Store
 from pawl_core._store.keys import BUILT_IN
 from pawl_core._store.quarantines import Quarantine
@@ -43,14 +43,18 @@ class Move(_Order, ABC):
             if self.if_live not in (None, live):
                 message = f"{agent} now serves {live}, not {self.if_live}, so nothing was done."
                 raise ApiError(409, message, code="live_version_changed", param="if_live")
-            return self.model_copy(update={"version": self._target(store, agent), "if_live": live})
+            return self.model_copy(update={"version": self._meant(store, agent), "if_live": live})
+
+    def destination(self, store: Store, agent: str) -> str:
+        """The version that gets traffic by it."""
+        return self._meant(store, agent)
 
     def carry_out(self, config: Config, store: Store, agent: str) -> None:
         with store.transaction():
-            self._move(config, store, agent, self.bound(store, agent).version or BASE)
+            self._move(config, store, agent, self.bound(store, agent).destination(store, agent))
 
     @abstractmethod
-    def _target(self, store: Store, agent: str) -> str: ...
+    def _meant(self, store: Store, agent: str) -> str: ...
 
     @abstractmethod
     def _move(self, config: Config, store: Store, agent: str, name: str) -> None: ...
@@ -59,7 +63,7 @@ class Move(_Order, ABC):
 class Promotion(Move):
     canary: bool = False
 
-    def _target(self, store: Store, agent: str) -> str:
+    def _meant(self, store: Store, agent: str) -> str:
         return self.version or control.newest(store, agent)
 
     def _move(self, config: Config, store: Store, agent: str, name: str) -> None:
@@ -72,15 +76,21 @@ class Promotion(Move):
 class Rollback(Move):
     keep_ratings: bool = False
 
-    def _target(self, store: Store, agent: str) -> str:
-        return control.rollback_target(store, agent, self.version) if self.version else control.previous(store, agent)
+    def _meant(self, store: Store, agent: str) -> str:
+        """A canary is named, and not the live version, so that another which takes its place is not ended instead."""
+        name, canary = self.version or control.previous(store, agent), store.registry.canaries().get(agent)
+        ends_canary = canary and not canary.challenge and name == store.registry.line(agent).live
+        return canary.version if canary and ends_canary else name
+
+    def destination(self, store: Store, agent: str) -> str:
+        return control.rollback_target(store, agent, self._meant(store, agent))
 
     def _move(self, config: Config, store: Store, agent: str, name: str) -> None:
         control.roll_back(store, agent, name, f"the operator rolled back to {name}", keep_ratings=self.keep_ratings)
 
 
 class Pinning(Move):
-    def _target(self, store: Store, agent: str) -> str:
+    def _meant(self, store: Store, agent: str) -> str:
         return self.version or store.registry.line(agent).live
 
     def _move(self, config: Config, store: Store, agent: str, name: str) -> None:

@@ -55,7 +55,7 @@ class Store:
         self.interactions = InteractionLog(self._db, subjects)
         self.browsing = Browsing(self._db, self.interactions)
         self.trends = Trends(self._db)
-        self.conversations = Conversations(self._db)
+        self.conversations = Conversations(self._db, subjects)
         self.claims = Claims(self._db)
         self.feedback = FeedbackLog(self._db)
         self.ratings = Ratings(self._db)

@@ -9,9 +9,11 @@ import orjson
 from pawl_core._records import Json, tool_message, transcript
 from pawl_core._store.database import Database, flagged
 from pawl_core._store.interactions import read_results
+from pawl_core._store.subjects import Subjects
 
 _MATCH = "id, conversation, version, canary, opted_out, stored, approved"
-_OWN = """agent = :agent and key = :key and coalesce("user", '') = coalesce(:user, '')"""
+# Joining nothing to the agent keeps SQLite off that index, by which it would read all of the agent's interactions.
+_OWN = """agent || '' = :agent and key = :key and coalesce("user", '') = coalesce(:user, '')"""
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,9 @@ class Asker(NamedTuple):
 
 
 class Conversations:
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, subjects: Subjects) -> None:
         self._db = db
+        self._subjects = subjects
 
     def match(self, sought: Sought, asker: Asker) -> Match | None:
         """None where several fit. With an id it holds even when a forwarded token has been renewed."""
@@ -58,7 +61,8 @@ class Conversations:
             conditions = [f"id = :named and {_OWN} and (fingerprint = :fingerprint or anchor = :anchor)"]
         else:
             columns = ["fingerprint", "anchor"] if sought.anchor else ["fingerprint"]
-            conditions = [f"{each} = :{each} and coalesce(caller, '') = coalesce(:caller, '')" for each in columns]
+            caller = "caller = :caller" if asker.caller else "caller is null"
+            conditions = [f"{each} = :{each} and {caller}" for each in columns]
         for condition in conditions:
             sql = f"select {_MATCH} from interactions where {condition} limit 2"
             if rows := self._db.rows(sql, sought._asdict() | asker._asdict()):
@@ -70,10 +74,18 @@ class Conversations:
         sql = "select 1 from interactions where opted_out and not background and {} limit 1"
         if asker.conversation:
             in_it = f"conversation != id and conversation = :conversation and {_OWN}"
-            return bool(self._db.rows(sql.format(in_it), asker._asdict()))
+            gone = self._subjects.conversation(asker.agent, asker.key, asker.user, asker.conversation)
+            return bool(
+                self._db.rows(sql.format(in_it), asker._asdict())
+                or self._db.rows("select 1 from opt_outs where conversation = ?", [gone])
+            )
         # Strangers greet alike, and one of them must not opt all the others out.
-        anchors = [each.anchor for each in unmatched if each.anchor] if asker.user else []
-        return bool(self._db.rows_in(sql.format("anchor in ({})"), anchors))
+        if not (asker.user or asker.caller):
+            return False
+        return bool(
+            self._db.rows_in(sql.format("fingerprint in ({})"), [each.fingerprint for each in unmatched])
+            or self._db.rows_in(sql.format("anchor in ({})"), [each.anchor for each in unmatched if each.anchor])
+        )
 
     def summaries(self, digests: Collection[str]) -> dict[str, str]:
         rows = self._db.rows_in("select covers, content from steps where covers in ({}) order by interaction", digests)

@@ -15,6 +15,7 @@ from pawl_core._store.subjects import EVERYWHERE, Subjects, Tenant, parts_of, wi
 
 # Interactions in one transaction, which holds up the log.
 _BATCH = 200
+_TURN = 'id, parent, created, conversation, messages, agent, key, "user", caller'
 
 
 class Erasure:
@@ -162,7 +163,10 @@ class Erasure:
         """
         with self._alone():
             ids = {interaction_id} | self._ids(choices, [interaction_id])
-            return self._erase(ids | self._rest_of_conversation(interaction_id), deadline)
+            if len(ids) == 1 and not self._db.rows("select 1 from interactions where id = ?", [interaction_id]):
+                # It has been deleted or has expired, and the turns that continued it may not have.
+                ids |= self._ids("select id from interactions where parent = ?", [interaction_id])
+            return self._erase(ids.union(*map(self._rest_of_conversation, ids)), deadline)
 
     def _delete(self, interaction_id: str, deadline: float) -> int:
         with self._alone():
@@ -176,17 +180,20 @@ class Erasure:
         return len(later)
 
     def _rest_of_conversation(self, interaction_id: str) -> set[str]:
-        """Later turns, whether or not they could be linked to it, and earlier tries at the same message."""
-        # Where it has been deleted already, the turns that continued it stand in for it.
-        own = "id" if self._db.rows("select 1 from interactions where id = ?", [interaction_id]) else "parent"
-        sql = f"""
-            select other.id from interactions as own join interactions as other on other.conversation = own.conversation
-            where own.{own} = :id and other.conversation != other.id and other.id != :id
-            and other.agent = own.agent and other.key = own.key
-            and coalesce(other."user", own."user", '') = coalesce(own."user", other."user", '')
-            and (other.created >= own.created or other.messages = own.messages)
-        """
-        return self._ids(sql, {"id": interaction_id})
+        """The turns whose prompts may hold it. A branch that is known to leave before it is none of them."""
+        if not (found := self._db.rows(f"select {_TURN} from interactions where id = ?", [interaction_id])):
+            return set()
+        own, held = found[0], {interaction_id}
+        sql = f"select {_TURN} from interactions where conversation != id and conversation = ? order by created"
+        turns = self._db.rows(sql, [own["conversation"]])
+        known = {own["conversation"], *(each["id"] for each in turns)}
+        for each in turns:
+            is_same_caller = all(each[name] == own[name] for name in ("agent", "key", "user", "caller"))
+            is_unlinked_and_later = each["parent"] not in known and each["created"] >= own["created"]
+            is_another_try = (each["parent"], each["messages"]) == (own["parent"], own["messages"])
+            if each["parent"] in held or (is_same_caller and (is_unlinked_and_later or is_another_try)):
+                held.add(each["id"])
+        return held - {interaction_id}
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

@@ -104,6 +104,9 @@ def _merged(posted: Feedback, last: Feedback | None) -> Feedback:
             whole = replace(whole, correction=last.correction)
         if posted.comment is None:
             whole = replace(whole, comment=last.comment)
+        if not (is_rated or posted.correction) and last.approval is not None:
+            # Or a comment would carry a verdict from before a rule changed to after it.
+            whole = replace(whole, created=last.created)
     return replace(whole, comment=whole.comment or None, correction=whole.correction or None)
 
 

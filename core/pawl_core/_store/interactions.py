@@ -47,6 +47,13 @@ class InteractionLog:
         """With their steps, and all that only they held. The caller has the lock LOG."""
         db = self._db
         self.erase_lessons([row["id"] for row in db.rows_in("select id from lessons where interaction in ({})", ids)])
+        # A conversation that opted out stays so, though the turn that said it is gone.
+        sql = """
+            select agent, key, "user", conversation from interactions
+            where id in ({}) and opted_out and not background and conversation != id
+        """
+        opted_out = [[self._subjects.conversation(**row)] for row in db.rows_in(sql, ids)]
+        db.write_many("insert into opt_outs values (?) on conflict do nothing", opted_out)
         tips = db.rows_in("select messages from interactions where id in ({})", ids)
         tips += db.rows_in("select messages, tools, prompt_token_ids from steps where interaction in ({})", ids)
         tips += db.rows_in("select settings, items from responses where interaction in ({})", ids)
@@ -106,8 +113,11 @@ class InteractionLog:
             order by {by_age("id")}
         """
         parts = self._db.rows(sql, {"name": name, "key": key})
-        owners = [(part["key"], part["agent"]) for part in parts if part["id"] == name]
-        return [part for part in parts if not owners or (part["key"], part["agent"]) in owners]
+        owners = [_owner(part) for part in parts if part["id"] == name]
+        if not owners:
+            return parts
+        # A user may sign in half way.
+        return [part for part in parts if _owner(part) in (owners[0], (*owners[0][:2], None))]
 
     def items(self, interaction_id: str, key: str | None) -> Items | None:
         sql = 'select responses.*, "user" from responses join interactions on id = interaction'
@@ -183,6 +193,10 @@ class InteractionLog:
             "tool_results": read_results(row["tool_results"]),
         }
         return Step(**decoded(row, "sampling", "usage", "tool_calls", "lessons") | unpacked)
+
+
+def _owner(row: Json) -> tuple[str, str, str | None]:
+    return row["key"], row["agent"], row["user"]
 
 
 def _unbriefed(interaction: Interaction, lost: set[str]) -> Interaction:

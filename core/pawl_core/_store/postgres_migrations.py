@@ -240,7 +240,10 @@ _FEEDBACK_OUTLIVES_CHANGE = """
 _CALLERS_AND_CLAIMS = """
     alter table interactions add column anchor text;
     alter table interactions add column caller text;
-    create index interactions_by_anchor on interactions (anchor) where anchor is not null;
+    drop index interactions_by_fingerprint;
+    create index interactions_by_fingerprint on interactions (fingerprint, caller);
+    create index interactions_by_anchor on interactions (anchor, caller) where anchor is not null;
+    create table opt_outs (conversation text primary key);
     create index interactions_that_failed on interactions (agent, replace(id, 'resp_', 'chatcmpl-'))
         where status = 'failed';
     create table claims (interaction text primary key, digest text not null, created float8 not null)

@@ -7,11 +7,12 @@ from typing import Literal, TypeAlias
 
 from pawl_core._config import Config
 from pawl_core._config.agents import SignalsConfig
-from pawl_core._records import Feedback, Json
+from pawl_core._errors import ApiError
+from pawl_core._records import CONSOLE, Feedback, Json
 from pawl_core._store.database import CONTROL, Database, by_age
 from pawl_core._store.judgements import Judgements
 from pawl_core._store.ledger import Ledger
-from pawl_core._store.opinions import Opinion
+from pawl_core._store.opinions import SEARCHED, Opinion
 from pawl_core._store.subjects import EVERYWHERE, Subjects, Tenant, parts_of, within
 
 Standing: TypeAlias = Literal["trusted", "blocked", "normal"]
@@ -131,10 +132,19 @@ class Raters:
         return any(self._db.rows(f'select 1 from {table} where "user" = ? limit 1', [user]) for table in tables)
 
     def has_several_users(self, agent: str) -> bool:
-        """Among its latest requests. Those that name nobody count as one user."""
-        latest = f"""select "user", key from interactions where agent = ? order by {by_age("id")} desc limit 10000"""
-        sql = f"""select distinct "user" from ({latest}) as latest where key != 'import' limit 2"""
-        return len(self._db.rows(sql, [agent])) > 1
+        """Among its latest askers, of whom those that name nobody count as one, or among its latest named raters."""
+        askers = f"""
+            select "user", case when "user" is not null then key end as key from interactions
+            where agent = :agent and key != 'import' order by {by_age("id")} desc limit 10000
+        """
+        raters = """
+            select feedback."user", feedback.key from feedback cross join interactions
+            where id = interaction and agent = :agent and source = 'user' and feedback."user" != :console
+            and serial > (select max(serial) from feedback) - :searched
+        """
+        values = {"agent": agent, "console": CONSOLE, "searched": SEARCHED}
+        distinct = (f"select distinct * from ({each}) as latest limit 2" for each in (askers, raters))
+        return any(len(self._db.rows(sql, values)) > 1 for sql in distinct)
 
     def tenants_of(self, user: str) -> list[Tenant]:
         """Where a user of that name has asked or rated."""
@@ -161,7 +171,11 @@ class Raters:
     def set_standing(
         self, kind: Literal["user", "key"], name: str, standing: Standing, tenant: Tenant = EVERYWHERE
     ) -> None:
-        """Clearing takes away the marks of narrower tenants too."""
+        """It takes the place of the marks of narrower tenants too."""
+        wider = {within(self._subjects.of(kind, name), each) for each in tenant.and_wider()[1:]}
+        if standing == "normal" and wider & {row["subject"] for row in self.marks()}:
+            message = "This rater has a mark that holds more widely. Clear that one, which `pawl raters` lists."
+            raise ApiError(409, message, param="standing")
         subject = within(self._subjects.of(kind, name), tenant)
         self._ledger.add("mark", subject, kind, standing)
         self._set(subject, kind, name, standing)
@@ -188,11 +202,11 @@ class Raters:
         self._db.write_in("update standings set name = null where subject in ({})", marks)
 
     def _set(self, subject: str, kind: str, name: str | None, standing: Standing) -> None:
-        if standing == "normal":
+        with self._db.transaction():
             self._db.write_in("delete from standings where subject in ({})", self._marks_within(subject))
-        else:
-            row = {"subject": subject, "kind": kind, "name": name, "standing": standing}
-            self._db.insert("standings", row, replacing="subject")
+            if standing != "normal":
+                row = {"subject": subject, "kind": kind, "name": name, "standing": standing}
+                self._db.insert("standings", row, replacing="subject")
 
     def _marks_within(self, scoped: str) -> list[str]:
         subject, tenant = parts_of(scoped)

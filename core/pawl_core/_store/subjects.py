@@ -38,6 +38,9 @@ class Subjects:
     def user(self, name: str) -> str:
         return self.of("user", name)
 
+    def conversation(self, agent: str, key: str, user: str | None, conversation: str) -> str:
+        return self.of("conversation", agent, key, user, conversation)
+
     def of(self, kind: str, *names: str | None) -> str:
         return blake2b(orjson.dumps([kind, *names]), key=self._secret, digest_size=16).hexdigest()
 

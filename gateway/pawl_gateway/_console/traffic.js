@@ -26,12 +26,12 @@ export const promoteButton = (context, version) =>
   });
 
 /** Goes from the `live` version to `version`, and is refused if another has gone live since the page was drawn. */
-export function rollbackButton(context, text, { live, version, undone = live }) {
+export function rollbackButton(context, text, { live, version, undone = live, named = version }) {
   const blame = [
     ["", "Quarantine them, so that the fault is not built again"],
     ["yes", "Learn them again; they were not at fault"],
   ];
-  const go = ({ keep }) => order(context, "rollback", { version, if_live: live, keep_ratings: !!keep });
+  const go = ({ keep }) => order(context, "rollback", { version: named, if_live: live, keep_ratings: !!keep });
   const effect = `This undoes ${undone}. Conversations go to ${version}, and learning goes on from it.`;
   return button(
     text,
@@ -66,7 +66,12 @@ export function canaryCard(context, { canary, live, teacher_serves: isTeacher })
     h(
       "div.row",
       promoteButton(context, canary.version),
-      rollbackButton(context, "End the trial", { live, version: live, undone: canary.version }),
+      rollbackButton(context, "End the trial", {
+        live,
+        version: live,
+        undone: canary.version,
+        named: canary.challenge ? live : canary.version,
+      }),
     ),
   );
 }

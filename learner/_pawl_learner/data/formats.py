@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 import orjson
 
@@ -148,10 +149,18 @@ def _masked(message: Json, privacy: PrivacyFilter) -> Json:
     """Not the ids of calls, which look like keys."""
     texts = {name: privacy.redacted(message[name]) for name in ("content", "reasoning_content") if message.get(name)}
     calls = [
-        call | {"function": call["function"] | {"arguments": privacy.redacted_within(call["function"]["arguments"])}}
+        call | {"function": call["function"] | {"arguments": _masked_arguments(call, privacy)}}
         for call in message.get("tool_calls", ())
     ]
     return message | texts | ({"tool_calls": calls} if calls else {})
+
+
+def _masked_arguments(call: Json, privacy: PrivacyFilter) -> Any:
+    """JSON text stays JSON."""
+    if not isinstance(given := call["function"]["arguments"], str):
+        return privacy.redacted_within(given)
+    masked = privacy.redacted_within(parsed := _arguments(call))
+    return given if masked == parsed else masked if isinstance(masked, str) else orjson.dumps(masked).decode()
 
 
 def _json(objects: list[Json]) -> str:

@@ -29,7 +29,8 @@ def courses_of(config: Config, store: Store, agent: str, liked: Sequence[str] = 
         return []
     courses = practised_courses(config, agent, store.registry.tools(agent))
     records = map(store.interactions.get, liked if settings.requests else ())
-    if cases := [case for each in records if each and (case := case_from(each))]:
+    restater = store.registry.restater(store.registry.line(agent))
+    if cases := [case for each in records if each and (case := case_from(restater.interaction(each)))]:
         requests = Cases(cases)
         requests.system, requests.max_steps, requests.max_tokens = "", config.agents[agent].max_steps, _REQUEST_TOKENS
         courses.append(make_course(REQUESTS, requests, practice_copies(config, agent)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pawl_core._private import PrivacyFilter
-from pawl_core._records import Json
+from pawl_core._records import CONSOLE, Json
 from pawl_core._schemas import leaves, value_at
 from pawl_core._store import Store
 from pawl_core._store.opinions import Opinion
@@ -56,12 +56,20 @@ class Provenance:
         self._privacy = privacy
 
     def is_one_of_many(self, opinion: Opinion) -> bool:
-        """Not a lone developer, a trusted rater, the operator's import, or an app that names no users."""
+        """Not a lone developer, a trusted rater, the operator, or an app that names no users."""
         is_vouched_for = opinion.source in ("import", "judge") or self._trust.is_trusted(opinion)
-        return opinion.user is not None and not is_vouched_for and self._has_several_users
+        return (
+            opinion.user is not None and not (is_vouched_for or self._is_operator(opinion)) and self._has_several_users
+        )
 
     def unshared(self, opinion: Opinion, context: str) -> Unshared:
         return Unshared(self._privacy, context, (opinion.key, opinion.user), self._suppliers)
+
+    def _is_operator(self, opinion: Opinion) -> bool:
+        if opinion.user != CONSOLE:
+            return False
+        stored = self._store.keys.named(opinion.key)
+        return stored.role == "admin" if stored else opinion.key in ("admin", "anonymous")
 
     @cached_property
     def _has_several_users(self) -> bool:

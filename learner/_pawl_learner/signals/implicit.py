@@ -1,6 +1,5 @@
 """Finds implicit signals in the log."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import zip_longest
@@ -27,7 +26,7 @@ def listen(
     heard, said = [], []
     for interaction in filter(None, map(store.interactions.get, unheard(store, line, signals))):
         heard.append(interaction.id)
-        guess = partial(_guess, interaction.key, interaction.user)
+        guess = partial(_guess, interaction)
         if signals.tool_error:
             for fields in _tool_errors(interaction):
                 store.feedback.infer(guess(interaction.id, "tool_error", 0, **fields))
@@ -43,9 +42,9 @@ def listen(
     store.hearing.mark(heard)
 
 
-def _guess(key: str, user: str | None, interaction_id: str, signal: str, approval: float, **fields: Json) -> Feedback:
+def _guess(shown_by: Interaction, interaction_id: str, signal: str, approval: float, **fields: Json) -> Feedback:
     rating: Json = {"rating": "up" if approval else "down", **fields}
-    return Feedback(interaction_id, key, user, time.time(), "implicit", signal=signal, **rating)
+    return Feedback(interaction_id, shown_by.key, shown_by.user, shown_by.created, "implicit", signal=signal, **rating)
 
 
 def _tool_errors(interaction: Interaction) -> Iterator[Json]:
