@@ -24,6 +24,8 @@ from pawl_core._records import Json
 
 AGENT = "support"
 
+# By process id. The system's own record is too coarse to time a start by.
+_began: dict[int, float] = {}
 _PEERS = {"litellm": "litellm[proxy]", "tensorzero": "tensorzero"}
 _NO_TELEMETRY = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "TENSORZERO_DISABLE_PSEUDONYMOUS_USAGE_ANALYTICS": "1"}
 _TENSORZERO = """
@@ -135,7 +137,7 @@ def _started(command: Sequence[str | Path], cwd: Path, log: Path, core: int | No
     with log.open("ab") as output:
         options: Json = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
         process = psutil.Popen(command, cwd=cwd, env=environment, preexec_fn=pin, **options)
-    process.began = time.monotonic()
+    _began[process.pid] = time.monotonic()
     try:
         yield process
     finally:
@@ -146,9 +148,9 @@ def _started(command: Sequence[str | Path], cwd: Path, log: Path, core: int | No
 
 def _answering(process: psutil.Popen, base_url: str, model: str, log: Path) -> Server:
     with httpx2.Client(base_url=base_url, timeout=_START_SECONDS) as http:
-        while process.poll() is None and (seconds := time.monotonic() - process.began) < _START_SECONDS:
+        while process.poll() is None and (seconds := time.monotonic() - _began[process.pid]) < _START_SECONDS:
             with suppress(httpx2.TransportError):
                 if http.post("/chat/completions", json=chat_request(model, "ready?")).is_success:
-                    return Server(process, base_url, model, time.monotonic() - process.began)
+                    return Server(process, base_url, model, time.monotonic() - _began[process.pid])
             time.sleep(max(0.02, seconds / 50))
     raise PawlError(f"{log.stem} did not answer: {log.read_text()[-1000:]}")

@@ -95,7 +95,9 @@ class EngineClient:
         try:
             await self._ask_quickly("/health")
         except EngineRefusalError as refusal:
-            raise self._unreachable(f"its /health gave {refusal.engine_status}") from refusal
+            if refusal.engine_status != 404:
+                raise self._unreachable(f"its /health gave {refusal.engine_status}") from refusal
+            await self.models()  # A proxy may route only /v1.
 
     async def models(self) -> list[Json]:
         match _parsed(await self._ask_quickly("/v1/models")):

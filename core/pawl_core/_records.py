@@ -16,6 +16,8 @@ BASE = "base"
 TEACHER, IMPORTED = "teacher", "imported"
 # The user as whom the console rates.
 CONSOLE = "pawl-console"
+# How its playground's conversations are named. There it rates as a user would, and elsewhere as a reviewer.
+PLAYGROUND = "playground-"
 # How an interaction's id begins, in each dialect.
 COMPLETION, RESPONSE = "chatcmpl-", "resp_"
 

@@ -167,11 +167,31 @@ def test_a_slow_reader_holds_the_server_back(run):
     run(check())
 
 
+def test_o9_a_request_is_sent_again_if_an_idle_connection_closes_under_it_but_not_once_it_is_answered(run):
+    async def check():
+        async with serving([HELLO], [CLOSE], [HELLO], [OK, CLOSE]) as (server, http):
+            assert [await fetch(http, server.url, b"{}") for _ in range(2)] == [b"hello"] * 2
+            with pytest.raises(HttpError, match="closed the connection"):
+                await fetch(http, server.url, b"{}")
+            assert (len(server.requests), server.connections) == (4, 2)
+
+    run(check())
+
+
+def test_o9_a_redirect_that_would_lose_the_body_is_named(run):
+    async def check():
+        async with serving(redirect(301, "/b")) as (server, http):
+            with pytest.raises(HttpError, match="301 redirect"):
+                await fetch(http, server.url, b"{}")
+
+    run(check())
+
+
 def test_a_redirect_is_followed_and_the_key_stays_with_its_origin(run):
     async def check():
         async with (
             serving([HELLO]) as (other, _),
-            serving(redirect(307, "/b?c=d"), redirect(303, other.url + "/e"), key="secret") as (server, http),
+            serving(redirect(307, "/b?c=d"), redirect(308, other.url + "/e"), key="secret") as (server, http),
         ):
             assert await fetch(http, server.url + "/a", b"{}") == b"hello"
             return server.requests + other.requests
@@ -180,7 +200,7 @@ def test_a_redirect_is_followed_and_the_key_stays_with_its_origin(run):
     assert second == first.replace(b"POST /a ", b"POST /b?c=d ")
     assert b"\r\nauthorization: Bearer secret\r\n" in first
     assert first.endswith(b"\r\n\r\n{}")
-    assert third.startswith(b"GET /e HTTP/1.1\r\n")
+    assert third.startswith(b"POST /e HTTP/1.1\r\n")
     assert b"secret" not in third
 
 

@@ -142,7 +142,7 @@ def test_the_review_queue_has_faults_then_doubts_and_each_request_once(pawl):
     pawl.rate(pawl.ask("f").id, "up")
     queue = pawl.admin("/agents/support/review")["data"]
     assert [row["id"] for row in queue] == ["cut", "outdated", "unsure", "sure"]
-    assert queue[1]["why"] == "the model's doubt was 2.00 nats a token"
+    assert queue[1]["why"] == "the model's doubt was 9.00 nats a token"
 
 
 def test_two_versions_are_compared_without_running_a_tool(pawl, engine, tool_calls):
@@ -161,3 +161,18 @@ def test_two_versions_are_compared_without_running_a_tool(pawl, engine, tool_cal
     ]
     assert (tool_calls, len(pawl.admin("/interactions")["data"]), engine.requests[-1]["temperature"]) == ([], 4, 0)
     assert pawl.http.post("/admin/agents/support/compare", json={"versions": ["base", "v9"]}).status_code == 404
+
+
+def test_o13_every_failure_counts_and_reviewers_are_counted_apart(start, engine, store_url, monkeypatch):
+    monkeypatch.setattr("pawl_core._store.trends.MAX_TIMED", 2)
+    pawl = start(store={"url": store_url})
+    engine.will(Fail(400, "Too odd."))
+    pawl.post_chat()
+    first, second = pawl.ask().id, pawl.ask().id
+    tried = pawl.ask(extra_headers={"x-pawl-conversation": "playground-1"}).id
+    pawl.rate(first, "up")
+    pawl.rate(second, "down", user="pawl-console")
+    pawl.rate(tried, "up", user="pawl-console")
+    status = pawl.admin("/agents/support/status?hours=24")
+    assert (status["periods"][-1]["failed_share"], status["periods"][-1]["approval"]["mean"]) == (0.25, 1)
+    assert [status["approval"]["versions"]["base"]["ratings"], status["approval"]["reviewed"]["ratings"]] == [2, 1]

@@ -172,3 +172,10 @@ def test_with_more_agents_than_slots_all_are_served_and_the_latest_used_stay_loa
     assert [pawl.answering(agent) for agent in "edcba"] == ["v1"] * 5
     loaded = [{"a-v1", "b-v1", "someone-elses"}, {"a-v1", "b-v1"}]
     eventually(lambda: [set(engine.adapters) for engine in engines] == loaded)
+
+
+def test_o9_an_engine_whose_proxy_routes_only_v1_is_healthy(start, engine):
+    engine.app.router.routes[:] = [each for each in engine.app.router.routes if each.path != "/health"]
+    pawl = start()
+    eventually(lambda: pawl.http.get("/health").status_code == 200)
+    assert pawl.admin("/engines")["data"][0]["problem"] is None

@@ -62,7 +62,9 @@ def test_what_is_blocked_quarantined_or_opted_out_says_why(start, engine, store_
     reasons = {
         (quarantined := rated(pawl, tools=[ROUTE])): f"it is in the quarantine {rule}",
         rated(pawl, user="troll"): "its rater is blocked",
-        rated(pawl, store=False): "its request had store: false, so only its usage was kept",
+        rated(
+            pawl, store=False
+        ): "its request had store: false, so only its usage was kept (the agent's always_store disregards that)",
         rated(pawl, extra_headers={"x-pawl-background": "1"}): "it was a front end's background job",
         rated(pawl, extra_headers={"x-pawl-train": "False"}): "its request opted out of training",
     }

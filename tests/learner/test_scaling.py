@@ -77,7 +77,7 @@ def test_a_sample_that_does_not_fit_costs_only_itself_and_no_memory_at_all_costs
     limit_memory(monkeypatch, 400)
     assert learn(pawl).version == "v1"
     assert pawl.admin("/agents/support/versions/v1")["trained_on"] == [small]
-    assert "ran out of memory" in pawl.record(large)["learning"]["reason"]
+    assert "the learner's memory, which ran out" in pawl.record(large)["learning"]["reason"]
 
 
 def test_onednn_gives_the_same_loss_and_gradient(tiny_model):

@@ -21,7 +21,7 @@ _IDLE_SECONDS = 4
 _MAX_HEAD_BYTES = 2**16
 _MAX_UNREAD_BYTES = 2**17
 _MAX_REDIRECTS = 10
-# Whether each repeats the request. The others lead to a GET.
+# Whether each lets a POST be repeated.
 _REDIRECTS = {301: False, 302: False, 303: False, 307: True, 308: True}
 
 
@@ -80,9 +80,16 @@ class Reply(asyncio.Protocol):
             self._transport.resume_reading()
         return data
 
-    def _send(self, request: bytes) -> None:
+    async def _ask(self, request: bytes) -> Self:
         self.status, self.headers, self._head_bytes, self._is_whole = 0, {}, 0, False
-        self._transport.write(request)
+        try:
+            self._transport.write(request)
+            while not self.status:
+                await self._wait()
+        except BaseException:
+            self._transport.abort()
+            raise
+        return self
 
     def _wait(self) -> asyncio.Future[None]:
         if self._problem:
@@ -153,18 +160,13 @@ class HttpClient:
                 request = b"GET %b\r\n" % head
             else:
                 request = b"POST %bcontent-length: %d\r\n\r\n%b" % (head, len(body), body)
-            reply = self._reuse(origin) or await self._connect(origin)
-            try:
-                reply._send(request)
-                while not reply.status:
-                    await reply._wait()
-            except BaseException:
-                reply._transport.abort()
-                raise
+            reply = await self._exchange(origin, request)
             if reply.status not in _REDIRECTS or b"location" not in reply.headers:
                 return reply
             with reply:
-                url, body = _redirected(url, reply.headers[b"location"]), body if _REDIRECTS[reply.status] else None
+                if body is not None and not _REDIRECTS[reply.status]:
+                    raise HttpError(f"it answers with a {reply.status} redirect, which would lose the request's body")
+                url = _redirected(url, reply.headers[b"location"])
                 key = key if _prepared(url, "")[0] == origin else ""
         raise HttpError("it redirects in a circle")
 
@@ -172,6 +174,16 @@ class HttpClient:
         for idle in self._idle.values():
             while idle:
                 idle.pop()._transport.abort()
+
+    async def _exchange(self, origin: _Origin, request: bytes) -> Reply:
+        """A server may close an idle connection just as it is used again. The request then goes on a new one."""
+        if idle := self._reuse(origin):
+            try:
+                return await idle._ask(request)
+            except HttpError:
+                if idle._head_bytes:
+                    raise
+        return await (await self._connect(origin))._ask(request)
 
     def _reuse(self, origin: _Origin) -> Reply | None:
         idle, stale = self._idle[origin], time.monotonic() - _IDLE_SECONDS

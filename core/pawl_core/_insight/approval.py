@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from pawl_core._intervals import wilson_interval
-from pawl_core._records import TEACHER, Json
+from pawl_core._records import CONSOLE, PLAYGROUND, TEACHER, Json
 from pawl_core._store import Store
 
 _LATEST_RATINGS = 5000
@@ -37,21 +37,30 @@ def trend(earlier: Approval, later: Approval) -> str:
 
 
 def approval_by_version(store: Store, agent: str, live: str) -> Json:
-    """`live` is as the log names it."""
+    """`live` is as the log names it. Reviewers pick the hard cases, so their ratings are counted apart."""
     by_version: defaultdict[str, list[float]] = defaultdict(list)
+    reviewed = []
     for each in store.opinions.latest(agent, _LATEST_RATINGS):
-        if each.source == "user":
+        if each.user == CONSOLE and not each.conversation.startswith(PLAYGROUND):
+            reviewed.append(each.approval)
+        elif each.source == "user":
             by_version[each.version].append(each.approval)
     served = [live, *store.registry.predecessors(agent)]
     served = [name for name in dict.fromkeys([*served, TEACHER]) if name in by_version]
     versions = {name: vars(Approval.of(approvals)) for name, approvals in by_version.items()}
-    return {"versions": versions, **_summed_up(served, by_version)}
+    found = _summed_up(served, by_version)
+    if apart := Approval.of(reviewed) if reviewed else None:
+        found["summary"] += f" Counted apart: {_ratings(apart)} in the console, with an approval of {apart.mean:.0%}."
+    return {"versions": versions, "reviewed": apart and vars(apart), **found}
 
 
 def _summed_up(served: list[str], by_version: dict[str, list[float]]) -> Json:
     """`served` has the latest first."""
     if not served:
-        return {"trend": "unrated", "summary": "No reply of the live version or those before it has been rated yet."}
+        return {
+            "trend": "unrated",
+            "summary": "No reply of the live version or those before it has been rated by a user yet.",
+        }
 
     def pooled(names: list[str]) -> tuple[int, Approval, str]:
         approvals: list[float] = []

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pawl_core._records import COMPLETION, RESPONSE
+from pawl_core._records import COMPLETION, CONSOLE, PLAYGROUND, RESPONSE
 from pawl_core._store.database import Database, by_age
 from pawl_core._store.opinions import APPROVAL, SEARCHED
 
@@ -52,6 +52,8 @@ class Trends:
         sql = f"""
             select interactions.created, {APPROVAL} as approval from feedback cross join interactions
             where id = interaction and agent = ? and interaction >= ? and interaction < ?
+            and (coalesce(feedback."user", '') != '{CONSOLE}'
+                or substr(conversation, 1, {len(PLAYGROUND)}) = '{PLAYGROUND}')
             and source = 'user' and {APPROVAL} is not null order by interaction desc limit {MAX_RATINGS}
         """
         return [(row["created"], row["approval"]) for row in self._db.rows(sql, [agent, *_ids(prefix, start, end)])]
