@@ -14,8 +14,8 @@ from pawl_core._gate.guardrails import Reading, guardrails_of
 from pawl_core._gate.statistics import Arm, difference, worth
 from pawl_core._gate.verdicts import Action, Arms, Span, Trial, has_slipped, judge_canary, judge_challenge
 from pawl_core._gate.weighing import arm_of, run_weights, scales
-from pawl_core._store.raters import Trust
 from pawl_core._store.traffic import Reply
+from pawl_core._store.trust import Trust
 from tests.support.records import rating
 
 ANYONE, GATE = Trust(None, {}, []), GateConfig()

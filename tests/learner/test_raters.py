@@ -7,8 +7,8 @@ import pytest
 from _pawl_learner.signals.rater_agreement import agreement
 from pawl_core._config.learning import RatersConfig
 from pawl_core._store.interactions import Gist
-from pawl_core._store.raters import Trust
 from pawl_core._store.subjects import Subjects
+from pawl_core._store.trust import Trust
 from tests.support.learning import daemon, learn, rated
 from tests.support.records import rating
 from tests.support.scripted import call

@@ -15,8 +15,8 @@ from pawl_core._records import Json
 from pawl_core._store import Store
 from pawl_core._store.keys import BUILT_IN
 from pawl_core._store.quarantines import Quarantine
-from pawl_core._store.raters import Standing
 from pawl_core._store.subjects import EVERYWHERE, Tenant
+from pawl_core._store.trust import Standing
 
 _CLOCK_SKEW_SECONDS = 60
 _TENANTS_NAMED = 10

@@ -9,7 +9,7 @@ from typing import TypeVar
 from pawl_core._config.learning import RatersConfig
 from pawl_core._gate.statistics import Arm, worth
 from pawl_core._store.opinions import Opinion
-from pawl_core._store.raters import Trust
+from pawl_core._store.trust import Trust
 
 Who = TypeVar("Who", bound=Hashable)
 

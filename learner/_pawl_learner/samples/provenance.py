@@ -11,7 +11,7 @@ from pawl_core._records import CONSOLE, Json
 from pawl_core._schemas import leaves, value_at
 from pawl_core._store import Store
 from pawl_core._store.opinions import Opinion
-from pawl_core._store.raters import Trust
+from pawl_core._store.trust import Trust
 
 # Other raters' words are looked for in this many of the latest corrections.
 _CORRECTIONS = 2000

@@ -17,7 +17,7 @@ from pawl_core._gate.weighing import scales
 from pawl_core._store import Store
 from pawl_core._store.interactions import Gist
 from pawl_core._store.opinions import Opinion
-from pawl_core._store.raters import Agreement, Trust
+from pawl_core._store.trust import Agreement, Trust
 from pawl_core._text import CHARACTERS, fragments
 
 _RATINGS = 1000
