@@ -19,7 +19,8 @@ class LearnerConfig(Section):
     device: Device = "auto"
     """As `engine.device`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`"float32"` or `"bfloat16"`; by default bf16 on a CUDA device that has it. The adapter is always float32."""
+    """`"float32"` or `"bfloat16"`; by default bf16 on a CUDA device that has it, and for gradients alone on a CPU that
+    has it. The adapter is always float32."""
     memory_share: float | None = Field(None, gt=0, le=1)
     """Caps the learner's share of a CUDA device. With a share, on any device, the model is unloaded between runs.
     Unset: all, or 0.45 with `engine.vllm_command`."""

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from _pawl_learner.model.microbatches import TooLargeError
-from _pawl_learner.model.onednn import use_onednn
+from _pawl_learner.model.onednn import cpu_has_bf16, use_onednn
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.training.gradients import pieces, summed_gradient
 from _pawl_learner.types import Sample
@@ -55,7 +55,7 @@ class DataParallel:
         config, settings = self._config, self._config.learner
         model, tokenizer = load_model(config.engine.source, self._device, settings.dtype, config.learner_memory_share)
         policy = Policy(model, tokenizer, settings.rank, settings.depth, settings.micro_batch_tokens)
-        use_onednn(policy.model)
+        use_onednn(policy.model, bf16_gradients=settings.dtype == "auto" and cpu_has_bf16())
         # An accelerator is short of memory, not of arithmetic. And only the leader hears of erasures.
         if policy.device.type == "cpu" and self.size == 1:
             policy.cache_frozen_blocks(settings.cache_mb * 2**20)
