@@ -3,17 +3,23 @@
 import asyncio
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import orjson
 
 from pawl_core._briefing import last_request
 from pawl_core._config import Config
+from pawl_core._details import words_in
+from pawl_core._lesson_details import for_reader
 from pawl_core._lessons import in_force, write_pending
-from pawl_core._records import Json, Lesson, Version
+from pawl_core._records import Json, Lesson, Version, text_of
 from pawl_core._store import Store
 from pawl_core._text import fragments
 
 # The cosine between two requests, below which one's lesson has nothing to say about the other.
 _MIN_LIKENESS = 0.1
+# So much of a conversation is searched for the words that its user has already.
+_READ_MESSAGES, _READ_CHARACTERS = 16, 8000
 
 
 class Index:
@@ -71,14 +77,21 @@ class LessonBook:
         async with self._refreshing:
             await asyncio.to_thread(self._read)
 
-    async def for_request(self, agent: str, version: Version | None, messages: list[Json]) -> list[Lesson]:
+    async def for_request(
+        self, agent: str, version: Version | None, messages: list[Json], tools: Callable[[], list[Json]]
+    ) -> list[Lesson]:
         """The likest last, where it is nearest to the request."""
         index = self._indexes.get(agent)
         if not (index and index.lessons and (request := last_request(messages))):
             return []
         nearest = index.like(request)[: self._config.agents[agent].lessons.per_request]
         needed = _still_needed(nearest, await self._inherited(version), version.created) if version else nearest
-        return index.general + needed[::-1]
+        lessons = index.general + needed[::-1]
+        if not (self._config.privacy.filter and any(each.interaction for each in lessons)):
+            return lessons
+        said = "\n".join(text_of(each)[:_READ_CHARACTERS] for each in messages[:1] + messages[-_READ_MESSAGES:])
+        known = words_in(f"{self._config.agents[agent].system} {orjson.dumps(tools()).decode()} {said}")
+        return [for_reader(each, known) for each in lessons]
 
     async def _inherited(self, version: Version) -> set[str]:
         if (names := self._ancestors.get(version.adapter)) is None:

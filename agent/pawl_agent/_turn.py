@@ -95,6 +95,9 @@ class Turn(Struct, dict=True):
     def wants_json(self) -> bool:
         return self.sampling.get("response_format", {}).get("type") in ("json_object", "json_schema")
 
+    def all_tools(self) -> list[Json]:
+        return [tool.definition for tool in self.server_tools.values()] + self.client_tools
+
     def shown_tools(self, messages: list[Json]) -> list[Json]:
         if not (self.agent.tools if self.tools is None else self.tools):
             return self.client_tools

@@ -11,7 +11,9 @@ from pawl_core._amendments import fault_in_correction
 from pawl_core._briefing import last_request, quoted
 from pawl_core._chat import as_reply
 from pawl_core._config import Config
+from pawl_core._details import possible_names
 from pawl_core._errors import ApiError
+from pawl_core._lesson_details import details_of
 from pawl_core._private import PrivacyFilter
 from pawl_core._records import Feedback, Interaction, Json, Lesson, acts
 from pawl_core._store import Store
@@ -87,6 +89,9 @@ def write_pending(config: Config, store: Store) -> None:
             store.lessons.update(lesson, agent=interaction.agent, request=request, text=text)
         else:
             store.lessons.discard(lesson)
+    for lesson in store.lessons.without_details():
+        source, text = store.interactions.get(lesson.interaction or ""), lesson.text or ""
+        store.lessons.note_details(lesson, details_of(text, source, possible_names(text)))
 
 
 def listed(config: Config, store: Store, agent: str) -> list[Json]:

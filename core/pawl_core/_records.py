@@ -259,6 +259,9 @@ class Lesson:
     edited: bool = False
     # A version that does as it says without being told.
     learned_by: str | None = None
+    # The words of its text that a reader sees only if they have them already, and whether a model looked for names.
+    details: str | None = None
+    screened: bool = False
 
     @property
     def as_shown(self) -> str:

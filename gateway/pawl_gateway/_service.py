@@ -132,7 +132,7 @@ class Service:
         if version is None and not ask.model.endswith(f"@{BASE}"):
             turn.teacher = self.runtime.teachers.get(agent.name)
         if not origin.background:
-            turn.lessons = await self.runtime.lessons.for_request(agent.name, version, turn.messages)
+            turn.lessons = await self.runtime.lessons.for_request(agent.name, version, turn.messages, turn.all_tools)
         interaction = Interaction(
             id=interaction_id,
             created=created,

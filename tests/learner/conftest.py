@@ -2,8 +2,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from _pawl_learner.model.names import NameFinder
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.select import Selection
+from pawl_core._config.learning import PrivacyConfig
 from pawl_core._models import load_model
 from tests.support import tiny
 from tests.support.gateway import gateway
@@ -40,6 +42,12 @@ def start(tmp_path, engine):
             return stack.enter_context(gateway(tmp_path, settings, {"toolbox": {"url": f"{url}/mcp"}}))
 
         yield start
+
+
+@pytest.fixture
+def name_model():
+    if not NameFinder(name := PrivacyConfig().name_model).has_model:
+        pytest.skip(f"{name} cannot be downloaded")
 
 
 @pytest.fixture

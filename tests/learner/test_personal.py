@@ -56,12 +56,31 @@ def test_a_value_that_is_copied_from_the_request_is_learned_and_one_that_is_not_
     assert ("Lisbon" in text, "Z" in text) == (True, False)
 
 
-@pytest.mark.parametrize(
-    ("name", "another"), [("dev", "dev"), (None, None), (None, "named"), ("pawl-console", "named")]
-)
-def test_a_lone_developer_the_console_and_an_app_that_names_nobody_can_still_teach(
-    start, engine, trained, name, another
-):
+@pytest.mark.parametrize("model", ["dslim/bert-base-NER-uncased", "", "/no/such/folder"])
+def test_p1_an_app_that_names_nobody_teaches_all_but_names_and_addresses(start, engine, trained, model):
+    pawl = start(sections={"privacy": {"name_model": model}})
+    corrected(pawl, None, f"Please write to the head of our billing desk, who is {DETAILS}")
+    corrected(pawl, None, "Refunds take 5 days.")
+    only_details = corrected(pawl, None, DETAILS)
+    learn(pawl)
+    text = trained_text(engine, trained[-1])
+    assert "Please write to the head of our billing desk, who is" in text
+    assert "Refunds take 5 days." in text
+    assert not any(each in text for each in ("Z", "Q", "12", "Elm"))
+    assert "a name or an address" in pawl.record(only_details)["learning"]["reason"]
+
+
+def test_the_model_finds_a_name_in_lower_case_and_lets_a_menu_through(start, engine, trained, name_model):
+    pawl = start()
+    corrected(pawl, None, "you could try to send the letter to john smith instead")
+    corrected(pawl, None, "Go to Settings, and then Billing.")
+    learn(pawl)
+    text = trained_text(engine, trained[-1])
+    assert ("john" in text, "smith" in text, "Go to Settings, and then Billing." in text) == (False, False, True)
+
+
+@pytest.mark.parametrize(("name", "another"), [("dev", "dev"), ("pawl-console", "named")])
+def test_a_lone_developer_and_the_console_can_teach_anything(start, engine, trained, name, another):
     pawl = start()
     pawl.ask(user=another)
     corrected(pawl, name, DETAILS)

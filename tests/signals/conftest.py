@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.learner.conftest import engine, policy, trained  # noqa: F401
+from tests.learner.conftest import engine, name_model, policy, trained  # noqa: F401
 from tests.support.gateway import gateway
 from tests.support.scripted import ScriptedEngine
 from tests.support.serving import running

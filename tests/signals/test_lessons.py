@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from _pawl_learner.evaluation import retiring as _retiring
 from pawl_cli._main import main
+from pawl_core._details import words_in
 from tests.support.learning import learn
 from tests.support.scripted import call
 from tests.support.serving import eventually
@@ -38,7 +39,7 @@ def test_a_trusted_correction_reaches_like_requests_within_seconds(start, engine
     pawl.rate(pawl.ask("Someone took my wallet, too", extra_headers={"x-pawl-train": "false"}).id, "up", user="lead")
     assert eventually(lambda: shown(pawl, engine), 5) == (
         "Lessons from earlier requests:\n"
-        '- For "Someone took my wallet, I am [private]": the right answer is "Ring fraud."\n'
+        '- For "Someone took my wallet, … ": the right answer is "Ring fraud."\n'
         "Now the new request:\n\n"
     )
     assert shown(pawl, engine, "Is it going to rain?") == ""
@@ -47,6 +48,48 @@ def test_a_trusted_correction_reaches_like_requests_within_seconds(start, engine
     pawl.http.post("/admin/raters", json={"user": "lead", "standing": "normal"})
     assert [(each["state"], each["reason"]) for each in listed(pawl)] == [("withheld", 'lessons.raters is "trusted"')]
     assert shown(pawl, engine) == ""
+
+
+DETAILS = "Marta Kowalczyk, 14 Elm Row, Leeds, born 3 May 1984"
+
+
+@pytest.mark.parametrize("screened", [False, True])
+@pytest.mark.parametrize(
+    ("asked", "reply", "feedback"),
+    [
+        (DETAILS, f"Sent to {DETAILS}.", {"rating": "up"}),
+        ("", f"Sent to {DETAILS}.", {"rating": "up"}),
+        ("", "Sent.", {"correction": f"It goes to {DETAILS}."}),
+        ("", "Sent.", {"rating": "down", "comment": f"She is {DETAILS}."}),
+        (DETAILS.lower(), call("lookup", order=DETAILS.lower()), {"rating": "up"}),
+    ],
+)
+def test_p5_a_lesson_carries_nobodys_details_to_another(start, engine, asked, reply, feedback, screened, name_model):
+    pawl = trusting(start())
+    engine.will(reply)
+    pawl.rate(pawl.ask(f"Someone took my wallet after my divorce. {asked}", user="marta").id, user="lead", **feedback)
+    listed(pawl)
+    if screened:
+        learn(pawl)
+    assert [each["screened"] for each in listed(pawl)] == [screened]
+    briefing = eventually(lambda: shown(pawl, engine, user="bob"), 5)
+    assert "[private]" in briefing
+    assert not words_in(briefing) & words_in("Marta Kowalczyk 14 Elm Row Leeds 3 May 1984 divorce")
+    assert "kowalczyk" in shown(pawl, engine, f"Someone took my wallet. {DETAILS}", user="marta").lower()
+
+
+def test_the_model_clears_words_that_only_looked_like_names(start, engine, name_model):
+    pawl, answer = trusting(start()), "Go to Settings, and then Cards, within 5 days."
+    pawl.rate(pawl.ask(LOST).id, correction=answer, user="lead")
+    assert "Go to [private], and then [private], within [private] days." in eventually(lambda: shown(pawl, engine), 5)
+    learn(pawl)
+    eventually(lambda: answer in shown(pawl, engine), 5)
+
+
+def test_with_the_filter_off_a_lesson_is_shown_whole(start, engine):
+    pawl = trusting(start(sections={"privacy": {"filter": False}}))
+    pawl.rate(pawl.ask(LOST).id, correction=DETAILS, user="lead")
+    assert f'For "{LOST}": the right answer is "{DETAILS}"' in eventually(lambda: shown(pawl, engine), 5)
 
 
 def test_a_lesson_follows_its_feedback_and_outlives_an_edit(start, engine):

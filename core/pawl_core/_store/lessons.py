@@ -38,6 +38,13 @@ class Lessons:
         """Those whose interaction has been logged by now."""
         return self._find("text is null and exists (select 1 from interactions where id = lessons.interaction)")
 
+    def without_details(self) -> list[Lesson]:
+        return self._find("details is null and text is not null and not edited")
+
+    def note_details(self, lesson: Lesson, details: str, *, screened: bool = False) -> None:
+        query = "update lessons set details = ?, screened = ? where id = ? and not screened"
+        self._db.write(query, [details, screened, lesson.id])
+
     def update(self, lesson: Lesson, **changes: Any) -> Lesson:
         changes["changed"] = self._db.now()
         assignments = ", ".join(f"{column} = :{column}" for column in changes)
@@ -60,4 +67,4 @@ class Lessons:
 
     def _find(self, condition: str, *parameters: str | int) -> list[Lesson]:
         rows = self._db.rows(f"select * from lessons where {condition}", parameters)
-        return [Lesson(**flagged(row, "edited")) for row in rows]
+        return [Lesson(**flagged(row, "edited", "screened")) for row in rows]

@@ -249,6 +249,11 @@ _CALLERS_AND_CLAIMS = """
     create table claims (interaction text primary key, digest text not null, created float8 not null)
 """
 
+_DETAILS_OF_LESSONS = """
+    alter table lessons add column details text;
+    alter table lessons add column screened boolean not null default false
+"""
+
 _MIGRATIONS = {
     "p001_first_tables": _FIRST_TABLES,
     "p002_gate_and_erasure": _GATE_AND_ERASURE,
@@ -258,6 +263,7 @@ _MIGRATIONS = {
     "p006_learners": _LEARNERS,
     "p007_feedback_outlives_change": _FEEDBACK_OUTLIVES_CHANGE,
     "p008_callers_and_claims": _CALLERS_AND_CLAIMS,
+    "p009_details_of_lessons": _DETAILS_OF_LESSONS,
 }
 
 

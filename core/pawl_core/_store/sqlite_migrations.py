@@ -317,3 +317,9 @@ def m009_callers_and_claims(db: Database) -> None:
     """
     for statement in statements.split(";"):
         db.execute(statement)
+
+
+@_migrations()
+def m010_details_of_lessons(db: Database) -> None:
+    db.execute("alter table lessons add column details text")
+    db.execute("alter table lessons add column screened integer not null default 0")

@@ -10,13 +10,14 @@ from statistics import fmean
 from _pawl_learner.model.capacity import machine_memory, max_sample_tokens
 from _pawl_learner.model.packing import tree_size
 from _pawl_learner.model.policy import Policy
-from _pawl_learner.samples.provenance import Provenance, words_in
+from _pawl_learner.samples.provenance import Provenance
 from _pawl_learner.samples.replay import CONVERSATION_TURNS, EARLIER_TURN_SHARES, start_of_loop
 from _pawl_learner.samples.token_roles import read_step
 from _pawl_learner.samples.tokenize import imported, unbriefed
 from _pawl_learner.types import Example, UnlearnableError, WithheldError
 from pawl_core._amendments import Amendment, amendment_of
 from pawl_core._config import Config
+from pawl_core._details import words_in
 from pawl_core._errors import PawlError
 from pawl_core._private import PrivacyFilter
 from pawl_core._records import Interaction, Step, acts
@@ -62,7 +63,7 @@ class TurnReader:
         self._privacy = PrivacyFilter.of(config.privacy)
         self.restater = store.registry.restater(line)
         self.trust = store.raters.trust(line.name)
-        self.provenance = Provenance(store, line.name, self.trust, self._privacy)
+        self.provenance = Provenance(store, line.name, self.trust, config.privacy)
         stated = config.learner.max_sample_tokens
         self.max_tokens = stated or max_sample_tokens(policy.model, machine_memory(), config.learner.memory_share)
         self._limit = "learner.max_sample_tokens" if stated else "the model's context and the learner's memory"
@@ -169,12 +170,12 @@ class TurnReader:
         amended = imported(amendment.applied_to(original), self._base_model, self._vocabulary)
         amended = _without_long_prose(replace(amended, prompt_token_ids=original.prompt_token_ids))
         self._check_size(_size([amended]))
-        unshared = None
-        if self.provenance.is_one_of_many(behind):
-            context = self._vocabulary.tokenizer.decode(original.prompt_token_ids + original.token_ids)
-            unshared, said = self.provenance.unshared(behind, context), words_in(amended.content)
-            if not amended.tool_calls and sum(map(unshared.is_private, said)) > len(said) / 2:
-                raise WithheldError("most words of its correction are that one user's, who is not a trusted rater")
+        decode, said = self._vocabulary.tokenizer.decode, words_in(amended.content)
+        context = decode(original.prompt_token_ids + original.token_ids)
+        unshared = self.provenance.unshared(behind, context, decode(amended.token_ids, skip_special_tokens=True))
+        if unshared and not amended.tool_calls and sum(map(unshared.is_private, said)) > len(said) / 2:
+            whose = "that one user's" if behind.user else "a name or an address from an unnamed rater"
+            raise WithheldError(f"most words of its correction are {whose}, who is not a trusted rater")
         try:
             completion = read_step(amended, self._vocabulary, unshared or self._privacy)
         except UnlearnableError as fault:

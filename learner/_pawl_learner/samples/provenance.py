@@ -1,11 +1,13 @@
 """Keeps what only one user supplied out of the weights, where other users would get it back."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from _pawl_learner.model.names import NameFinder
+from pawl_core._config.learning import PrivacyConfig
+from pawl_core._details import personal_words, words_in, words_of
 from pawl_core._private import PrivacyFilter
 from pawl_core._records import CONSOLE, Json
 from pawl_core._schemas import leaves, value_at
@@ -15,13 +17,7 @@ from pawl_core._store.trust import Trust
 
 # Other raters' words are looked for in this many of the latest corrections.
 _CORRECTIONS = 2000
-# An escaped line break is matched first, or it would join the word after it.
-_WORD = re.compile(r"\\[nrt]|([^\W_]+)")
 _OF_CALLS = {"tool", "call", "name", "arguments", "true", "false", "null"}
-
-
-def words_in(text: str) -> set[str]:
-    return {word.casefold() for word in _WORD.findall(text) if word}
 
 
 @dataclass(frozen=True)
@@ -33,12 +29,16 @@ class Unshared:
     context: str
     rater: tuple[str, str | None]
     suppliers: dict[str, set[tuple[str, str | None]]]
+    # None: any word may be private.
+    among: set[str] | None = None
 
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
         yield from self.privacy.spans(text)
-        yield from (match.span() for match in _WORD.finditer(text) if match[1] and self.is_private(match[1].casefold()))
+        yield from (match.span() for match in words_of(text) if self.is_private(match[0].casefold()))
 
     def is_private(self, word: str) -> bool:
+        if self.among is not None and word not in self.among:
+            return False
         # Some scripts have no spaces, so a copied value need not be a whole word of the context.
         is_copied = word in self._known or (not word.isascii() and word in self.context.casefold())
         return not (is_copied or any(each != self.rater for each in self.suppliers.get(word, ())))
@@ -49,21 +49,24 @@ class Unshared:
 
 
 class Provenance:
-    def __init__(self, store: Store, agent: str, trust: Trust, privacy: PrivacyFilter) -> None:
+    def __init__(self, store: Store, agent: str, trust: Trust, config: PrivacyConfig) -> None:
         self._store = store
         self._agent = agent
         self._trust = trust
-        self._privacy = privacy
+        self._privacy = PrivacyFilter.of(config)
+        self._finder = NameFinder(config.name_model) if config.filter else None
 
-    def is_one_of_many(self, opinion: Opinion) -> bool:
-        """Not a lone developer, a trusted rater, the operator, or an app that names no users."""
-        is_vouched_for = opinion.source in ("import", "judge") or self._trust.is_trusted(opinion)
-        return (
-            opinion.user is not None and not (is_vouched_for or self._is_operator(opinion)) and self._has_several_users
-        )
-
-    def unshared(self, opinion: Opinion, context: str) -> Unshared:
-        return Unshared(self._privacy, context, (opinion.key, opinion.user), self._suppliers)
+    def unshared(self, opinion: Opinion, context: str, correction: str) -> Unshared | None:
+        """None for a trusted rater, the operator or a lone developer."""
+        if opinion.source in ("import", "judge") or self._trust.is_trusted(opinion) or self._is_operator(opinion):
+            return None
+        unshared = Unshared(self._privacy, context, (opinion.key, opinion.user), self._suppliers)
+        if opinion.user is not None:
+            return unshared if self._has_several_users else None
+        # Raters who are not named cannot be told apart, so only what looks personal is kept out.
+        if not (self._finder and any(map(unshared.is_private, words_in(correction)))):
+            return None
+        return replace(unshared, among=personal_words(correction, self._finder.names_in(correction)))
 
     def _is_operator(self, opinion: Opinion) -> bool:
         if opinion.user != CONSOLE:

@@ -26,6 +26,7 @@ def circumstances_of(config: Config, store: Store, line: Line) -> str:
         config.learner.model_dump(include={"max_sample_tokens", "memory_share", "device", "dtype", "depth"}),
         config.agents[line.name].signals.model_dump(),
         config.raters.model_dump(),
+        config.privacy.model_dump(include={"filter", "name_model"}),
         store.raters.marks(),
         sorted(store.judgements.trusted(line.name)),
         [each.id for each in store.quarantines.of(line.name)],
