@@ -30,19 +30,20 @@ def chat(agent: str | None, config_file: Path | None, gateway: str | None, user:
 
 @click.command("sync-open-webui", epilog=examples("sync-open-webui http://127.0.0.1:8080"))
 @click.argument("url")
+@click.option("--force", is_flag=True, help="Delete the ratings that are gone from it, even if most are.")
 @config_option
 @_url_option
-def sync_open_webui(url: str, config_file: Path | None, gateway: str | None) -> None:
+def sync_open_webui(url: str, force: bool, config_file: Path | None, gateway: str | None) -> None:
     """Copy the ratings from the Open WebUI at URL.
 
-    OPEN_WEBUI_API_KEY must hold the API key of one of its admins. Run this as often as you like: only new and changed
-    ratings have any effect.
+    OPEN_WEBUI_API_KEY must hold the API key of one of its admins. Run this as often as you like: only new, changed
+    and deleted ratings have any effect.
     """
     from pawl_clients._api import connected
     from pawl_clients._sync import sync
 
     with one_line_errors(), connected(gateway or _configured_url(config_file)) as pawl:
-        click.echo("\n".join(sync(url, pawl).lines()))
+        click.echo("\n".join(sync(url, pawl, force=force).lines()))
 
 
 def _configured_url(config_file: Path | None) -> str:

@@ -28,6 +28,8 @@ class Thumb:
     rating: Rating
     comment: str | None
     given_at: int
+    # The reply's text when it was rated, if the record has it.
+    shown: str | None
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,14 @@ class _Record(BaseModel):
     meta: _Meta
     created_at: int
     updated_at: int
+    shown: str | None = None
 
     def thumb(self) -> Thumb:
         data = self.data
         comment = ": ".join(filter(None, [data.reason, data.comment])) or None
         rating: Rating = "up" if int(data.rating) > 0 else "down"
-        return Thumb(self.meta.message_id, self.user_id, data.model_id or "unnamed", rating, comment, self.updated_at)
+        model = data.model_id or "unnamed"
+        return Thumb(self.meta.message_id, self.user_id, model, rating, comment, self.updated_at, self.shown)
 
 
 def read_export(url: str) -> Export:
@@ -77,9 +81,13 @@ def read_export(url: str) -> Export:
     return Export(list(latest.values()), len(items) - len(records))
 
 
+def address_of(url: str) -> str:
+    return without_password(web_address(url)).rstrip("/")
+
+
 def _download(url: str) -> list[Any]:
     # A user and password in the URL would replace the key.
-    address, key = without_password(web_address(url)).rstrip("/"), _key()
+    address, key = address_of(url), _key()
     try:
         response = httpx2.get(address + _EXPORT, headers={"Authorization": f"Bearer {key}"}, timeout=_TIMEOUT)
     except httpx2.RequestError as error:
@@ -114,6 +122,10 @@ def _advice(response: httpx2.Response) -> str:
 
 
 def _without_snapshot(fields: Json) -> Json:
-    """Each record carries a copy of its whole chat, which need not stay in memory."""
-    fields.pop("snapshot", None)
+    """Each record carries a copy of its whole chat, of which only the rated reply need stay in memory."""
+    snapshot = fields.pop("snapshot", None)
+    with suppress(KeyError, TypeError):
+        fields["shown"] = (
+            snapshot["chat"]["chat"]["history"]["messages"][fields["meta"]["message_id"]]["content"] or None
+        )
     return fields

@@ -1,16 +1,21 @@
-"""Sends Open WebUI's ratings to Pawl. It keeps no state: Pawl ignores what a rater has already posted."""
+"""Keeps Pawl's copies of Open WebUI's ratings in step. It has no state: Pawl ignores what it has already."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import openai
 
 from pawl_clients._api import cause
 from pawl_clients._client import Pawl
-from pawl_clients._open_webui import read_export
+from pawl_clients._open_webui import Export, address_of, read_export
+from pawl_clients._records import Json
 from pawl_clients._terminal import as_line
 
 _MOST_NAMED = 5
+# When more than this many ratings are gone, and most of them, Open WebUI may have been set up anew.
+_FEW_DELETIONS = 10
 
 
 @dataclass
@@ -18,6 +23,8 @@ class Summary:
     agents: set[str]
     unusable: int
     synced: int = 0
+    deleted: int = 0
+    spared: int = 0
     # By the name of the model in Open WebUI.
     unknown: Counter[str] = field(default_factory=Counter)
     # By Pawl's reason.
@@ -27,6 +34,12 @@ class Summary:
         ours = Counter({model: n for model, n in self.unknown.items() if self._is_agent(model)})
         others = self.unknown - ours
         lines = [f"Ratings in step with Open WebUI: {self.synced}"]
+        if self.deleted:
+            lines.append(f"Deleted here too: {self.deleted}")
+        if self.spared:
+            lines.append(
+                f"Kept, though gone from Open WebUI: {self.spared}. That is most; to delete them, give --force."
+            )
         if others:
             lines.append(f"Skipped, of other models' replies: {_tally(others)}")
         if ours:
@@ -44,23 +57,40 @@ class Summary:
         return any(f".{model.partition('@')[0]}".endswith(f".{agent}") for agent in self.agents)
 
 
-def sync(url: str, pawl: Pawl) -> Summary:
+def sync(url: str, pawl: Pawl, *, force: bool = False) -> Summary:
     # First, so that a gateway that is down or refuses the key is found before a long download.
     agents = {model.id for model in pawl.models.list()}
+    origin = {"copied_from": address_of(url)}
+    # Before the export, or a rating that another sync copies meanwhile would look deleted.
+    copies: list[Json] = pawl.get("/feedback/copies", cast_to=dict[str, Any], options={"params": origin})["data"]
     export = read_export(url)
     summary = Summary(agents, export.unusable)
     for thumb in export.thumbs:
         # Whatever the model is called: a workspace model or an arena hides the agent behind another name.
         try:
             opinion = {"rating": thumb.rating, "comment": thumb.comment or "", "given_at": thumb.given_at}
-            pawl.post("/feedback", cast_to=object, body={"id": thumb.message, "user": thumb.user, **opinion})
+            target = {"id": thumb.message, "user": thumb.user, "shown": thumb.shown}
+            pawl.post("/feedback", cast_to=object, body=target | opinion | origin)
         except openai.NotFoundError:
             summary.unknown[thumb.model] += 1
         except (openai.BadRequestError, openai.ConflictError) as error:
             summary.refused[cause(error)] += 1
         else:
             summary.synced += 1
+    gone = _gone(copies, export)
+    if len(gone) > max(_FEW_DELETIONS, len(copies) / 2) and not force:
+        summary.spared = len(gone)
+        return summary
+    for each in gone:
+        with suppress(openai.NotFoundError):
+            pawl.delete(f"/feedback/{each['id']}", cast_to=object, options={"params": {"user": each["user"]}})
+            summary.deleted += 1
     return summary
+
+
+def _gone(copies: list[Json], export: Export) -> list[Json]:
+    standing = {(thumb.message, thumb.user) for thumb in export.thumbs}
+    return [each for each in copies if not {(each[name], each["user"]) for name in ("id", "external_id")} & standing]
 
 
 def _tally(counts: Counter[str]) -> str:

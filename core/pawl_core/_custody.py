@@ -11,12 +11,13 @@ from pawl_core._files import remove_folder
 from pawl_core._records import BASE, Json, Version, VersionState
 from pawl_core._schedule import interval_seconds
 from pawl_core._store import Store
-from pawl_core._store.sqlite import FILE, MAX_REWRITTEN_BYTES
+from pawl_core._store.sqlite import FILE, MAX_REWRITTEN_BYTES, REWRITTEN_AT_ONCE_BYTES
 from pawl_core._store.subjects import EVERYWHERE, Tenant
 
 log = logging.getLogger(__name__)
 
 _EXPIRY_SECONDS = 60
+_QUIET_SECONDS = 60
 _CLOCK_READINGS = 60
 _DECISIONS = 1000
 _STANDS_IN = "stands_in_for"
@@ -64,6 +65,7 @@ class Custodian:
         for agent in {version.agent for version in self._registry.tainted() if (version.erase_by or 0) <= time.time()}:
             self._stop_serving(agent)
         self.remove_files()
+        self._store.erasure.finish_scrubbing(_QUIET_SECONDS, self._within)
         if (retention := self._config.privacy.retention) and time.monotonic() >= self._next_expiry:
             self._next_expiry = time.monotonic() + min(_EXPIRY_SECONDS, interval_seconds(retention))
             self._expire(interval_seconds(retention))
@@ -89,6 +91,8 @@ class Custodian:
             return f"{file} is an earlier store, and still holds the data. Delete it."
         if file.stat().st_size > MAX_REWRITTEN_BYTES:
             return f"Unused pages of {file} may hold pieces of the data. Stop Pawl and run VACUUM on it to clear them."
+        if file.stat().st_size > REWRITTEN_AT_ONCE_BYTES:
+            return f"Unused pages of {file} are cleared in the next minute without requests, or else at the deadline."
         return None
 
     def _expire(self, age: float) -> None:

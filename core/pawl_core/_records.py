@@ -225,6 +225,8 @@ class Feedback:
     correction: str | Json | None = None
     # For an implicit one, its name in `signals`. For a judge's, a hash of the judge and the rubric.
     signal: str | None = None
+    # The system that it is a copy from, and whose deletions it follows.
+    copied_from: str | None = None
     # The learner's notes on the comment: the approval that its tone shows, and what the model did with it as a hint.
     tone: float | None = field(default=None, compare=False)
     retry: Json | None = field(default=None, compare=False)

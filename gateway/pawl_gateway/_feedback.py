@@ -1,4 +1,4 @@
-"""`POST /v1/feedback`, for one opinion or for many."""
+"""`/v1/feedback`: takes one opinion or many, and takes one back."""
 
 import asyncio
 import math
@@ -10,12 +10,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from pawl_core._amendments import fault_in_correction
 from pawl_core._chat import as_reply
+from pawl_core._details import words_of
 from pawl_core._errors import ApiError, describe_invalid
 from pawl_core._http.apps import json_response
 from pawl_core._http.bodies import read_body
 from pawl_core._key_orders import at_most_days
 from pawl_core._lessons import note_feedback
-from pawl_core._records import Feedback, Json
+from pawl_core._records import Feedback, Json, acts
 from pawl_core._store.keys import Key
 from pawl_core._store.subjects import Tenant
 from pawl_gateway._approvals import call_id_in
@@ -60,6 +61,9 @@ class FeedbackRequest(BaseModel):
     user: str | None = None
     # Unix seconds, for feedback that is copied from another system.
     given_at: float | None = Field(None, ge=0, allow_inf_nan=False)
+    copied_from: str | None = Field(None, min_length=1, max_length=MAX_HEADER_CHARACTERS)
+    # The reply's text as its rater saw it, where they could have edited it.
+    shown: str | None = None
 
     @model_validator(mode="after")
     def _has_a_target_and_an_opinion(self) -> Self:
@@ -97,6 +101,15 @@ def feedback_routes(service: Service) -> APIRouter:
     async def post(request: Request) -> Response:
         return json_response(await record_feedback(service, request, await read_body(request, FeedbackRequest)))
 
+    @router.delete("/feedback/{reply}")
+    async def take_back(request: Request, reply: str, user: str | None = None) -> Response:
+        return json_response(await asyncio.to_thread(_take_back, service, request, reply, user))
+
+    @router.get("/feedback/copies")
+    async def list_copies(request: Request, copied_from: str) -> Response:
+        copies = await asyncio.to_thread(service.store.feedback.copies, key_of(request).name, copied_from)
+        return json_response({"object": "list", "data": copies})
+
     @router.post("/feedback/tokens")
     async def issue_token(request: Request) -> Response:
         return json_response(await asyncio.to_thread(_issue, service, request, await read_body(request, _TokenRequest)))
@@ -133,12 +146,15 @@ def _record(service: Service, request: Request, body: FeedbackRequest) -> Json:
         *earlier, interaction = _conversation(service, key, body.conversation, user)
     if user and body.given_at is not None:
         _refuse_if_forgotten(service, key, user, interaction, body.given_at)
+    if body.shown is not None:
+        _refuse_if_edited(service, interaction, body.shown)
     is_unstored = service.ids.is_unstored(interaction)
     fields = body.model_dump(include={"rating", "score"} if is_unstored else _OPINION, exclude_none=True)
     note = _UNSTORED if is_unstored else None
     if fields:
         fields |= {"target": "conversation"} if body.id is None else _part(service, interaction, body)
         fields |= {"source": "implicit", "signal": "outcome"} if body.outcome else {}
+        fields |= {"copied_from": body.copied_from}
         posted = Feedback(interaction, key.name, user, min(body.given_at or math.inf, time.time()), **fields)
         feedback, serial = service.store.feedback.amend(posted, earlier)
         if serial:
@@ -154,6 +170,22 @@ def _refuse_if_forgotten(service: Service, key: Key, user: str, interaction_id: 
     imports = service.store.imports
     if imports.is_forgotten(user, Tenant(imports.agent_of(interaction_id), key.name), given_at):
         raise ApiError(400, "Its rater has been erased since it was given.", code="erased", param="given_at")
+
+
+def _refuse_if_edited(service: Service, interaction_id: str, shown: str) -> None:
+    """A front end may show thoughts, tool calls or an earlier part before the last step's words."""
+    logged = service.store.interactions.get(interaction_id)
+    if logged and logged.stored and (steps := acts(logged.steps)):
+        answer = steps[-1].content.rpartition("</think>")[2]
+        said, seen = ([word[0] for word in words_of(text)] for text in (answer, shown))
+        if said and seen[-len(said) :] != said:
+            raise ApiError(400, "The reply was edited before it was rated.", code="edited", param="shown")
+
+
+def _take_back(service: Service, request: Request, reply: str, user: str | None) -> Json:
+    key, user = key_of(request), _rater(service, request, user)
+    was_there = service.store.feedback.take_back(_reply(service, key, reply, user), key.name, user)
+    return {"object": "feedback", "id": reply, "deleted": was_there}
 
 
 def _issue(service: Service, request: Request, body: _TokenRequest) -> Json:

@@ -25,10 +25,11 @@ class OpenWebUI:
         self.app.get("/moved" + EXPORT)(lambda: RedirectResponse("/new" + EXPORT))
         self.app.get("/{page:path}")(lambda: HTMLResponse("<!doctype html>"))
 
-    def rate(self, message, rating, user="ann", model="support", **annotation):
+    def rate(self, message, rating, user="ann", model="support", shown=None, **annotation):
         now = next(self._clock)
         data = {"rating": rating, "model_id": model, "sibling_model_ids": None, "reason": None, "comment": None}
         meta = {"model_id": model, "message_id": message, "message_index": 2, "chat_id": "chat-1"}
+        chat = {"history": {"messages": {message: {"role": "assistant", "content": shown}}}} if shown else {}
         record = {
             "id": str(uuid4()),
             "user_id": user,
@@ -36,7 +37,7 @@ class OpenWebUI:
             "type": "rating",
             "data": data | {"details": None} | annotation,
             "meta": meta | {"base_models": {model: None}},
-            "snapshot": {"chat": {"id": "chat-1", "user_id": user, "title": "New Chat", "chat": {}}},
+            "snapshot": {"chat": {"id": "chat-1", "user_id": user, "title": "New Chat", "chat": chat}},
             "created_at": now,
             "updated_at": now,
         }

@@ -24,8 +24,8 @@ def webui(monkeypatch):
 
 @pytest.fixture
 def sync(pawl, webui, command):
-    def sync(url=webui.url, fails=False):
-        output = command("sync-open-webui", url, "--url", pawl.url, fails=fails).output
+    def sync(url=webui.url, *options, fails=False):
+        output = command("sync-open-webui", url, *options, "--url", pawl.url, fails=fails).output
         assert ADMIN_KEY not in output
         return output
 
@@ -89,6 +89,37 @@ def test_a_sync_does_not_bring_back_a_forgotten_user(pawl, webui, sync):
     sync()
     assert pawl.http.post("/admin/forget", json={"user": "ann"}).json()["ratings"] == 1
     assert sync().startswith("Ratings in step with Open WebUI: 0\n")
+
+
+def test_p12_a_deleted_rating_goes_and_one_that_was_posted_directly_stays(pawl, webui, sync):
+    reply = ask(pawl, "m1")
+    webui.rate("m1", 1, user="bob")
+    deleted = webui.rate("m1", -1, comment="Rude.")
+    pawl.rate(reply, "up", user="direct")
+    sync()
+    webui.records.remove(deleted)
+    assert "Deleted here too: 1" in sync()
+    assert opinions(pawl, reply) == [("bob", "up", None), ("direct", "up", None)]
+
+
+def test_an_open_webui_that_was_set_up_anew_does_not_wipe_the_ratings(pawl, webui, sync):
+    reply = ask(pawl, "m1")
+    for number in range(11):
+        webui.rate("m1", 1, user=f"user-{number}")
+    sync()
+    webui.records.clear()
+    assert ("--force" in sync(), len(opinions(pawl, reply))) == (True, 11)
+    assert ("Deleted here too: 11" in sync(webui.url, "--force"), opinions(pawl, reply)) == (True, [])
+
+
+def test_p12_a_thumb_on_an_edited_reply_does_not_approve_the_original(pawl, engine, webui, sync):
+    engine.will("It ships on Monday.")
+    reply = ask(pawl, "m1")
+    webui.rate("m1", 1, shown="It ships on Friday.")
+    webui.rate("m1", 1, user="bob", shown="It ships on Monday. Or not.")
+    webui.rate("m1", -1, user="cy", shown="<details>Thought</details>\nIt ships on Monday. ")
+    assert "refused by Pawl: 2 (" in sync()
+    assert opinions(pawl, reply) == [("cy", "down", None)]
 
 
 def test_a_connection_without_the_headers_is_pointed_out(pawl, webui, sync):

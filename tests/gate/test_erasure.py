@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from pawl_core._custody import Custodian
 from pawl_core._errors import ApiError
 from pawl_core._gate import control
 from pawl_core._records import Step, VersionState
+from pawl_core._store import Store
 from pawl_core._store.gateways import Presence
 from tests.support.records import interaction, opinion, trained
 
@@ -37,6 +39,27 @@ def taught(store, name, user=None, **fields):
 
 def states(store):
     return [each.state for each in store.registry.versions("a")]
+
+
+def test_o6_a_large_file_is_rewritten_only_when_it_is_quiet_or_at_the_deadline(tmp_path, monkeypatch):
+    monkeypatch.setattr("pawl_core._store.sqlite.REWRITTEN_AT_ONCE_BYTES", 0)
+    config, clock = Config(data_dir=str(tmp_path), privacy={"erase_within": "1h"}), [time.time()]
+    with closing(Store(config)) as store:
+        monkeypatch.setattr(store._db, "now", lambda: clock[0])
+        keeper, statements = Custodian(config, store), []
+        store._db._connection.set_trace_callback(statements.append)
+
+        def rewrites_after(seconds, name=None):
+            clock[0] += seconds
+            if name:
+                logged(store, name, created=clock[0])
+            keeper.tend()
+            return statements.count("vacuum")
+
+        keeper.forget(user="ann")
+        assert [rewrites_after(0), rewrites_after(90, "a"), rewrites_after(59), rewrites_after(2)] == [0, 0, 0, 1]
+        keeper.forget(user="bob")
+        assert [rewrites_after(3590, "b"), rewrites_after(20, "c"), rewrites_after(999)] == [1, 2, 2]
 
 
 def links(store):

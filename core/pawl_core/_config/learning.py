@@ -93,7 +93,7 @@ class PrivacyConfig(Section):
     retention: Interval | None = None
     """Such as `"90d"`: older interactions are deleted. Unset: they are kept for ever."""
     filter: bool = True
-    """Keeps [secrets and personal details](privacy.md#the-filter) out of the loss, and of what lessons show to others."""
+    """Keeps [secrets and personal details](privacy.md#the-filter) out of the loss and of lessons."""
     name_model: str = "dslim/bert-base-NER-uncased"
     """The learner [finds names and addresses](privacy.md#names-and-addresses) with this model or folder. `""`: by
     their capitals alone."""

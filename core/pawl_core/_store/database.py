@@ -46,8 +46,12 @@ class Database(ABC):
         """Unix seconds on the database's clock, so that leases do not depend on machines agreeing."""
 
     @abstractmethod
-    def scrub(self) -> None:
-        """Clears deleted rows out of the database's files, as far as that is Pawl's to do."""
+    def scrub(self, *, at_length: bool = False) -> None:
+        """Clears deleted rows out of the database's files. What would hold up writers is done only `at_length`."""
+
+    def unscrubbed_since(self) -> float | None:
+        """When a scrub first left something to be done at length."""
+        return None
 
     @abstractmethod
     def snapshot(self) -> AbstractContextManager[None]:

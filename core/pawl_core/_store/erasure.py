@@ -86,6 +86,14 @@ class Erasure:
         self._db.write(f"delete from feedback where {orphans}", [before])
         return count
 
+    def finish_scrubbing(self, quiet_seconds: float, within: float) -> None:
+        """Once nothing has been asked for so long, or else `within` so many seconds of the erasure."""
+        if (since := self._db.unscrubbed_since()) is None:
+            return
+        latest = self._db.rows(f"select created from interactions order by {by_age('id')} desc limit 1")
+        if self._db.now() >= min(since + within, max([since, *(row["created"] for row in latest)]) + quiet_seconds):
+            self._db.scrub(at_length=True)
+
     def since(self, moment: float) -> list[tuple[Kind, str]]:
         """As the ledger would have them."""
         users = self._ids("select subject from forgotten where at >= ?", [moment])

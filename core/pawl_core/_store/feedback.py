@@ -50,6 +50,24 @@ class FeedbackLog:
                 return whole, None
             return whole, self.put(whole, earlier)
 
+    def take_back(self, interaction_id: str, key: str, user: str | None) -> bool:
+        """All that the rater said of it. What others said is new to the learner again."""
+        own = """interaction = ? and key = ? and coalesce("user", '') = ? and source = 'user'"""
+        with self._db.transaction(interaction_id):
+            if was_there := bool(
+                self._db.write(f"delete from feedback where {own}", [interaction_id, key, user or ""])
+            ):
+                self._db.write("update feedback set run = null where interaction = ?", [interaction_id])
+                self._db.write("delete from outcomes where interaction = ?", [interaction_id])
+        return was_there
+
+    def copies(self, key: str, system: str) -> list[Json]:
+        sql = """
+            select distinct id, external_id, feedback."user" from feedback join interactions on id = interaction
+            where feedback.key = ? and copied_from = ?
+        """
+        return self._db.rows(sql, [key, system])
+
     def infer(self, feedback: Feedback) -> None:
         """For the learner, which must not bring back a user whom an erasure has just removed."""
         with self._db.transaction(sharing=LOG):

@@ -98,7 +98,7 @@ class Postgres(Database):
     def now(self) -> float:
         return float(self.rows("select extract(epoch from clock_timestamp()) as now")[0]["now"])
 
-    def scrub(self) -> None:
+    def scrub(self, *, at_length: bool = False) -> None:
         """Dead rows, the write-ahead log and backups are the server's."""
 
     @contextmanager

@@ -249,7 +249,8 @@ _CALLERS_AND_CLAIMS = """
     create table claims (interaction text primary key, digest text not null, created float8 not null)
 """
 
-_DETAILS_OF_LESSONS = """
+_DETAILS_AND_COPIES = """
+    alter table feedback add column copied_from text;
     alter table lessons add column details text;
     alter table lessons add column screened boolean not null default false
 """
@@ -263,7 +264,7 @@ _MIGRATIONS = {
     "p006_learners": _LEARNERS,
     "p007_feedback_outlives_change": _FEEDBACK_OUTLIVES_CHANGE,
     "p008_callers_and_claims": _CALLERS_AND_CLAIMS,
-    "p009_details_of_lessons": _DETAILS_OF_LESSONS,
+    "p009_details_and_copies": _DETAILS_AND_COPIES,
 }
 
 

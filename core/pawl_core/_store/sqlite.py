@@ -20,8 +20,8 @@ from pawl_core._store.sqlite_migrations import migrate
 FILE = "pawl.db"
 
 _BUSY_SECONDS = 30
-# Rewriting the file holds up every writer. At this size it takes a few seconds.
-MAX_REWRITTEN_BYTES = 2**28
+# Rewriting the file holds up every writer: at the first size for a third of a second, and at the second for a few.
+REWRITTEN_AT_ONCE_BYTES, MAX_REWRITTEN_BYTES = 2**24, 2**28
 _MAX_ROWS_PER_INSERT = 256
 _PRAGMAS = (
     "secure_delete = on",
@@ -33,6 +33,7 @@ _PRAGMAS = (
     "temp_store = memory",
     "cache_size = -8000",
 )
+_SCRUBBED = "delete from settings where name = 'unscrubbed_since'"
 _OUTAGES = {
     sqlite3.SQLITE_FULL: "Free some space on the disk of data_dir.",
     sqlite3.SQLITE_IOERR: "Check the disk of data_dir, and its free space.",
@@ -104,13 +105,22 @@ class Sqlite(Database):
     def now(self) -> float:
         return time.time()
 
-    def scrub(self) -> None:
+    def scrub(self, *, at_length: bool = False) -> None:
         """Deleted rows are zeroed, but copies stay in the write-ahead log, and in pages that the rows once left."""
         with self._writing, _as_outage():
-            if self._path.stat().st_size <= MAX_REWRITTEN_BYTES:
-                self._connection.execute("vacuum")
+            size = self._path.stat().st_size
+            if size <= (MAX_REWRITTEN_BYTES if at_length else REWRITTEN_AT_ONCE_BYTES):
+                self._rewrite()
+            elif size <= MAX_REWRITTEN_BYTES:
+                self.write("insert or ignore into settings values ('unscrubbed_since', ?)", [b"%d" % self.now()])
+            else:
+                self.write(_SCRUBBED)
             if self._connection.execute("pragma wal_checkpoint(truncate)").fetchone()[0]:
                 raise PawlError(f"the data is deleted, but a long read keeps a copy in {FILE}-wal; try again")
+
+    def unscrubbed_since(self) -> float | None:
+        rows = self.rows("select value from settings where name = 'unscrubbed_since'")
+        return float(rows[0]["value"]) if rows else None
 
     def tables(self) -> dict[str, list[str]]:
         """The columns of each table that holds Pawl's data."""
@@ -130,6 +140,15 @@ class Sqlite(Database):
         with self._writing:
             for _, connection in self._connections:
                 connection.close()
+
+    def _rewrite(self) -> None:
+        # Or the whole copy would be made in memory.
+        self._connection.execute("pragma temp_store = file")
+        try:
+            self._connection.execute("vacuum")
+        finally:
+            self._connection.execute("pragma temp_store = memory")
+        self.write(_SCRUBBED)
 
     def _insert_rows(self, sql: str, marks: str, rows: Sequence[Row]) -> None:
         """Many in one statement, since each statement waits for the interpreter's lock again."""

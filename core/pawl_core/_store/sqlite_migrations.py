@@ -320,6 +320,7 @@ def m009_callers_and_claims(db: Database) -> None:
 
 
 @_migrations()
-def m010_details_of_lessons(db: Database) -> None:
+def m010_details_and_copies(db: Database) -> None:
+    db.execute("alter table feedback add column copied_from text")
     db.execute("alter table lessons add column details text")
     db.execute("alter table lessons add column screened integer not null default 0")
