@@ -1,6 +1,7 @@
 """Builds a step from the engine's chunks."""
 
 import secrets
+from collections import defaultdict
 from operator import attrgetter
 
 import msgspec
@@ -62,6 +63,10 @@ class StepAssembler:
         self._step = step
         self._shows_logprobs = shows_logprobs
         self._calls: dict[int, Json] = {}
+        # In pieces, since adding each to a string would copy all that came before.
+        self._content: list[str] = []
+        self._reasoning: list[str] = []
+        self._arguments: defaultdict[int, list[str]] = defaultdict(list)
         # Logprobs of tokens that have shown no text yet. They go out with the next that does.
         self._held_logprobs: list[Json] = []
         # White space with which the step begins. It is dropped if only calls follow.
@@ -79,8 +84,8 @@ class StepAssembler:
         step.prompt_token_ids = chunk.prompt_token_ids or step.prompt_token_ids
         step.usage = chunk.usage or step.usage
         step.token_ids += choice.token_ids or ()
-        step.content += content
-        step.reasoning += reasoning
+        self._content.append(content)
+        self._reasoning.append(reasoning)
         step.finish_reason = choice.finish_reason or step.finish_reason
         if message.tool_calls:
             for number, fragment in enumerate(message.tool_calls):
@@ -98,11 +103,18 @@ class StepAssembler:
         logprobs, self._held_logprobs = self._held_logprobs, []
         return Delta(content, reasoning, logprobs)
 
+    def keep_text(self) -> None:
+        """Gives the step what has been said so far."""
+        self._step.content, self._step.reasoning = "".join(self._content), "".join(self._reasoning)
+
     def finish(self) -> Delta | None:
         """What was still held back."""
+        self.keep_text()
         if self._step.finish_reason not in ("stop", "length", "tool_calls", "content_filter"):
             raise ApiError(502, "The engine ended its reply before it was finished.")
         if self._calls:
+            for index, call in self._calls.items():
+                call["function"]["arguments"] = "".join(self._arguments[index])
             self._step.tool_calls = [self._calls[index] for index in sorted(self._calls)]
         elif self._held_space or self._held_logprobs:
             return Delta(self._held_space or "", "", self._held_logprobs)
@@ -113,4 +125,4 @@ class StepAssembler:
         function = fragment.get("function") or {}
         call["id"] = fragment.get("id") or call["id"]
         call["function"]["name"] = function.get("name") or call["function"]["name"]
-        call["function"]["arguments"] += function.get("arguments") or ""
+        self._arguments[index].append(function.get("arguments") or "")

@@ -144,13 +144,13 @@ class AgentLoop:
             body["cache_salt"] = turn.cache_salt
         if tell and turn.stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-        assembler, said_before = StepAssembler(step, shows_logprobs=turn.shows_logprobs), len(turn.content)
+        assembler, said_before = StepAssembler(step, shows_logprobs=turn.shows_logprobs), len(turn.said)
 
         async def take(replica: str, chunk: bytes) -> None:
             delta = assembler.add(chunk)
             step.replica = turn.replica = replica
             if tell:
-                await tell(_say(turn, delta, begins=len(turn.content) == said_before))
+                await tell(_say(turn, delta, begins=len(turn.said) == said_before))
 
         began = time.time()
         try:
@@ -159,9 +159,10 @@ class AgentLoop:
             else:
                 await self._chat(turn.version, body, turn.replica, take)
         finally:
+            assembler.keep_text()
             turn.timings[len(turn.steps) - 1] = began, time.time()
         if (rest := assembler.finish()) and tell:
-            await tell(_say(turn, rest, begins=len(turn.content) == said_before))
+            await tell(_say(turn, rest, begins=len(turn.said) == said_before))
 
     async def _run_tools(self, turn: Turn, calls: list[Json], results: list[ToolResult], tell: Tell) -> None:
         """In order, since one call may depend on the effect of the last."""
@@ -197,9 +198,10 @@ async def _taught(teacher: Endpoint, body: Json, take: Take) -> None:
 
 
 def _say(turn: Turn, delta: Delta, *, begins: bool) -> Delta:
-    if begins and delta.content and turn.content:
+    if begins and delta.content and turn.said:
         delta.gap = _PARAGRAPH
-    turn.content += delta.gap + delta.content
+    if delta.content:
+        turn.said.append(delta.gap + delta.content)
     return delta
 
 

@@ -63,10 +63,15 @@ class Turn(Struct, dict=True):
     steps: list[Step] = field(default_factory=list)
     # By the step's number: when its engine call began and ended.
     timings: dict[int, tuple[float, float]] = field(default_factory=dict)
-    content: str = ""
+    # The pieces of the reply's text.
+    said: list[str] = field(default_factory=list)
     client_calls: list[Json] = field(default_factory=list)
     awaiting_approval: list[Json] = field(default_factory=list)
     finish_reason: str | None = None
+
+    @property
+    def content(self) -> str:
+        return "".join(self.said)
 
     @property
     def version_name(self) -> str:

@@ -125,7 +125,6 @@ def _without_snapshot(fields: Json) -> Json:
     """Each record carries a copy of its whole chat, of which only the rated reply need stay in memory."""
     snapshot = fields.pop("snapshot", None)
     with suppress(KeyError, TypeError):
-        fields["shown"] = (
-            snapshot["chat"]["chat"]["history"]["messages"][fields["meta"]["message_id"]]["content"] or None
-        )
+        messages = snapshot["chat"]["chat"]["history"]["messages"]
+        fields["shown"] = messages[fields["meta"]["message_id"]]["content"] or None
     return fields

@@ -37,9 +37,7 @@ class Summary:
         if self.deleted:
             lines.append(f"Deleted here too: {self.deleted}")
         if self.spared:
-            lines.append(
-                f"Kept, though gone from Open WebUI: {self.spared}. That is most; to delete them, give --force."
-            )
+            lines.append(f"Kept, though gone from Open WebUI: {self.spared}, which is most. --force deletes them.")
         if others:
             lines.append(f"Skipped, of other models' replies: {_tally(others)}")
         if ours:

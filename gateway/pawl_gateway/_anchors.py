@@ -11,6 +11,8 @@ _MOMENT = re.compile(
     rf"\b(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?T?|\d\d?[-/.]\d\d?[-/.]\d{{4}}|{_MONTH} {_DAY}\b|{_DAY} {_MONTH}"
     r"|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day)|\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm]\b)?"
 )
+# Searching for them holds up other requests, at about a tenth of a second for each megabyte.
+_SEARCHED_CHARACTERS = 200_000
 
 
 class Anchors:
@@ -25,11 +27,14 @@ class Anchors:
         self._start = blake2b(owner, digest_size=16, person=b"anchor")
         self._hash = self._start.copy()
         self._is_needed = is_named
+        self._searched = 0
 
     def add(self, message: Json, essence: bytes) -> None:
         if not self._is_named:
             if message["role"] == "system":
-                timeless, count = _MOMENT.subn("\0", text_of(message))
+                text, room = text_of(message), max(_SEARCHED_CHARACTERS - self._searched, 0)
+                timeless, count = _MOMENT.subn("\0", text[:room])
+                timeless, self._searched = timeless + text[room:], self._searched + len(text)
                 essence, self._is_needed = f"{len(timeless)} {timeless}".encode(), self._is_needed or count > 0
             self._hash.update(essence)
         elif message["role"] != "system":

@@ -18,6 +18,7 @@ def another_choice(turn: Turn, first: Interaction, number: int, choice_id: str) 
         sampling["seed"] ^= number
     if not turn.client_tools or named_tool(sampling.get("tool_choice")) not in (None, *turn.client_tool_names):
         sampling.pop("tool_choice", None)
+    said = "\n\n".join(step.content for step in shared if step.content.strip())
     other = structs.replace(
         turn,
         sampling=sampling,
@@ -25,7 +26,7 @@ def another_choice(turn: Turn, first: Interaction, number: int, choice_id: str) 
         tools={},
         approved=[],
         steps=shared,
-        content="\n\n".join(step.content for step in shared if step.content.strip()),
+        said=[said] if said else [],
         client_calls=[],
         awaiting_approval=[],
         finish_reason=None,

@@ -54,12 +54,10 @@ class FeedbackLog:
         """All that the rater said of it. What others said is new to the learner again."""
         own = """interaction = ? and key = ? and coalesce("user", '') = ? and source = 'user'"""
         with self._db.transaction(interaction_id):
-            if was_there := bool(
-                self._db.write(f"delete from feedback where {own}", [interaction_id, key, user or ""])
-            ):
+            if count := self._db.write(f"delete from feedback where {own}", [interaction_id, key, user or ""]):
                 self._db.write("update feedback set run = null where interaction = ?", [interaction_id])
                 self._db.write("delete from outcomes where interaction = ?", [interaction_id])
-        return was_there
+        return count > 0
 
     def copies(self, key: str, system: str) -> list[Json]:
         sql = """
