@@ -3,7 +3,7 @@
 import csv
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
@@ -33,6 +33,16 @@ _DESK_NAMES = [
     "specialists",
 ]
 _TOOL_NAMES = ["assign_queue", "dispatch_request", "forward_case", "hand_over", "send_to_team", "triage"]
+# System prompts and descriptions of the tool, which all mean the same.
+_WORDINGS = [
+    ("Route every ticket with the {} tool.", "Send the ticket to a desk."),
+    ("You triage a bank's support tickets. For each one, call {}.", "Hands the customer's ticket to one desk."),
+    (
+        "Each message is a customer's ticket. Use {} to pass it on.",
+        "Passes a ticket to the desk that deals with it.",
+    ),
+    ("Call {} once per ticket, so that the right desk gets it.", "Assign this ticket to the responsible desk."),
+]
 
 data_option = click.option(
     "--data",
@@ -47,10 +57,19 @@ class Rule:
     data: Path
     tool: str
     desks: dict[str, list[str]]
+    wording: int = 0
 
     @property
     def system(self) -> str:
-        return f"Route every ticket with the {self.tool} tool."
+        return _WORDINGS[self.wording][0].format(self.tool)
+
+    def reworded(self) -> "Rule":
+        return replace(self, wording=(self.wording + 1) % len(_WORDINGS))
+
+    def moved(self) -> "Rule":
+        """Each desk's intents go to the next."""
+        intents = list(self.desks.values())
+        return replace(self, desks=dict(zip(self.desks, intents[-1:] + intents[:-1], strict=True)))
 
     def tickets(self, split: str) -> list[Ticket]:
         desk_of = {intent: desk for desk, intents in self.desks.items() for intent in intents}
@@ -59,6 +78,7 @@ class Rule:
     def install(self, folder: Path) -> Json:
         """Writes `mcp.json` for this rule's desks, and returns the agent's settings."""
         arguments = ["-m", "pawl_mcp_servers.helpdesk", "--desks", ",".join(self.desks), "--tool", self.tool]
+        arguments += ["--description", _WORDINGS[self.wording][1]]
         servers = {"desk": {"command": sys.executable, "args": arguments}}
         (folder / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
         return {"agents": {AGENT: {"system": self.system, "mcp_servers": ["desk"]}}}

@@ -2,16 +2,18 @@
 
 import asyncio
 import shlex
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from random import Random
 
 import click
 
 from benchmarks._agreement import logprob_gap
-from benchmarks._banking import AGENT, data_option, load_rule
+from benchmarks._banking import AGENT, Rule, data_option, load_rule
 from benchmarks._journal import Journal, folder_option, workplace
 from benchmarks._report import PeakMemory, json_option, report
 from benchmarks._retention import retention
@@ -42,12 +44,13 @@ class Course:
     seed: int
     temperature: float
 
-    async def learn(self, training: list[Ticket], hostile: list[Ticket]) -> None:
+    async def learn(self, training: list[Ticket], hostile: list[Ticket], first: int = 0) -> None:
+        """`first` thumbs have been given before these."""
         starts = range(0, len(training), THUMBS_PER_RUN)
         async with Gateway(self.config.url) as gateway:
             for number, start in enumerate(starts):
                 tickets, inverted = training[start : start + THUMBS_PER_RUN], hostile[number :: len(starts)]
-                thumbs = start + len(tickets)
+                thumbs = first + start + len(tickets)
                 await self.journal.stage(f"thumbs to {thumbs}", partial(self._play, gateway, tickets, inverted, thumbs))
                 await self.journal.stage(f"run at {thumbs}", partial(self._train, gateway))
 
@@ -118,6 +121,22 @@ def _figures(tally: Tally) -> Json:
     return {"accuracy": tally.accuracy, "valid_calls": tally.valid_calls, "failed_requests": len(tally.errors)}
 
 
+def _periods(rule: Rule, thumbs: int, reword_every: int | None, move_at: int | None) -> Iterator[tuple[Rule, range]]:
+    """Each rule in turn, with the thumbs that are given under it."""
+    cuts = {0, thumbs, min(move_at or 0, thumbs), *range(0, thumbs, reword_every or thumbs)}
+    for start, end in pairwise(sorted(cuts)):
+        if start and reword_every and start % reword_every == 0:
+            rule = rule.reworded()
+        rule = rule.moved() if start == move_at else rule
+        yield rule, range(start, end)
+
+
+def _shuffled(rule: Rule, seed: int) -> list[Ticket]:
+    tickets = rule.tickets("train")
+    Random(seed).shuffle(tickets)
+    return tickets
+
+
 def _on_vllm(command: str | None) -> Json:
     if not command:
         raise click.UsageError('Give --vllm-command, such as "vllm serve", or run tests/vllm/setup.')
@@ -134,6 +153,8 @@ def _on_vllm(command: str | None) -> Json:
 @click.option("--thumbs", type=click.IntRange(1), help=f"[default: {THUMBS}, or {GATED_THUMBS} if gated]")
 @click.option("--gated", is_flag=True, help="Twenty raters, and every version goes through the gate.")
 @click.option("--hostile", is_flag=True, help=f"Gated, and one more rater adds {HOSTILE_THUMBS} inverted thumbs.")
+@click.option("--reword-every", type=click.IntRange(1), help="Reword the prompt and the tool after so many thumbs.")
+@click.option("--move-at", type=click.IntRange(1), help="Move every intent to another desk after so many thumbs.")
 @click.option(
     "--validate", type=click.IntRange(1), help="For tuning: score this many spare training rows, not the test."
 )
@@ -155,6 +176,8 @@ def main(
     thumbs: int | None,
     gated: bool,
     hostile: bool,
+    reword_every: int | None,
+    move_at: int | None,
     validate: int | None,
     folder: Path | None,
     with_base: bool,
@@ -166,28 +189,32 @@ def main(
     gated = gated or hostile
     thumbs = thumbs or (GATED_THUMBS if gated else THUMBS)
     engine_settings = _on_vllm(vllm_command) if engine == "vllm" else {}
-    rule = load_rule(data, rule_seed)
-    tickets = rule.tickets("train")
-    Random(seed).shuffle(tickets)
-    training, spare = tickets[:thumbs], tickets[thumbs:]
+    *earlier, (rule, last) = _periods(load_rule(data, rule_seed), thumbs, reword_every, move_at)
+    if earlier and hostile:
+        raise click.UsageError("--hostile cannot be used with a rule that changes.")
+    tickets = _shuffled(rule, seed)
+    training, spare = tickets[last.start : thumbs], tickets[thumbs:]
     inverted, spare = (spare[:HOSTILE_THUMBS], spare[HOSTILE_THUMBS:]) if hostile else ([], spare)
     testing = spare[-validate:] if validate else rule.tickets("test")
     settings = {"rule": rule_seed, "seed": seed, "temperature": temperature, "thumbs": thumbs, "engine": engine}
-    settings |= {"gated": gated, "inverted_thumbs": len(inverted)}
+    settings |= {"gated": gated, "inverted_thumbs": len(inverted), "reword_every": reword_every, "move_at": move_at}
     split = f"{len(testing)} {'spare training' if validate else 'test'} tickets"
     click.echo(f"{rule.tool}: {rule.desks}", err=True)
 
-    with (
-        workplace(folder, settings) as (home, journal),
-        scratch_pawl(home, rule.install(home) | engine_settings, gated=gated) as pawl,
-    ):
-        course = Course(pawl.config, journal, seed, temperature)
-        with PeakMemory(child.pid for child in pawl.children.values()) as memory:
-            run_watched(pawl, course.learn(training, inverted))
-            figures = run_watched(pawl, course.test(testing, split, with_base))
-        figures["logprob_gap"] = logprob_gap(pawl.config, AGENT)
-        if gated and safeguards:
-            figures |= run_watched(pawl, course.test_safeguards((spare or training)[:_BAD_TICKETS]))
+    with workplace(folder, settings) as (home, journal):
+        for before, span in earlier:
+            if f"run at {span.stop}" not in journal.stages:
+                with scratch_pawl(home, before.install(home) | engine_settings, gated=gated) as pawl:
+                    given = _shuffled(before, seed)[span.start : span.stop]
+                    run_watched(pawl, Course(pawl.config, journal, seed, temperature).learn(given, [], span.start))
+        with scratch_pawl(home, rule.install(home) | engine_settings, gated=gated) as pawl:
+            course = Course(pawl.config, journal, seed, temperature)
+            with PeakMemory(child.pid for child in pawl.children.values()) as memory:
+                run_watched(pawl, course.learn(training, inverted, last.start))
+                figures = run_watched(pawl, course.test(testing, split, with_base))
+            figures["logprob_gap"] = logprob_gap(pawl.config, AGENT)
+            if gated and safeguards:
+                figures |= run_watched(pawl, course.test_safeguards((spare or training)[:_BAD_TICKETS]))
     figures |= {name: round(journal.total(name)) for name in ("failed_requests", "seconds")}
     report("learning", settings | {"scored_on": split, **figures, "peak_gib": memory.gib}, as_json)
 

@@ -17,6 +17,7 @@ from pawl_mcp_servers._serving import new_server, port_option, serve
 __all__ = ["DESKS", "POLICY", "TOOL", "Order", "OrderDesk", "create_server"]
 
 DESKS = ("cards", "payments", "fraud", "accounts")
+DESCRIPTION = "Send the ticket to a desk."
 TOOL = "route_ticket"
 POLICY = (
     "First call look_up. Then call escalate: a late order goes to shipping, a damaged one to repair, a disputed one "
@@ -81,7 +82,9 @@ class OrderDesk:
         return "refunded" if self.settled[order_id] == "refund" else f"passed to {self.settled[order_id]}"
 
 
-def create_server(desks: Sequence[str] = DESKS, tool: str = TOOL, *, orders: OrderDesk | None = None) -> MCPServer:
+def create_server(
+    desks: Sequence[str] = DESKS, tool: str = TOOL, *, orders: OrderDesk | None = None, description: str = DESCRIPTION
+) -> MCPServer:
     """With `desks`, it has `tool`. With `orders`, it has `look_up`, `refund` and `escalate`."""
     server = new_server("helpdesk")
 
@@ -92,7 +95,7 @@ def create_server(desks: Sequence[str] = DESKS, tool: str = TOOL, *, orders: Ord
         # The SDK reads the schema from the annotation, and the desks are known only now.
         route.__annotations__["desk"] = Literal[tuple(desks)]
         route.__name__ = tool
-        server.add_tool(route, description="Send the ticket to a desk.", structured_output=False)
+        server.add_tool(route, description=description, structured_output=False)
     for method in (orders.look_up, orders.refund, orders.escalate) if orders else ():
         server.add_tool(method, structured_output=False)
     return server
@@ -112,16 +115,17 @@ def _read_orders(file: Path) -> OrderDesk:
 @click.command()
 @click.option("--desks", default=",".join(DESKS), show_default=True, help="Desk names, separated by commas.")
 @click.option("--tool", default=TOOL, show_default=True, help="The routing tool's name.")
+@click.option("--description", default=DESCRIPTION, help="The routing tool's description.")
 @click.option(
     "--orders",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A JSON list of orders, with id, customer, item and status as strings. Adds look_up, refund and escalate.",
 )
 @port_option
-def _main(desks: str, tool: str, orders: Path | None, port: int | None) -> None:
+def _main(desks: str, tool: str, description: str, orders: Path | None, port: int | None) -> None:
     """A help desk, as an MCP server. What it settles is kept in memory only."""
     names = [desk.strip() for desk in desks.split(",") if desk.strip()]
-    serve(create_server(names, tool, orders=_read_orders(orders) if orders else None), port)
+    serve(create_server(names, tool, orders=_read_orders(orders) if orders else None, description=description), port)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import tarfile
 import time
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from json import loads
 from random import Random
@@ -13,11 +14,13 @@ from mcp.server import MCPServer
 
 from pawl_cli._main import main
 from pawl_cli._supervisor import free_port
+from pawl_core._config import load_config
 from pawl_core._gate import control
+from pawl_core._store import Store
 from pawl_core._store.keys import CACHE_SECONDS, Key
 from tests.conftest import SHARED_DATA
 from tests.support import tiny
-from tests.support.gateway import gateway
+from tests.support.gateway import gateway, write_config
 from tests.support.learning import daemon, learn, rated
 from tests.support.samples import completions_of
 from tests.support.scripted import ScriptedEngine, call
@@ -160,11 +163,30 @@ def test_r5_r6_a_skip_is_reported_and_lasts_only_as_long_as_its_cause(start, sto
     said = "4 of the last 4 rated replies are not learned from: 4 because it is longer than the 16 tokens allowed"
     assert said in pawl.admin("/agents/support/status")["unlearned"]["summary"]
     assert said in pawl.command("status").output
+    assert f"failed  feedback on support: {said}" in pawl.command("doctor").output
     assert 'pawl_unlearned_share{agent="support"} 1.0' in pawl.http.get("/metrics").text
 
     pawl = start(store=store_url)
     assert learn(pawl).metrics["new"] == len(replies)
     assert pawl.admin("/agents/support/status")["unlearned"] == {"rated": 4, "share": 0, "reasons": {}, "summary": None}
+
+
+def test_pawl_train_follows_a_run_to_its_version(start):
+    pawl = start(promote="always")
+    rated(pawl)
+    with ThreadPoolExecutor() as pool:
+        command = pool.submit(pawl.command, "train", "--json")
+        eventually(lambda: pawl.admin("/agents/support/runs")["data"])
+        learn(pawl)
+        run = loads(command.result().stdout.splitlines()[-1])
+    assert (run["trigger"], run["version"]) == ("request", "v1")
+    assert "asked for the run" in pawl.command("train", "--no-wait").output
+
+
+def test_pawl_train_says_so_when_nothing_is_running(tmp_path):
+    Store(load_config(file := write_config(tmp_path, {}))).close()
+    result = CliRunner().invoke(main, ["train", "--config", str(file)])
+    assert (result.exit_code, "start it with `pawl up`" in result.output) == (1, True)
 
 
 def test_r11_status_says_how_much_is_lost_to_store_false_and_which_key_changes_that(start):
