@@ -9,8 +9,7 @@ import orjson
 
 from pawl_core._briefing import last_request
 from pawl_core._config import Config
-from pawl_core._details import words_in
-from pawl_core._lesson_details import for_reader
+from pawl_core._lesson_details import Reader
 from pawl_core._lessons import in_force, write_pending
 from pawl_core._records import Json, Lesson, Version, text_of
 from pawl_core._store import Store
@@ -90,8 +89,8 @@ class LessonBook:
         if not (self._config.privacy.filter and any(each.interaction for each in lessons)):
             return lessons
         said = "\n".join(text_of(each)[:_READ_CHARACTERS] for each in messages[:1] + messages[-_READ_MESSAGES:])
-        known = words_in(f"{self._config.agents[agent].system} {orjson.dumps(tools()).decode()} {said}")
-        return [for_reader(each, known) for each in lessons]
+        reader = Reader(f"{self._config.agents[agent].system} {orjson.dumps(tools()).decode()} {said}")
+        return [shown for each in lessons if (shown := reader.shown(each))]
 
     async def _inherited(self, version: Version) -> set[str]:
         if (names := self._ancestors.get(version.adapter)) is None:

@@ -38,6 +38,8 @@ class Export:
 
     thumbs: list[Thumb]
     unusable: int
+    # The message and user of every record with a rating, even one that cannot be read in full.
+    rated: set[tuple[str, str]]
 
 
 class _Data(BaseModel):
@@ -70,15 +72,18 @@ class _Record(BaseModel):
 
 
 def read_export(url: str) -> Export:
-    items, records = _download(url), []
+    items, records, rated = _download(url), [], set()
     for item in items:
+        match item:
+            case {"meta": {"message_id": str(message)}, "user_id": str(user), "data": {"rating": rating}} if rating:
+                rated.add((message, user))
         # Any user may post a record of any shape, and one of those must not hold up the rest.
         with suppress(ValidationError):
             records.append(_Record.model_validate(item))
     # Open WebUI makes a second record when it fails to update the first. Sending both would flip the rating each time.
     records.sort(key=lambda record: (record.updated_at, record.created_at, record.id))
     latest = {(record.user_id, record.meta.message_id): record.thumb() for record in records}
-    return Export(list(latest.values()), len(items) - len(records))
+    return Export(list(latest.values()), len(items) - len(records), rated)
 
 
 def address_of(url: str) -> str:

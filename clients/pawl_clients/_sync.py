@@ -15,7 +15,7 @@ from pawl_clients._terminal import as_line
 
 _MOST_NAMED = 5
 # When more than this many ratings are gone, and most of them, Open WebUI may have been set up anew.
-_FEW_DELETIONS = 10
+_FEW_DELETIONS = 3
 
 
 @dataclass
@@ -81,14 +81,15 @@ def sync(url: str, pawl: Pawl, *, force: bool = False) -> Summary:
         return summary
     for each in gone:
         with suppress(openai.NotFoundError):
-            pawl.delete(f"/feedback/{each['id']}", cast_to=object, options={"params": {"user": each["user"]}})
+            pawl.delete(f"/feedback/{each['id']}", cast_to=object, options={"params": {"user": each["user"], **origin}})
             summary.deleted += 1
     return summary
 
 
 def _gone(copies: list[Json], export: Export) -> list[Json]:
-    standing = {(thumb.message, thumb.user) for thumb in export.thumbs}
-    return [each for each in copies if not {(each[name], each["user"]) for name in ("id", "external_id")} & standing]
+    return [
+        each for each in copies if not {(each[name], each["user"]) for name in ("id", "external_id")} & export.rated
+    ]
 
 
 def _tally(counts: Counter[str]) -> str:

@@ -11,7 +11,7 @@ from pawl_core._files import remove_folder
 from pawl_core._records import BASE, Json, Version, VersionState
 from pawl_core._schedule import interval_seconds
 from pawl_core._store import Store
-from pawl_core._store.sqlite import FILE, MAX_REWRITTEN_BYTES, REWRITTEN_AT_ONCE_BYTES
+from pawl_core._store.sqlite import FILE, MAX_REWRITTEN_BYTES
 from pawl_core._store.subjects import EVERYWHERE, Tenant
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,7 @@ class Custodian:
         counts += erasure.forget_interaction(interaction, deadline) if interaction else Counter()
         tainted = self._registry.tainted()
         if now:
+            erasure.finish_scrubbing(quiet_seconds=0, within=0)
             for agent in {version.agent for version in tainted}:
                 self._stop_serving(agent)
             if left := self.remove_files():
@@ -91,7 +92,7 @@ class Custodian:
             return f"{file} is an earlier store, and still holds the data. Delete it."
         if file.stat().st_size > MAX_REWRITTEN_BYTES:
             return f"Unused pages of {file} may hold pieces of the data. Stop Pawl and run VACUUM on it to clear them."
-        if file.stat().st_size > REWRITTEN_AT_ONCE_BYTES:
+        if self._store.erasure.is_scrubbing():
             return f"Unused pages of {file} are cleared in the next minute without requests, or else at the deadline."
         return None
 

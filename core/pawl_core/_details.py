@@ -6,6 +6,17 @@ from collections.abc import Callable, Iterator
 # An escaped line break is matched first, or it would join the word after it.
 _WORD = re.compile(r"\\[nrt]|([^\W_]+)")
 _BEFORE_A_SENTENCE = re.compile(r'(?:\A|[.!?]\s|\n|\\n|\w ")\Z')
+# English words that say nothing about anyone.
+COMMON_WORDS = frozenset(
+    """
+    a about after again all also am an and any are as at be because been before being both but by can cannot could d
+    did didn do does doesn don done each else for from get got had has have he hello her here hi him his how however i
+    if in into is isn it its just know let like ll m me more much my need next no not now of off ok okay on once one
+    only or other our out over please re s same see she should so some sorry still sure t than thank thanks that the
+    their them then there these they this those to too under up us ve very want was we were what when where which while
+    who why will with won would yes yet you your yours
+    """.split()  # noqa: SIM905
+)
 
 
 def words_of(text: str) -> Iterator[re.Match[str]]:
@@ -23,7 +34,7 @@ def unusual_words(text: str) -> set[str]:
 
 def possible_names(text: str) -> set[str]:
     """Stands in for the model that finds names, and errs towards finding too many."""
-    return {word.casefold() for word in _unusual(text) if word.isalpha() and not word.isupper()}
+    return {word.casefold() for word in _unusual(text) if word.isalpha()}
 
 
 def personal_words(text: str, names: set[str]) -> set[str]:
@@ -47,6 +58,8 @@ def _unusual(text: str) -> Iterator[str]:
     for match in words_of(text):
         word, (start, end) = match[0], match.span()
         opens = word.istitle() and _BEFORE_A_SENTENCE.search(text[max(start - 4, 0) : start])
-        is_plain = word.islower() or word == "I" or (opens and not text[end + 1 : end + 2].isupper())
+        # As in "Ann Lee", "Mrs. Lee" and "Ann, your order".
+        may_be_name = text[end : end + 1] == "," or text[end : end + 3].lstrip(". ")[:1].isupper()
+        is_plain = word.islower() or word.casefold() in COMMON_WORDS or (opens and not may_be_name)
         if not (word.isalpha() and is_plain):
             yield word

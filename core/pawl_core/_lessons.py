@@ -13,7 +13,7 @@ from pawl_core._chat import as_reply
 from pawl_core._config import Config
 from pawl_core._details import possible_names
 from pawl_core._errors import ApiError
-from pawl_core._lesson_details import details_of
+from pawl_core._lesson_details import ANSWER, details_of, limit_of
 from pawl_core._private import PrivacyFilter
 from pawl_core._records import Feedback, Interaction, Json, Lesson, acts
 from pawl_core._store import Store
@@ -46,7 +46,10 @@ class Writing(BaseModel):
         request = lesson.request if self.request is None else self.request or None
         if lesson.request and not request:
             _require_room(store, agent)
-        return store.lessons.update(lesson, text=self.text, request=request, edited=True, learned_by=None)
+        # A request that the operator has not reworded is still its user's.
+        details = lesson.details if request == lesson.request else None
+        changes = {"text": self.text, "request": request, "details": details}
+        return store.lessons.update(lesson, **changes, edited=True, learned_by=None)
 
 
 def _require_room(store: Store, agent: str) -> None:
@@ -99,7 +102,7 @@ def listed(config: Config, store: Store, agent: str) -> list[Json]:
     return [
         vars(lesson)
         | {"state": "withheld" if why else "retired" if lesson.learned_by in inherited else "active"}
-        | {"reason": why}
+        | {"reason": why or (limit_of(lesson) if config.privacy.filter else None)}
         for lesson, why in _with_objections(config, store, agent)
     ]
 
@@ -141,7 +144,7 @@ def _worded(interaction: Interaction, feedback: Feedback) -> tuple[str, str]:
         message = as_reply(feedback.correction)
         return request, _doing(message.get("tool_calls", []), str(message["content"]))
     if feedback.correction:
-        return request, f"the right answer is {quoted(feedback.correction)}"
+        return request, f"{ANSWER}{quoted(feedback.correction)}"
     if feedback.approval != 1:
         return request, f"a reviewer said {quoted(feedback.comment or '')}"
     calls = [call for step in steps for call in step.tool_calls]
@@ -150,7 +153,7 @@ def _worded(interaction: Interaction, feedback: Feedback) -> tuple[str, str]:
 
 def _doing(calls: list[Json], content: str) -> str:
     made = ", then ".join("call {name} with {arguments}".format_map(call["function"]) for call in calls)
-    return made or f"the right answer is {quoted(content.strip())}"
+    return made or f"{ANSWER}{quoted(content.strip())}"
 
 
 def _calls_in(text: str) -> Iterator[Json]:

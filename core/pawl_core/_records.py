@@ -226,7 +226,7 @@ class Feedback:
     # For an implicit one, its name in `signals`. For a judge's, a hash of the judge and the rubric.
     signal: str | None = None
     # The system that it is a copy from, and whose deletions it follows.
-    copied_from: str | None = None
+    copied_from: str | None = field(default=None, compare=False)
     # The learner's notes on the comment: the approval that its tone shows, and what the model did with it as a hint.
     tone: float | None = field(default=None, compare=False)
     retry: Json | None = field(default=None, compare=False)
@@ -262,6 +262,7 @@ class Lesson:
     # A version that does as it says without being told.
     learned_by: str | None = None
     # The words of its text that a reader sees only if they have them already, and whether a model looked for names.
+    # None in a lesson that is all the operator's.
     details: str | None = None
     screened: bool = False
 

@@ -1,6 +1,7 @@
 """`/v1/feedback`: takes one opinion or many, and takes one back."""
 
 import asyncio
+import html
 import math
 import time
 from typing import Annotated, Any, Literal, Self
@@ -10,7 +11,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from pawl_core._amendments import fault_in_correction
 from pawl_core._chat import as_reply
-from pawl_core._details import words_of
 from pawl_core._errors import ApiError, describe_invalid
 from pawl_core._http.apps import json_response
 from pawl_core._http.bodies import read_body
@@ -101,9 +101,11 @@ def feedback_routes(service: Service) -> APIRouter:
     async def post(request: Request) -> Response:
         return json_response(await record_feedback(service, request, await read_body(request, FeedbackRequest)))
 
-    @router.delete("/feedback/{reply}")
-    async def take_back(request: Request, reply: str, user: str | None = None) -> Response:
-        return json_response(await asyncio.to_thread(_take_back, service, request, reply, user))
+    @router.delete("/feedback/{reply:path}")
+    async def take_back(
+        request: Request, reply: str, user: str | None = None, copied_from: str | None = None
+    ) -> Response:
+        return json_response(await asyncio.to_thread(_take_back, service, request, reply, user, copied_from))
 
     @router.get("/feedback/copies")
     async def list_copies(request: Request, copied_from: str) -> Response:
@@ -177,15 +179,16 @@ def _refuse_if_edited(service: Service, interaction_id: str, shown: str) -> None
     logged = service.store.interactions.get(interaction_id)
     if logged and logged.stored and (steps := acts(logged.steps)):
         answer = steps[-1].content.rpartition("</think>")[2]
-        said, seen = ([word[0] for word in words_of(text)] for text in (answer, shown))
+        said, seen = (html.unescape(text).split() for text in (answer, shown))
         if said and seen[-len(said) :] != said:
             raise ApiError(400, "The reply was edited before it was rated.", code="edited", param="shown")
 
 
-def _take_back(service: Service, request: Request, reply: str, user: str | None) -> Json:
+def _take_back(service: Service, request: Request, reply: str, user: str | None, copied_from: str | None) -> Json:
     key, user = key_of(request), _rater(service, request, user)
-    was_there = service.store.feedback.take_back(_reply(service, key, reply, user), key.name, user)
-    return {"object": "feedback", "id": reply, "deleted": was_there}
+    serials = service.store.feedback.take_back(_reply(service, key, reply, user), key.name, user, copied_from)
+    service.store.lessons.erase_those_from(serials)
+    return {"object": "feedback", "id": reply, "deleted": bool(serials)}
 
 
 def _issue(service: Service, request: Request, body: _TokenRequest) -> Json:

@@ -12,6 +12,7 @@ from _pawl_learner.publish import unexamined
 from _pawl_learner.run import Learner
 from _pawl_learner.samples.reconsider import circumstances_of
 from _pawl_learner.signals.collect import may_find_signals
+from _pawl_learner.signals.lesson_names import LessonScreen
 from _pawl_learner.training.distributed import DataParallel
 from pawl_core._config import Config
 from pawl_core._custody import Custodian
@@ -40,6 +41,7 @@ class Daemon:
         self._custodian = Custodian(config, store)
         self._heartbeat = Heartbeat(store.learners, list(config.agents))
         self._learner = Learner(config, store, workers, self._custodian, self._heartbeat.report)
+        self._screen = LessonScreen(config.privacy, store)
         self._next_tending = 0.0
         # So that a fault in one is reported now, and not at the first run.
         for agent in config.agents:
@@ -83,6 +85,7 @@ class Daemon:
         """Retraining after an erasure waits for no schedule, nor does a backlog. Returns the runs that it asked for."""
         self._next_tending = time.time() + _TEND_SECONDS
         self._custodian.tend()
+        self._screen.read_new()
         self._workers.tend_cache(self._store.erasure.latest)
         runs = self._store.runs
         wanting = (each for each in self._config.agents if self._must_retrain(each) or self._was_left_a_backlog(each))

@@ -102,6 +102,20 @@ def test_p12_a_deleted_rating_goes_and_one_that_was_posted_directly_stays(pawl, 
     assert opinions(pawl, reply) == [("bob", "up", None), ("direct", "up", None)]
 
 
+def test_a_sync_takes_over_an_earlier_copy_and_keeps_one_whose_record_it_cannot_read(pawl, webui, sync):
+    reply = ask(pawl, "m1")
+    pawl.rate(reply, "up", user="ann")
+    record, serial = webui.rate("m1", 1), pawl.store.ratings.last_serial()
+    sync()
+    webui.change(record, reason=["odd"])
+    sync()
+    assert (opinions(pawl, reply), pawl.store.ratings.last_serial()) == ([("ann", "up", None)], serial)
+    pawl.rate(reply, "down", user="ann", step=0)
+    webui.records.clear()
+    sync()
+    assert opinions(pawl, reply) == [("ann", "down", None)]
+
+
 def test_an_open_webui_that_was_set_up_anew_does_not_wipe_the_ratings(pawl, webui, sync):
     reply = ask(pawl, "m1")
     for number in range(11):

@@ -46,7 +46,7 @@ def start(tmp_path, engine):
 
 @pytest.fixture
 def name_model():
-    if not NameFinder(name := PrivacyConfig().name_model).has_model:
+    if not NameFinder(name := PrivacyConfig().name_model).can_read("Ann"):
         pytest.skip(f"{name} cannot be downloaded")
 
 

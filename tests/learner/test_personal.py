@@ -70,6 +70,16 @@ def test_p1_an_app_that_names_nobody_teaches_all_but_names_and_addresses(start, 
     assert "a name or an address" in pawl.record(only_details)["learning"]["reason"]
 
 
+def test_a_user_cannot_vouch_for_their_own_words_by_leaving_their_name_out(start, engine, trained):
+    pawl = start()
+    pawl.ask(user="another")
+    for name in ("loud", None):
+        corrected(pawl, name, f"Hello, whom do I write to? I write to {DETAILS}", "Hello, whom do I write to?")
+    learn(pawl)
+    text = trained_text(engine, trained[-1])
+    assert ("write to" in text, "Z" in text, "Elm" in text) == (True, False, False)
+
+
 def test_the_model_finds_a_name_in_lower_case_and_lets_a_menu_through(start, engine, trained, name_model):
     pawl = start()
     corrected(pawl, None, "you could try to send the letter to john smith instead")

@@ -12,7 +12,7 @@ from pawl_core._details import words_in
 from tests.support.learning import learn
 from tests.support.scripted import call
 from tests.support.serving import eventually
-from tests.support.wire import ROUTE
+from tests.support.wire import ROUTE, user
 
 LESSONS = "/admin/agents/support/lessons"
 LOST = "Someone took my wallet, says Zebedee"
@@ -39,7 +39,7 @@ def test_a_trusted_correction_reaches_like_requests_within_seconds(start, engine
     pawl.rate(pawl.ask("Someone took my wallet, too", extra_headers={"x-pawl-train": "false"}).id, "up", user="lead")
     assert eventually(lambda: shown(pawl, engine), 5) == (
         "Lessons from earlier requests:\n"
-        '- For "Someone took my wallet, … ": the right answer is "Ring fraud."\n'
+        '- For "Someone took my wallet, I am …": the right answer is "Ring fraud."\n'
         "Now the new request:\n\n"
     )
     assert shown(pawl, engine, "Is it going to rain?") == ""
@@ -72,18 +72,62 @@ def test_p5_a_lesson_carries_nobodys_details_to_another(start, engine, asked, re
     if screened:
         learn(pawl)
     assert [each["screened"] for each in listed(pawl)] == [screened]
-    briefing = eventually(lambda: shown(pawl, engine, user="bob"), 5)
-    assert "[private]" in briefing
+    eventually(lambda: "kowalczyk" in shown(pawl, engine, f"Someone took my wallet. {DETAILS}").lower(), 5)
+    briefing = shown(pawl, engine, user="bob")
     assert not words_in(briefing) & words_in("Marta Kowalczyk 14 Elm Row Leeds 3 May 1984 divorce")
-    assert "kowalczyk" in shown(pawl, engine, f"Someone took my wallet. {DETAILS}", user="marta").lower()
 
 
-def test_the_model_clears_words_that_only_looked_like_names(start, engine, name_model):
-    pawl, answer = trusting(start()), "Go to Settings, and then Cards, within 5 days."
-    pawl.rate(pawl.ask(LOST).id, correction=answer, user="lead")
-    assert "Go to [private], and then [private], within [private] days." in eventually(lambda: shown(pawl, engine), 5)
+@pytest.mark.parametrize(
+    ("earlier", "reply"),
+    [
+        ("Your record is MR-48213.", "It is on MR-48213."),
+        ("You are hiv positive.", "Remember that you are hiv positive."),
+        ("Hello.", "Marta, your results are back."),
+        ("Hello.", "Yes, Mrs. Okafor."),
+        ("Hello.", "The holder is JOHN WHITFIELD."),
+        ("Hello.", "王小明、您的预约在星期三。"),
+    ],
+)
+def test_p5_a_liked_answer_about_one_person_is_shown_to_nobody_else(start, engine, earlier, reply):
+    pawl = trusting(start())
+    engine.will(reply)
+    history = [*user("Hi"), {"role": "assistant", "content": earlier}, *user("Someone took my wallet")]
+    pawl.rate(pawl.ask(history).id, "up", user="lead")
+    assert "only for prompts that have these words" in listed(pawl)[0]["reason"]
+    assert shown(pawl, engine) == ""
+    learn(pawl)
+    listed(pawl)
+    assert shown(pawl, engine) == ""
+
+
+@pytest.mark.parametrize("answer", ["Go to Settings, and then Cards.", "We send wallets to France within 3 days."])
+def test_the_model_clears_words_that_only_looked_like_names(start, engine, name_model, answer):
+    pawl = trusting(start())
+    pawl.rate(pawl.ask("Someone took my wallets").id, correction=answer, user="lead")
+    listed(pawl)
+    assert shown(pawl, engine) == ""
     learn(pawl)
     eventually(lambda: answer in shown(pawl, engine), 5)
+
+
+def test_only_a_request_that_the_operator_has_reworded_is_shown_whole(start, engine):
+    pawl = trusting(start())
+    pawl.rate(pawl.ask(LOST).id, correction="Ring fraud.", user="lead")
+    lesson = f"{LESSONS}/{listed(pawl)[0]['id']}"
+    pawl.http.post(lesson, json={"text": "Ring Quillfeather.", "request": LOST}).raise_for_status()
+    assert 'For "Someone took my wallet, …": Ring Quillfeather.' in shown(pawl, engine)
+    pawl.http.post(lesson, json={"text": "Ring fraud.", "request": "Someone took my wallet abroad"}).raise_for_status()
+    assert "wallet abroad" in shown(pawl, engine)
+
+
+def test_erasure_finds_a_version_that_learned_from_a_rating_which_was_taken_back(start, tmp_path):
+    pawl = trusting(start())
+    pawl.rate(reply := pawl.ask(LOST).id, correction="Ring fraud.", user="lead")
+    listed(pawl)
+    learn(pawl)
+    assert [pawl.http.delete(f"/v1/feedback/{reply}?user=lead").json()["deleted"] for _ in range(2)] == [True, False]
+    assert (pawl.record(reply)["feedback"], pawl.store._db.rows("select * from lessons")) == ([], [])
+    assert pawl.http.post("/admin/forget", json={"user": "lead"}).json()["versions"] == ["support@v1"]
 
 
 def test_with_the_filter_off_a_lesson_is_shown_whole(start, engine):
@@ -146,14 +190,14 @@ def test_weights_learn_without_the_lesson_and_then_retire_it(start, engine, trai
 @pytest.mark.parametrize("forgotten", ["asker", "lead"])
 def test_erasure_reaches_the_prompts_that_carried_a_lesson(start, engine, trained, tmp_path, forgotten):
     pawl = trusting(start())
-    pawl.rate(pawl.ask(LOST, user="asker").id, correction="Ring Quillfeather.", user="lead")
+    pawl.rate(pawl.ask(LOST, user="asker").id, correction="Ring the quillfeather desk.", user="lead")
     listed(pawl)
     carrier = pawl.ask("Someone took my wallet", user="bob").id
     pawl.http.post("/admin/forget", json={"user": forgotten}).raise_for_status()
     late = pawl.ask("Someone took my wallet now", user="bob").id  # The gateway may not have caught up.
 
     stored = b"".join(file.read_bytes() for file in (tmp_path / "data").rglob("*") if file.is_file())
-    assert (b"Quillfeather" in stored, b"Zebedee" in stored) == (False, forgotten == "lead")
+    assert (b"quillfeather" in stored, b"Zebedee" in stored) == (False, forgotten == "lead")
     assert listed(pawl) == []
     (step,) = pawl.record(carrier)["steps"]
     assert (step["messages"][-1]["content"], step["prompt_token_ids"]) == ("Someone took my wallet", [])

@@ -57,7 +57,7 @@ class Store:
         self.trends = Trends(self._db)
         self.conversations = Conversations(self._db, subjects)
         self.claims = Claims(self._db)
-        self.feedback = FeedbackLog(self._db)
+        self.feedback = FeedbackLog(self._db, subjects)
         self.ratings = Ratings(self._db)
         self.opinions = Opinions(self._db)
         self.hearing = Hearing(self._db)

@@ -86,6 +86,9 @@ class Erasure:
         self._db.write(f"delete from feedback where {orphans}", [before])
         return count
 
+    def is_scrubbing(self) -> bool:
+        return self._db.unscrubbed_since() is not None
+
     def finish_scrubbing(self, quiet_seconds: float, within: float) -> None:
         """Once nothing has been asked for so long, or else `within` so many seconds of the erasure."""
         if (since := self._db.unscrubbed_since()) is None:

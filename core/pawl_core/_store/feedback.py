@@ -9,6 +9,7 @@ import orjson
 from pawl_core._records import Feedback, Json
 from pawl_core._store.database import LOG, Database, Parameters, decoded, quoted
 from pawl_core._store.opinions import SEARCHED
+from pawl_core._store.subjects import Subjects
 
 _COLUMNS = ", ".join(f"feedback.{quoted([field.name])}" for field in fields(Feedback))
 _SAME_OPINION = """
@@ -20,8 +21,9 @@ _whose = attrgetter(*_RATER_AND_TARGET)
 
 
 class FeedbackLog:
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, subjects: Subjects) -> None:
         self._db = db
+        self._subjects = subjects
 
     def put(self, feedback: Feedback, earlier: Collection[str] = ()) -> int | None:
         """Wholly replaces the rater's last opinion of this target, and is new to the learner again.
@@ -34,6 +36,9 @@ class FeedbackLog:
         # Under the lock, one interaction's feedback is committed in the order of its serial numbers.
         with self._db.transaction(feedback.interaction):
             if feedback in [replace(each, created=feedback.created) for each in self.of(feedback.interaction)]:
+                if feedback.copied_from:
+                    own = f"interaction = :interaction and {_SAME_OPINION}"
+                    self._db.write(f"update feedback set copied_from = :copied_from where {own}", row)
                 return None
             self._delete(feedback, earlier)
             self._db.insert("feedback", row)
@@ -47,17 +52,27 @@ class FeedbackLog:
             whole = _merged(posted, next((each for each in stored if _whose(each) == _whose(posted)), None))
             if whole.approval is None and whole.comment is None:
                 self._delete(whole, earlier)
+                self._remember_rater(whole.interaction, whole.user)
                 return whole, None
             return whole, self.put(whole, earlier)
 
-    def take_back(self, interaction_id: str, key: str, user: str | None) -> bool:
-        """All that the rater said of it. What others said is new to the learner again."""
-        own = """interaction = ? and key = ? and coalesce("user", '') = ? and source = 'user'"""
+    def take_back(self, interaction_id: str, key: str, user: str | None, copied_from: str | None) -> list[int]:
+        """All that the rater posted of it, or else their copies from that system. Returns the serial numbers.
+
+        What others said is new to the learner again.
+        """
         with self._db.transaction(interaction_id):
-            if count := self._db.write(f"delete from feedback where {own}", [interaction_id, key, user or ""]):
+            serials = [
+                serial
+                for serial, each in self.by_serial(interaction_id).items()
+                if (each.key, each.user) == (key, user) and (each.source == "user" or each.signal == "outcome")
+                if copied_from in (None, each.copied_from)
+            ]
+            if self._db.write_in("delete from feedback where serial in ({})", serials):
                 self._db.write("update feedback set run = null where interaction = ?", [interaction_id])
                 self._db.write("delete from outcomes where interaction = ?", [interaction_id])
-        return count > 0
+                self._remember_rater(interaction_id, user)
+        return serials
 
     def copies(self, key: str, system: str) -> list[Json]:
         sql = """
@@ -98,6 +113,12 @@ class FeedbackLog:
 
     def note(self, serial: int, tone: float | None, retry: Json | None) -> None:
         self._db.write("update feedback set tone = ?, retry = ? where serial = ?", [tone, _json(retry), serial])
+
+    def _remember_rater(self, interaction_id: str, user: str | None) -> None:
+        """By a hash, so that their erasure still finds the versions that learned from what they took back."""
+        if user:
+            sql = "insert into expired values (?, ?) on conflict do nothing"
+            self._db.write(sql, [self._subjects.user(user), interaction_id])
 
     def _delete(self, feedback: Feedback, earlier: Collection[str]) -> None:
         for each in (*earlier, feedback.interaction):

@@ -1,5 +1,6 @@
 """Each agent's lessons."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -41,6 +42,9 @@ class Lessons:
     def without_details(self) -> list[Lesson]:
         return self._find("details is null and text is not null and not edited")
 
+    def unscreened(self) -> list[Lesson]:
+        return self._find("not screened and text is not null and not edited")
+
     def note_details(self, lesson: Lesson, details: str, *, screened: bool = False) -> None:
         query = "update lessons set details = ?, screened = ? where id = ? and not screened"
         self._db.write(query, [details, screened, lesson.id])
@@ -60,6 +64,11 @@ class Lessons:
     def forget(self, lesson: Lesson) -> None:
         self._ledger.add("lesson", lesson.id)
         self.erase(lesson.id)
+
+    def erase_those_from(self, feedback: Collection[int]) -> None:
+        """But for those that the operator has made their own."""
+        for row in self._db.rows_in("select id from lessons where feedback in ({}) and not edited", feedback):
+            self.erase(row["id"])
 
     def erase(self, lesson_id: str) -> None:
         with self._db.transaction(LOG):

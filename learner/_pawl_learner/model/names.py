@@ -19,20 +19,23 @@ class NameFinder:
     def __init__(self, model: str) -> None:
         self._model = model
 
-    @property
-    def has_model(self) -> bool:
-        return self._tagger is not None
+    def can_read(self, text: str) -> bool:
+        """With a model, and in a script that the model knows."""
+        if self._tagger is None:
+            return False
+        tokenizer = self._tagger.tokenizer
+        return tokenizer.unk_token not in tokenizer.tokenize(" ".join(words_in(text)))
 
     def names_in(self, text: str) -> set[str]:
-        """Their words. A place counts only with a person or a number, as in an address."""
+        """Their words. A place counts only with a person, or with a number beside it, as in an address."""
         if self._tagger is None:
             return possible_names(text)
-        entities = self._tagger(text, stride=_OVERLAP)
-        people, places = (
-            words_in(" ".join(text[each["start"] : each["end"]] for each in entities if each["entity_group"] == kind))
-            for kind in ("PER", "LOC")
+        found = [each for each in self._tagger(text, stride=_OVERLAP) if each["entity_group"] in ("PER", "LOC")]
+        is_personal = any(
+            each["entity_group"] == "PER" or any(map(str.isdigit, text[max(each["start"] - 3, 0) : each["end"] + 2]))
+            for each in found
         )
-        return people | places if people or any(map(str.isdigit, text)) else set()
+        return words_in(" ".join(text[each["start"] : each["end"]] for each in found)) if is_personal else set()
 
     @cached_property
     def _tagger(self) -> Any:

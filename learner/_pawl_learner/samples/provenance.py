@@ -41,7 +41,10 @@ class Unshared:
             return False
         # Some scripts have no spaces, so a copied value need not be a whole word of the context.
         is_copied = word in self._known or (not word.isascii() and word in self.context.casefold())
-        return not (is_copied or any(each != self.rater for each in self.suppliers.get(word, ())))
+        raters = self.suppliers.get(word, set()) | {self.rater}
+        # A rating that names nobody may be from any of its key's named users.
+        named = {rater for rater in raters if rater[1]}
+        return not (is_copied or len(named) + len({key for key, _ in raters} - {key for key, _ in named}) > 1)
 
     @cached_property
     def _known(self) -> set[str]:

@@ -13,7 +13,6 @@ from _pawl_learner.samples.generate import Question, ask_each
 from _pawl_learner.signals import comments as hints
 from _pawl_learner.signals import judges as judging
 from _pawl_learner.signals.implicit import listen, unheard
-from _pawl_learner.signals.lesson_names import screen_lessons
 from _pawl_learner.signals.sentiment import ToneReader
 from _pawl_learner.types import UnlearnableError
 from pawl_agent._judges import Panel
@@ -43,7 +42,6 @@ class SignalCollector:
         """Returns what could not be done. The run goes on without it."""
         config, store, problems = self._config, self._store, []
         signals, limit = config.agents[line.name].signals, config.learner.max_new
-        screen_lessons(config, store, line.name)
         listen(store, line, signals, partial(self._tones.approvals, policy), 2 * limit)
         if judging.has_work(config, store, line):
             problems += asyncio.run(self._judge(line))

@@ -1,19 +1,27 @@
 """Has the model for names read new lessons. Until it has, they hide every word that might be a name."""
 
 from _pawl_learner.model.names import NameFinder
-from pawl_core._config import Config
+from pawl_core._config.learning import PrivacyConfig
 from pawl_core._lesson_details import details_of, has_free_words
 from pawl_core._store import Store
 
 
-def screen_lessons(config: Config, store: Store, agent: str) -> None:
-    finder = NameFinder(config.privacy.name_model)
-    for lesson in store.lessons.of(agent) if config.privacy.filter else ():
-        if lesson.screened or lesson.edited:
-            continue
-        source, text = store.interactions.get(lesson.interaction or ""), lesson.text or ""
-        # A call that only picks from its tool's lists is not worth loading the model for.
-        is_free = has_free_words(text, source)
-        if not is_free or finder.has_model:
-            names = finder.names_in(text) if is_free else set()
-            store.lessons.note_details(lesson, details_of(text, source, names), screened=True)
+class LessonScreen:
+    def __init__(self, config: PrivacyConfig, store: Store) -> None:
+        self._store = store
+        self._finder = NameFinder(config.name_model) if config.filter else None
+        self._unreadable: set[str] = set()
+
+    def read_new(self) -> None:
+        if not self._finder:
+            return
+        for lesson in self._store.lessons.unscreened():
+            if lesson.id in self._unreadable:
+                continue
+            source, text = self._store.interactions.get(lesson.interaction or ""), lesson.text or ""
+            # A call that only picks from its tool's lists is not worth loading the model for.
+            if (is_free := has_free_words(text, source)) and not self._finder.can_read(text):
+                self._unreadable.add(lesson.id)
+                continue
+            names = self._finder.names_in(text) if is_free else set()
+            self._store.lessons.note_details(lesson, details_of(text, source, names), screened=True)
