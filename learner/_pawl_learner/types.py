@@ -92,6 +92,12 @@ class Sample:
     weight: float = 1.0
 
 
+def only_picks(turn: Sequence[Completion]) -> bool:
+    """Whether it makes calls, and they hold nothing but listed choices."""
+    calling = [step for step in turn if step.calls]
+    return bool(calling) and not any(step.wording for step in calling)
+
+
 @dataclass(frozen=True)
 class Example:
     """One turn, from a user's message to the answer, and how well it was liked. `select` makes a sample of it."""
@@ -102,6 +108,7 @@ class Example:
     weight: float = 1.0
     # Its one completion is what a step should have been, and not what the agent did.
     corrected: bool = False
+    is_replayed: bool = False
 
     @property
     def has_choices(self) -> bool:

@@ -1,28 +1,26 @@
-"""The loss for a thumb: stay valid, and predict the thumb. `docs/learning.md` works through an example."""
+"""The loss for a thumb: stay valid, and follow the thumb. `docs/learning.md` works through an example."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from _pawl_learner.objectives.decisions import alternatives_present, decisions_in
-from _pawl_learner.types import Completion, TokenRules
+from _pawl_learner.types import Completion, TokenRules, only_picks
 
-# The thumb is predicted at this temperature, and replies are served at 1. So what is served is surer than the
-# prediction, and a reply that is already likely still has something to learn from an up.
+# A thumb on listed choices is predicted at this temperature, and replies are served at 1. So what is served is surer
+# than the prediction, and a choice that is already likely still has something to learn from an up.
 TEMPERATURE = 2.0
 # A step's free text is scaled down until its entropy is at most this many nats. A long text has many right wordings,
 # so the chance of one of them says little.
 MAX_ENTROPY = 2.0
 # Text that follows a call gets this share of that, since the thumb is more likely to be about the call.
 CLOSING_TEXT_SHARE = 0.25
-# A thumbs-down moves an answer's words by this share. The right words are often none that the model thought of, and
-# pushing it towards its second guesses in full would make every reply less sure. A call's values move in full, or the
-# tool would take their blame.
-DISLIKED_PROSE_SHARE = 0.5
+# A thumbs-down on free text weighs this much, times the agent's accuracy. Where little is right, it says little.
+DISLIKE_WEIGHT = 0.5
 # This share of what a thumbs-down takes from a listed option goes evenly to the others, and the rest by their chances.
 # So an option that the model has written off still gets tried.
 EVEN_SHARE = 0.2
@@ -38,6 +36,8 @@ class Thumb:
     noise: float
     # The share of the agent's recent replies that were right.
     accuracy: float = 0.5
+    # An earlier run has learned from it.
+    is_replayed: bool = False
 
     @property
     def pace(self) -> float:
@@ -45,25 +45,40 @@ class Thumb:
         return 2 * math.sqrt(self.accuracy * (1 - self.accuracy))
 
     def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:
-        log_valid = log_belief = torch.zeros((), dtype=torch.float64)
-        has_called, dislike = False, 1 - self.approval
+        log_valid = log_worded = log_chosen = log_tempered = torch.zeros((), dtype=torch.float64)
+        has_called = False
         for completion, rows in zip(completions, logits, strict=True):
             decisions = decisions_in(completion, rows, rules)
-            wording = (decisions.wording / TEMPERATURE).log_softmax(1)
+            wording = decisions.wording.log_softmax(1)
             entropy = -(wording.exp() * wording).sum().item()
             limit = MAX_ENTROPY * (CLOSING_TEXT_SHARE if has_called and not completion.calls else 1)
             scale = limit / max(entropy, limit)
             log_valid = log_valid + decisions.log_valid_form + scale * decisions.wording.logsumexp(1).sum()
-            words = scale * wording[:, 0].sum()
-            share = 1 if completion.calls else 1 - dislike * (1 - DISLIKED_PROSE_SHARE)
-            log_belief = log_belief + _with_gradient_of(words, share * words)
-            log_belief = log_belief + _log_picked(decisions.choices, dislike * EVEN_SHARE)
+            log_worded = log_worded + scale * wording[:, 0].sum()
+            log_chosen = log_chosen + decisions.choices.log_softmax(1)[:, 0].sum()
+            log_tempered = log_tempered + _log_picked(decisions.choices, (1 - self.approval) * EVEN_SHARE)
             has_called |= bool(completion.calls)
+        if only_picks(completions):
+            return -log_valid + self._predicting(log_tempered + log_worded.detach()) + self._reinforcing(log_worded)
+        return -log_valid + self._reinforcing(log_chosen + log_worded)
+
+    def _predicting(self, log_belief: Tensor) -> Tensor:
+        """With few options, one that is disliked can be ruled out, however sure the model was of it."""
         if log_belief == 0:  # No other valid reply, so the thumb has nothing to be about.
-            return -log_valid
+            return torch.zeros_like(log_belief)
         log_doubt = (-log_belief.expm1()).log()
         right = self.chance_right((log_belief - log_doubt).item())
-        return -log_valid - right * log_belief - (1 - right) * log_doubt
+        return -right * log_belief - (1 - right) * log_doubt
+
+    def _reinforcing(self, log_chance: Tensor) -> Tensor:
+        """Free text has endless wrong options, and ruling out each that is tried would end in nonsense.
+
+        So a down is one step of a policy gradient. Where all the model's replies are wrong, those steps cancel out.
+        """
+        log_odds = (log_chance - (-log_chance.expm1()).log()).item()
+        liked = self.approval * replace(self, approval=1).chance_right(log_odds)
+        disliked = 0 if self.is_replayed else (1 - self.approval) * DISLIKE_WEIGHT * self.accuracy
+        return (disliked - liked) * log_chance
 
     def chance_right(self, log_odds: float) -> float:
         """Given the thumb. Before it, the log odds are half way between the model's and those of its accuracy."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from random import Random
 
@@ -10,7 +10,7 @@ from _pawl_learner.objectives.likelihood import Likelihood
 from _pawl_learner.objectives.thumbs import Thumb, accuracy_from
 from _pawl_learner.samples.builder import RatedTurn, TurnReader
 from _pawl_learner.samples.replay import allow_switches, is_held_out, replay_order, thin_closing_text
-from _pawl_learner.types import Completion, Example, Sample, UnlearnableError, WithheldError
+from _pawl_learner.types import Completion, Example, Sample, UnlearnableError, WithheldError, only_picks
 from pawl_core._config import Config
 from pawl_core._gate.weighing import run_weights
 from pawl_core._store import Store
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 # Replay draws from this many of the latest rated interactions.
 REPLAY_WINDOW = 10_000
 _MIN_REPLAY = 32
+# So many ratings may be read to find one that can be replayed.
+_DRAWS_PER_REPLAY = 16
 # KL and valid calls are measured on this many rated turns.
 _WATCHED = 8
 # The agent's accuracy is estimated from this many of the latest ratings.
@@ -52,7 +54,7 @@ class Selection:
         return [
             Sample(
                 each.completions,
-                Likelihood() if each.corrected else Thumb(each.approval, self.noise, self.accuracy),
+                Likelihood() if each.corrected else Thumb(each.approval, self.noise, self.accuracy, each.is_replayed),
                 each.weight,
             )
             for each in self.examples
@@ -89,8 +91,10 @@ def select(config: Config, store: Store, line: Line, reader: TurnReader, circums
         new = _not_held_out(store, new, seen, config.gate.held_out, faults)
 
     pool = ratings.replayable(line.name, REPLAY_WINDOW) if new else []
-    draws = (each for each in read_all(reader, replay_order(pool, rng), {}) if _by_chance(_credence(each), rng))
-    replayed = list(islice(draws, max(len(new), _MIN_REPLAY) if settings.replay is None else settings.replay))
+    wanted = max(len(new), _MIN_REPLAY) if settings.replay is None else settings.replay
+    drawn = read_all(reader, replay_order(pool, rng)[: _DRAWS_PER_REPLAY * (wanted + _WATCHED)], {})
+    draws = (each for each in drawn if _bears_repeating(each) and _by_chance(_credence(each), rng))
+    replayed = list(islice(draws, wanted))
     # Dropped rather than weighed down, since the optimiser scales a batch of light samples back up.
     weights = run_weights([each for rated in new + replayed for each in rated.opinions], reader.trust, config.raters)
     for rated in new:
@@ -100,7 +104,8 @@ def select(config: Config, store: Store, line: Line, reader: TurnReader, circums
     new = [rated for rated in new if rated.id not in faults]
     replayed = [rated for rated in replayed if new and _by_chance(weights[rated.id] / rated.trust, rng)]
 
-    examples = [example for rated in new + replayed for example in rated.examples]
+    examples = [example for rated in new for example in rated.examples]
+    examples += [replace(example, is_replayed=True) for rated in replayed for example in rated.examples]
     rng.shuffle(examples)
     # Where it can, a run is measured on turns that it does not train on.
     unseen = [rated.examples[0] for rated in islice(draws, _WATCHED if new else 0)]
@@ -145,6 +150,11 @@ def _not_held_out(
         if sides[conversation]:
             faults[rated.id] = UnlearnableError(HELD_OUT)
     return [rated for rated in new if rated.id not in faults]
+
+
+def _bears_repeating(rated: RatedTurn) -> bool:
+    """A bare thumbs-down on free text does not: pushed again and again, the model would give up its right parts too."""
+    return any(each.approval > 0 or only_picks(each.completions) for each in rated.examples)
 
 
 def _credence(rated: RatedTurn) -> float:
