@@ -93,9 +93,8 @@ class Sample:
 
 
 def only_picks(turn: Sequence[Completion]) -> bool:
-    """Whether it makes calls, and they hold nothing but listed choices."""
-    calling = [step for step in turn if step.calls]
-    return bool(calling) and not any(step.wording for step in calling)
+    """Whether it has no free text, but for an answer after its calls."""
+    return not any(step.wording for step in [step for step in turn if step.calls] or turn)
 
 
 @dataclass(frozen=True)

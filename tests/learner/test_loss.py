@@ -51,19 +51,31 @@ def test_one_choice():
 
 
 def test_the_example_in_the_docs_blames_a_doubted_value_and_not_a_sure_tool():
-    # Square roots in the ratios 49 to 1 and 3 to 2, so the belief is 0.98 * 0.6 = 0.588.
-    logits = logits_of([2401 / 2402, 1 / 2402], [9 / 13, 4 / 13])
-    roles = {"choices": {0: (1,)}, "wording": {1: Slot("string")}}
-    # sqrt(0.588 / 0.412) = 1.195, which a down divides by 9.
-    assert Thumb(0, 0.1).chance_right(log(0.588 / 0.412)) == pytest.approx(0.117, abs=1e-3)
-    # (0.117 - 0.588) / 0.412 = -1.143, times each decision's doubt, over the temperature.
-    assert pull(Thumb(0, 0.1), logits, **roles, calls=1)[:, 0].tolist() == pytest.approx([-0.0114, -0.2286], abs=2e-4)
+    logits, roles = logits_of([0.98, 0.02], [0.6, 0.4]), {"choices": {0: (1,)}, "wording": {1: Slot("string")}}
+    # A quarter of each decision's doubt.
+    assert pull(Thumb(0, 0.1), logits, **roles, calls=1)[:, 0].tolist() == pytest.approx([-0.005, -0.1])
+    # sqrt(0.588 / 0.412) = 1.195, which an up multiplies by 9: a chance of 0.915.
+    assert pull(Thumb(1, 0.1), logits, **roles, calls=1)[:, 0].tolist() == pytest.approx([0.0183, 0.366], abs=1e-4)
+    assert pull(Thumb(0, 0.1, is_replayed=True), logits, **roles, calls=1)[:, 0].tolist() == pytest.approx([0, 0])
 
 
-def test_a_down_moves_an_answers_words_half_as_far_as_an_up():
-    # A doubt of a half, over the temperature.
-    moved = [pull(Thumb(each, noise=0), logits_of([0.5, 0.5]), wording=words(1))[0, 0].item() for each in (1, 0)]
-    assert moved == pytest.approx([0.25, -0.125])
+def test_the_example_in_the_docs_rules_out_a_listed_choice_that_the_model_was_sure_of():
+    # The belief is 0.9, and the odds are 3 before the down and 1/3 after it. (0.25 - 0.9) / 2 = -0.325.
+    moved = pull(Thumb(0, 0.1), logits_of([81 / 82, 1 / 82]), choices={0: (1,)}, calls=1)
+    assert moved[0, 0].item() == pytest.approx(-0.325)
+
+
+def test_where_every_value_that_the_model_tries_is_wrong_the_downs_cancel_out():
+    chances = [0.7, 0.2, 0.1]
+    total = torch.zeros(8, dtype=torch.float64)
+    for sampled, chance in enumerate(chances):
+        rules, logits = Rules(), logits_of(chances)
+        rules.fits = lambda token, slot, sampled: token < len(chances)
+        step = Completion([0], [sampled], wording={0: Slot("string")}, calls=1)
+        (gradient,) = torch.autograd.grad(Thumb(0, 0.1).loss([step], [logits], rules), logits)
+        assert gradient[0, sampled] > 0
+        total += chance * gradient[0]
+    assert total.tolist() == pytest.approx([0] * 8, abs=1e-9)
 
 
 def test_a_thumb_can_contradict_a_sure_model():
@@ -80,16 +92,17 @@ def test_where_the_agent_is_rarely_right_an_up_is_probably_a_slip():
 
 
 @pytest.mark.parametrize("count", [10, 1000])
-def test_long_wording_is_scaled_to_two_nats_so_that_a_down_still_counts(count):
-    logits, belief = logits_of(*[[0.5, 0.5]] * count), torch.tensor(-2.0).exp().item()
-    expected = -log(1 - belief)
-    assert loss(Thumb(0, noise=0), logits, wording=words(count)).item() == pytest.approx(expected)
+def test_long_wording_is_scaled_to_two_nats(count):
+    logits = logits_of(*[[0.5, 0.5]] * count)
+    assert [loss(Thumb(each, 0), logits, wording=words(count)).item() for each in (1, 0)] == pytest.approx([2, -0.5])
 
 
 def test_text_that_follows_a_call_is_scaled_to_half_a_nat():
     steps = [Completion([0], [0], form=[0], calls=1), Completion([0], [0] * 9, wording=words(9))]
     logits = [logits_of([1]), logits_of(*[[0.5, 0.5]] * 9)]
-    assert Thumb(1, noise=0).loss(steps, logits, Rules()).item() == pytest.approx(0.5)
+    (gradient,) = torch.autograd.grad(Thumb(1, noise=0).loss(steps, logits, Rules()), logits[1])
+    # Nine words of log 2 nats each, and a doubt of a half in each.
+    assert gradient[:, 0].tolist() == pytest.approx([-0.5 / (9 * log(2)) * 0.5] * 9)
 
 
 @pytest.mark.parametrize("approval", [0, 0.5, 1])

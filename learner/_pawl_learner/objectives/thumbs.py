@@ -36,7 +36,7 @@ class Thumb:
     noise: float
     # The share of the agent's recent replies that were right.
     accuracy: float = 0.5
-    # An earlier run has learned from it.
+    # The weights have learned from it before.
     is_replayed: bool = False
 
     @property

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice
 from random import Random
 
@@ -93,7 +94,10 @@ def select(config: Config, store: Store, line: Line, reader: TurnReader, circums
     pool = ratings.replayable(line.name, REPLAY_WINDOW) if new else []
     wanted = max(len(new), _MIN_REPLAY) if settings.replay is None else settings.replay
     drawn = read_all(reader, replay_order(pool, rng)[: _DRAWS_PER_REPLAY * (wanted + _WATCHED)], {})
-    draws = (each for each in drawn if _bears_repeating(each) and _by_chance(_credence(each), rng))
+    inherited = store.lineage.ancestors(line.name, line.head) if pool else set()
+    is_learned = cache(lambda interaction: bool(store.lineage.taught_to(interaction) & inherited))
+    useful = (each for each in drawn if _bears_repeating(each) or not is_learned(each.id))
+    draws = (each for each in useful if _by_chance(_credence(each), rng))
     replayed = list(islice(draws, wanted))
     # Dropped rather than weighed down, since the optimiser scales a batch of light samples back up.
     weights = run_weights([each for rated in new + replayed for each in rated.opinions], reader.trust, config.raters)
@@ -105,7 +109,7 @@ def select(config: Config, store: Store, line: Line, reader: TurnReader, circums
     replayed = [rated for rated in replayed if new and _by_chance(weights[rated.id] / rated.trust, rng)]
 
     examples = [example for rated in new for example in rated.examples]
-    examples += [replace(example, is_replayed=True) for rated in replayed for example in rated.examples]
+    examples += [replace(example, is_replayed=is_learned(rated.id)) for rated in replayed for example in rated.examples]
     rng.shuffle(examples)
     # Where it can, a run is measured on turns that it does not train on.
     unseen = [rated.examples[0] for rated in islice(draws, _WATCHED if new else 0)]
@@ -154,7 +158,7 @@ def _not_held_out(
 
 def _bears_repeating(rated: RatedTurn) -> bool:
     """A bare thumbs-down on free text does not: pushed again and again, the model would give up its right parts too."""
-    return any(each.approval > 0 or only_picks(each.completions) for each in rated.examples)
+    return any(each.approval > 0.5 or only_picks(each.completions) for each in rated.examples)
 
 
 def _credence(rated: RatedTurn) -> float:
