@@ -19,8 +19,6 @@ TEMPERATURE = 2.0
 MAX_ENTROPY = 2.0
 # Text that follows a call gets this share of that, since the thumb is more likely to be about the call.
 CLOSING_TEXT_SHARE = 0.25
-# A thumbs-down on free text weighs this much, times the agent's accuracy. Where little is right, it says little.
-DISLIKE_WEIGHT = 0.5
 # This share of what a thumbs-down takes from a listed option goes evenly to the others, and the rest by their chances.
 # So an option that the model has written off still gets tried.
 EVEN_SHARE = 0.2
@@ -59,8 +57,9 @@ class Thumb:
             log_tempered = log_tempered + _log_picked(decisions.choices, (1 - self.approval) * EVEN_SHARE)
             has_called |= bool(completion.calls)
         if only_picks(completions):
-            return -log_valid + self._predicting(log_tempered + log_worded.detach()) + self._reinforcing(log_worded)
-        return -log_valid + self._reinforcing(log_chosen + log_worded)
+            closing = self._weighing(log_worded, log_valid=0)
+            return -log_valid + self._predicting(log_tempered + log_worded.detach()) + closing
+        return self._weighing(log_chosen + log_worded, log_valid)
 
     def _predicting(self, log_belief: Tensor) -> Tensor:
         """With few options, one that is disliked can be ruled out, however sure the model was of it."""
@@ -70,15 +69,15 @@ class Thumb:
         right = self.chance_right((log_belief - log_doubt).item())
         return -right * log_belief - (1 - right) * log_doubt
 
-    def _reinforcing(self, log_chance: Tensor) -> Tensor:
+    def _weighing(self, log_chance: Tensor, log_valid: Tensor | float) -> Tensor:
         """Free text has endless wrong options, and ruling out each that is tried would end in nonsense.
 
-        So a down is one step of a policy gradient. Where all the model's replies are wrong, those steps cancel out.
+        So a down weighs only as much as its reply is likely, and falls only on what the model is in doubt about.
         """
         log_odds = (log_chance - (-log_chance.expm1()).log()).item()
         liked = self.approval * replace(self, approval=1).chance_right(log_odds)
-        disliked = 0 if self.is_replayed else (1 - self.approval) * DISLIKE_WEIGHT * self.accuracy
-        return (disliked - liked) * log_chance
+        disliked = 0 if self.is_replayed else (1 - self.approval) * log_chance.exp().item()
+        return (disliked - liked) * log_chance - (disliked + liked) * log_valid
 
     def chance_right(self, log_odds: float) -> float:
         """Given the thumb. Before it, the log odds are half way between the model's and those of its accuracy."""

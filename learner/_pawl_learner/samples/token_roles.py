@@ -151,6 +151,8 @@ class _Reader:
             value = value_at(call.arguments, path)
             if (options := schema.options(call.arguments, path)) is not None:
                 edits += [call.with_value(path, option) for option in options if option != value]
+            elif value == "":  # It has no words, and as form it would be reinforced by a thumbs-down.
+                edits.append(call.with_value(path, "a"))
             elif value is not None:
                 self.mark_wording(*call.span(path), "string" if isinstance(value, str) else "number")
         for edit in (*edits, *(_other_members(call, schema) if call.has_arguments else ())):
