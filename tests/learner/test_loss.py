@@ -1,6 +1,6 @@
 """The losses and the KL measure, against numbers worked out on paper."""
 
-from math import log
+from math import exp, log
 
 import pytest
 import torch
@@ -52,8 +52,8 @@ def test_one_choice():
 
 def test_the_example_in_the_docs_blames_a_doubted_value_and_not_a_sure_tool():
     logits, roles = logits_of([0.98, 0.02], [0.6, 0.4]), {"choices": {0: (1,)}, "wording": {1: Slot("string")}}
-    # A quarter of each decision's doubt.
-    assert pull(Thumb(0, 0.1), logits, **roles, calls=1)[:, 0].tolist() == pytest.approx([-0.005, -0.1])
+    # The reply's chance of 0.588, times each decision's doubt.
+    assert pull(Thumb(0, 0.1), logits, **roles, calls=1)[:, 0].tolist() == pytest.approx([-0.01176, -0.2352])
     # sqrt(0.588 / 0.412) = 1.195, which an up multiplies by 9: a chance of 0.915.
     assert pull(Thumb(1, 0.1), logits, **roles, calls=1)[:, 0].tolist() == pytest.approx([0.0183, 0.366], abs=1e-4)
     assert pull(Thumb(0, 0.1, is_replayed=True), logits, **roles, calls=1)[:, 0].tolist() == pytest.approx([0, 0])
@@ -65,17 +65,10 @@ def test_the_example_in_the_docs_rules_out_a_listed_choice_that_the_model_was_su
     assert moved[0, 0].item() == pytest.approx(-0.325)
 
 
-def test_where_every_value_that_the_model_tries_is_wrong_the_downs_cancel_out():
-    chances = [0.7, 0.2, 0.1]
-    total = torch.zeros(8, dtype=torch.float64)
-    for sampled, chance in enumerate(chances):
-        rules, logits = Rules(), logits_of(chances)
-        rules.fits = lambda token, slot, sampled: token < len(chances)
-        step = Completion([0], [sampled], wording={0: Slot("string")}, calls=1)
-        (gradient,) = torch.autograd.grad(Thumb(0, 0.1).loss([step], [logits], rules), logits)
-        assert gradient[0, sampled] > 0
-        total += chance * gradient[0]
-    assert total.tolist() == pytest.approx([0] * 8, abs=1e-9)
+def test_a_down_on_free_text_fades_once_its_reply_is_unlikely_and_spares_what_is_sure():
+    chances = (0.999, 0.5, 0.001)
+    moved = [pull(Thumb(0, 0.1), logits_of([each, 1 - each]), wording=words(1))[0, 0].item() for each in chances]
+    assert moved == pytest.approx([-0.000999, -0.25, -0.000999])
 
 
 def test_a_thumb_can_contradict_a_sure_model():
@@ -92,9 +85,9 @@ def test_where_the_agent_is_rarely_right_an_up_is_probably_a_slip():
 
 
 @pytest.mark.parametrize("count", [10, 1000])
-def test_long_wording_is_scaled_to_two_nats(count):
+def test_long_wording_is_scaled_to_two_nats_so_that_a_down_still_counts(count):
     logits = logits_of(*[[0.5, 0.5]] * count)
-    assert [loss(Thumb(each, 0), logits, wording=words(count)).item() for each in (1, 0)] == pytest.approx([2, -0.5])
+    assert [loss(Thumb(each, 0), logits, wording=words(count)).item() for each in (1, 0)] == pytest.approx([2, -2 * exp(-2)])
 
 
 def test_text_that_follows_a_call_is_scaled_to_half_a_nat():

@@ -44,6 +44,12 @@ def test_tools_flags_free_text_and_a_further_call(policy):
     assert wording(policy, reply) == 'Hello é🙂<tool_call>My card"}}'
 
 
+def test_an_empty_value_is_a_choice_so_that_a_thumbs_down_does_not_reinforce_it(policy):
+    tool = function("lookup", note={"type": "string"})
+    reply = read(policy, call("lookup", note="").raw, [tool])
+    assert (len(reply.choices), reply.wording) == (1, {})
+
+
 def lookup(required, **more):
     properties = {name: {"type": "string"} for name in ("desk", "note", "urgent")} | more
     parameters = {"properties": properties, "required": required}
