@@ -87,7 +87,9 @@ def test_where_the_agent_is_rarely_right_an_up_is_probably_a_slip():
 @pytest.mark.parametrize("count", [10, 1000])
 def test_long_wording_is_scaled_to_two_nats_so_that_a_down_still_counts(count):
     logits = logits_of(*[[0.5, 0.5]] * count)
-    assert [loss(Thumb(each, 0), logits, wording=words(count)).item() for each in (1, 0)] == pytest.approx([2, -2 * exp(-2)])
+    assert [loss(Thumb(each, 0), logits, wording=words(count)).item() for each in (1, 0)] == pytest.approx(
+        [2, -2 * exp(-2)]
+    )
 
 
 def test_text_that_follows_a_call_is_scaled_to_half_a_nat():
