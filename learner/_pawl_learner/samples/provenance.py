@@ -59,9 +59,13 @@ class Provenance:
         self._privacy = PrivacyFilter.of(config)
         self._finder = NameFinder(config.name_model) if config.filter else None
 
+    def is_one_of_many(self, opinion: Opinion) -> bool:
+        """Not a lone developer, a trusted rater, the operator, or an app that names no users."""
+        return opinion.user is not None and not self._is_vouched_for(opinion) and self._has_several_users
+
     def unshared(self, opinion: Opinion, context: str, correction: str) -> Unshared | None:
         """None for a trusted rater, the operator or a lone developer."""
-        if opinion.source in ("import", "judge") or self._trust.is_trusted(opinion) or self._is_operator(opinion):
+        if self._is_vouched_for(opinion):
             return None
         unshared = Unshared(self._privacy, context, (opinion.key, opinion.user), self._suppliers)
         if opinion.user is not None:
@@ -70,6 +74,9 @@ class Provenance:
         if not (self._finder and any(map(unshared.is_private, words_in(correction)))):
             return None
         return replace(unshared, among=personal_words(correction, self._finder.names_in(correction)))
+
+    def _is_vouched_for(self, opinion: Opinion) -> bool:
+        return opinion.source in ("import", "judge") or self._trust.is_trusted(opinion) or self._is_operator(opinion)
 
     def _is_operator(self, opinion: Opinion) -> bool:
         if opinion.user != CONSOLE:
