@@ -84,8 +84,11 @@ def test_a_down_for_a_wrong_value_or_a_needless_argument_leaves_the_right_tool_a
     )
     other_tool = call("route_ticket", desk="cards").raw
     model = taught(tmp_path, [right, *wrong] * 10 + [other_tool], tools)
-    train(model, [thumb(read(model, text, tools), 0) for text in wrong] * 8, rounds=6)
-    assert chance(model, read(model, right, tools)) > 0.7
+    assert chance(model, read(model, right, tools)) == pytest.approx(10 / 31, abs=0.03)
+    # A down on free text is not replayed, so it has one run.
+    train(model, [thumb(read(model, text, tools), 0) for text in wrong] * 8, rounds=1)
+    assert chance(model, read(model, right, tools)) > 0.6
+    assert sum(chance(model, read(model, text, tools)) for text in wrong) < 0.05
     assert chance(model, read(model, other_tool, tools)) < 0.15
 
 
