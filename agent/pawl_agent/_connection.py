@@ -15,6 +15,7 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from pawl_agent._listing import Offer, list_offers, use_resources
 from pawl_agent._results import harmless
+from pawl_agent._server_log import ServerLog
 from pawl_agent._tools import CONVERSATION, Caller
 from pawl_agent._transports import RefusedError, acting_for, naming_statuses, transports
 from pawl_core._errors import PawlError, first_line
@@ -77,14 +78,17 @@ class Connection:
         """Owns the connection, because the SDK must open and close it in one task."""
         backoff = 0.5
         while True:
+            stderr = ServerLog(self.name, self.secrets)
             try:
                 async with AsyncExitStack() as stack:
-                    await self._connect(stack)
+                    await self._connect(stack, stderr)
                     backoff = 0.5
                     await self._keep_tools_fresh()
             except Exception as error:  # noqa: BLE001  Whatever a server does, it costs only its own tools.
                 self._drop(self._client)
                 self.error = self._cause(error)
+                if stderr.last_line:
+                    self.error += f"; it last wrote: {stderr.last_line.strip()[:_MAX_ERROR_CHARACTERS]}"
                 self.tried.set()
                 if (task := asyncio.current_task()) and task.cancelling():  # Closing failed, and hid the cancellation.
                     return
@@ -128,9 +132,9 @@ class Connection:
             self._connected.clear()
             self._wake.set()
 
-    async def _connect(self, stack: AsyncExitStack) -> None:
+    async def _connect(self, stack: AsyncExitStack, stderr: ServerLog) -> None:
         async with asyncio.timeout(_CONNECT_SECONDS):
-            client = await self._open(stack)
+            client = await self._open(stack, stderr)
             await self._list(client)
         if client.protocol_version in MODERN_PROTOCOL_VERSIONS and isinstance(self.server, McpServer):
             stack.callback(asyncio.create_task(self._listen(client)).cancel)
@@ -141,9 +145,9 @@ class Connection:
         self._connected.set()
         self.tried.set()
 
-    async def _open(self, stack: AsyncExitStack) -> Client:
+    async def _open(self, stack: AsyncExitStack, stderr: ServerLog) -> Client:
         server, errors = self.server, []
-        for transport in transports(server) if isinstance(server, McpServer) else [lambda _: server]:
+        for transport in transports(server, stderr) if isinstance(server, McpServer) else [lambda _: server]:
             try:
                 client = Client(transport(stack), message_handler=self._on_message, cache=None)
                 return await stack.enter_async_context(client)

@@ -11,11 +11,12 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 import httpx2
-from mcp import StdioServerParameters
+from mcp import StdioServerParameters, stdio_client
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError
 
+from pawl_agent._server_log import ServerLog
 from pawl_agent._tools import Caller
 from pawl_core._errors import PawlError
 from pawl_core._mcp_file import McpServer
@@ -56,10 +57,10 @@ def naming_statuses() -> Iterator[None]:
         _statuses.reset(token)
 
 
-def transports(server: McpServer) -> list[Callable[[AsyncExitStack], Any]]:
+def transports(server: McpServer, stderr: ServerLog) -> list[Callable[[AsyncExitStack], Any]]:
     """In the order in which to try them. As the specification has it, a URL may be that of the older SSE."""
     if server.command:
-        return [partial(_stdio, server)]
+        return [partial(_stdio, server, stderr)]
     both = [partial(_streamable, server), partial(_sse, server)]
     if server.type:
         return [both[server.type == "sse"]]
@@ -82,10 +83,11 @@ def acting_for(caller: Caller, server: McpServer) -> Iterator[Json]:
         _forwarded.reset(token)
 
 
-def _stdio(server: McpServer, _: AsyncExitStack) -> Any:
-    return StdioServerParameters(
+def _stdio(server: McpServer, stderr: ServerLog, stack: AsyncExitStack) -> Any:
+    parameters = StdioServerParameters(
         command=server.command or "", args=server.args, env=server.env, cwd=server.cwd, encoding=_BOUNDED_LINES
     )
+    return stdio_client(parameters, stderr.open(stack))
 
 
 def _streamable(server: McpServer, stack: AsyncExitStack) -> Any:

@@ -18,7 +18,7 @@ from pawl_core._store import Store
 _MEMORY_SECONDS = 150
 # One that was answered is sent again only by a client that has just given up, and later ones are someone else's.
 _ANSWERED_SECONDS = 15
-# How long after its first tool call, while it has not ended. They wait 10 minutes, and try three times.
+# How long after its last tool call, while it has not ended. They wait 10 minutes, and try three times.
 _UNDER_WAY_SECONDS = 2000
 
 
@@ -36,8 +36,8 @@ class Attempt:
 
 
 class Retries:
-    def __init__(self, store: Store) -> None:
-        self._log, self._claims = store.interactions, store.claims
+    def __init__(self, store: Store, gateway_id: str) -> None:
+        self._log, self._claims, self._gateway_id = store.interactions, store.claims, gateway_id
         self._under_way: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def once(self, attempt: Attempt) -> AbstractAsyncContextManager[Interaction | None]:
@@ -62,8 +62,8 @@ class Retries:
             yield earlier
 
     async def claim(self, attempt: Attempt, interaction: Interaction) -> None:
-        """Call it before the first tool runs. A proxy can hide that the client has hung up, and a gateway can die."""
-        await asyncio.to_thread(self._claims.add, attempt.digest, interaction.id)
+        """Call it before and after each tool. A proxy can hide that the client has hung up, and a gateway can die."""
+        await asyncio.to_thread(self._claims.put, attempt.digest, self._gateway_id, interaction)
 
     async def release(self, interaction: Interaction) -> None:
         """Call it once the answer is stored, and the log speaks for it."""

@@ -14,7 +14,7 @@ from pawl_agent._assembly import Delta
 from pawl_agent._chores import together
 from pawl_agent._loop import Tell
 from pawl_agent._runtime import Runtime
-from pawl_agent._turn import Calling, Event, Turn
+from pawl_agent._turn import Called, Calling, Event, Turn
 from pawl_agent._window import Memory
 from pawl_core import _logs as logs
 from pawl_core._config import Config
@@ -50,7 +50,7 @@ class Service:
         self.custodian = Custodian(config, store)
         self.ids = Ids(store.id_secret)
         self._approvals = Approvals(self.ids, store)
-        self._retries = Retries(store)
+        self._retries = Retries(store, runtime.router.id)
         self.scribe = Scribe(store.interactions)
         self.meter = Meter(store.keys)
         self.telemetry = Telemetry(config.telemetry)
@@ -77,7 +77,7 @@ class Service:
 
                 async def tell(event: Event) -> None:
                     nonlocal has_begun, has_claimed
-                    if isinstance(event, Calling) and ask.attempt.may_be_resent and not has_claimed:
+                    if isinstance(event, Calling | Called) and ask.attempt.may_be_resent:
                         has_claimed = True
                         await self._retries.claim(ask.attempt, first)
                     if not has_begun:

@@ -1,4 +1,5 @@
-"""The leading gateway's duties: it judges canaries, keeps erasure deadlines and announces decisions.
+"""The leading gateway's duties: it judges canaries, keeps erasure deadlines, announces decisions and logs
+what a killed gateway had under way.
 
 They are here and not in the learner, so that a bad version is rolled back even while no learner runs.
 """
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 _SECONDS = 0.5
 # A duty rests this many times as long as it worked, so that a long record costs serving little.
 _REST = 20
+# After an outage of the store, a gateway that is still at work needs a moment to be seen again.
+_ABSENT_SECONDS = 30
 
 
 class Steward:
@@ -28,11 +31,13 @@ class Steward:
         self._config = config
         self._service = service
         self._referee = Referee(config, service.store)
+        self._absent_since: dict[str, float] = {}
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         duties = {f"judging {agent}": partial(self._judge, agent) for agent in self._config.agents}
         duties["erasing"] = partial(self._in_thread, self._service.custodian.tend)
+        duties["logging abandoned requests"] = partial(self._in_thread, self._log_abandoned)
         duties["announcing a decision"] = partial(announce, self._config.gate.webhook, self._service.store.decisions)
         chores = [repeat(name, partial(self._lead, duty), _SECONDS) for name, duty in duties.items()]
         async with in_background([*chores, self._check_guardrails()]):
@@ -45,6 +50,16 @@ class Steward:
     async def _judge(self, agent: str) -> None:
         await self._service.runtime.agent(agent)  # So that its revision is on record.
         await self._in_thread(partial(self._referee.review, agent))
+
+    def _log_abandoned(self) -> None:
+        store, now = self._service.store, time.monotonic()
+        if absent := store.claims.gateways():
+            store.claims.drop_needless_drafts()
+            absent -= {each.id for each in store.gateways.present()}
+        self._absent_since = {gateway: self._absent_since.get(gateway, now) for gateway in absent}
+        for gateway, since in self._absent_since.items():
+            if now >= since + _ABSENT_SECONDS:
+                store.claims.log_abandoned(gateway)
 
     async def _in_thread(self, work: Callable[[], None]) -> None:
         def timed() -> float:

@@ -113,6 +113,14 @@ def test_o7_a_server_that_starts_to_refuse_is_down_and_its_failed_call_an_outage
     eventually(lambda: shown() == "ok")
 
 
+def test_o7_a_server_that_exits_is_down_with_its_last_line_and_its_key_stays_out_of_the_log(start, caplog):
+    caplog.set_level("INFO")
+    script = "import os, sys; print('x' * 200_000, file=sys.stderr); sys.exit('bad key ' + os.environ['API_KEY'])"
+    pawl = start({"odd": {"command": sys.executable, "args": ["-c", script], "env": {"API_KEY": "hush-hush-hush"}}})
+    assert pawl.admin("/agents/support")["mcp_servers"]["odd"].endswith("; it last wrote: bad key [redacted]")
+    assert ("wrote: xxx" in caplog.text, "x" * 3000 in caplog.text, "hush" in caplog.text) == (True, False, False)
+
+
 def test_r3_one_failed_listing_of_resources_takes_no_tool_away():
     class Failing:
         server_capabilities = ServerCapabilities(resources={})

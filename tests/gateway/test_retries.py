@@ -1,6 +1,7 @@
 """W8: a request that is sent again must not run its tools again."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -62,12 +63,35 @@ def test_o5_a_retry_runs_nothing_where_the_gateway_never_saw_the_client_hang_up(
     assert tool_calls == ["stall"]
 
 
-def test_o12_a_keyed_request_is_not_run_again_where_its_first_run_was_never_logged(
-    start, engine, tool_calls, monkeypatch
-):
-    pawl = start()
-    engine.will(call("lookup", order="7"), "Shipped.")
+def never_logged(pawl, engine, monkeypatch, **fields):
+    """Leaves the store as a gateway does that is killed after a tool ran."""
+    engine.will(call("lookup", order="A-7731"), "Shipped.")
     with monkeypatch.context() as patch:
         patch.setattr(pawl.store.interactions, "add_many", lambda entries: 1 / 0)
-        assert pawl.post_chat(KEY).status_code == 500
-    assert (start().post_chat(KEY).status_code, tool_calls) == (409, ["7"])
+        assert pawl.post_chat(KEY, **fields).status_code == 500
+
+
+def test_o12_a_request_whose_gateway_died_runs_once_and_is_logged(start, engine, tool_calls, monkeypatch):
+    monkeypatch.setattr("pawl_gateway._steward._ABSENT_SECONDS", 0)
+    never_logged(start(), engine, monkeypatch, user="ann")
+    pawl = start()
+    refusal = pawl.post_chat(KEY, user="ann")
+    assert (refusal.status_code, tool_calls) == (409, ["A-7731"])
+
+    eventually(lambda: pawl.admin("/interactions")["data"])
+    (listed,) = pawl.admin("/interactions")["data"]
+    record = pawl.record(listed["id"])
+    assert (record["status"], record["user"], record["id"] in refusal.text) == ("aborted", "ann", True)
+    assert [each["content"] for each in record["steps"][0]["tool_results"]] == ["order A-7731 has shipped"]
+    assert pawl.post_chat(KEY, user="ann").status_code == 409
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_o12_the_draft_of_a_request_obeys_erasure_and_store_false(pawl, engine, monkeypatch, is_stored):
+    def is_on_disk():
+        return any(b"A-7731" in file.read_bytes() for file in Path(pawl.config.data_dir).glob("pawl.db*"))
+
+    never_logged(pawl, engine, monkeypatch, user="ann", store=is_stored)
+    assert is_on_disk() == is_stored
+    pawl.http.post("/admin/forget", json={"user": "ann"}).raise_for_status()
+    assert not is_on_disk()

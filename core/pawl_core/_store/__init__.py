@@ -56,7 +56,7 @@ class Store:
         self.browsing = Browsing(self._db, self.interactions)
         self.trends = Trends(self._db)
         self.conversations = Conversations(self._db, subjects)
-        self.claims = Claims(self._db)
+        self.claims = Claims(self._db, self.interactions)
         self.feedback = FeedbackLog(self._db, subjects)
         self.ratings = Ratings(self._db)
         self.opinions = Opinions(self._db)
@@ -70,7 +70,9 @@ class Store:
         self.decisions = Decisions(self._db)
         self.registry = Registry(self._db, config.engine.model, self.decisions, self.ledger, self.quarantines)
         self.lineage = Lineage(self._db)
-        self.erasure = Erasure(self._db, subjects, self.interactions, self.lineage, self.raters, self.ledger)
+        self.erasure = Erasure(
+            self._db, subjects, self.interactions, self.lineage, self.raters, self.claims, self.ledger
+        )
         self.imports = Imports(self._db, subjects)
         self.exports = Exports(self._db)
         self.gateways = Gateways(self._db)

@@ -1,23 +1,75 @@
 """Requests that have begun to run tools and have not been answered. One stays if it failed, or its gateway died."""
 
-from pawl_core._records import Json
-from pawl_core._store.database import Database
+from dataclasses import replace
+
+import orjson
+
+from pawl_core._records import Interaction, Json, Step, ToolResult
+from pawl_core._store.database import Database, as_json
+from pawl_core._store.interactions import InteractionLog
+from pawl_core._store.rows import usage_only
 
 _KEPT_SECONDS = 86_400
+_ABANDONED = "Its gateway stopped. A call that has no result may still have run."
 
 
 class Claims:
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    """Each has a draft of its interaction, which is logged in place of one that its gateway never finishes."""
 
-    def add(self, digest: str, interaction_id: str) -> None:
+    def __init__(self, db: Database, log: InteractionLog) -> None:
+        self._db = db
+        self._log = log
+
+    def put(self, digest: str, gateway: str, interaction: Interaction) -> None:
+        row = {"interaction": interaction.id, "digest": digest, "gateway": gateway, "draft": _draft_of(interaction)}
         with self._db.transaction():
             self._db.write("delete from claims where created < ?", [(now := self._db.now()) - _KEPT_SECONDS])
-            self._db.insert("claims", {"interaction": interaction_id, "digest": digest, "created": now})
+            self._db.insert("claims", row | {"created": now}, replacing="interaction")
 
     def latest(self, digest: str) -> Json | None:
-        """Its `interaction`, and when it was `created`."""
-        return next(iter(self._db.rows("select * from claims where digest = ? order by created desc", [digest])), None)
+        """Its `interaction`, and when it was last `created` or renewed."""
+        sql = "select interaction, created from claims where digest = ? order by created desc"
+        return next(iter(self._db.rows(sql, [digest])), None)
 
     def release(self, interaction_id: str) -> None:
         self._db.write("delete from claims where interaction = ?", [interaction_id])
+
+    def gateways(self) -> set[str]:
+        """Those that have drafts."""
+        return {row["gateway"] for row in self._db.rows("select distinct gateway from claims where draft is not null")}
+
+    def log_abandoned(self, gateway: str) -> None:
+        with self._db.transaction(gateway):
+            self.drop_needless_drafts()
+            rows = self._db.rows("select draft from claims where draft is not null and gateway = ?", [gateway])
+            self._log.add_many([(_from_draft(row["draft"]), None) for row in rows])
+            self._db.write("update claims set draft = null where gateway = ?", [gateway])
+
+    def drop_needless_drafts(self) -> None:
+        """Of interactions that have been logged or erased."""
+        drafts = [
+            _from_draft(row["draft"]) for row in self._db.rows("select draft from claims where draft is not null")
+        ]
+        logged = {each.id for each in drafts if self._log.key_of(each.id)}
+        erased = self._db.rows_in("select interaction from erased where interaction in ({})", [d.id for d in drafts])
+        needless = logged | self._log.erased_meanwhile(drafts) | {row["interaction"] for row in erased}
+        self._db.write_in("update claims set draft = null where interaction in ({})", needless)
+
+
+def _draft_of(interaction: Interaction) -> str:
+    """Without prompts and tokens, which are most of its size, and which nothing learns from once it has broken off."""
+    steps = [
+        replace(step, messages=[], tools=[], prompt_token_ids=[], token_ids=[], logprobs=[], lessons=[], covers=None)
+        for step in interaction.steps
+    ]
+    draft = replace(interaction, steps=steps, reply={"role": "assistant", "content": ""}, error=_ABANDONED)
+    return as_json(draft if interaction.stored else usage_only(draft))
+
+
+def _from_draft(draft: str) -> Interaction:
+    def results(listed: list[Json]) -> list[ToolResult]:
+        return [ToolResult(**each) for each in listed]
+
+    fields = orjson.loads(draft)
+    steps = [Step(**step | {"tool_results": results(step["tool_results"])}) for step in fields["steps"]]
+    return Interaction(**fields | {"steps": steps, "approved": results(fields["approved"])})

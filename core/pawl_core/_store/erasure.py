@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from pawl_core._errors import ApiError
 from pawl_core._records import Json
+from pawl_core._store.claims import Claims
 from pawl_core._store.database import CONTROL, LOG, Database, Parameters, by_age
 from pawl_core._store.interactions import InteractionLog
 from pawl_core._store.ledger import Kind, Ledger
@@ -22,8 +23,16 @@ class Erasure:
     """A version is marked in the transaction that deletes its data, so an erasure that is cut short can be repeated."""
 
     def __init__(
-        self, db: Database, subjects: Subjects, log: InteractionLog, lineage: Lineage, raters: Raters, ledger: Ledger
+        self,
+        db: Database,
+        subjects: Subjects,
+        log: InteractionLog,
+        lineage: Lineage,
+        raters: Raters,
+        claims: Claims,
+        ledger: Ledger,
     ) -> None:
+        self._claims = claims
         self._ledger = ledger
         self._db = db
         self._subjects = subjects
@@ -72,6 +81,7 @@ class Erasure:
                 self._forget_interaction(fact, deadline)
             elif kind == "deleted":
                 self._delete(fact, deadline)
+        self._claims.drop_needless_drafts()
         self._db.scrub()
 
     def expire(self, before: float) -> int:
@@ -121,6 +131,7 @@ class Erasure:
         """Afterwards too, for a backup that began meanwhile."""
         self._ledger.add(kind, fact)
         yield
+        self._claims.drop_needless_drafts()
         self._ledger.add(kind, fact)
 
     def _is_known(self, interaction_id: str) -> bool:

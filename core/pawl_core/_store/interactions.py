@@ -148,13 +148,13 @@ class InteractionLog:
 
     def _in_force(self, entries: Sequence[Entry], lessons: set[str]) -> list[Entry] | None:
         """Without what has been erased meanwhile, if anything has. Prompts lose their lessons if one of those has."""
-        erased = self._erased_meanwhile([interaction for interaction, _ in entries])
+        erased = self.erased_meanwhile([interaction for interaction, _ in entries])
         lost = lessons - {row["id"] for row in self._db.rows_in("select id from lessons where id in ({})", lessons)}
         if not (erased or lost):
             return None
         return [(_unbriefed(each, lost), items) for each, items in entries if each.id not in erased]
 
-    def _erased_meanwhile(self, interactions: Sequence[Interaction]) -> set[str]:
+    def erased_meanwhile(self, interactions: Sequence[Interaction]) -> set[str]:
         subjects = {
             each.id: [within(subject, wider) for wider in Tenant(each.agent, each.key).and_wider()]
             for each in interactions

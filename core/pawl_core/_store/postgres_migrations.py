@@ -246,7 +246,9 @@ _CALLERS_AND_CLAIMS = """
     create table opt_outs (conversation text primary key);
     create index interactions_that_failed on interactions (agent, replace(id, 'resp_', 'chatcmpl-'))
         where status = 'failed';
-    create table claims (interaction text primary key, digest text not null, created float8 not null)
+    create table claims (
+        interaction text primary key, digest text not null, created float8 not null, gateway text not null, draft text
+    )
 """
 
 _DETAILS_AND_COPIES = """

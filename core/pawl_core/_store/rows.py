@@ -52,7 +52,7 @@ class Rows:
         db.insert_many("lesson_uses", ("lesson", "interaction"), list(self._lesson_uses))
 
     def _add(self, interaction: Interaction, items: Items | None) -> None:
-        kept, links = interaction if interaction.stored else _usage_only(interaction), self._links
+        kept, links = interaction if interaction.stored else usage_only(interaction), self._links
         # A request whose sender is known is looked up by its tip, to see whether it was sent again.
         has_sender = kept.user or kept.conversation != kept.id
         messages = links.objects(kept.messages) if has_sender else links.messages(kept.messages)
@@ -95,7 +95,7 @@ class Rows:
             self._lesson_uses.add((lesson, interaction_id))
 
 
-def _usage_only(interaction: Interaction) -> Interaction:
+def usage_only(interaction: Interaction) -> Interaction:
     """With the names of the tools that it called, by which guardrails count."""
     steps = [
         Step(

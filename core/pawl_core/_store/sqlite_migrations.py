@@ -313,7 +313,9 @@ def m009_callers_and_claims(db: Database) -> None:
         create table opt_outs (conversation text primary key);
         create index interactions_that_failed on interactions (agent, replace(id, 'resp_', 'chatcmpl-'))
             where status = 'failed';
-        create table claims (interaction text primary key, digest text not null, created real not null)
+        create table claims (
+            interaction text primary key, digest text not null, created real not null, gateway text not null, draft text
+        )
     """
     for statement in statements.split(";"):
         db.execute(statement)
