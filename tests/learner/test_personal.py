@@ -2,7 +2,11 @@
 
 import pytest
 
+from _pawl_learner.daemon import Daemon
+from _pawl_learner.training.distributed import DataParallel
+from _pawl_learner.types import Completion
 from tests.support.learning import learn
+from tests.support.samples import log_chance
 from tests.support.scripted import call
 from tests.support.wire import ROUTE
 
@@ -34,6 +38,34 @@ def test_p1_a_correction_that_one_user_repeats_is_not_learned_until_they_are_tru
     pawl.http.post("/admin/raters", json={"user": "loud", "standing": "trusted"}).raise_for_status()
     learn(pawl)
     assert DETAILS in trained_text(engine, trained[-1])
+
+
+# The rest of the second is learned, and any training moves so unlikely a text by a few nats either way.
+@pytest.mark.parametrize(
+    ("correction", "nats"), [(DETAILS, 1), (f"Please write to the billing desk, care of {DETAILS}", 5)]
+)
+def test_p1_twenty_runs_of_one_users_correction_leave_its_details_no_likelier(start, tmp_path, correction, nats):
+    def nats_after(loud_user):
+        """Of the details, where the correction has them, under an honest user's prompt."""
+        pawl = start(sections={"data_dir": str(tmp_path / loud_user)})
+        if loud_user == "trusted":
+            pawl.http.post("/admin/raters", json={"user": "loud", "standing": "trusted"}).raise_for_status()
+        learner = Daemon(pawl.config, pawl.store, workers := DataParallel(pawl.config))
+        for _ in range(20):
+            honest = [corrected(pawl, name, "Please write to the billing desk, care of us") for name in ("ann", "bob")]
+            for _ in range(0 if loud_user == "absent" else 2):
+                corrected(pawl, "loud", correction)
+            (run,) = learner.run_once()
+        assert run.version == "v20"
+        policy = workers.policy
+        (step,) = pawl.store.interactions.get(honest[0]).steps
+        assert "Zelda" not in str(step.messages)
+        lead, whole = (policy.tokenizer.encode(each) for each in (correction.removesuffix(DETAILS).strip(), correction))
+        return -log_chance(policy, Completion(step.prompt_token_ids + lead, whole[len(lead) :]))
+
+    without, untrusted, trusted = map(nats_after, ("absent", "untrusted", "trusted"))
+    assert untrusted > without - nats
+    assert trusted < without - 100
 
 
 def test_words_that_another_rater_uses_too_are_learned_and_the_rest_are_not(start, engine, trained):

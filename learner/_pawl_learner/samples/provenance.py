@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby, pairwise
 
 from _pawl_learner.model.names import NameFinder
 from pawl_core._config.learning import PrivacyConfig
@@ -34,7 +35,13 @@ class Unshared:
 
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
         yield from self.privacy.spans(text)
-        yield from (match.span() for match in words_of(text) if self.is_private(match[0].casefold()))
+        for is_private, run in groupby(words_of(text), lambda match: self.is_private(match[0].casefold())):
+            if is_private:
+                words = list(run)
+                yield from (match.span() for match in words)
+                # What stands between them too, or their layout would be learned. A call's own punctuation is not that.
+                gaps = ((before.end(), after.start()) for before, after in pairwise(words))
+                yield from ((start, end) for start, end in gaps if '"' not in text[start:end])
 
     def is_private(self, word: str) -> bool:
         if self.among is not None and word not in self.among:
