@@ -47,12 +47,13 @@ class Claims:
 
     def drop_needless_drafts(self) -> None:
         """Of interactions that have been logged or erased."""
-        drafts = [
-            _from_draft(row["draft"]) for row in self._db.rows("select draft from claims where draft is not null")
-        ]
-        logged = {each.id for each in drafts if self._log.key_of(each.id)}
-        erased = self._db.rows_in("select interaction from erased where interaction in ({})", [d.id for d in drafts])
-        needless = logged | self._log.erased_meanwhile(drafts) | {row["interaction"] for row in erased}
+        rows = self._db.rows("""
+            select interaction, draft, exists (select 1 from interactions where id = claims.interaction)
+                or exists (select 1 from erased where erased.interaction = claims.interaction) as is_settled
+            from claims where draft is not null
+        """)
+        needless = {row["interaction"] for row in rows if row["is_settled"]}
+        needless |= self._log.erased_meanwhile([_from_draft(row["draft"]) for row in rows if not row["is_settled"]])
         self._db.write_in("update claims set draft = null where interaction in ({})", needless)
 
 
