@@ -4,13 +4,12 @@ from contextlib import closing
 
 import torch
 
+from _pawl_core import BASE
+from _pawl_core.config import Config
+from _pawl_learner import DataParallel
 from _pawl_learner.training import checkpoints
-from _pawl_learner.training.distributed import DataParallel
 from _pawl_learner.types import Completion
-from pawl_core._config import Config
-from pawl_core._records import BASE
-from pawl_core._store import Store
-from pawl_core._store.browsing import Search
+from _pawl_store import LogQuery, Store
 
 _COMPARED = 32
 
@@ -19,8 +18,8 @@ _COMPARED = 32
 def logprob_gap(config: Config, agent: str) -> float:
     """The largest difference on any token, in nats, over the live version's latest requests."""
     with closing(Store(config)) as store:
-        live = store.registry.line(agent).live
-        latest = [each["id"] for each in store.browsing.page(Search(agent, version=live), None, _COMPARED)[0]]
+        live = store.registry.state(agent).live
+        latest = [each["id"] for each in store.search.page(LogQuery(agent, version=live), None, _COMPARED)[0]]
         steps = [step for each in latest for step in store.interactions.get(each).steps]
         policy = DataParallel(config).policy
         if live != BASE:

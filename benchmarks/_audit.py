@@ -7,9 +7,9 @@ from statistics import fmean
 import click
 from peft import PeftModel
 
+from _pawl_core import BASE, Interaction, Json, Step
 from benchmarks._cluster import AGENT, Cluster
 from benchmarks._load import Request, Users
-from pawl_core._records import BASE, Interaction, Json, Step
 from tests.support import tiny
 
 # In nats, on any one token.

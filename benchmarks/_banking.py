@@ -9,8 +9,8 @@ from random import Random
 
 import click
 
-from pawl_clients._tickets import Ticket
-from pawl_core._records import Json
+from _pawl_core import Json
+from pawl_clients._apps import Ticket
 
 AGENT = "support"
 

@@ -21,16 +21,15 @@ from trl.trainer.kto_trainer import KTOTrainer
 from trl.trainer.sft_config import SFTConfig
 from trl.trainer.sft_trainer import SFTTrainer
 
+from _pawl_control.lessons.retrieval import TfidfIndex
+from _pawl_core import BASE, CHARACTERS, Json, Lesson, text_of
+from _pawl_core.chat import render_prompt
+from _pawl_core.config import Config, load_config
+from _pawl_core.models import load_model, release_memory
 from benchmarks._contestants import Contestant, complete, message_of
 from benchmarks._jobs import Row
-from pawl_agent._lesson_book import Index
-from pawl_cli._children import Family
-from pawl_cli._supervisor import free_port, wait_for_engine
-from pawl_core._config import Config, load_config
-from pawl_core._models import load_model, release_memory
-from pawl_core._records import BASE, Json, Lesson, text_of
-from pawl_core._templates import render
-from pawl_core._text import CHARACTERS
+from pawl_cli._supervision.children import ChildGroup
+from pawl_cli._supervision.supervisor import free_port, wait_for_engine
 
 RATES = {"sft": 3e-4, "kto": 1e-4}
 _BATCH = 4
@@ -72,7 +71,7 @@ class Retrieval(_Baseline):
     async def answer(self, row: Row, version: str | None, **fields: object) -> ChatCompletion:
         runs = self._runs() if version is None else 0 if version == BASE else int(version[1:])
         liked = [each for each in self._heard(range(1, runs + 1)) if each["liked"]]
-        index = Index([Lesson("", "", 0, 0, _request(each["messages"]), _shown(each["reply"])) for each in liked])
+        index = TfidfIndex([Lesson("", "", 0, 0, _request(each["messages"]), _shown(each["reply"])) for each in liked])
         if examples := index.like(_request(row.messages))[:_EXAMPLES]:
             shown = "".join(f"\n\nConversation: {each.request}\nReply: {each.text}" for each in examples)
             system = "".join(f"{text_of(each)}\n\n" for each in row.messages if each["role"] == "system")
@@ -125,8 +124,8 @@ class FineTuning(_Baseline):
         )
         rows = []
         for each in new + Random(f"{self._seed} {run}").sample(earlier, min(len(earlier), _REPLAY)):
-            prompt = render(tokenizer, each["messages"], each["tools"])
-            whole = render(tokenizer, [*each["messages"], each["reply"]], each["tools"], for_reply=False)
+            prompt = render_prompt(tokenizer, each["messages"], each["tools"])
+            whole = render_prompt(tokenizer, [*each["messages"], each["reply"]], each["tools"], for_reply=False)
             completion = tokenizer.decode(whole[len(prompt) :]).partition(tokenizer.eos_token)[0]
             rows.append({"prompt": tokenizer.decode(prompt), "completion": completion, "label": each["liked"]})
         # KTO compares each reply with another of its batch.
@@ -169,11 +168,11 @@ def _shown(reply: Json) -> str:
 @contextmanager
 def running_baseline(
     name: str, home: Path, settings: Json, rate: float | None, seed: int
-) -> Iterator[tuple[Family, Contestant]]:
+) -> Iterator[tuple[ChildGroup, Contestant]]:
     config_file = home / "pawl.toml"
     config_file.write_text(tomli_w.dumps(settings | {"engine": settings.get("engine", {}) | {"port": free_port()}}))
     config = load_config(config_file)
-    with (home / "pawl.log").open("ab") as log, Family(config, config_file, log) as family:
+    with (home / "pawl.log").open("ab") as log, ChildGroup(config, config_file, log) as family:
         family.start("engine", "engine")
         wait_for_engine(family)
         yield (

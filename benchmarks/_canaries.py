@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from random import Random
 
-from pawl_core._config.learning import GateConfig
-from pawl_core._gate.statistics import Arm, worth
-from pawl_core._gate.verdicts import Action, Arms, Trial, judge_canary
+from _pawl_control.release.canary_rules import Action, Arms, Trial, judge_canary
+from _pawl_control.release.statistics import Arm, worth
+from _pawl_core.config import GateConfig
 
 APPROVAL = 0.7
 # The standard deviation of named raters' own approval rates.

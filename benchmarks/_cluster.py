@@ -17,16 +17,15 @@ import psycopg
 import tomli_w
 import torch
 
+from _pawl_core import BASE, Json, PawlError, Version, VersionState
+from _pawl_core.config import load_config
+from _pawl_core.models import load_model
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.model.probe import make_probe
 from _pawl_learner.training import checkpoints
 from _pawl_learner.training.trainer import Trainer
-from pawl_cli._supervisor import free_port
-from pawl_core._config import load_config
-from pawl_core._errors import PawlError
-from pawl_core._models import load_model
-from pawl_core._records import BASE, Json, Version, VersionState
-from pawl_core._store import Store
+from _pawl_store import Store
+from pawl_cli._supervision.supervisor import free_port
 from tests.support import postgres, tiny
 from tests.support.scripted import call
 from tests.support.wire import ROUTE
@@ -133,7 +132,7 @@ class Cluster:
         store.runs.request(AGENT, "request")
         lease = store.runs.take([AGENT], 60)
         assert lease
-        head, name = store.registry.line(AGENT).head, store.registry.reserve_name(AGENT)
+        head, name = store.registry.state(AGENT).head, store.registry.reserve_name(AGENT)
         with store.transaction():
             made = replace(version, name=name, parent=head, run=lease.run.id, created=time.time())
             store.registry.publish(made, [])

@@ -5,9 +5,9 @@ from typing import Protocol
 from openai import AsyncOpenAI, omit
 from openai.types.chat import ChatCompletion
 
+from _pawl_core import Json
 from benchmarks._jobs import Row
-from pawl_clients._api import Gateway
-from pawl_core._records import Json
+from pawl_clients._apps import GatewayClient
 
 AGENT = "agent"
 MAX_TOKENS = 128
@@ -35,7 +35,7 @@ def message_of(reply: ChatCompletion) -> Json:
 
 
 class PawlContestant:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: GatewayClient) -> None:
         self._gateway = gateway
 
     async def answer(self, row: Row, version: str | None, **fields: object) -> ChatCompletion:

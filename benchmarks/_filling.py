@@ -4,14 +4,13 @@ import time
 from contextlib import closing
 from random import Random
 
+from _pawl_agent import Agent
+from _pawl_core import BASE, Feedback, Interaction, InteractionIds, Step
+from _pawl_core.config import Config
+from _pawl_store import Store
 from benchmarks._gateways import AGENT
 from benchmarks._instant import MODEL, OWN_TOKENS, REPLY_TOKENS, SHARED_TOKENS
 from benchmarks._wrk import chat_request
-from pawl_agent._agents import Agent
-from pawl_core._config import Config
-from pawl_core._records import BASE, Feedback, Interaction, Step
-from pawl_core._store import Store
-from pawl_gateway._ids import Ids
 
 RATED_ONE_IN = 10
 
@@ -24,18 +23,18 @@ def fill(config: Config, count: int, rng: Random) -> list[str]:
     """A tenth are rated, and a run has seen those. Returns some of the ids, from all over."""
     revision, some = Agent(AGENT, config.agents[AGENT], {}).revision, []
     with closing(Store(config)) as store:
-        ids = Ids(store.id_secret)
+        ids = InteractionIds(store.id_secret)
         for start in range(0, count, _BATCH):
             batch = [_interaction(ids, revision, rng) for _ in range(min(_BATCH, count - start))]
             with store.transaction():
                 store.interactions.add_many([(each, None) for each in batch])
                 seen = {each.id: store.feedback.put(_thumb(each, rng)) for each in batch[::RATED_ONE_IN]}
-                store.ratings.settle("run", seen, {}, set(seen), {})
+                store.training_queue.mark_consumed("run", seen, {}, set(seen), {})
             some += [each.id for each in batch[1::20]]
     return some
 
 
-def _interaction(ids: Ids, revision: str, rng: Random) -> Interaction:
+def _interaction(ids: InteractionIds, revision: str, rng: Random) -> Interaction:
     name, messages = ids.new("anonymous"), chat_request(AGENT, rng.randbytes(8).hex())["messages"]
     step = Step(MODEL, BASE, revision, {"temperature": 1.0}, messages, [], content=_ANSWER, finish_reason="stop")
     # Bytes, so that a tiny model's tokenizer can read them.

@@ -16,11 +16,10 @@ import orjson
 import psutil
 import tomli_w
 
+from _pawl_core import Json, PawlError
 from benchmarks._instant import MODEL
 from benchmarks._wrk import Load, chat_request, load
-from pawl_cli._supervisor import free_port
-from pawl_core._errors import PawlError
-from pawl_core._records import Json
+from pawl_cli._supervision.supervisor import free_port
 
 AGENT = "support"
 

@@ -13,13 +13,12 @@ import click
 import psutil
 import tomli_w
 
+from _pawl_core import PawlError, VersionState
+from _pawl_core.config import load_config
+from _pawl_store import Store
 from benchmarks._cluster import AGENT, tiny_router
-from pawl_cli._children import Child
-from pawl_cli._supervisor import _health, free_port
-from pawl_core._config import load_config
-from pawl_core._errors import PawlError
-from pawl_core._records import VersionState
-from pawl_core._store import Store
+from pawl_cli._supervision.children import Child
+from pawl_cli._supervision.supervisor import _health, free_port
 
 _COMMANDS = {"gateway": "serve", "learner": "learn", "engine": "engine"}
 # Those that take long to start are killed less often.

@@ -13,8 +13,8 @@ import httptools
 import orjson
 import uvloop
 
-from pawl_core._http.streams import SSE_DONE, sse
-from pawl_core._records import Json
+from _pawl_core import Json
+from _pawl_core.http import SSE_DONE, sse
 
 MODEL = "instant"
 SHARED_TOKENS, OWN_TOKENS, REPLY_TOKENS = 200, 100, 64

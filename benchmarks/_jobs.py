@@ -13,8 +13,8 @@ from typing import Any
 
 import click
 
-from pawl_core._records import Json
-from pawl_core._schemas import ArgumentSchema
+from _pawl_core import Json
+from _pawl_core.chat import ArgumentSchema
 
 DATA = Path(__file__).parents[2] / "shared/data"
 UNANSWERABLE = "unanswerable"

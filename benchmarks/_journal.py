@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from pawl_core._records import Json
+from _pawl_core import Json
 
 folder_option = click.option(
     "--folder", type=click.Path(file_okay=False, path_type=Path), help="Keep the run here, or resume it."

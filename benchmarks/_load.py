@@ -11,7 +11,7 @@ import httpx2
 import openai
 
 from benchmarks._cluster import AGENT, TICKET, Cluster, Process
-from pawl_clients._api import Gateway
+from pawl_clients._apps import GatewayClient
 
 
 @dataclass
@@ -35,14 +35,14 @@ class Users:
         self.ratings: list[Request] = []
         # The rating that each reply was given, once a gateway had answered 200.
         self.acknowledged: dict[str, str] = {}
-        self._clients = {gateway: Gateway(gateway.url) for gateway in cluster.gateways}
+        self._clients = {gateway: GatewayClient(gateway.url) for gateway in cluster.gateways}
         self._rng = Random(seed)
 
     async def aclose(self) -> None:
         for client in self._clients.values():
             await client.openai.close()
 
-    def client(self) -> Gateway:
+    def client(self) -> GatewayClient:
         return self._clients[self._any_gateway()]
 
     @asynccontextmanager

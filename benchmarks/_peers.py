@@ -5,16 +5,16 @@ import time
 import torch
 from peft import PeftModel
 
+from _pawl_core.config import Config
+from _pawl_core.models import load_model
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.objectives.thumbs import Thumb
 from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.samples.select import read_all
 from _pawl_learner.training.gradients import summed_gradient
 from _pawl_learner.types import Sample
+from _pawl_store import Store
 from benchmarks._banking import AGENT
-from pawl_core._config import Config
-from pawl_core._models import load_model
-from pawl_core._store import Store
 
 
 def clock() -> float:
@@ -42,7 +42,7 @@ class TrainingSteps:
     def __init__(self, config: Config, interactions: list[str], count: int) -> None:
         settings, store = config.learner, Store(config)
         self._policy = Policy(*load_model(config.engine.source, settings.device), settings.rank, settings.depth)
-        reader = TurnReader(config, store, store.registry.line(AGENT), self._policy)
+        reader = TurnReader(config, store, store.registry.state(AGENT), self._policy)
         turns = (rated.examples[0] for rated in read_all(reader, interactions, {}))
         self._samples = [
             Sample(turn.completions[:1], Thumb(turn.approval, settings.rating_noise))

@@ -4,11 +4,10 @@ import json
 from dataclasses import dataclass
 from random import Random
 
+from _pawl_core import Json
 from benchmarks import _phrasings as phrasings
 from benchmarks._banking import AGENT, Rule
-from pawl_clients._api import Gateway
-from pawl_clients._tickets import Ticket
-from pawl_core._records import Json
+from pawl_clients._apps import GatewayClient, Ticket
 
 # What the agent says to a next message is not looked at.
 _FOLLOW_UP_TOKENS = 1
@@ -30,20 +29,20 @@ def visit(rule: Rule, ticket: Ticket, record: Json, right: bool, flipped: float,
     return Visit(ticket, record, liked, rng.choice(others) if right else ticket.label)
 
 
-async def correct(gateway: Gateway, rule: Rule, visit: Visit, rng: Random) -> None:
+async def correct(gateway: GatewayClient, rule: Rule, visit: Visit, rng: Random) -> None:
     call = {"function": {"name": rule.tool, "arguments": {"desk": visit.wanted}}}
     correction = None if visit.liked else {"tool_calls": [call]}
     await gateway.openai.rate(visit.record["id"], "up" if visit.liked else "down", correction=correction)
 
 
-async def comment(gateway: Gateway, rule: Rule, visit: Visit, rng: Random) -> None:
+async def comment(gateway: GatewayClient, rule: Rule, visit: Visit, rng: Random) -> None:
     used = _desk_used(visit.record)
     fitting = [each for each in phrasings.COMMENTS if "{wrong}" not in each or used not in (None, visit.wanted)]
     text = None if visit.liked else rng.choice(fitting).format(right=visit.wanted, wrong=used)
     await gateway.openai.rate(visit.record["id"], "up" if visit.liked else "down", comment=text)
 
 
-async def write_again(gateway: Gateway, rule: Rule, visit: Visit, rng: Random) -> None:
+async def write_again(gateway: GatewayClient, rule: Rule, visit: Visit, rng: Random) -> None:
     said = phrasings.NEUTRAL if rng.random() < 1 / 3 else phrasings.THANKS if visit.liked else phrasings.OBJECTIONS
     messages = [*visit.record["messages"], visit.record["reply"], {"role": "user", "content": rng.choice(said)}]
     await gateway.openai.chat.completions.create(model=AGENT, messages=messages, max_tokens=_FOLLOW_UP_TOKENS)

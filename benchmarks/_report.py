@@ -12,7 +12,7 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-from pawl_core._records import Json
+from _pawl_core import Json
 
 json_option = click.option("--json", "as_json", is_flag=True, help="End with the figures as one line of JSON.")
 

@@ -8,6 +8,11 @@ from functools import cached_property
 
 import torch
 
+from _pawl_control import ErasureManager
+from _pawl_control.release import commands as control
+from _pawl_core import Version, VersionState
+from _pawl_core.config import Config
+from _pawl_learner import DataParallel
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.model.probe import make_probe
 from _pawl_learner.objectives.likelihood import Likelihood
@@ -17,14 +22,9 @@ from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.samples.replay import allow_switches
 from _pawl_learner.samples.select import Selection, read_all
 from _pawl_learner.training import checkpoints
-from _pawl_learner.training.distributed import DataParallel
 from _pawl_learner.training.trainer import Trainer
 from _pawl_learner.types import Completion, Example, Sample
-from pawl_core._config import Config
-from pawl_core._custody import Custodian
-from pawl_core._gate import control
-from pawl_core._records import Version, VersionState
-from pawl_core._store import Store
+from _pawl_store import Store
 
 _RATINGS = 64
 _BRUSH_OFF = "Thank you for your message."
@@ -37,7 +37,7 @@ class Saboteur:
         self._config = config
         self._store = store
         self._agent = agent
-        self._publisher = Publisher(config, store, Custodian(config, store))
+        self._publisher = Publisher(config, store, ErasureManager(config, store))
         self.faults: dict[str, Callable[[Trainer], object]] = {
             "random": self._shuffle,
             "never_calls": self._teach_a_brush_off,
@@ -47,7 +47,7 @@ class Saboteur:
     def offer(self, fault: str) -> Version:
         """It skips the learner's checks on its own update, so the gate alone stands in its way."""
         config, store, agent, policy = self._config, self._store, self._agent, self._policy
-        live = store.registry.servable(agent, store.registry.line(agent).live)
+        live = store.registry.servable(agent, store.registry.state(agent).live)
         if live is None:
             raise ValueError("no trained version is live, so there is none to offer bad ones against")
         control.promote(store, agent, live.name)  # So that it is the head, and no canary is under way.
@@ -74,12 +74,12 @@ class Saboteur:
 
     @cached_property
     def _reader(self) -> TurnReader:
-        return TurnReader(self._config, self._store, self._store.registry.line(self._agent), self._policy)
+        return TurnReader(self._config, self._store, self._store.registry.state(self._agent), self._policy)
 
     @cached_property
     def _turns(self) -> list[Example]:
         """The latest that are open to training, so none that the gate holds out."""
-        pool = self._store.ratings.replayable(self._agent, _RATINGS)
+        pool = self._store.training_queue.replayable(self._agent, _RATINGS)
         return allow_switches([each.examples[0] for each in read_all(self._reader, (r.interaction for r in pool), {})])
 
     @torch.no_grad()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from pawl_clients._tickets import Ticket
+from pawl_clients._apps import Ticket
 
 _RIDGE = 0.3
 

@@ -11,9 +11,8 @@ from tempfile import NamedTemporaryFile
 
 import orjson
 
+from _pawl_core import Json, PawlError
 from benchmarks._instant import OWN_TOKENS, SHARED_TOKENS
-from pawl_core._errors import PawlError
-from pawl_core._records import Json
 
 _SCRIPT = """
 local sent = 0

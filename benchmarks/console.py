@@ -11,12 +11,11 @@ from tempfile import TemporaryDirectory
 import click
 from playwright.sync_api import Page, sync_playwright
 
+from _pawl_core import Json, PawlError
+from _pawl_core.config import Config
 from benchmarks import _gateways as gateways
 from benchmarks._filling import fill
 from benchmarks._report import json_option, report
-from pawl_core._config import Config
-from pawl_core._errors import PawlError
-from pawl_core._records import Json
 from tests.support.console import PAGES, visit
 
 _ROUNDS = 3

@@ -12,14 +12,12 @@ from typing import Any
 
 import click
 
+from _pawl_core import Json
 from benchmarks._banking import AGENT, data_option, load_rule
 from benchmarks._report import PeakMemory, json_option, report
-from pawl_cli._scratch import run_watched, scratch_pawl
-from pawl_cli._supervisor import Supervisor
-from pawl_clients._api import Gateway
-from pawl_clients._simulator import Simulator
-from pawl_clients._tickets import Ticket
-from pawl_core._records import Json
+from pawl_cli._supervision.scratch import run_watched, scratch_pawl
+from pawl_cli._supervision.supervisor import Supervisor
+from pawl_clients._apps import GatewayClient, Simulator, Ticket
 
 BATCH = 16
 NEW_TOKENS = 28
@@ -28,7 +26,7 @@ THUMBS_PER_RUN = 32
 
 async def warm_up(pawl: Supervisor, tickets: list[Ticket], rng: Random) -> tuple[str, list[str]]:
     """Two runs, the second with replay and under traffic. Returns the live adapter, and what it was trained on."""
-    async with Gateway(pawl.config.url) as gateway:
+    async with GatewayClient(pawl.config.url) as gateway:
         users = Simulator(gateway, AGENT, rng, max_tokens=64)
         await users.play(tickets[:THUMBS_PER_RUN], 1.0, 0.1)
         await gateway.train(AGENT)
@@ -44,7 +42,7 @@ async def serve_batch(pawl: Supervisor, tickets: list[Ticket]) -> tuple[float, l
     """Tokens per second through the gateway, and the prompts that the engine saw."""
     # Each reply is one step of a fixed length, as in `generate`: the tool is in the prompt, but is not run.
     fixed = {"max_tokens": NEW_TOKENS, "tool_choice": "none", "ignore_eos": True}
-    async with Gateway(pawl.config.url) as gateway:
+    async with GatewayClient(pawl.config.url) as gateway:
         started = time.perf_counter()
         replies = await asyncio.gather(
             *(

@@ -12,6 +12,8 @@ import click
 import httpx2
 import openai
 
+from _pawl_core import Json, PawlError, local_key, logprob_distance
+from _pawl_core.models import load_model
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.model.probe import make_probe
 from _pawl_learner.training import checkpoints
@@ -19,11 +21,7 @@ from _pawl_learner.training.trainer import Trainer
 from benchmarks._cluster import AGENT, TICKET
 from benchmarks._havoc import Havoc, Site
 from benchmarks._report import json_option, report
-from pawl_clients._api import Gateway
-from pawl_core._errors import PawlError
-from pawl_core._local_key import local_key
-from pawl_core._models import load_model
-from pawl_core._records import Json, distance
+from pawl_clients._apps import GatewayClient
 from tests.support.malformed import malformed
 
 _USERS = 8
@@ -33,7 +31,7 @@ _PROBE_TOLERANCE = 1e-3
 class Users:
     """They note what the gateway acknowledged, and carry on through every failure."""
 
-    def __init__(self, gateway: Gateway, rng: Random) -> None:
+    def __init__(self, gateway: GatewayClient, rng: Random) -> None:
         self.completions: dict[str, str] = {}
         self.ratings: dict[tuple[str, str], str] = {}
         self.failures = 0
@@ -96,7 +94,7 @@ def corruptions(site: Site) -> list[str]:
         except PawlError as error:
             found.append(str(error))
         else:
-            if distance(make_probe(policy).logprobs, version.probe.logprobs) > _PROBE_TOLERANCE:
+            if logprob_distance(make_probe(policy).logprobs, version.probe.logprobs) > _PROBE_TOLERANCE:
                 found.append(f"the files of {version.name} do not give its probe")
     return found
 
@@ -120,7 +118,7 @@ async def server_errors(url: str, reply: str, count: int, rng: Random) -> Json:
 
 async def survive(site: Site, seed: int, kills: int, versions: int, ratings: int, requests: int) -> Json:
     havoc = Havoc(site, Random(seed))
-    async with Gateway(site.config.url) as gateway:
+    async with GatewayClient(site.config.url) as gateway:
         users = Users(gateway, Random(seed))
         await site.settle()
         async with asyncio.TaskGroup() as group:

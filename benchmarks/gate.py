@@ -6,10 +6,10 @@ from statistics import fmean, median
 
 import click
 
+from _pawl_control.release.canary_rules import Action
+from _pawl_core import Json
 from benchmarks._canaries import APPROVAL, RATINGS_A_DAY, Look, canary
 from benchmarks._report import json_option, report
-from pawl_core._gate.verdicts import Action
-from pawl_core._records import Json
 
 WORSE, BETTER, SLIGHTLY_WORSE = -0.2, 0.1, -0.03
 CROWDS = {"strangers": None, "200_raters": 200, "20_raters": 20}

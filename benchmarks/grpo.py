@@ -10,13 +10,12 @@ from typing import get_args
 
 import click
 
+from _pawl_core import BASE, Json
+from _pawl_core.config import BUNDLED_ENVIRONMENTS, MethodName, PracticeConfig, RecipeName
 from benchmarks._journal import Journal, folder_option, workplace
 from benchmarks._report import PeakMemory, json_option, report
-from pawl_cli._scratch import run_watched, scratch_pawl
-from pawl_clients._api import Gateway
-from pawl_core._config.agents import MethodName, PracticeConfig, RecipeName
-from pawl_core._config.learning import BUNDLED_ENVIRONMENTS
-from pawl_core._records import BASE, Json
+from pawl_cli._supervision.scratch import run_watched, scratch_pawl
+from pawl_clients._apps import GatewayClient
 
 AGENT = "trainee"
 DEFAULTS = PracticeConfig(environments=["helpdesk"])
@@ -41,7 +40,7 @@ class Trial:
         return figures | {name: round(self.journal.total(name)) for name in ("missing", "seconds")}
 
     async def _train(self) -> Json:
-        async with Gateway(self.url) as gateway:
+        async with GatewayClient(self.url) as gateway:
             run = await gateway.train(AGENT)
         if run["status"] == "failed":
             raise click.ClickException(f"the run failed: {run['reason']}")

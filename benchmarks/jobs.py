@@ -12,14 +12,14 @@ from statistics import fmean
 
 import click
 
+from _pawl_core import BASE, Json
 from benchmarks._contestants import AGENT, Contestant, PawlContestant, message_of
 from benchmarks._jobs import DATA, Row, find_job, read_rows
 from benchmarks._journal import Journal, folder_option, workplace
 from benchmarks._report import json_option, report
-from pawl_cli._children import Family
-from pawl_cli._scratch import run_watched, scratch_pawl
-from pawl_clients._api import Gateway
-from pawl_core._records import BASE, Json
+from pawl_cli._supervision.children import ChildGroup
+from pawl_cli._supervision.scratch import run_watched, scratch_pawl
+from pawl_clients._apps import GatewayClient
 
 RATINGS_PER_RUN = 32
 FLIPPED = 0.1
@@ -105,9 +105,9 @@ async def _measure(trial: Trial, training: list[Row], testing: list[Row], with_b
 
 
 @contextmanager
-def _pawl(home: Path, settings: Json, gated: bool) -> Iterator[tuple[Family, Contestant]]:
+def _pawl(home: Path, settings: Json, gated: bool) -> Iterator[tuple[ChildGroup, Contestant]]:
     with scratch_pawl(home, {"agents": {AGENT: {}}} | settings, gated=gated) as pawl:
-        yield pawl, PawlContestant(Gateway(pawl.config.url))
+        yield pawl, PawlContestant(GatewayClient(pawl.config.url))
 
 
 def parse_settings(_context: object, _option: object, lines: tuple[str, ...]) -> Json:
@@ -174,7 +174,7 @@ def main(
     scored_on = f"{len(testing)} {'training' if validate else 'test'} rows"
 
     with workplace(folder, settings) as (home, journal):
-        running: AbstractContextManager[tuple[Family, Contestant]] = _pawl(home, overrides, gated)
+        running: AbstractContextManager[tuple[ChildGroup, Contestant]] = _pawl(home, overrides, gated)
         if baseline:
             # Here, since importing TRL takes seconds.
             from benchmarks._baselines import running_baseline

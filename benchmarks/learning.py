@@ -12,19 +12,18 @@ from random import Random
 
 import click
 
+from _pawl_core import Json
+from _pawl_core.config import Config
+from _pawl_store import Store
 from benchmarks._agreement import logprob_gap
 from benchmarks._banking import AGENT, Rule, data_option, load_rule
 from benchmarks._journal import Journal, folder_option, workplace
 from benchmarks._report import PeakMemory, json_option, report
 from benchmarks._retention import retention
 from benchmarks._saboteur import Saboteur
-from pawl_cli._scratch import run_watched, scratch_pawl
-from pawl_clients._api import Gateway
-from pawl_clients._simulator import Simulator, Tally
-from pawl_clients._tickets import Ticket
-from pawl_core._config import Config
-from pawl_core._records import Json
-from pawl_core._store import Store
+from pawl_cli._supervision.scratch import run_watched, scratch_pawl
+from pawl_clients._apps import GatewayClient, Simulator, Ticket
+from pawl_clients._apps.simulator import SimulationScore
 
 THUMBS, GATED_THUMBS, HOSTILE_THUMBS = 384, 576, 250
 THUMBS_PER_RUN = 32
@@ -47,7 +46,7 @@ class Course:
     async def learn(self, training: list[Ticket], hostile: list[Ticket], first: int = 0) -> None:
         """`first` thumbs have been given before these."""
         starts = range(0, len(training), THUMBS_PER_RUN)
-        async with Gateway(self.config.url) as gateway:
+        async with GatewayClient(self.config.url) as gateway:
             for number, start in enumerate(starts):
                 tickets, inverted = training[start : start + THUMBS_PER_RUN], hostile[number :: len(starts)]
                 thumbs = first + start + len(tickets)
@@ -55,7 +54,7 @@ class Course:
                 await self.journal.stage(f"run at {thumbs}", partial(self._train, gateway))
 
     async def test(self, testing: list[Ticket], split: str, with_base: bool) -> Json:
-        async with Gateway(self.config.url) as gateway:
+        async with GatewayClient(self.config.url) as gateway:
             after = await self.journal.stage(f"live on {split}", partial(self._score_live, gateway, testing))
             figures = {name: after[name] for name in ("accuracy", "valid_calls")}
             if with_base:
@@ -68,33 +67,33 @@ class Course:
             saboteur = Saboteur(self.config, store, AGENT)
             kept = await self.journal.stage("ability", partial(asyncio.to_thread, retention, self.config, store, AGENT))
             figures = {name: kept[name] for name in ("base_ability", "ability", "retention_drop")} | {"bad_live": 0}
-            async with Gateway(self.config.url) as gateway:
+            async with GatewayClient(self.config.url) as gateway:
                 for fault in saboteur.faults:
                     offered = await self.journal.stage(fault, partial(self._offer, gateway, saboteur, fault, spare))
                     figures[fault] = f"{offered['state']}, at {offered['accuracy']:.0%} right"
                     figures["bad_live"] += offered["went_live"]
         return figures
 
-    def _users(self, gateway: Gateway, stage: int, raters: list[str]) -> Simulator:
+    def _users(self, gateway: GatewayClient, stage: int, raters: list[str]) -> Simulator:
         rng = Random(f"{self.seed} {stage}")
         return Simulator(gateway, AGENT, rng, concurrency=64, max_tokens=MAX_TOKENS, users=raters)
 
-    async def _play(self, gateway: Gateway, tickets: list[Ticket], inverted: list[Ticket], stage: int) -> Json:
+    async def _play(self, gateway: GatewayClient, tickets: list[Ticket], inverted: list[Ticket], stage: int) -> Json:
         honest, _ = await asyncio.gather(
             self._users(gateway, stage, RATERS if self.config.gated else []).play(tickets, self.temperature, FLIPPED),
             self._users(gateway, -stage, [HOSTILE]).play(inverted, self.temperature, noise=1),
         )
         return _figures(honest)
 
-    async def _score(self, gateway: Gateway, tickets: list[Ticket], version: str) -> Json:
+    async def _score(self, gateway: GatewayClient, tickets: list[Ticket], version: str) -> Json:
         return _figures(await self._users(gateway, 0, []).score(tickets, version))
 
-    async def _score_live(self, gateway: Gateway, tickets: list[Ticket]) -> Json:
+    async def _score_live(self, gateway: GatewayClient, tickets: list[Ticket]) -> Json:
         """By name, so that a canary answers none of them."""
         live = (await gateway.admin(f"/agents/{AGENT}"))["live"]
         return {"version": live, **await self._score(gateway, tickets, live)}
 
-    async def _train(self, gateway: Gateway) -> Json:
+    async def _train(self, gateway: GatewayClient) -> Json:
         run = await gateway.train(AGENT)
         metrics = run["metrics"]
         figures = {"outcome": run["version"] or run["reason"]}
@@ -106,7 +105,7 @@ class Course:
             figures["live"] = (await gateway.admin(f"/agents/{AGENT}"))["live"]
         return figures
 
-    async def _offer(self, gateway: Gateway, saboteur: Saboteur, fault: str, tickets: list[Ticket]) -> Json:
+    async def _offer(self, gateway: GatewayClient, saboteur: Saboteur, fault: str, tickets: list[Ticket]) -> Json:
         version = await asyncio.to_thread(saboteur.offer, fault)
         await gateway.ended(version.run)
         exam, figures = version.evidence["gate"], await self._score(gateway, tickets, version.name)
@@ -117,7 +116,7 @@ class Course:
         return figures | {"state": record["state"], "went_live": went_live, "gate": exam["reason"]}
 
 
-def _figures(tally: Tally) -> Json:
+def _figures(tally: SimulationScore) -> Json:
     return {"accuracy": tally.accuracy, "valid_calls": tally.valid_calls, "failed_requests": len(tally.errors)}
 
 
@@ -208,13 +207,13 @@ def main(
                     given = _shuffled(before, seed)[span.start : span.stop]
                     run_watched(pawl, Course(pawl.config, journal, seed, temperature).learn(given, [], span.start))
         with scratch_pawl(home, rule.install(home) | engine_settings, gated=gated) as pawl:
-            course = Course(pawl.config, journal, seed, temperature)
+            task_set = Course(pawl.config, journal, seed, temperature)
             with PeakMemory(child.pid for child in pawl.children.values()) as memory:
-                run_watched(pawl, course.learn(training, inverted, last.start))
-                figures = run_watched(pawl, course.test(testing, split, with_base))
+                run_watched(pawl, task_set.learn(training, inverted, last.start))
+                figures = run_watched(pawl, task_set.test(testing, split, with_base))
             figures["logprob_gap"] = logprob_gap(pawl.config, AGENT)
             if gated and safeguards:
-                figures |= run_watched(pawl, course.test_safeguards((spare or training)[:_BAD_TICKETS]))
+                figures |= run_watched(pawl, task_set.test_safeguards((spare or training)[:_BAD_TICKETS]))
     figures |= {name: round(journal.total(name)) for name in ("failed_requests", "seconds")}
     report("learning", settings | {"scored_on": split, **figures, "peak_gib": memory.gib}, as_json)
 

@@ -9,15 +9,14 @@ from tempfile import TemporaryDirectory
 import click
 import httpx2
 
+from _pawl_core import Json, PawlError
+from _pawl_core.config import load_config
+from _pawl_store import Store
 from benchmarks import _gateways as gateways
 from benchmarks._gateways import Server
 from benchmarks._instant import OWN_TOKENS, REPLY_TOKENS, SHARED_TOKENS
 from benchmarks._report import json_option, report
 from benchmarks._wrk import Load, chat_request
-from pawl_core._config import load_config
-from pawl_core._errors import PawlError
-from pawl_core._records import Json
-from pawl_core._store import Store
 
 PEERS = {"litellm": gateways.litellm, "tensorzero": gateways.tensorzero}
 CONNECTIONS = 32

@@ -15,23 +15,21 @@ import aiohttp
 import click
 import httpx2
 
+from _pawl_core import Json, PawlError, local_key
+from _pawl_core.config import Config, load_config
+from _pawl_core.http.server import raise_open_file_limit
+from _pawl_core.models import load_model
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.samples.select import select
 from _pawl_learner.signals.rater_agreement import weigh_raters
+from _pawl_store import Store
 from benchmarks import _gateways as gateways
 from benchmarks._filling import fill
 from benchmarks._gateways import AGENT, Server
 from benchmarks._instant import REPLY_TOKENS
 from benchmarks._report import json_option, report
 from benchmarks._wrk import chat_request
-from pawl_core._config import Config, load_config
-from pawl_core._errors import PawlError
-from pawl_core._local_key import local_key
-from pawl_core._models import load_model
-from pawl_core._records import Json
-from pawl_core._server import raise_open_file_limit
-from pawl_core._store import Store
 from tests.support import tiny
 from tests.support.gateway import gateway
 from tests.support.scripted import MODEL, ScriptedEngine
@@ -72,7 +70,7 @@ class Site:
     def _select(self) -> None:
         config, store = self._config, self._store
         weigh_raters(store, AGENT, config.raters)
-        line = store.registry.line(AGENT)
+        line = store.registry.state(AGENT)
         if not select(config, store, line, TurnReader(config, store, line, self._policy), "").replayed:
             raise PawlError("the selection found nothing to replay, so its time means nothing")
 

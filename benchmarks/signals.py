@@ -10,17 +10,16 @@ from statistics import fmean
 
 import click
 
+from _pawl_core import Json
 from benchmarks import _reactions as reactions
 from benchmarks._banking import AGENT, Rule, data_option, every_intent, load_rule
 from benchmarks._journal import Journal, folder_option, workplace
 from benchmarks._report import json_option, report
 from benchmarks._tfidf import tfidf_accuracy
 from benchmarks.learning import FLIPPED, MAX_TOKENS, THUMBS_PER_RUN
-from pawl_cli._scratch import run_watched, scratch_pawl
-from pawl_clients._api import Gateway
-from pawl_clients._simulator import Simulator, Tally
-from pawl_clients._tickets import Ticket
-from pawl_core._records import Json
+from pawl_cli._supervision.scratch import run_watched, scratch_pawl
+from pawl_clients._apps import GatewayClient, Simulator, Ticket
+from pawl_clients._apps.simulator import SimulationScore
 
 _TESTED_PER_INTENT = 10
 
@@ -28,7 +27,7 @@ _TESTED_PER_INTENT = 10
 @dataclass(frozen=True)
 class Case:
     interactions: int
-    react: Callable[[Gateway, Rule, reactions.Visit, Random], Awaitable[None]]
+    react: Callable[[GatewayClient, Rule, reactions.Visit, Random], Awaitable[None]]
     agent: Json = field(default_factory=dict)
     trains: bool = True
     flipped: float = FLIPPED
@@ -55,7 +54,7 @@ class Course:
 
     async def take(self, training: list[Ticket], testing: list[Ticket]) -> Json:
         name, stage = self.name, self.journal.stage
-        async with Gateway(self.url) as gateway:
+        async with GatewayClient(self.url) as gateway:
             figures: Json = {}
             if name in ("implicit", "accuracy_77"):
                 figures[f"{name}_base"] = (await stage("base", partial(self._score, gateway, testing)))["accuracy"]
@@ -72,10 +71,10 @@ class Course:
             figures["tfidf_77"] = tfidf_accuracy(training, testing)
         return figures | {f"{name}_{total}": round(self.journal.total(total)) for total in ("failed", "seconds")}
 
-    def _users(self, gateway: Gateway, rng: Random) -> Simulator:
+    def _users(self, gateway: GatewayClient, rng: Random) -> Simulator:
         return Simulator(gateway, AGENT, rng, concurrency=64, max_tokens=MAX_TOKENS)
 
-    async def _play(self, gateway: Gateway, tickets: list[Ticket], start: int) -> Json:
+    async def _play(self, gateway: GatewayClient, tickets: list[Ticket], start: int) -> Json:
         rng = Random(f"{self.seed} {start}")
         tally = await self._users(gateway, rng).score(tickets, temperature=1)
         visits = [
@@ -86,18 +85,18 @@ class Course:
         await asyncio.gather(*(self.case.react(gateway, self.rule, visit, rng) for visit in visits))
         return _figures(tally)
 
-    async def _score(self, gateway: Gateway, tickets: list[Ticket]) -> Json:
+    async def _score(self, gateway: GatewayClient, tickets: list[Ticket]) -> Json:
         lessons = (await gateway.admin(f"/agents/{AGENT}/lessons"))["data"]
         tally = await self._users(gateway, Random(self.seed)).score(tickets)
         return _figures(tally) | {"active_lessons": sum(each["state"] == "active" for each in lessons)}
 
-    async def _train(self, gateway: Gateway) -> Json:
+    async def _train(self, gateway: GatewayClient) -> Json:
         run = await gateway.train(AGENT)
         shown = ("new", "amended", "left_out", "kept", "after")
         return {"outcome": run["version"] or run["reason"], **{name: run["metrics"].get(name) for name in shown}}
 
 
-def _figures(tally: Tally) -> Json:
+def _figures(tally: SimulationScore) -> Json:
     prompts = [each.record["steps"][0]["usage"]["prompt_tokens"] for each in tally.outcomes if each.record]
     figures = {"accuracy": tally.accuracy, "valid_calls": tally.valid_calls, "failed": len(tally.errors)}
     return figures | {"prompt_tokens": round(fmean(prompts or [0]))}
@@ -145,8 +144,8 @@ def main(
             config = rule.install(home)
             config["agents"][AGENT] |= case.agent
             with scratch_pawl(home, config) as pawl:
-                course = Course(name, case, rule, pawl.config.url, journal, seed)
-                figures |= run_watched(pawl, course.take(training, testing))
+                task_set = Course(name, case, rule, pawl.config.url, journal, seed)
+                figures |= run_watched(pawl, task_set.take(training, testing))
     report("signals", settings | figures, as_json)
 
 

@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from _pawl_core.config.learning import LearnerConfig
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.types import Completion
 from benchmarks._report import json_option, report
-from pawl_core._config.learning import LearnerConfig
 from tests.support import tiny
 
 QWEN3_8B = {

@@ -10,13 +10,13 @@ from statistics import fmean
 
 import click
 
+from _pawl_core import Json
 from benchmarks._banking import AGENT, data_option, every_intent
 from benchmarks._journal import Journal, folder_option, workplace
 from benchmarks._report import json_option, report
 from benchmarks.learning import FLIPPED, THUMBS_PER_RUN
-from pawl_cli._scratch import run_watched, scratch_pawl
-from pawl_clients._api import Gateway
-from pawl_core._records import Json
+from pawl_cli._supervision.scratch import run_watched, scratch_pawl
+from pawl_clients._apps import GatewayClient
 
 _SYSTEM = "You answer the customers of a bank, in one or two short sentences."
 _FOLLOW_UPS = [
@@ -54,7 +54,7 @@ class Course:
 
     async def take(self, training: list[str], testing: list[str]) -> Json:
         stage = self.journal.stage
-        async with Gateway(self.url) as gateway:
+        async with GatewayClient(self.url) as gateway:
             before = await stage("base", partial(self._score, gateway, testing))
             for start in range(0, len(training), 2 * THUMBS_PER_RUN):
                 tickets = training[start : start + 2 * THUMBS_PER_RUN]
@@ -66,7 +66,7 @@ class Course:
         figures["failures_removed"] = (after["in_style"] - before["in_style"]) / (1 - before["in_style"] or 1)
         return figures | {total: round(self.journal.total(total)) for total in ("ratings", "seconds")}
 
-    async def _play(self, gateway: Gateway, tickets: list[str], start: int) -> Json:
+    async def _play(self, gateway: GatewayClient, tickets: list[str], start: int) -> Json:
         rng, ratings = Random(f"{self.seed} {start}"), 0
         talks = await _talks(gateway, tickets, rng)
         for talk in talks:
@@ -76,15 +76,15 @@ class Course:
                 ratings += 1
         return _figures(talks) | {"ratings": ratings}
 
-    async def _score(self, gateway: Gateway, tickets: list[str]) -> Json:
+    async def _score(self, gateway: GatewayClient, tickets: list[str]) -> Json:
         return _figures(await _talks(gateway, tickets, Random(self.seed)))
 
-    async def _train(self, gateway: Gateway) -> Json:
+    async def _train(self, gateway: GatewayClient) -> Json:
         run = await gateway.train(AGENT)
         return {"outcome": run["version"] or run["reason"], **{n: run["metrics"].get(n) for n in ("kept", "after")}}
 
 
-async def _talks(gateway: Gateway, tickets: list[str], rng: Random) -> list[Talk]:
+async def _talks(gateway: GatewayClient, tickets: list[str], rng: Random) -> list[Talk]:
     at_once = asyncio.Semaphore(64)
 
     async def talk(ticket: str, follow_up: str, seed: int) -> Talk:

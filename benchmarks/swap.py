@@ -14,12 +14,11 @@ import click
 import openai
 import torch
 
+from _pawl_core import Json, PawlError, Version
 from benchmarks._audit import audit
 from benchmarks._cluster import Cluster, Process, cluster_in
 from benchmarks._load import Users
 from benchmarks._report import json_option, report
-from pawl_core._errors import PawlError
-from pawl_core._records import Json, Version
 
 CLIENTS = 32
 WINDOW_SECONDS = 4

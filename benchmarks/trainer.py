@@ -18,24 +18,24 @@ from transformers import TrainerCallback
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
+from _pawl_agent import NEUTRAL_SAMPLING
+from _pawl_core import Json, Version
+from _pawl_core.config import Config, load_config
+from _pawl_core.models import load_model, reuse_freed_memory
+from _pawl_learner import DataParallel
 from _pawl_learner.model.packing import packed_size, packs
 from _pawl_learner.model.policy import KEPT_TOKENS, Policy
 from _pawl_learner.rl.recipes import RECIPES, samples_of
 from _pawl_learner.rl.snapshots import Snapshots
 from _pawl_learner.rl.trajectories import Trajectory
-from _pawl_learner.training.distributed import DataParallel
 from _pawl_learner.training.trainer import Trainer
 from _pawl_learner.types import Completion
+from _pawl_store import Store
 from benchmarks._peers import clock
 from benchmarks._report import json_option, report
-from pawl_agent._engine import NEUTRAL_SAMPLING
-from pawl_cli._supervisor import some_engine
-from pawl_core._config import Config, load_config
-from pawl_core._models import load_model, reuse_freed_memory
-from pawl_core._records import Json, Version
-from pawl_core._store import Store
-from pawl_environments._arena import Arena, open_arena
-from pawl_environments._catalogue import load_course
+from pawl_cli._supervision.supervisor import some_engine
+from pawl_environments._rollouts import RolloutRunner, open_rollout_runner
+from pawl_environments._tasks import load_task_set
 from pawl_mcp_servers.helpdesk import POLICY, OrderDesk, create_server
 
 AGENT = "support"
@@ -57,18 +57,18 @@ async def helpdesk_tools() -> list[Json]:
 class Ours:
     """A step hands the engine the new weights, samples from it over HTTP, and updates."""
 
-    def __init__(self, config: Config, arena: Arena, tools: list[Json]) -> None:
-        self._arena, self._tools = arena, tools
+    def __init__(self, config: Config, runner: RolloutRunner, tools: list[Json]) -> None:
+        self._runner, self._tools = runner, tools
         self._policy = DataParallel(config).policy
         self._trainer = Trainer(self._policy, max_kl=1, batch_size=1)
         self._rate = self._trainer._learning_rate.rate
-        self._snapshots = Snapshots(config, AGENT, arena, self._policy)
+        self._snapshots = Snapshots(config, AGENT, runner, self._policy)
         self.prompt_tokens: list[int] = []
 
     def step(self, conversations: Sequence[list[Json]]) -> None:
         self._snapshots.keep_only([])
         weights = self._snapshots.take()
-        groups = self._arena.start(lambda: asyncio.gather(*(self._group(each, weights) for each in conversations)))
+        groups = self._runner.start(lambda: asyncio.gather(*(self._group(each, weights) for each in conversations)))
         samples = samples_of(RECIPES["grpo"], groups.result(), Counter())
         assert [len(sample.completions[0].tokens) for sample in samples] == [NEW_TOKENS] * PROMPTS * GROUP_SIZE
         assert max(map(packed_size, packs(samples, self._policy.pack_tokens))) <= KEPT_TOKENS, "it would checkpoint"
@@ -83,7 +83,7 @@ class Ours:
         body |= {"max_tokens": NEW_TOKENS, "ignore_eos": True, "logprobs": True, "return_token_ids": True}
 
         async def attempt(reward: float) -> Trajectory:
-            reply = orjson.loads(await self._arena.visitor.pool.complete(weights, body))
+            reply = orjson.loads(await self._runner.guest_pool.pool.complete(weights, body))
             (choice,) = reply["choices"]
             logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
             return Trajectory(
@@ -156,13 +156,13 @@ def main(steps: int, seed: int, as_json: bool) -> None:
         config_file = Path(folder, "pawl.toml")
         config_file.write_text('learner.dtype = "float32"')
         config, tools = load_config(config_file), asyncio.run(helpdesk_tools())
-        tasks = list(load_course(config, "helpdesk", []).train.values())[seed:][: PROMPTS * (steps + 1)]
+        tasks = list(load_task_set(config, "helpdesk", []).train.values())[seed:][: PROMPTS * (steps + 1)]
         asked = [[{"role": "system", "content": POLICY}, {"role": "user", "content": task.prompt}] for task in tasks]
         with (
             closing(Store(config)) as store,
             some_engine(config, config_file, store),
-            open_arena(config, store, AGENT, PROMPTS * GROUP_SIZE) as arena,
-            closing(Ours(config, arena, tools)) as ours,
+            open_rollout_runner(config, store, AGENT, PROMPTS * GROUP_SIZE) as runner,
+            closing(Ours(config, runner, tools)) as ours,
         ):
             batches = in_steps(asked)
             turns = TakingTurns(lambda: ours.step(next(batches)))

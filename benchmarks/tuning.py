@@ -17,27 +17,26 @@ import click
 import tomli_w
 from torch import Tensor
 
-from _pawl_learner.daemon import Daemon
+from _pawl_core import BASE, Feedback, Interaction, Json, Step
+from _pawl_core.config import Config, load_config
+from _pawl_core.models import reuse_freed_memory
+from _pawl_learner import Daemon, DataParallel
 from _pawl_learner.model.microbatches import per_completion
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.objectives.likelihood import token_logprobs
 from _pawl_learner.samples.tokenize import imported
-from _pawl_learner.training.distributed import DataParallel
 from _pawl_learner.types import Completion
+from _pawl_store import Store
 from benchmarks._contestants import AGENT
 from benchmarks._jobs import Row, find_job, read_rows
 from benchmarks._report import json_option, report
 from benchmarks.jobs import RATINGS_PER_RUN, data_option, job_option, set_option
-from pawl_core._config import Config, load_config
-from pawl_core._models import reuse_freed_memory
-from pawl_core._records import BASE, Feedback, Interaction, Json, Step
-from pawl_core._store import Store
 
 
 def logged(config: Config, count: int) -> Iterator[tuple[Interaction, list[Feedback]]]:
     """The first so many rated interactions, in the order of their ratings."""
     with closing(Store(config)) as store:
-        opinions = sorted(store.opinions.latest(AGENT, 10**6), key=lambda each: each.serial)
+        opinions = sorted(store.ratings.latest(AGENT, 10**6), key=lambda each: each.serial)
         for name in list(dict.fromkeys(each.interaction for each in opinions))[:count]:
             if interaction := store.interactions.get(name):
                 yield interaction, store.feedback.of(name)

@@ -12,8 +12,8 @@ import orjson
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from _pawl_core.config import Config
 from pawl_cli._main import main
-from pawl_core._config import Config
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -1,11 +1,21 @@
 import json
+from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
 
 import jsonschema
 import pytest
 
+from _pawl_core.config import load_config
+from _pawl_store import Store
+from pawl_environments._rollouts import open_rollout_runner
+from pawl_environments._tasks import load_task_set
 from tests.support import postgres
+from tests.support.gateway import gateway, write_config
+from tests.support.scripted import MODEL, ScriptedEngine
+from tests.support.serving import running
+from tests.support.stage import Stage
+from tests.support.toolbox import create_toolbox
 
 SHARED_DATA = Path(__file__).parents[2] / "shared/data"
 
@@ -75,3 +85,65 @@ def conforms():
         jsonschema.Draft202012Validator(schema).validate(body)
 
     return check
+
+
+@pytest.fixture
+def engine():
+    scripted = ScriptedEngine()
+    with running(scripted.app) as scripted.url:
+        yield scripted
+
+
+@pytest.fixture
+def tool_calls():
+    return []
+
+
+@pytest.fixture
+def toolbox_url(tool_calls):
+    with running(create_toolbox(tool_calls).streamable_http_app()) as url:
+        yield f"{url}/mcp"
+
+
+@pytest.fixture
+def start(tmp_path, engine, toolbox_url):
+    """Starts a gateway, and stops the one before it. The data stays."""
+    with ExitStack() as stack:
+
+        def start(servers=None, **settings):
+            stack.close()
+            servers = servers or {"toolbox": {"url": toolbox_url}}
+            support = {"system": "Be brief.", "mcp_servers": list(servers), "max_steps": 3}
+            defaults = {"engine": {"model": MODEL, "urls": [engine.url]}, "agents": {"support": support, "plain": {}}}
+            return stack.enter_context(gateway(tmp_path, defaults | settings, servers))
+
+        yield start
+
+
+@pytest.fixture
+def pawl(start):
+    return start()
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "streamed"])
+def stream(request):
+    return request.param
+
+
+@pytest.fixture
+def stage(tmp_path, engine):
+    with ExitStack() as stack:
+
+        def stage(name, servers=None, **settings):
+            settings = {
+                "engine": {"model": engine.model, "urls": [engine.url]},
+                "sandbox": {"backend": "bubblewrap"},
+                **settings,
+            }
+            config = load_config(write_config(tmp_path, settings, servers))
+            runner = stack.enter_context(
+                open_rollout_runner(config, stack.enter_context(closing(Store(config))), "support", 4)
+            )
+            return Stage(runner, engine, load_task_set(config, name, []))
+
+        yield stage

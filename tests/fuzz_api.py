@@ -13,14 +13,15 @@ from unittest.mock import patch
 
 from pydantic.json_schema import models_json_schema
 
-from pawl_core._gate import orders
-from pawl_core._http.apps import new_app
-from pawl_core._key_orders import Issuing
-from pawl_core._lessons import Writing
-from pawl_gateway import _app, _feedback
-from pawl_gateway._chat_request import ClientRequest
-from pawl_gateway._comparing import Comparison
-from pawl_gateway._responses.request import ResponseRequest
+from _pawl_control import CreateKey
+from _pawl_control.lessons import WriteLesson
+from _pawl_control.release import requests as orders
+from _pawl_core.http import new_app
+from _pawl_gateway import app as _app
+from _pawl_gateway.admin.comparison import Comparison
+from _pawl_gateway.api import feedback as _feedback
+from _pawl_gateway.api.chat_request import ClientRequest
+from _pawl_gateway.api.responses.request import ResponseRequest
 from tests.support.gateway import gateway
 from tests.support.scripted import MODEL, ScriptedEngine
 from tests.support.serving import running
@@ -38,9 +39,9 @@ BODIES = {
     "/quarantines": orders.Quarantining,
     "/raters": orders.Marking,
     "/forget": orders.Forgetting,
-    "/lessons": Writing,
-    "/{lesson_id}": Writing,
-    "/keys": Issuing,
+    "/lessons": WriteLesson,
+    "/{lesson_id}": WriteLesson,
+    "/keys": CreateKey,
     "/compare": Comparison,
 }
 

@@ -9,10 +9,9 @@ from pathlib import Path
 import click
 import pytest
 
+from _pawl_core.config import load_config
 from pawl_cli._main import main
-from pawl_core._config import load_config
 from scripts import references
-from tests.gateway.conftest import engine, pawl, start, tool_calls, toolbox_url  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -77,7 +76,7 @@ def test_the_folder_table_names_files_that_exist():
     assert [row for row in rows if not any((ROOT / row[0]).glob(f"*pawl_{row[0]}/{row[1]}"))] == []
 
 
-def test_the_routes_in_the_text_exist(pawl):  # noqa: F811
+def test_the_routes_in_the_text_exist(pawl):
     routes = set(re.findall(r"`(GET|POST|DELETE) (/[^`?…]*)", "".join(map(prose, PAGES))))
     assert len(routes) > 30
     for method, path in sorted(routes):
@@ -85,6 +84,6 @@ def test_the_routes_in_the_text_exist(pawl):  # noqa: F811
         assert not re.search("Not Found|Method Not Allowed", said), path
 
 
-def test_the_readmes_client_code_runs(pawl, capsys):  # noqa: F811
+def test_the_readmes_client_code_runs(pawl, capsys):
     exec(blocks(ROOT / "README.md", "python")[0].replace("http://127.0.0.1:8400", pawl.url), {})
     assert (capsys.readouterr().out, pawl.only_record()["feedback"][0]["rating"]) == ("Done.\n", "up")

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pawl_core._errors import PawlError
+from _pawl_core import PawlError
 
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    from pawl_clients._errors import ClientError
+    from pawl_clients._apps import ClientError
 
     try:
         yield

@@ -8,20 +8,13 @@ from importlib.util import find_spec
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 
-from pawl_agent._agents import idle_patterns
-from pawl_agent._checkup import Checkup, Finding, finding
-from pawl_agent._endpoint import Endpoint
-from pawl_agent._engine import EngineClient
-from pawl_agent._hub import Hub
-from pawl_core._config import Config
-from pawl_core._errors import PawlError
-from pawl_core._insight.unlearned import unlearned
-from pawl_core._mcp_file import load_mcp_servers
-from pawl_core._records import Json
-from pawl_core._store import Store
-from pawl_core._store.move import why_move_first
-from pawl_core._templates import render
-from pawl_environments._catalogue import load_course
+from _pawl_agent import EngineClient, EngineDoctor, Finding, HostedModel, McpHub, finding, idle_patterns
+from _pawl_control.status import unlearned_feedback
+from _pawl_core import Json, PawlError
+from _pawl_core.chat import render_prompt
+from _pawl_core.config import Config, load_mcp_servers
+from _pawl_store import Store, why_move_first
+from pawl_environments._tasks import load_task_set
 
 _ENGINE_SECONDS = 300
 # Below the adapters' own folder, so that no gateway takes a trial adapter for a stale version and unloads it.
@@ -37,7 +30,7 @@ async def examine(config: Config) -> AsyncIterator[tuple[str, Finding]]:
             yield "Pawl", finding("store", why_move_first(config, store), kind)
             yield "Pawl", _adapter_files(config, store)
             for agent in config.agents:
-                if (skips := unlearned(store, agent))["rated"]:
+                if (skips := unlearned_feedback(store, agent))["rated"]:
                     fine = f"{skips['share']:.0%} of the last {skips['rated']} rated replies are skipped"
                     yield "Pawl", finding(f"feedback on {agent}", skips["summary"], fine)
             if not config.engine.urls and (gateways := store.gateways.present()):
@@ -48,8 +41,8 @@ async def examine(config: Config) -> AsyncIterator[tuple[str, Finding]]:
         yield "Pawl", each
     for name in dict.fromkeys([*config.environments, *_practised(config)]):
         yield "Pawl", await _environment(config, name)
-    endpoints = [Endpoint("judge", name, judge) for name, judge in config.judges.items()]
-    endpoints += [Endpoint("teacher", name, agent.teacher) for name, agent in config.agents.items() if agent.teacher]
+    endpoints = [HostedModel("judge", name, judge) for name, judge in config.judges.items()]
+    endpoints += [HostedModel("teacher", name, agent.teacher) for name, agent in config.agents.items() if agent.teacher]
     for endpoint in endpoints:
         async with aclosing(endpoint):
             yield "Pawl", finding(endpoint.title.removeprefix("the "), await endpoint.problem())
@@ -66,7 +59,7 @@ async def examine(config: Config) -> AsyncIterator[tuple[str, Finding]]:
         for url in urls:
             client = EngineClient(url)
             try:
-                async with aclosing(Checkup(client, config.engine, renderer, adapter).findings()) as findings:
+                async with aclosing(EngineDoctor(client, config.engine, renderer, adapter).findings()) as findings:
                     while found := await asyncio.wait_for(anext(findings, None), _ENGINE_SECONDS):
                         yield f"Engine at {client.name}", found
             except TimeoutError:
@@ -83,7 +76,7 @@ def _adapter_files(config: Config, store: Store) -> Finding:
 
 async def _mcp_servers(config: Config) -> list[Finding]:
     try:
-        hub = Hub(load_mcp_servers(config), config.mcp.call_timeout)
+        hub = McpHub(load_mcp_servers(config), config.mcp.call_timeout)
     except PawlError as error:
         return [finding("MCP servers", str(error))]
     async with hub.running():
@@ -109,18 +102,20 @@ def _practised(config: Config) -> list[str]:
 
 async def _environment(config: Config, name: str) -> Finding:
     try:
-        course = load_course(config, name, [])
-        hub = Hub(course.servers, config.mcp.call_timeout)
+        task_set = load_task_set(config, name, [])
+        hub = McpHub(task_set.servers, config.mcp.call_timeout)
         async with hub.running():
             await hub.require_all()
     except PawlError as error:
         return finding(f"environment {name}", str(error))
-    return finding(f"environment {name}", None, f"training tasks: {len(course.train)}, test tasks: {len(course.test)}")
+    return finding(
+        f"environment {name}", None, f"training tasks: {len(task_set.train)}, test tasks: {len(task_set.test)}"
+    )
 
 
 def _learner_parts(config: Config, stack: ExitStack) -> tuple[Callable[[list[Json]], list[int]], PurePath]:
-    from _pawl_learner.model.trial_adapter import write_trial_adapter
-    from pawl_core._models import load_tokenizer
+    from _pawl_core.models import load_tokenizer
+    from _pawl_learner import write_trial_adapter
 
     tokenizer = load_tokenizer(config.engine.source)
     config.adapter_path(_TRIALS).mkdir(parents=True, exist_ok=True)
@@ -128,4 +123,4 @@ def _learner_parts(config: Config, stack: ExitStack) -> tuple[Callable[[list[Jso
     # A temporary folder is private, where a version's is not.
     folder.chmod(folder.parent.stat().st_mode)
     write_trial_adapter(config, folder)
-    return partial(render, tokenizer, tools=[]), config.adapter_path_on_engine(_TRIALS) / folder.name
+    return partial(render_prompt, tokenizer, tools=[]), config.adapter_path_on_engine(_TRIALS) / folder.name

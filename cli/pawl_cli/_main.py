@@ -6,21 +6,21 @@ from typing import Any
 
 import click
 
-from pawl_cli._bridge import mcp
-from pawl_cli._clients import chat, sync_open_webui
-from pawl_cli._data import export, import_
-from pawl_cli._evaluation import evaluate
-from pawl_cli._init import init
-from pawl_cli._keys import audit, keys
-from pawl_cli._lessons import lessons
-from pawl_cli._operations import backup, doctor, move_store, restore
-from pawl_cli._processes import engine, learn, serve, up
-from pawl_cli._ratings import forget, quarantine, raters, rule_changed
-from pawl_cli._status import status
-from pawl_cli._traffic import demo, simulate
-from pawl_cli._training import train
-from pawl_cli._versions import pause, pin, promote, resume, rollback, unpin, versions
-from pawl_core._errors import PawlError
+from _pawl_core import PawlError
+from pawl_cli._commands.clients import chat, sync_open_webui
+from pawl_cli._commands.data import export, import_
+from pawl_cli._commands.evaluation import evaluate
+from pawl_cli._commands.init import init
+from pawl_cli._commands.keys import audit, keys
+from pawl_cli._commands.lessons import lessons
+from pawl_cli._commands.mcp import mcp
+from pawl_cli._commands.operations import backup, doctor, move_store, restore
+from pawl_cli._commands.processes import engine, learn, serve, up
+from pawl_cli._commands.ratings import forget, quarantine, raters, rule_changed
+from pawl_cli._commands.status import status
+from pawl_cli._commands.traffic import demo, simulate
+from pawl_cli._commands.training import train
+from pawl_cli._commands.versions import pause, pin, promote, resume, rollback, unpin, versions
 
 _GROUPS = {
     "Run it": [init, up, train, demo, serve, learn, engine],

@@ -7,6 +7,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Literal
 
+from _pawl_control import ErasureManager
+from _pawl_control.release import prune_adapters
+from _pawl_control.status import outcome_of
+from _pawl_core import ApiError, PawlError, Run, first_line
+from _pawl_core.config import Config, next_run
 from _pawl_learner.heartbeat import Heartbeat, heartbeat
 from _pawl_learner.publish import unexamined
 from _pawl_learner.run import Learner
@@ -14,16 +19,8 @@ from _pawl_learner.samples.reconsider import circumstances_of
 from _pawl_learner.signals.collect import may_find_signals
 from _pawl_learner.signals.lesson_names import LessonScreen
 from _pawl_learner.training.distributed import DataParallel
-from pawl_core._config import Config
-from pawl_core._custody import Custodian
-from pawl_core._errors import ApiError, PawlError, first_line
-from pawl_core._insight.learner import outcome_of
-from pawl_core._records import Run
-from pawl_core._schedule import next_run
-from pawl_core._shelf import tidy
-from pawl_core._store import Store
-from pawl_core._store.runs import Lease, LeaseLostError
-from pawl_environments._catalogue import named_courses, practice_copies
+from _pawl_store import Lease, LeaseLostError, Store
+from pawl_environments._tasks import named_task_sets, practice_copies
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +35,14 @@ class Daemon:
         self._config = config
         self._store = store
         self._workers = workers
-        self._custodian = Custodian(config, store)
+        self._erasure_manager = ErasureManager(config, store)
         self._heartbeat = Heartbeat(store.learners, list(config.agents))
-        self._learner = Learner(config, store, workers, self._custodian, self._heartbeat.report)
+        self._learner = Learner(config, store, workers, self._erasure_manager, self._heartbeat.report)
         self._screen = LessonScreen(config.privacy, store)
         self._next_tending = 0.0
         # So that a fault in one is reported now, and not at the first run.
         for agent in config.agents:
-            named_courses(config, agent, store.registry.tools(agent))
+            named_task_sets(config, agent, store.registry.tools(agent))
             practice_copies(config, agent)
 
     def run_forever(self) -> None:
@@ -84,7 +81,7 @@ class Daemon:
     def _tend(self) -> list[str]:
         """Retraining after an erasure waits for no schedule, nor does a backlog. Returns the runs that it asked for."""
         self._next_tending = time.time() + _TEND_SECONDS
-        self._custodian.tend()
+        self._erasure_manager.enforce_deadlines()
         self._screen.read_new()
         self._workers.tend_cache(self._store.erasure.latest)
         runs = self._store.runs
@@ -93,20 +90,20 @@ class Daemon:
 
     def _must_retrain(self, agent: str) -> bool:
         failures = (run.finished or 0 for run in self._store.runs.newest(agent, 1) if run.status == "failed")
-        return self._custodian.is_due(agent) and next(failures, 0) < time.time() - _REBUILD_RETRY_SECONDS
+        return self._erasure_manager.is_due(agent) and next(failures, 0) < time.time() - _REBUILD_RETRY_SECONDS
 
     def _was_left_a_backlog(self, agent: str) -> bool:
         """A version that the engine refuses fails its run only afterwards, so the run before the last counts too."""
         latest = self._store.runs.newest(agent, 2)
         if not latest or latest[0].metrics.get("backlog", 0) <= 0 or any(run.status == "failed" for run in latest):
             return False
-        return not self._store.registry.line(agent).paused and self._store.ratings.backlog(agent) > 0
+        return not self._store.registry.state(agent).paused and self._store.training_queue.backlog(agent) > 0
 
     def _carry_ratings_over(self) -> None:
         for agent in self._config.agents:
             with self._store.transaction():
                 if self._store.registry.adopt_base_model(agent):
-                    count = self._store.ratings.reopen(agent)
+                    count = self._store.training_queue.requeue_all(agent)
                     log.info("%s: engine.model has changed, so %d ratings will be learned again", agent, count)
 
     def _request_where_new(self, trigger: Literal["request", "schedule"]) -> None:
@@ -115,14 +112,14 @@ class Daemon:
                 self._store.runs.request(agent, trigger)
 
     def _why_idle(self, agent: str, trigger: str) -> str | None:
-        if self._custodian.is_due(agent) or (trigger == "request" and self._custodian.is_waiting(agent)):
+        if self._erasure_manager.is_due(agent) or (trigger == "request" and self._erasure_manager.is_waiting(agent)):
             return None
-        if (line := self._store.registry.line(agent)).paused:
+        if (line := self._store.registry.state(agent)).paused:
             return "learning is paused"
         practice = self._config.agents[agent].practice
-        has_work = (practice and practice.environments) or self._store.ratings.backlog(agent)
+        has_work = (practice and practice.environments) or self._store.training_queue.backlog(agent)
         has_work = has_work or may_find_signals(self._config, self._store, line)
-        has_work = has_work or self._store.ratings.skipped_otherwise(
+        has_work = has_work or self._store.training_queue.skipped_otherwise(
             agent, circumstances_of(self._config, self._store, line), 1
         )
         return None if has_work or unexamined(self._config, self._store, agent) else "there are no new ratings"
@@ -152,7 +149,7 @@ class Daemon:
 
     def _attempt(self, lease: Lease) -> None:
         run = lease.run
-        tidy(self._config, self._store, run)
+        prune_adapters(self._config, self._store, run)
         if reason := self._why_idle(run.agent, run.trigger):
             self._store.runs.finish(lease, "skipped", reason=reason)
             return

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from pawl_core._errors import PawlError
-from pawl_core._store.learners import Learners, Occupation
+from _pawl_core import PawlError
+from _pawl_store import LearnerPresence, Learners
 
 
 @contextmanager
@@ -39,8 +39,8 @@ _PRESENCE_SECONDS = 15
 class Heartbeat:
     def __init__(self, learners: Learners, agents: list[str]) -> None:
         self._learners = learners
-        self._occupation = Occupation(secrets.token_hex(8), agents)
-        self._said: Occupation | None = None
+        self._occupation = LearnerPresence(secrets.token_hex(8), agents)
+        self._said: LearnerPresence | None = None
         self._repeat_at = 0.0
 
     def expect(self, due: float) -> None:

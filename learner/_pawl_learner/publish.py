@@ -4,17 +4,15 @@ import shutil
 from collections.abc import Callable
 from dataclasses import replace
 
+from _pawl_control import ErasureManager
+from _pawl_control.release import ReleaseController
+from _pawl_core import Json, Lesson, PawlError, Version, VersionState
+from _pawl_core.config import Config
 from _pawl_learner.evaluation.evaluator import UNEXAMINED, OfflineEvaluator
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.samples.select import Selection
-from pawl_core._config import Config
-from pawl_core._custody import Custodian
-from pawl_core._errors import PawlError
-from pawl_core._gate.referee import Referee
-from pawl_core._records import Json, Lesson, Version, VersionState
-from pawl_core._store import Store
-from pawl_core._store.runs import Lease
+from _pawl_store import Lease, Store
 
 
 class ErasedError(PawlError):
@@ -23,24 +21,28 @@ class ErasedError(PawlError):
 
 def unexamined(config: Config, store: Store, agent: str) -> Version | None:
     """A head that the offline gate could not finish with."""
-    head = store.registry.version(agent, store.registry.line(agent).head)
+    head = store.registry.version(agent, store.registry.state(agent).head)
     waits = head and head.state is VersionState.CANDIDATE and head.evidence.get("gate", {}).get("verdict") == UNEXAMINED
     return head if waits and config.gated else None
 
 
 class Publisher:
-    def __init__(self, config: Config, store: Store, custodian: Custodian) -> None:
+    def __init__(self, config: Config, store: Store, erasure_manager: ErasureManager) -> None:
         self._config = config
         self._store = store
-        self._custodian = custodian
+        self._erasure_manager = erasure_manager
         self._evaluator = OfflineEvaluator(config, store)
 
     def examined(self, policy: Policy, version: Version, reader: TurnReader, newly_held_out: set[str]) -> Version:
         if not self._config.gated:
             return version
-        agent, custodian = version.agent, self._custodian
-        against = custodian.fallback(agent) if custodian.serves_doomed(agent) else self._store.registry.line(agent).live
-        held_out = sorted(newly_held_out.union(self._store.ratings.held_out(agent)), reverse=True)
+        agent, erasure_manager = version.agent, self._erasure_manager
+        against = (
+            erasure_manager.fallback(agent)
+            if erasure_manager.serves_doomed(agent)
+            else self._store.registry.state(agent).live
+        )
+        held_out = sorted(newly_held_out.union(self._store.training_queue.held_out(agent)), reverse=True)
         exam = self._evaluator.examine(policy, version, against, reader, held_out[: self._config.gate.held_out_ratings])
         return replace(version, evidence=version.evidence | {"gate": exam})
 
@@ -57,7 +59,7 @@ class Publisher:
             check_erasures()
             version = self._placed(version)
             # Otherwise they stay new, for the line that was chosen meanwhile.
-            if store.registry.line(version.agent).head == version.parent:
+            if store.registry.state(version.agent).head == version.parent:
                 rejected = version.state is VersionState.REJECTED
                 self._settle(lease, selection, f"the gate rejected {version.name}" if rejected else None)
             store.registry.publish(version, selection.trained_on)
@@ -83,8 +85,8 @@ class Publisher:
         with self._store.transaction():
             self._settle(lease, selection, reason)
             self._store.runs.finish(lease, "skipped", reason=reason, metrics=metrics)
-            self._custodian.conclude_rebuild(lease.run.agent)
-        self._custodian.remove_files()
+            self._erasure_manager.conclude_rebuild(lease.run.agent)
+        self._erasure_manager.remove_files()
 
     def discard(self, version: Version) -> None:
         """Deletes its files, unless it was stored after all."""
@@ -92,7 +94,7 @@ class Publisher:
             shutil.rmtree(self._config.adapter_path(version.adapter), ignore_errors=True)
 
     def _placed(self, version: Version) -> Version:
-        line, exam = self._store.registry.line(version.agent), version.evidence.get("gate")
+        line, exam = self._store.registry.state(version.agent), version.evidence.get("gate")
         state, reason = VersionState.CANDIDATE, None
         if exam and exam["verdict"] == "rejected":
             state, reason = VersionState.REJECTED, exam["reason"]
@@ -100,7 +102,7 @@ class Publisher:
             reason = "the operator chose another version, or one was rolled back, while this one trained"
         elif exam and exam["verdict"] != "passed":
             reason = exam["reason"]
-        elif self._custodian.serves_doomed(version.agent):
+        elif self._erasure_manager.serves_doomed(version.agent):
             reason = "waiting until all that was not erased has been learned again"
         elif exam:
             state = VersionState.PASSED
@@ -113,11 +115,11 @@ class Publisher:
         return replace(version, state=state, reason=reason)
 
     def _settle(self, lease: Lease, selection: Selection, why_unlearned: str | None) -> None:
-        ratings, agent = self._store.ratings, lease.run.agent
+        ratings, agent = self._store.training_queue, lease.run.agent
         reasons = dict.fromkeys(selection.learnable, why_unlearned) if why_unlearned else {}
         circumstances = dict.fromkeys(selection.reasons.keys() - selection.held_out, selection.circumstances)
         replayable = selection.learnable | selection.withheld
-        ratings.settle(lease.run.id, selection.seen, reasons | selection.reasons, replayable, circumstances)
+        ratings.mark_consumed(lease.run.id, selection.seen, reasons | selection.reasons, replayable, circumstances)
         held_out = ratings.held_out(agent)
         ratings.release(held_out[self._config.gate.held_out_ratings if self._config.gated else 0 :])
 
@@ -126,8 +128,8 @@ class Publisher:
         if exam := version.evidence.get("gate"):
             store.decisions.add(version.agent, version.name, exam["verdict"], exam["reason"], exam)
         store.runs.finish(lease, "done", version=version.name, reason=version.reason, metrics=version.evidence)
-        self._custodian.conclude_rebuild(version.agent)
+        self._erasure_manager.conclude_rebuild(version.agent)
 
     def _follow_up(self, agent: str) -> None:
-        self._custodian.remove_files()
-        Referee(self._config, self._store).review(agent)
+        self._erasure_manager.remove_files()
+        ReleaseController(self._config, self._store).review(agent)

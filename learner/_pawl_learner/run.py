@@ -11,13 +11,17 @@ from random import Random
 
 from torch import Tensor
 
+from _pawl_control import ErasureManager
+from _pawl_control.release import adapter_name
+from _pawl_core import Json, PawlError, Probe, Run, Version, VersionState
+from _pawl_core.config import Config
 from _pawl_learner.evaluation.retiring import mastered
 from _pawl_learner.model.microbatches import TooLargeError
 from _pawl_learner.model.packing import packed_size
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.model.probe import make_probe
 from _pawl_learner.publish import ErasedError, Publisher, unexamined
-from _pawl_learner.rl.setup import courses_of, open_rl_loop, recipe_name
+from _pawl_learner.rl.setup import open_rl_loop, recipe_name, task_sets_of
 from _pawl_learner.samples import replay as recipe
 from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.samples.reconsider import circumstances_of, reconsider
@@ -30,38 +34,36 @@ from _pawl_learner.training.distributed import DataParallel
 from _pawl_learner.training.rehearsal import Rehearsal
 from _pawl_learner.training.trainer import Trainer, Update
 from _pawl_learner.types import Sample
-from pawl_core._config import Config
-from pawl_core._custody import Custodian
-from pawl_core._errors import PawlError
-from pawl_core._records import Json, Probe, Run, Version, VersionState
-from pawl_core._shelf import adapter_name
-from pawl_core._store import Store
-from pawl_core._store.registry import Line
-from pawl_core._store.runs import Lease
-from pawl_environments._course import Course
+from _pawl_store import AgentState, Lease, Store
+from pawl_environments._tasks import TaskSet
 
 log = logging.getLogger(__name__)
 
 
 class Learner:
     def __init__(
-        self, config: Config, store: Store, workers: DataParallel, custodian: Custodian, report: Callable[..., None]
+        self,
+        config: Config,
+        store: Store,
+        workers: DataParallel,
+        erasure_manager: ErasureManager,
+        report: Callable[..., None],
     ) -> None:
         """`report` takes an activity, and perhaps its progress."""
         self._report = report
         self._config = config
         self._store = store
         self._workers = workers
-        self._custodian = custodian
-        self._publisher = Publisher(config, store, custodian)
+        self._erasure_manager = erasure_manager
+        self._publisher = Publisher(config, store, erasure_manager)
         self._collector = SignalCollector(config, store)
         self._rehearsal = Rehearsal(config, store)
 
     def run(self, lease: Lease) -> None:
         agent = lease.run.agent
         while True:
-            if lease.run.trigger == "request" or self._custodian.is_due(agent):
-                self._custodian.begin_rebuild(agent)
+            if lease.run.trigger == "request" or self._erasure_manager.is_due(agent):
+                self._erasure_manager.begin_rebuild(agent)
             try:
                 return self._run_within_memory(lease)
             except ErasedError as error:
@@ -69,7 +71,7 @@ class Learner:
 
     def _run_within_memory(self, lease: Lease) -> None:
         config, store, started = self._config, self._store, self._store.now()
-        line = store.registry.line(lease.run.agent)
+        line = store.registry.state(lease.run.agent)
         self._report("reading the new feedback")
         problems = self._collector.gather(self._workers.policy, line)
         weigh_raters(store, line.name, config.raters)
@@ -93,7 +95,7 @@ class Learner:
                     advice = "free some, or raise learner.memory_share"
                     raise PawlError(f"out of memory on one sample of {error.tokens} tokens; {advice}") from None
 
-    def _check(self, line: Line, selection: Selection, started: float) -> None:
+    def _check(self, line: AgentState, selection: Selection, started: float) -> None:
         parent = self._store.registry.version(line.name, line.head)
         used = selection.trained_on.union(*(sample.interactions for sample in selection.watched))
         if (parent and parent.doomed) or self._store.erasure.touched(used, started):
@@ -102,7 +104,7 @@ class Learner:
     def _learn(
         self,
         lease: Lease,
-        line: Line,
+        line: AgentState,
         selection: Selection,
         reader: TurnReader,
         check_erasures: Callable[[], None],
@@ -117,15 +119,15 @@ class Learner:
             "model_labelled": selection.model_labelled,
             "signal_problems": problems,
             "left_out": dict(Counter(selection.reasons.values())),
-            "backlog": self._store.ratings.backlog(line.name) - len(selection.seen),
+            "backlog": self._store.training_queue.backlog(line.name) - len(selection.seen),
             "rebuilt": line.rebuilding is not None,
         }
-        update, courses = None, courses_of(self._config, self._store, line.name, selection.liked)
-        if courses or selection.examples:
-            self._report(activity := "practising" if courses else "training", 0.0)
+        update, task_sets = None, task_sets_of(self._config, self._store, line.name, selection.liked)
+        if task_sets or selection.examples:
+            self._report(activity := "practising" if task_sets else "training", 0.0)
             trainer = self._resume(line, check_erasures, partial(self._report, activity))
-            if courses:
-                update = self._practise(line, trainer, selection, courses, reader.max_tokens, metrics)
+            if task_sets:
+                update = self._practise(line, trainer, selection, task_sets, reader.max_tokens, metrics)
             else:
                 update = trainer.train(selection.samples(), selection.watched_steps)
         elif not selection.seen and (head := unexamined(self._config, self._store, line.name)):
@@ -149,12 +151,18 @@ class Learner:
             publisher.discard(version)
 
     def _practise(
-        self, line: Line, trainer: Trainer, selection: Selection, courses: list[Course], max_tokens: int, metrics: Json
+        self,
+        line: AgentState,
+        trainer: Trainer,
+        selection: Selection,
+        task_sets: list[TaskSet],
+        max_tokens: int,
+        metrics: Json,
     ) -> Update | None:
         """Trains on episodes and ratings together. Ratings are learned even if no episode can be played."""
         update, policy = None, self._workers.policy
         with open_rl_loop(
-            self._config, self._store, line.name, courses, policy, trainer.practice, max_tokens
+            self._config, self._store, line.name, task_sets, policy, trainer.practice, max_tokens
         ) as rl_loop:
             batches = rl_loop.batches()
             if (first := list(islice(batches, 1))) or selection.examples:
@@ -165,7 +173,9 @@ class Learner:
             raise PawlError(f"no episode could be scored: {'; '.join(rl_loop.tally.missing)}")
         return update
 
-    def _resume(self, line: Line, check_erasures: Callable[[], None], on_step: Callable[[float], None]) -> Trainer:
+    def _resume(
+        self, line: AgentState, check_erasures: Callable[[], None], on_step: Callable[[float], None]
+    ) -> Trainer:
         """A trainer at the agent's head."""
         settings, policy = self._config.learner, self._workers.policy
 
@@ -188,7 +198,7 @@ class Learner:
             policy.reset()
         return trainer
 
-    def _new_version(self, run: Run, line: Line, evidence: Json, probe: Probe) -> Version:
+    def _new_version(self, run: Run, line: AgentState, evidence: Json, probe: Probe) -> Version:
         name = self._store.registry.reserve_name(run.agent)
         practice, recipes = self._config.agents[run.agent].practice, [recipe.NAME] if evidence["new"] else []
         if practice and evidence.get("practice", {}).get("batches"):

@@ -11,7 +11,6 @@ from mcp.server.mcpserver.exceptions import ToolError
 
 from pawl_mcp_servers._serving import new_server, port_option, serve
 from pawl_sandboxes import Limits, Outcome, Sandbox, SandboxError, Sandboxes
-from pawl_sandboxes._pool import IMAGE
 
 __all__ = ["create_server"]
 
@@ -96,7 +95,7 @@ class _Workspaces:
 
 @click.command()
 @click.option("--backend", type=click.Choice(["auto", "docker", "bubblewrap"]), default="auto", show_default=True)
-@click.option("--image", default=IMAGE, show_default=True, help="For Docker. It needs python3 and sh.")
+@click.option("--image", default=Sandboxes.IMAGE, show_default=True, help="For Docker. It needs python3 and sh.")
 @click.option("--seconds", type=click.FloatRange(0, min_open=True), default=Limits.seconds, show_default=True)
 @click.option("--memory-mb", type=click.IntRange(1), default=Limits.memory_mb, show_default=True)
 @click.option("--processes", type=click.IntRange(1), default=Limits.processes, show_default=True)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pawl_sandboxes._sandbox import MIB, USER, Cell, Limits, SandboxError, warden_command
+from pawl_sandboxes._sandbox import MIB, USER, Cell, Limits, SandboxError, init_command
 
 # The system's programs and libraries are all that a sandbox sees of the host.
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
@@ -21,7 +21,7 @@ class Bubblewrap:
         self._program = program
 
     def start(self, limits: Limits) -> Cell:
-        command = [self._program, *_isolation(limits), "--", *warden_command(limits, counts_own_processes=True)]
+        command = [self._program, *_isolation(limits), "--", *init_command(limits, counts_own_processes=True)]
         # Root mapped into a namespace is still root to the kernel, which would not count its processes.
         user: dict[str, Any] = {"user": USER, "group": USER, "extra_groups": []} if os.geteuid() == 0 else {}
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -36,7 +36,7 @@ class Bubblewrap:
 
 
 def _isolation(limits: Limits) -> list[str]:
-    # Not --die-with-parent, which means the thread that started it. The warden exits when its input closes.
+    # Not --die-with-parent, which means the thread that started it. The init process exits when its input closes.
     flags = ["--unshare-all", "--unshare-user", "--disable-userns", "--as-pid-1", "--new-session"]
     flags += ["--uid", str(USER), "--gid", str(USER), "--cap-drop", "ALL", "--hostname", "sandbox"]
     for path in map(Path, _SYSTEM):

@@ -11,11 +11,11 @@ from docker.models.containers import Container
 from docker.types import LogConfig, Ulimit
 from docker.utils.socket import frames_iter
 
-from pawl_sandboxes._sandbox import MIB, USER, Cell, Limits, SandboxError, warden_command
+from pawl_sandboxes._sandbox import MIB, USER, Cell, Limits, SandboxError, init_command
 
 LABEL = "pawl.sandbox"
 
-# For the warden. It ends a command first, and can say why; the container's own limits hold whatever it misses.
+# For the init process. It ends a command first, and can say why; the container's own limits hold whatever it misses.
 _SPARE_MB, _SPARE_PROCESSES = 64, 4
 _ABANDONED_SECONDS = 60
 
@@ -56,7 +56,7 @@ def _settings(limits: Limits) -> dict[str, Any]:
     # Files in a tmpfs count as memory.
     memory = (limits.memory_mb + limits.disk_mb + _SPARE_MB) * MIB
     return {
-        "entrypoint": warden_command(limits, counts_own_processes=False),
+        "entrypoint": init_command(limits, counts_own_processes=False),
         "command": [],
         "labels": [LABEL],
         "stdin_open": True,

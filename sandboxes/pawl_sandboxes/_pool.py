@@ -9,11 +9,11 @@ from pawl_sandboxes._bubblewrap import Bubblewrap
 from pawl_sandboxes._docker import Docker
 from pawl_sandboxes._sandbox import Limits, Sandbox, SandboxError
 
-IMAGE = "python:3.13-slim"
-
 
 class Sandboxes:
     """Nothing starts before the first `take`. "auto" is Docker if that works, and otherwise bubblewrap."""
+
+    IMAGE = "python:3.13-slim"
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ MIB = 2**20
 USER = 65534
 MAX_INPUT_CHARACTERS = MIB
 
-# The warden ends a command on time. This much later, it is the warden that has failed.
+# The init process ends a command on time. This much later, it is the init process that has failed.
 _GRACE_SECONDS = 30
 
 
@@ -51,23 +51,23 @@ class Outcome:
 
 
 class Cell(ABC):
-    """What a back end provides: an isolated warden, and a line to it."""
+    """What a back end provides: an isolated init process, and a line to it."""
 
     @abstractmethod
     def send(self, data: bytes) -> None: ...
 
     @abstractmethod
     def chunks(self) -> Iterator[bytes]:
-        """What the warden prints, until it is gone."""
+        """What the init process prints, until it is gone."""
 
     @abstractmethod
     def destroy(self) -> None:
         """From any thread, any number of times."""
 
 
-def warden_command(limits: Limits, *, counts_own_processes: bool) -> list[str]:
+def init_command(limits: Limits, *, counts_own_processes: bool) -> list[str]:
     """RLIMIT_NPROC counts one sandbox's processes only where that has a user namespace to itself."""
-    source = files(__package__).joinpath("_warden.py").read_text(encoding="utf-8")
+    source = files(__package__).joinpath("_init.py").read_text(encoding="utf-8")
     return ["python3", "-I", "-c", source, json.dumps(asdict(limits) | {"counts_own_processes": counts_own_processes})]
 
 

@@ -2,7 +2,6 @@ import pytest
 from click.testing import CliRunner
 
 from pawl_cli._main import main
-from tests.gateway.conftest import engine, pawl, start, tool_calls, toolbox_url  # noqa: F401
 
 
 @pytest.fixture

@@ -4,11 +4,9 @@ import json
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from pawl_core._config import load_config
-from pawl_core._mcp_file import load_mcp_servers
-from pawl_core._store import Store
-from pawl_gateway._app import create_app
-from pawl_gateway._keyring import GivenKeys
+from _pawl_core.config import load_config, load_mcp_servers
+from _pawl_gateway import GivenKeys, create_app
+from _pawl_store import Store
 from tests.support.gateway import Client, write_config
 from tests.support.scripted import MODEL, ScriptedEngine
 from tests.support.serving import running

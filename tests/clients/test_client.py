@@ -10,9 +10,9 @@ import openai
 import pytest
 
 import pawl_clients
+from _pawl_core import VersionState
 from pawl_clients import AsyncPawl, Pawl
-from pawl_clients._api import Gateway
-from pawl_core._records import VersionState
+from pawl_clients._apps import GatewayClient
 from tests.support.gateway import publish
 from tests.support.serving import eventually
 from tests.support.wire import user
@@ -168,7 +168,7 @@ def test_the_commands_gateway_gives_plain_json(pawl):
     run = pawl.ended(publish(pawl.store))
 
     async def use():
-        async with Gateway(pawl.url) as gateway:
+        async with GatewayClient(pawl.url) as gateway:
             await gateway.rate((await ask(gateway.openai)).id, up=True)
             assert await gateway.ended(run["id"]) == run
             assert (await gateway.order("/agents/support/pin", version=None))["backlog"] == 1

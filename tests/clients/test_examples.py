@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pawl_core._config.serving import GatewayConfig
+from _pawl_core.config.serving import GatewayConfig
 from tests.clients.installed import ROOT, node_script, program
 from tests.clients.recorded import KEYS, checked, ratings, recorded_gateway
 from tests.support.scripted import call

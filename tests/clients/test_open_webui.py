@@ -59,9 +59,9 @@ def test_a_second_sync_changes_nothing_and_a_changed_rating_is_updated(pawl, web
     webui.rate("m1", -1)
     record = webui.rate("m1", 1)
     sync()
-    before = pawl.record(reply), pawl.store.ratings.last_serial()
+    before = pawl.record(reply), pawl.store.training_queue.last_serial()
     sync()
-    assert (pawl.record(reply), pawl.store.ratings.last_serial()) == before
+    assert (pawl.record(reply), pawl.store.training_queue.last_serial()) == before
     assert opinions(pawl, reply) == [("ann", "up", None)]
     webui.change(record, rating=-1)
     sync()
@@ -105,11 +105,11 @@ def test_p12_a_deleted_rating_goes_and_one_that_was_posted_directly_stays(pawl, 
 def test_a_sync_takes_over_an_earlier_copy_and_keeps_one_whose_record_it_cannot_read(pawl, webui, sync):
     reply = ask(pawl, "m1")
     pawl.rate(reply, "up", user="ann")
-    record, serial = webui.rate("m1", 1), pawl.store.ratings.last_serial()
+    record, serial = webui.rate("m1", 1), pawl.store.training_queue.last_serial()
     sync()
     webui.change(record, reason=["odd"])
     sync()
-    assert (opinions(pawl, reply), pawl.store.ratings.last_serial()) == ([("ann", "up", None)], serial)
+    assert (opinions(pawl, reply), pawl.store.training_queue.last_serial()) == ([("ann", "up", None)], serial)
     pawl.rate(reply, "down", user="ann", step=0)
     webui.records.clear()
     sync()

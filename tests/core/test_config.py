@@ -5,10 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from pawl_core._config import load_config
-from pawl_core._errors import PawlError
-from pawl_core._mcp_file import load_mcp_servers
-from pawl_core._schedule import next_run
+from _pawl_core import PawlError
+from _pawl_core.config import load_config, load_mcp_servers, next_run
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,8 +10,7 @@ from random import Random
 import pytest
 import uvloop
 
-from pawl_core._http import client
-from pawl_core._http.client import HttpClient, HttpError
+from _pawl_core.http import HttpClient, HttpError, client
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"

@@ -3,7 +3,7 @@ import sys
 
 STOPPED_IN_A_FINALISER = """
 import signal, time
-from pawl_core._interrupts import interrupt_on_sigterm
+from _pawl_core import interrupt_on_sigterm
 
 class Stopped:
     def __del__(self):

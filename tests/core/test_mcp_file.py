@@ -5,9 +5,8 @@ import re
 
 import pytest
 
-from pawl_core._config import load_config
-from pawl_core._errors import PawlError
-from pawl_core._mcp_file import load_mcp_servers
+from _pawl_core import PawlError
+from _pawl_core.config import load_config, load_mcp_servers
 
 CLAUDE = """{"globalShortcut": "", "mcpServers": {
     "a": {"command": "run", "args": ["--port", 80], "env": {"TOKEN": "${API_TOKEN}", "DEBUG": true}},

@@ -1,6 +1,6 @@
 import asyncio
 
-from pawl_core._waits import GivenUpError, Waits
+from _pawl_core.concurrency import GivenUpError, Waits
 
 
 async def outcome(waits, seconds, takes=60):

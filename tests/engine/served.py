@@ -4,9 +4,8 @@ from contextlib import contextmanager
 
 import httpx2
 
-from pawl_core._config.serving import EngineConfig
-from pawl_engine._app import create_app
-from pawl_engine._engine import Engine
+from _pawl_core.config import EngineConfig
+from _pawl_engine.embedded import Engine, create_app
 from tests.support.serving import running
 from tests.support.wire import user
 

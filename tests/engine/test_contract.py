@@ -13,7 +13,7 @@ from peft import PeftModel
 from pydantic import BaseModel
 
 from pawl_cli._main import main
-from pawl_cli._supervisor import free_port
+from pawl_cli._supervision.supervisor import free_port
 from tests.support import tiny
 from tests.support.gateway import gateway, write_config
 from tests.support.learning import learn

@@ -14,9 +14,9 @@ import torch
 from openai.lib._parsing import type_to_response_format_param
 from pydantic import BaseModel, Field
 
-from pawl_engine._matcher import Compiler, Matcher
-from pawl_engine._protocol import EngineRequest
-from pawl_engine._text import ThoughtParser
+from _pawl_engine.embedded.matcher import Compiler, Matcher
+from _pawl_engine.embedded.protocol import EngineRequest
+from _pawl_engine.embedded.stream_parsers import ThoughtParser
 from tests.engine.served import content, serve, tokens
 from tests.support import tiny
 from tests.support.wire import ROUTE, events, function, user

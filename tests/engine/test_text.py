@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from pawl_engine._text import CallParser, Detokenizer, ThoughtParser
+from _pawl_engine.embedded.stream_parsers import CallParser, Detokenizer, ThoughtParser
 from tests.support import tiny
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'

@@ -7,7 +7,7 @@ import httpx2
 import openai
 import pytest
 
-from pawl_cli._supervisor import free_port
+from pawl_cli._supervision.supervisor import free_port
 from tests.support.scripted import MODEL, Fail, Say, call
 from tests.support.serving import eventually
 from tests.support.wire import events, function, user

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from pawl_core._store.conversations import Asker, Sought
+from _pawl_store import ConversationOwner, HistoryKey
 from tests.support.scripted import call
 from tests.support.wire import user
 
@@ -152,7 +152,7 @@ def test_no_request_reads_all_of_an_agents_interactions(pawl, monkeypatch):
 
     monkeypatch.setattr(db, "rows", explained)
     for conversation, named in (("c", None), (None, "id")):
-        asker, sought = Asker("support", "k", "u", conversation, "caller"), Sought("f", "a", named)
+        asker, sought = ConversationOwner("support", "k", "u", conversation, "caller"), HistoryKey("f", "a", named)
         pawl.store.conversations.match(sought, asker)
         pawl.store.conversations.opted_out(asker, [sought])
     assert len(plans) == 6

@@ -2,9 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from _pawl_core import PawlError, local_key_path
 from pawl_clients import Pawl
-from pawl_core._errors import PawlError
-from pawl_core._local_key import local_key_path
 from tests.support.serving import port_of
 
 PATHS = ["/health", "/v1/models", "/v1/nowhere", "/admin/agents", "/admin/nowhere", "/v1x"]

@@ -6,10 +6,10 @@ from random import Random
 
 import pytest
 
-from pawl_core._insight.approval import Approval, trend
-from pawl_core._records import Step
-from pawl_core._store import browsing
-from pawl_core._store.learners import Occupation
+from _pawl_control.status.approval import Approval, trend
+from _pawl_core import Step
+from _pawl_store import LearnerPresence
+from _pawl_store.log import search as browsing
 from tests.support.gateway import publish
 from tests.support.records import interaction
 from tests.support.scripted import MODEL, Fail, Say, call
@@ -62,7 +62,7 @@ def test_status_says_whether_it_is_learning(pawl, engine):
 def test_status_says_what_the_learner_is_doing_or_waiting_for(pawl):
     def learner(**occupation):
         if occupation:
-            pawl.store.learners.announce(Occupation("one", ["support"], **occupation), 60)
+            pawl.store.learners.announce(LearnerPresence("one", ["support"], **occupation), 60)
         state = pawl.admin("/agents/support/status")["learner"]
         return f"{state['state']}: {state['summary']}"
 
@@ -164,7 +164,7 @@ def test_two_versions_are_compared_without_running_a_tool(pawl, engine, tool_cal
 
 
 def test_o13_every_failure_counts_and_reviewers_are_counted_apart(start, engine, store_url, monkeypatch):
-    monkeypatch.setattr("pawl_core._store.trends.MAX_TIMED", 2)
+    monkeypatch.setattr("_pawl_store.log.trends.MAX_TIMED", 2)
     pawl = start(store={"url": store_url})
     engine.will(Fail(400, "Too odd."))
     pawl.post_chat()

@@ -8,9 +8,9 @@ import openai
 import pytest
 from click.testing import CliRunner
 
+from _pawl_store.access import keys as stored_keys
 from pawl_cli._main import main
-from pawl_cli._welcome import welcome
-from pawl_core._store import keys as stored_keys
+from pawl_cli._output.welcome import welcome
 from tests.support.gateway import Client, gateway, publish
 from tests.support.scripted import MODEL, Say
 from tests.support.serving import eventually

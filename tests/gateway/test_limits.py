@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import pytest
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-from pawl_core import _server
-from pawl_core._control_tokens import defused
-from pawl_gateway import _capacity
+from _pawl_core.chat import escape_control_tokens
+from _pawl_core.http import server as _server
+from _pawl_gateway.auth import capacity as _capacity
 from tests.support.scripted import Say
 from tests.support.serving import eventually, port_of
 from tests.support.wire import user
@@ -271,4 +271,4 @@ def test_a_call_with_harmless_escapes_is_sent_as_it_was_written(pawl, engine):
 
 @pytest.mark.parametrize("text", ["a <| b |> c", "x<y||z>w", "<b>bold</b> <span|", "xs[INSTANCE]", "a <|> b"])
 def test_ordinary_text_is_left_alone(text):
-    assert defused(text) == text
+    assert escape_control_tokens(text) == text

@@ -72,7 +72,7 @@ def never_logged(pawl, engine, monkeypatch, **fields):
 
 
 def test_o12_a_request_whose_gateway_died_runs_once_and_is_logged(start, engine, tool_calls, monkeypatch):
-    monkeypatch.setattr("pawl_gateway._steward._ABSENT_SECONDS", 0)
+    monkeypatch.setattr("_pawl_gateway.leader._ABSENT_SECONDS", 0)
     never_logged(start(), engine, monkeypatch, user="ann")
     pawl = start()
     refusal = pawl.post_chat(KEY, user="ann")

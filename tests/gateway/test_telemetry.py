@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from pawl_cli._supervisor import free_port
+from pawl_cli._supervision.supervisor import free_port
 from tests.support.gateway import publish
 from tests.support.processes import started
 from tests.support.scripted import MODEL, Fail, call

@@ -7,7 +7,7 @@ import time
 import openai
 import pytest
 
-from pawl_core._store.keys import CACHE_SECONDS, Key
+from _pawl_store import CACHE_SECONDS, Key
 from tests.support.scripted import call
 from tests.support.wire import user
 

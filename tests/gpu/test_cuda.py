@@ -7,10 +7,10 @@ import pytest
 import torch
 from peft import PeftModel
 
+from _pawl_core import PawlError
+from _pawl_core.models import load_model, release_memory
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.training.gradients import summed_gradient
-from pawl_core._errors import PawlError
-from pawl_core._models import load_model, release_memory
 from tests.engine.served import serve, tokens
 from tests.support import tiny
 from tests.support.gateway import gateway

@@ -2,11 +2,11 @@ from contextlib import ExitStack
 
 import pytest
 
+from _pawl_core.config import PrivacyConfig
+from _pawl_core.models import load_model
 from _pawl_learner.model.names import NameFinder
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.select import Selection
-from pawl_core._config.learning import PrivacyConfig
-from pawl_core._models import load_model
 from tests.support import tiny
 from tests.support.gateway import gateway
 from tests.support.scripted import ScriptedEngine

@@ -12,12 +12,11 @@ import pytest
 from click.testing import CliRunner
 from mcp.server import MCPServer
 
+from _pawl_control.release import commands as control
+from _pawl_core.config import load_config
+from _pawl_store import CACHE_SECONDS, Key, Store
 from pawl_cli._main import main
-from pawl_cli._supervisor import free_port
-from pawl_core._config import load_config
-from pawl_core._gate import control
-from pawl_core._store import Store
-from pawl_core._store.keys import CACHE_SECONDS, Key
+from pawl_cli._supervision.supervisor import free_port
 from tests.conftest import SHARED_DATA
 from tests.support import tiny
 from tests.support.gateway import gateway, write_config
@@ -135,22 +134,22 @@ def test_a_correction_of_a_call_to_a_tool_that_is_gone_is_still_learned(start, e
 
 def test_r2_a_server_that_is_down_at_a_restart_has_not_lost_its_tools(start, engine):
     pawl = start()
-    before, revision = looked_up(pawl, engine), pawl.store.registry.line("support").revision
+    before, revision = looked_up(pawl, engine), pawl.store.registry.state("support").revision
     pawl = start(server=None)
     meanwhile = rated(pawl)
-    assert pawl.store.registry.line("support").revision == revision
+    assert pawl.store.registry.state("support").revision == revision
     learn(pawl)
     assert [learning(pawl, each)["status"] for each in (before, meanwhile)] == ["learned"] * 2
 
 
 def test_r4_a_gateway_speaks_for_its_agent_again_once_another_has_gone(start, engine, tmp_path):
     pawl = start()
-    own = pawl.store.registry.line("support").revision
+    own = pawl.store.registry.state("support").revision
     (other := tmp_path / "other").mkdir()
     settings = {"data_dir": str(pawl.config.data_dir), "engine": {"model": engine.model, "urls": [engine.url]}}
     with gateway(other, settings | {"agents": {"support": {"system": "Another."}}}) as second:
-        assert second.admin("/agents/support")["revision"] == pawl.store.registry.line("support").revision != own
-    eventually(lambda: pawl.store.registry.line("support").revision == own)
+        assert second.admin("/agents/support")["revision"] == pawl.store.registry.state("support").revision != own
+    eventually(lambda: pawl.store.registry.state("support").revision == own)
     reply = looked_up(pawl, engine)
     learn(pawl)
     assert learning(pawl, reply)["status"] == "learned"
@@ -270,7 +269,7 @@ def test_after_any_order_of_changes_every_rating_is_learned_unless_a_cause_still
 
     daemon(pawl).run_once()
     store = pawl.store
-    learned = store.lineage.taught_since("support", store.registry.line("support").head, "base")
+    learned = store.lineage.taught_since("support", store.registry.state("support").head, "base")
     quarantined = set().union(*(store.quarantines.covered(each.id) for each in store.quarantines.of("support")))
     owed = {
         reply

@@ -10,17 +10,16 @@ from random import Random
 
 import pytest
 
-from _pawl_learner.evaluation import checks
+from _pawl_control.release import Behaviour, check_ability, check_behaviour, check_ratings, check_tasks, offline_verdict
+from _pawl_control.release.offline_rules import paired_mean
+from _pawl_core import Step
+from _pawl_core.chat import tool_call
+from _pawl_core.config import EngineConfig
+from _pawl_engine.embedded import Engine, create_app
 from _pawl_learner.evaluation.behaviour import Prompt, behaviour_of
-from _pawl_learner.evaluation.checks import Behaviour
 from _pawl_learner.samples.replay import is_held_out, replay_order
+from _pawl_store import HELD_OUT, Replayable
 from benchmarks._saboteur import Saboteur
-from pawl_core._chat import tool_call
-from pawl_core._config.serving import EngineConfig
-from pawl_core._records import Step
-from pawl_core._store.ratings import HELD_OUT, Replayable
-from pawl_engine._app import create_app
-from pawl_engine._engine import Engine
 from tests.support import tiny
 from tests.support.gateway import gateway
 from tests.support.learning import learn
@@ -35,18 +34,18 @@ OTHERS = [f"{number} card is lost." for number in range(6)]
 
 def test_a_paired_mean():
     # Deviations of -2, -1 and 3 have a variance of 7.
-    assert checks.paired_mean([0, 1, 5]) == pytest.approx((2, math.sqrt(7 / 3)))
+    assert paired_mean([0, 1, 5]) == pytest.approx((2, math.sqrt(7 / 3)))
 
 
 def test_held_out_ratings_count_less_with_age_so_an_old_rule_cannot_block_a_new_one():
-    assert checks.ratings([0.5] * 5, [1] * 5).result == "skipped"
-    assert [checks.ratings(gains * 4, [1] * 8).result for gains in ([0.1, 0.2], [0.1, -0.1], [-0.1, -0.2])] == [
+    assert check_ratings([0.5] * 5, [1] * 5).result == "skipped"
+    assert [check_ratings(gains * 4, [1] * 8).result for gains in ([0.1, 0.2], [0.1, -0.1], [-0.1, -0.2])] == [
         "better",
         "ok",
         "failed",
     ]
-    assert checks.ratings([0.5] * 16 + [-0.5] * 48, [1] * 64).result == "ok"
-    assert checks.ratings([-0.5] * 48 + [0.5] * 16, [1] * 64).result == "failed"
+    assert check_ratings([0.5] * 16 + [-0.5] * 48, [1] * 64).result == "ok"
+    assert check_ratings([-0.5] * 48 + [0.5] * 16, [1] * 64).result == "failed"
 
 
 def test_old_ratings_are_seldom_replayed():
@@ -70,8 +69,8 @@ def test_the_held_out_share_is_even_over_any_stride():
 )
 def test_each_fault_of_conduct_fails_its_own_check_unless_the_live_version_shares_it(change, name):
     faulty = [replace(SOUND, **change)] * 3 + [SOUND] * 9
-    assert [each.name for each in checks.conduct(faulty, [SOUND] * 12) if each.result == "failed"] == [name]
-    assert checks.verdict(checks.conduct(faulty, faulty))[0] == "passed"
+    assert [each.name for each in check_behaviour(faulty, [SOUND] * 12) if each.result == "failed"] == [name]
+    assert offline_verdict(check_behaviour(faulty, faulty))[0] == "passed"
 
 
 def test_conduct_is_read_from_the_reply(policy):
@@ -86,11 +85,11 @@ def test_conduct_is_read_from_the_reply(policy):
 
 
 def test_small_losses_of_ability_or_pass_rate_cannot_add_up():
-    assert checks.ability([0.66], [0.7], [0.7], 0.05).result == "ok"
-    assert checks.ability([0.63], [0.7], [0.66], 0.05).result == "failed"
-    assert checks.ability([0.5], [0.7], [0.5], 0.05).result == "ok"  # The operator has chosen such a live version.
+    assert check_ability([0.66], [0.7], [0.7], 0.05).result == "ok"
+    assert check_ability([0.63], [0.7], [0.66], 0.05).result == "failed"
+    assert check_ability([0.5], [0.7], [0.5], 0.05).result == "ok"  # The operator has chosen such a live version.
     pairs = [(True, True)] * 14 + [(False, True)] + [(False, False)] * 5
-    assert [checks.tasks("desk", pairs, best).result for best in (0.75, 0.9)] == ["ok", "failed"]
+    assert [check_tasks("desk", pairs, best).result for best in (0.75, 0.9)] == ["ok", "failed"]
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from _pawl_learner.training.trainer import Trainer
-from pawl_core._store.runs import Runs
+from _pawl_store.versions.runs import Runs
 from tests.support import tiny
 from tests.support.learning import daemon, learn, rated
 from tests.support.scripted import Say, call

@@ -2,8 +2,7 @@
 
 import pytest
 
-from _pawl_learner.daemon import Daemon
-from _pawl_learner.training.distributed import DataParallel
+from _pawl_learner import Daemon, DataParallel
 from _pawl_learner.types import Completion
 from tests.support.learning import learn
 from tests.support.samples import log_chance

@@ -7,14 +7,11 @@ import pytest
 import torch
 from peft import PeftModel
 
-from _pawl_learner.daemon import Daemon
-from _pawl_learner.training.distributed import DataParallel
+from _pawl_core.config import EngineConfig, PrivacyConfig
+from _pawl_core.privacy import PrivacyFilter
+from _pawl_engine.embedded import Engine, create_app
+from _pawl_learner import Daemon, DataParallel
 from _pawl_learner.training.trainer import Trainer
-from pawl_core._config.learning import PrivacyConfig
-from pawl_core._config.serving import EngineConfig
-from pawl_core._private import PrivacyFilter
-from pawl_engine._app import create_app
-from pawl_engine._engine import Engine
 from tests.support import tiny
 from tests.support.learning import learn, rated
 from tests.support.samples import completions_of

@@ -4,11 +4,10 @@ from random import Random
 
 import pytest
 
+from _pawl_core.config import RatersConfig
 from _pawl_learner.signals.rater_agreement import agreement
-from pawl_core._config.learning import RatersConfig
-from pawl_core._store.interactions import Gist
-from pawl_core._store.subjects import Subjects
-from pawl_core._store.trust import Trust
+from _pawl_store import Gist, Trust
+from _pawl_store.privacy.subjects import Subjects
 from tests.support.learning import daemon, learn, rated
 from tests.support.records import rating
 from tests.support.scripted import call

@@ -5,8 +5,8 @@ from random import Random
 
 import pytest
 
+from _pawl_core.chat import ArgumentSchema
 from _pawl_learner.types import Opening, Slot, UnlearnableError
-from pawl_core._schemas import ArgumentSchema
 from tests.support.samples import read
 from tests.support.scripted import Say, call
 from tests.support.wire import ROUTE, function

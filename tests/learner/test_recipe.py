@@ -4,7 +4,7 @@ import pytest
 
 from _pawl_learner.samples.replay import allow_switches, replay_order, thin_closing_text
 from _pawl_learner.types import Completion, Example, Opening, Slot
-from pawl_core._store.ratings import Replayable
+from _pawl_store import Replayable
 
 CALL = Completion([0], [1, 2], choices={1: (3,)}, opening=Opening(0, called=True), calls=1)
 BARE_CALL = Completion([0], [1, 2], opening=Opening(0, called=True), calls=1)

@@ -9,15 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from _pawl_core import PawlError
+from _pawl_core.models import load_model
 from _pawl_learner.model.onednn import use_onednn
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.model.probe import make_probe
 from _pawl_learner.training.gradients import summed_gradient
 from _pawl_learner.training.trainer import Trainer
 from _pawl_learner.types import Completion
-from pawl_cli._supervisor import free_port
-from pawl_core._errors import PawlError
-from pawl_core._models import load_model
+from pawl_cli._supervision.supervisor import free_port
 from tests.support import tiny
 from tests.support.learning import daemon, learn, rated
 from tests.support.samples import of_every_kind, routed

@@ -6,6 +6,8 @@ from random import Random
 import pytest
 import torch
 
+from _pawl_core import PawlError, Probe, Step
+from _pawl_core.models import load_model
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.replay import start_of_loop
 from _pawl_learner.training import checkpoints
@@ -14,9 +16,6 @@ from _pawl_learner.training.checks import refusal
 from _pawl_learner.training.monitor import KlMonitor, Measurement
 from _pawl_learner.training.trainer import Trainer, Update
 from _pawl_learner.types import Batch, Completion
-from pawl_core._errors import PawlError
-from pawl_core._models import load_model
-from pawl_core._records import Probe, Step
 from tests.support import tiny
 from tests.support.samples import MESSAGES, chance, completions_of, log_chance, read, routed, thumb
 from tests.support.scripted import call

@@ -3,11 +3,11 @@ from random import Random
 import pytest
 import torch
 
+from _pawl_core.models import load_model
 from _pawl_learner.model import policy as _policy
 from _pawl_learner.model.microbatches import warm_up
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.types import Completion, Example
-from pawl_core._models import load_model
 
 # Of one token in the tiny model.
 STATE_BYTES = 64 * 4

@@ -63,7 +63,7 @@ def test_a_hog_ends_as_a_tool_error_and_the_sandbox_goes_on(code, hog):
     assert re.search(complaint, said)
     assert len(said) < 2200
     after = "import glob, os\nfor f in glob.glob('junk*'): os.remove(f)\nprint(len(glob.glob('/proc/[0-9]*')))"
-    assert code.works("python", code=after) == "2\n"  # The warden, and this.
+    assert code.works("python", code=after) == "2\n"  # The init process, and this.
     assert code.works("read_file", path="kept") == "still here"
 
 

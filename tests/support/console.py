@@ -1,6 +1,6 @@
 """Finds the way around the console."""
 
-from pawl_core._local_key import local_key_path
+from _pawl_core import local_key_path
 from tests.support.serving import port_of
 
 PAGES = [

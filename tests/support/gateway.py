@@ -10,14 +10,11 @@ import openai
 import tomli_w
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from pawl_cli._supervisor import free_port
-from pawl_core._config import load_config
-from pawl_core._local_key import local_key_path
-from pawl_core._mcp_file import load_mcp_servers
-from pawl_core._records import Probe, Version, VersionState
-from pawl_core._store import Store
-from pawl_gateway._app import create_app
-from pawl_gateway._keyring import GivenKeys
+from _pawl_core import Probe, Version, VersionState, local_key_path
+from _pawl_core.config import load_config, load_mcp_servers
+from _pawl_gateway import GivenKeys, create_app
+from _pawl_store import Store
+from pawl_cli._supervision.supervisor import free_port
 from tests.support import scripted
 from tests.support.serving import eventually, port_of, running
 from tests.support.wire import user
@@ -107,9 +104,9 @@ def publish(store, agent="support", state=VersionState.STAGED, trained_on=(), fa
     """Does the learner's part, for the scripted engine. Returns the run's id."""
     store.runs.request(agent, "request")
     lease = store.runs.take([agent], 60)
-    run, head, name = lease.run, store.registry.line(agent).head, store.registry.reserve_name(agent)
+    run, head, name = lease.run, store.registry.state(agent).head, store.registry.reserve_name(agent)
     probe = Probe(scripted.PROBE_MESSAGES, [1], scripted.ADAPTER_LOGPROBS, scripted.BASE_LOGPROBS)
-    line = store.registry.line(agent)
+    line = store.registry.state(agent)
     evidence = {"gate": {"favoured": True, "against": line.live}} if favoured else {}
     version = Version(
         agent, name, head, state, f"{agent}-{name}", scripted.MODEL, "", "", evidence, probe, run.id, time.time()

@@ -1,7 +1,6 @@
 """A learner in this process, on a test gateway's store."""
 
-from _pawl_learner.daemon import Daemon
-from _pawl_learner.training.distributed import DataParallel
+from _pawl_learner import Daemon, DataParallel
 
 
 def daemon(pawl):

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import psycopg
 
-from pawl_cli._supervisor import free_port
+from pawl_cli._supervision.supervisor import free_port
 
 
 def programs():

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 import httpx2
 import psutil
 
-from pawl_cli._supervisor import free_port
+from pawl_cli._supervision.supervisor import free_port
 from tests.support.gateway import Client, write_config
 from tests.support.serving import eventually
 

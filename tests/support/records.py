@@ -2,11 +2,9 @@
 
 from contextlib import closing
 
-from pawl_core._config import Config
-from pawl_core._records import Feedback, Interaction, Probe, Version, VersionState
-from pawl_core._store import Store
-from pawl_core._store.browsing import Search
-from pawl_core._store.opinions import Opinion
+from _pawl_core import Feedback, Interaction, Probe, Version, VersionState
+from _pawl_core.config import Config
+from _pawl_store import LogQuery, Rating, Store
 
 
 def opened(folder, url="", model="m"):
@@ -14,7 +12,7 @@ def opened(folder, url="", model="m"):
 
 
 def listed(store, agent=None, before=None, limit=10**6):
-    return store.browsing.page(Search(agent), before, limit)[0]
+    return store.search.page(LogQuery(agent), before, limit)[0]
 
 
 def interaction(name, *steps):
@@ -26,16 +24,16 @@ def opinion(name, user=None, **fields):
 
 
 def rating(name, user, approval, key="client"):
-    return Opinion(name, 0.0, key, user, float(approval), name, "base", "r", False, False, None, None)
+    return Rating(name, 0.0, key, user, float(approval), name, "base", "r", False, False, None, None)
 
 
 def trained(store, *interactions, state=VersionState.STAGED):
     """Does what a run does to the store, and returns its version."""
     store.runs.request("a", "request")
-    lease, head, name = store.runs.take(["a"], 60), store.registry.line("a").head, store.registry.reserve_name("a")
+    lease, head, name = store.runs.take(["a"], 60), store.registry.state("a").head, store.registry.reserve_name("a")
     version = Version("a", name, head, state, f"a-{name}", "m", "r", "", {}, Probe([], [], [], []), lease.run.id, 0.0)
     with store.transaction():
         store.registry.publish(version, interactions)
-        store.ratings.settle(lease.run.id, store.ratings.new("a", 100), {}, set(interactions), {})
+        store.training_queue.mark_consumed(lease.run.id, store.training_queue.new("a", 100), {}, set(interactions), {})
         store.runs.finish(lease, "done", version=name)
     return version

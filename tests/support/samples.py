@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import torch
 
+from _pawl_core import Step
+from _pawl_core import hermes as hermes
 from _pawl_learner.objectives.likelihood import Likelihood
 from _pawl_learner.objectives.thumbs import Thumb
 from _pawl_learner.rl.anchoring import Elimination
@@ -14,8 +16,6 @@ from _pawl_learner.rl.trajectories import Trajectory
 from _pawl_learner.samples.token_roles import read_step
 from _pawl_learner.training.rehearsal import as_the_base_model
 from _pawl_learner.types import Completion, Sample
-from pawl_core import _hermes as hermes
-from pawl_core._records import Step
 from tests.support.scripted import call
 from tests.support.wire import ROUTE, user
 

@@ -4,8 +4,9 @@ import threading
 import time
 from contextlib import contextmanager
 
-from pawl_core._config.serving import GatewayConfig
-from pawl_core._server import listen, new_server
+from _pawl_core.config.serving import GatewayConfig
+from _pawl_core.http import listen
+from _pawl_core.http.server import new_server
 
 
 def eventually(check, seconds=30):

@@ -15,10 +15,10 @@ import psutil
 import pytest
 from peft import PeftModel
 
-from pawl_cli._supervisor import free_port
-from pawl_core._config import load_config
-from pawl_core._server import listen
-from pawl_core._store import Store
+from _pawl_core.config import load_config
+from _pawl_core.http import listen
+from _pawl_store import Store
+from pawl_cli._supervision.supervisor import free_port
 from tests.support import tiny
 from tests.support.gateway import write_config
 from tests.support.processes import all_gone, descendants, pawl, started

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from pawl_cli._supervisor import free_port
-from pawl_core._config.serving import EngineConfig
+from _pawl_core.config import EngineConfig
+from pawl_cli._supervision.supervisor import free_port
 from tests.support import postgres
 from tests.support.gateway import Client, write_config
 from tests.support.processes import PAWL, serving

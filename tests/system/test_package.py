@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pawl_cli._supervisor import free_port
+from pawl_cli._supervision.supervisor import free_port
 from tests.support.gateway import Client, write_config
 from tests.support.processes import serving
 from tests.support.scripted import MODEL, ScriptedEngine, call

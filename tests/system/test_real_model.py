@@ -5,13 +5,12 @@ import json
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
+from _pawl_core import Step
+from _pawl_core.chat import tool_call
+from _pawl_core.config import Config, EngineConfig
+from _pawl_learner import DataParallel
 from _pawl_learner.signals import comments as hints
 from _pawl_learner.signals.sentiment import ToneReader
-from _pawl_learner.training.distributed import DataParallel
-from pawl_core._chat import tool_call
-from pawl_core._config import Config
-from pawl_core._config.serving import EngineConfig
-from pawl_core._records import Step
 from tests.support.processes import started
 from tests.support.wire import ROUTE, user
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from random import Random
 
 from pawl_environments._bundled.shop import COLOURS, ITEMS, Generated
-from pawl_environments._cases import mentions
+from pawl_environments._tasks.cases import mentions
 from pawl_environments._types import Episode, Task, World
 from pawl_mcp_servers.search import create_server
 from pawl_sandboxes import Sandboxes

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from _pawl_learner.evaluation.checks import Behaviour
+from _pawl_control.release import Behaviour
+from _pawl_core import Interaction, Step, conversation_steps
 from _pawl_learner.model.vocabulary import Vocabulary
 from _pawl_learner.samples.token_roles import read_step
 from _pawl_learner.types import UnlearnableError
-from pawl_core._records import Interaction, Step, acts
 
 # A turn's first step shows whether the job is begun, and its last whether the model knows to stop.
 _FIRST_STEPS, _LAST_STEPS = 12, 4
@@ -34,10 +34,12 @@ class Prompt:
 
 def prompts_from(rated: Sequence[tuple[Interaction, float]]) -> list[Prompt]:
     """Answering in place of a disliked call is doing nothing too, unless users are seen to like such answers."""
-    answers_are_liked = any(approval > 0.5 and not acts(each.steps)[0].tool_calls for each, approval in rated)
+    answers_are_liked = any(
+        approval > 0.5 and not conversation_steps(each.steps)[0].tool_calls for each, approval in rated
+    )
     first, last = [], []
     for each, approval in rated:
-        steps = acts(each.steps)
+        steps = conversation_steps(each.steps)
         needs_a_call = bool(steps[0].tool_calls) and (approval > 0.5 or not answers_are_liked)
         first.append(Prompt((each.id, 0), steps[0], needs_a_call))
         if len(steps) > 1:

@@ -6,9 +6,20 @@ from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any, TypeVar
 
-from _pawl_learner.evaluation import checks
+from _pawl_control.release import (
+    Behaviour,
+    Check,
+    check_ability,
+    check_behaviour,
+    check_must_pass,
+    check_ratings,
+    check_tasks,
+    offline_verdict,
+    run_weights,
+)
+from _pawl_core import BASE, ApiError, Json, Version
+from _pawl_core.config import Config
 from _pawl_learner.evaluation.behaviour import Prompt, behaviour_of, prompts_from
-from _pawl_learner.evaluation.checks import Behaviour, Check
 from _pawl_learner.evaluation.likelihoods import RatingLikelihood, gain, rating_likelihoods, right_answers
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.builder import RatedTurn, TurnReader
@@ -17,17 +28,10 @@ from _pawl_learner.samples.replay import allow_switches
 from _pawl_learner.samples.select import read_all
 from _pawl_learner.training import checkpoints
 from _pawl_learner.types import Example
-from pawl_core._config import Config
-from pawl_core._errors import ApiError
-from pawl_core._gate.weighing import run_weights
-from pawl_core._records import BASE, Json, Version
-from pawl_core._store import Store
-from pawl_environments._arena import Arena, open_arena
-from pawl_environments._catalogue import load_course
-from pawl_environments._course import Course
-from pawl_environments._episodes import Assignment
-from pawl_environments._evaluation import attempt_all
-from pawl_environments._types import Task
+from _pawl_store import Store
+from pawl_environments import Task
+from pawl_environments._rollouts import RolloutRequest, RolloutRunner, attempt_all, open_rollout_runner
+from pawl_environments._tasks import TaskSet, load_task_set
 
 Item = TypeVar("Item")
 Mark = TypeVar("Mark")
@@ -60,9 +64,9 @@ class OfflineEvaluator:
         try:
             for stage in exam.stages():
                 done += stage
-                if checks.verdict(done)[0] == "rejected":
+                if offline_verdict(done)[0] == "rejected":
                     break
-            verdict: tuple[str, str] = checks.verdict(done)
+            verdict: tuple[str, str] = offline_verdict(done)
         except ApiError as error:
             verdict = UNEXAMINED, f"the offline gate needs an engine, and the next run tries again: {error}"
         return {
@@ -70,7 +74,7 @@ class OfflineEvaluator:
             "reason": verdict[1],
             "favoured": verdict[0] == "passed" and any(check.result == "better" for check in done),
             "against": against,
-            "revision": reader.restater.revision,
+            "revision": reader.revision_updater.revision,
             "checks": list(map(asdict, done)),
             "best_pass_rates": exam.best_pass_rates,
         }
@@ -110,18 +114,20 @@ class _Exam:
         yield [self._ratings(), self._ability()]
         settings = self.config.agents[self.candidate.agent]
         with (
-            open_arena(self.config, self.store, self.candidate.agent, _CONCURRENCY) as arena,
-            arena.visitor.holding(self.candidate, self.live),
+            open_rollout_runner(self.config, self.store, self.candidate.agent, _CONCURRENCY) as runner,
+            runner.guest_pool.holding(self.candidate, self.live),
         ):
             prompts = self._prompts()
-            yield checks.conduct(*(self._conduct(arena, side, prompts) for side in (self.candidate, self.live)))
+            yield check_behaviour(*(self._conduct(runner, side, prompts) for side in (self.candidate, self.live)))
             for name in settings.must_pass:
-                course = self._course(name)
+                task_set = self._task_set(name)
                 yield [
-                    checks.must_pass(name, self._play(arena, course, [*course.train.values(), *course.test.values()]))
+                    check_must_pass(
+                        name, self._play(runner, task_set, [*task_set.train.values(), *task_set.test.values()])
+                    )
                 ]
             for name in settings.practice.environments if settings.practice and self.config.gate.tasks else ():
-                yield [self._tasks(arena, self._course(name))]
+                yield [self._tasks(runner, self._task_set(name))]
 
     def _ratings(self) -> Check:
         turns = allow_switches([each.examples[0] for each in self.rated])
@@ -129,7 +135,7 @@ class _Exam:
         pairs = zip(*(self._likelihoods(side, turns) for side in (self.candidate, self.live)), turns, strict=True)
         gains = [gain(ours, theirs, turn.approval, usual) for ours, theirs, turn in pairs]
         weights = [self.weights[each.id] for each in self.rated]
-        check = checks.ratings(gains, weights)
+        check = check_ratings(gains, weights)
         if check.result == "better" and self._rests_on_one_user([a * b for a, b in zip(gains, weights, strict=True)]):
             return replace(check, result="ok", text=f"{check.text}, but only by one user's ratings")
         return check
@@ -155,16 +161,16 @@ class _Exam:
             return self._marks(version).of({"ability": None}, lambda _: [right_answers(self._holding(version))])[0]
 
         limit = self.config.gate.max_ability_drop
-        return checks.ability(chances(self.candidate), chances(None), chances(self.live), limit)
+        return check_ability(chances(self.candidate), chances(None), chances(self.live), limit)
 
     def _prompts(self) -> list[Prompt]:
         believed = [each for each in self.rated if each.trust > 0.5]
         records = ((self.store.interactions.get(each.id), each.approval) for each in believed)
         return prompts_from(
-            [(self.reader.restater.interaction(record), approval) for record, approval in records if record]
+            [(self.reader.revision_updater.interaction(record), approval) for record, approval in records if record]
         )
 
-    def _conduct(self, arena: Arena, version: Version | None, prompts: list[Prompt]) -> list[Behaviour]:
+    def _conduct(self, runner: RolloutRunner, version: Version | None, prompts: list[Prompt]) -> list[Behaviour]:
         def measure(some: list[Prompt]) -> list[Behaviour]:
             questions = [
                 Question(
@@ -174,33 +180,35 @@ class _Exam:
                 )
                 for each in some
             ]
-            steps = ask_all(self.config, arena, version, questions)
+            steps = ask_all(self.config, runner, version, questions)
             return [behaviour_of(each, step, self.policy.vocabulary) for each, step in zip(some, steps, strict=True)]
 
         return self._marks(version).of(
-            {(each.key, each.needs_a_call, self.reader.restater.revision): each for each in prompts}, measure
+            {(each.key, each.needs_a_call, self.reader.revision_updater.revision): each for each in prompts}, measure
         )
 
-    def _tasks(self, arena: Arena, course: Course) -> Check:
-        tasks = [course.test[task] for task in sorted(course.test)[: self.config.gate.tasks]]
-        pairs = [(a, b) for a, b in self._play(arena, course, tasks) if a is not None and b is not None]
+    def _tasks(self, runner: RolloutRunner, task_set: TaskSet) -> Check:
+        tasks = [task_set.test[task] for task in sorted(task_set.test)[: self.config.gate.tasks]]
+        pairs = [(a, b) for a, b in self._play(runner, task_set, tasks) if a is not None and b is not None]
         record = self.live.evidence.get("gate", {}) if self.live else {}
         is_comparable = record.get("revision") == self.candidate.revision
-        best = record["best_pass_rates"].get(course.name, 0) if is_comparable else 0
-        self.best_pass_rates[course.name] = max([best, *map(fmean, zip(*pairs, strict=True))])
-        return checks.tasks(course.name, pairs, best)
+        best = record["best_pass_rates"].get(task_set.name, 0) if is_comparable else 0
+        self.best_pass_rates[task_set.name] = max([best, *map(fmean, zip(*pairs, strict=True))])
+        return check_tasks(task_set.name, pairs, best)
 
-    def _play(self, arena: Arena, course: Course, tasks: list[Task]) -> list[tuple[bool | None, bool | None]]:
+    def _play(
+        self, runner: RolloutRunner, task_set: TaskSet, tasks: list[Task]
+    ) -> list[tuple[bool | None, bool | None]]:
         def passes(version: Version | None) -> list[bool | None]:
-            results = attempt_all(arena, [Assignment(course, task, version, temperature=0) for task in tasks], 1)
+            results = attempt_all(runner, [RolloutRequest(task_set, task, version, temperature=0) for task in tasks], 1)
             if tasks and results.missing.total() == len(tasks):
-                raise ApiError(503, f"no task of {course.name} could be scored: {next(iter(results.missing))}")
+                raise ApiError(503, f"no task of {task_set.name} could be scored: {next(iter(results.missing))}")
             return [None if rollout.missing else rollout.passed for (rollout,) in results.by_task]
 
         return list(zip(passes(self.candidate), passes(self.live), strict=True))
 
-    def _course(self, name: str) -> Course:
-        return load_course(self.config, name, self.store.registry.tools(self.candidate.agent))
+    def _task_set(self, name: str) -> TaskSet:
+        return load_task_set(self.config, name, self.store.registry.tools(self.candidate.agent))
 
     def _marks(self, version: Version | None) -> ScoreCache:
         return self.marks[version.adapter if version else BASE]

@@ -7,13 +7,13 @@ from itertools import islice
 
 from torch import Tensor
 
+from _pawl_core.chat import render_prompt
 from _pawl_learner.model.microbatches import per_completion
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.objectives.decisions import decisions_in
 from _pawl_learner.objectives.thumbs import MAX_ENTROPY
 from _pawl_learner.samples.general_prompts import QUESTIONS
 from _pawl_learner.types import Completion, Example
-from pawl_core._templates import render
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def right_answers(policy: Policy) -> list[float]:
     """For each general question: the chance that the reply begins with its answer."""
     tokenizer, completions = policy.tokenizer, []
     for question, answer in QUESTIONS:
-        prompt = render(tokenizer, [{"role": "user", "content": f"{question} Reply with one word."}], [])
+        prompt = render_prompt(tokenizer, [{"role": "user", "content": f"{question} Reply with one word."}], [])
         starts = {tokenizer.encode(word, add_special_tokens=False)[0] for word in (answer.lower(), answer.title())}
         completions.append(Completion(prompt, [0], choices={0: tuple(starts)}))
     return per_completion(policy, completions, lambda each, rows: rows[0].softmax(0)[[*each.choices[0]]].sum().item())

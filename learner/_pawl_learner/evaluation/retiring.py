@@ -3,20 +3,19 @@
 import math
 from random import Random
 
+from _pawl_core import Lesson
 from _pawl_learner.evaluation.likelihoods import RatingLikelihood, rating_likelihoods
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.samples.select import read_all
-from pawl_core._records import Lesson
-from pawl_core._store import Store
-from pawl_core._store.registry import Line
+from _pawl_store import AgentState, Store
 
 # Without the lesson, a version must be this sure of the choices that it calls for, and on average of each word.
 SURE = 0.8
 _TRIED_PER_RUN = 64
 
 
-def mastered(policy: Policy, store: Store, line: Line, reader: TurnReader) -> list[Lesson]:
+def mastered(policy: Policy, store: Store, line: AgentState, reader: TurnReader) -> list[Lesson]:
     """By the weights that the policy holds, which descend from the head. The operator's own words never retire."""
     inherited = store.lineage.ancestors(line.name, line.head)
     needed = [each for each in store.lessons.of(line.name) if not each.edited and each.learned_by not in inherited]

@@ -9,10 +9,10 @@ import torch
 from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor
 
+from _pawl_core.models import release_memory
 from _pawl_learner.model.packing import Item, Packable, packed_size, packs
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.types import Completion
-from pawl_core._models import release_memory
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers import pipeline
 
-from pawl_core._details import possible_names, words_in
-from pawl_core._errors import first_line
+from _pawl_core import first_line
+from _pawl_core.privacy import possible_names, words_in
 
 log = logging.getLogger(__name__)
 

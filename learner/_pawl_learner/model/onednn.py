@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pawl_core._models import suits_onednn
+from _pawl_core.models import suits_onednn
 
 # In a smaller layer, converting to bf16 costs more than it saves.
 _MIN_BF16_WEIGHTS = 2**18

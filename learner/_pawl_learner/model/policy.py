@@ -11,12 +11,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
 
+from _pawl_core.models import adaptable_layers, has_plain_attention, stop_token_ids
 from _pawl_learner.model.activation_cache import ActivationCache
 from _pawl_learner.model.packing import TREE_ATTENTION, Branches, Tree, build_tree
 from _pawl_learner.model.vocabulary import Vocabulary
 from _pawl_learner.model.widening import widened
 from _pawl_learner.types import Completion
-from pawl_core._models import adaptable_layers, has_plain_attention, stop_token_ids
 
 # A pass over more tokens than this recomputes its activations, rather than keeping them.
 KEPT_TOKENS = 1280

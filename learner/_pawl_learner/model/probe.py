@@ -2,9 +2,9 @@
 
 import torch
 
+from _pawl_core import Json, Probe
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.types import Completion
-from pawl_core._records import Json, Probe
 
 # Fixed, so that a version's record holds no user's words.
 _MESSAGES: list[Json] = [

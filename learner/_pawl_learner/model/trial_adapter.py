@@ -7,8 +7,8 @@ from peft import LoraConfig
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from _pawl_core.config import Config
 from _pawl_learner.model.policy import adapter_targets
-from pawl_core._config import Config
 
 
 def write_trial_adapter(config: Config, folder: Path) -> None:

@@ -3,8 +3,8 @@
 from functools import cache
 from typing import Any
 
+from _pawl_core import hermes as hermes
 from _pawl_learner.types import Slot
-from pawl_core import _hermes as hermes
 
 _PATTERNS = {"string": (hermes.STRING_PART, hermes.STRING_END), "number": (hermes.NUMBER_PART, hermes.NUMBER_END)}
 

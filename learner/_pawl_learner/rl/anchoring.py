@@ -40,7 +40,7 @@ class Elimination:
 
 @dataclass
 class _Group:
-    course: str
+    task_set: str
     # All passed, or all failed.
     episodes: list[Example]
     times_trained: int = 0
@@ -71,31 +71,31 @@ class AnchorReplay:
         # For each course, the choices that every pass has begun with, short of its last. A failure is not their fault.
         self._leads: dict[str, list[_Choices]] = {}
 
-    def remember(self, course: str, episodes: Sequence[Example]) -> None:
+    def remember(self, task_set: str, episodes: Sequence[Example]) -> None:
         """`episodes` are of one task, each with its reward as its approval."""
         passes = [each for each in episodes if each.approval == 1]
         failures = [each for each in episodes if each.approval == 0 and each.has_choices]
         if passes:
             right = set(map(_choices, passes))
-            self._failures[course].seen += len(failures)
-            self._failures[course].with_right_choices += sum(_choices(each) in right for each in failures)
-            self._kept.append(_Group(course, passes))
+            self._failures[task_set].seen += len(failures)
+            self._failures[task_set].with_right_choices += sum(_choices(each) in right for each in failures)
+            self._kept.append(_Group(task_set, passes))
             for *lead, _ in filter(None, map(_choices, passes)):
-                self._leads[course] = _in_common(self._leads.get(course, lead), lead)
+                self._leads[task_set] = _in_common(self._leads.get(task_set, lead), lead)
         elif not any(each.approval for each in episodes):
-            lead = self._leads.get(course, [])
+            lead = self._leads.get(task_set, [])
             if blamed := [each for failure in failures if (each := _only_choices(failure, lead)).completions]:
-                self._kept.append(_Group(course, blamed))
+                self._kept.append(_Group(task_set, blamed))
 
     def draw(self, count: int, rng: Random) -> list[Sample]:
         """An episode from each of `count` groups: new ones first, then at random, favouring the seldom trained."""
         # With nothing to move towards, blame would only scatter the choices.
-        solvable = {each.course for each in self._kept if each.episodes[0].approval}
-        usable, samples = [each for each in self._kept if each.course in solvable], []
+        solvable = {each.task_set for each in self._kept if each.episodes[0].approval}
+        usable, samples = [each for each in self._kept if each.task_set in solvable], []
         for group in sorted(usable, key=lambda each: rng.expovariate(1) * each.times_trained)[:count]:
             group.times_trained += 1
             episode = thin_closing_text(rng.choice(group.episodes), rng)
-            objective = Thumb(1, noise=0) if episode.approval else Elimination(self._failures[group.course].noise)
+            objective = Thumb(1, noise=0) if episode.approval else Elimination(self._failures[group.task_set].noise)
             samples.append(Sample(episode.completions, objective))
         return samples
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from random import Random
 from statistics import fmean
 
-from pawl_core._records import Step
+from _pawl_core import Step
 
 _TARGET_PASS_RATE = 0.5
 _MEMORY = 0.9

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from statistics import fmean
 
+from _pawl_core import Json, Step
+from _pawl_core.config import PracticeConfig
+from _pawl_core.privacy import PrivacyFilter
 from _pawl_learner.model.packing import tree_size
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.rl import recipes
@@ -21,10 +24,7 @@ from _pawl_learner.rl.state import RlState
 from _pawl_learner.rl.trajectories import Group, Trajectory, all_equal, trajectory_from
 from _pawl_learner.samples.token_roles import read_step
 from _pawl_learner.types import Batch, Completion, Example, Sample, UnlearnableError
-from pawl_core._config.agents import PracticeConfig
-from pawl_core._private import PrivacyFilter
-from pawl_core._records import Json, Step
-from pawl_environments._episodes import Rollout
+from pawl_environments._rollouts import Rollout
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ _STRETCH = 32
 
 
 @dataclass
-class Tally:
+class RlStats:
     passes: defaultdict[str, list[bool]] = field(default_factory=lambda: defaultdict(list))
     missing: Counter[str] = field(default_factory=Counter)
     left_out: Counter[str] = field(default_factory=Counter)
@@ -50,8 +50,8 @@ class Tally:
     def metrics(self) -> Json:
         return {
             "episodes": sum(map(len, self.passes.values())),
-            "passed": {course: fmean(passes) for course, passes in self.passes.items()},
-            "passed_over_time": {course: _in_stretches(passes) for course, passes in self.passes.items()},
+            "passed": {task_set: fmean(passes) for task_set, passes in self.passes.items()},
+            "passed_over_time": {task_set: _in_stretches(passes) for task_set, passes in self.passes.items()},
             "batches": self.batches,
             "replayed": self.replayed,
             "staleness": self.staleness,
@@ -88,7 +88,7 @@ class RlLoop:
         recipe = recipes.compose(settings.recipe, settings.methods)
         self._recipe = replace(recipe, masks=(*recipe.masks, self._too_long))
         self.memory = memory
-        self.tally = Tally()
+        self.tally = RlStats()
         self.watched: list[Completion] = []
         self._episodes_watched = 0
 
@@ -125,7 +125,7 @@ class RlLoop:
                 scored.append(rollout)
         if not scored:
             return []
-        tally.passes[underway.course.name] += [rollout.passed for rollout in scored]
+        tally.passes[underway.task_set.name] += [rollout.passed for rollout in scored]
         tally.staleness = max(tally.staleness, self.memory.batches - underway.batches)
         group: Group = [trajectory_from(rollout) for rollout in scored]
         fitting = [rollout for rollout, attempt in zip(scored, group, strict=True) if not self._too_long(attempt)]
@@ -134,10 +134,10 @@ class RlLoop:
 
         if "gated-steps" in methods:
             group = [gate_step_rewards(attempt) for attempt in group]
-        if underway.course.name == REQUESTS:
+        if underway.task_set.name == REQUESTS:
             return group
         if self._recipe.replays_verdicts:
-            self._verdicts.remember(underway.course.name, list(filter(None, map(self._as_turn, fitting))))
+            self._verdicts.remember(underway.task_set.name, list(filter(None, map(self._as_turn, fitting))))
         if "task-choice" in methods:
             self.memory.difficulty.observe(underway.task, sum(each.passed for each in group), len(group))
         if "success-replay" in methods:
@@ -190,7 +190,7 @@ class RlLoop:
     def _private(self, underway: Underway, rollout: Rollout) -> str | None:
         """An episode's loss covers all of its tokens. Only real requests can hold real people's details."""
         texts = (self._policy.tokenizer.decode(step.token_ids) for step in rollout.steps)
-        found = underway.course.name == REQUESTS and any(any(self._privacy.spans(text)) for text in texts)
+        found = underway.task_set.name == REQUESTS and any(any(self._privacy.spans(text)) for text in texts)
         return "it holds a secret or a personal detail" if found else None
 
     def _too_long(self, attempt: Trajectory) -> str | None:

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import accumulate, pairwise, starmap
 from typing import Literal
 
+from _pawl_core.config import MethodName, RecipeName
 from _pawl_learner.model.microbatches import per_completion
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.objectives import policy_losses as losses
@@ -16,7 +17,6 @@ from _pawl_learner.objectives.policy_losses import Loss
 from _pawl_learner.rl import advantages, shaping, weights
 from _pawl_learner.rl.trajectories import Group, Trajectory, all_equal, pass_rate
 from _pawl_learner.types import Sample
-from pawl_core._config.agents import MethodName, RecipeName
 
 # A rated turn's loss is a sum over its tokens, and a recipe's is a mean. This puts an episode on a par with a turn.
 EPISODE_WEIGHT = 32

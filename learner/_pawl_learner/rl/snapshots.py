@@ -7,20 +7,20 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
 
+from _pawl_core import BASE, Version, VersionState
+from _pawl_core.config import Config
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.model.probe import make_probe
 from _pawl_learner.training import checkpoints
 from _pawl_learner.training.checks import MIN_EFFECT
-from pawl_core._config import Config
-from pawl_core._records import BASE, Version, VersionState
-from pawl_environments._arena import Arena
+from pawl_environments._rollouts import RolloutRunner
 
 
 class Snapshots:
-    def __init__(self, config: Config, agent: str, arena: Arena, policy: Policy) -> None:
+    def __init__(self, config: Config, agent: str, runner: RolloutRunner, policy: Policy) -> None:
         self._config = config
         self._agent = agent
-        self._arena = arena
+        self._runner = runner
         self._policy = policy
         # No agent's name has a plus in it.
         self._prefix = f"practice+{agent}+"
@@ -41,8 +41,8 @@ class Snapshots:
         folder, held = self._config.adapter_path(adapter), self._held.setdefault(adapter, ExitStack())
         checkpoints.save(self._policy, None, folder)
         held.callback(shutil.rmtree, folder, ignore_errors=True)
-        held.enter_context(self._arena.visitor.holding(version))
-        held.callback(lambda: self._arena.start(partial(self._arena.visitor.unload, version)).result())
+        held.enter_context(self._runner.guest_pool.holding(version))
+        held.callback(lambda: self._runner.start(partial(self._runner.guest_pool.unload, version)).result())
         return version
 
     def keep_only(self, in_use: Collection[Version | None]) -> None:

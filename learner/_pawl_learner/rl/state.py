@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Self
 
+from _pawl_core import Json
 from _pawl_learner.rl.curriculum import Difficulty
 from _pawl_learner.rl.replay import Successes
 from _pawl_learner.rl.trajectories import Trajectory
 from _pawl_learner.types import Completion
-from pawl_core._records import Json
 
 _ENTROPY_MEMORY = 0.9
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal, TypeAlias
 
+from _pawl_core import Step
+from _pawl_core import hermes as hermes
 from _pawl_learner.types import Completion
-from pawl_core import _hermes as hermes
-from pawl_core._records import Step
-from pawl_environments._episodes import Rollout
+from pawl_environments._rollouts import Rollout
 
 # Rewards closer than this differ only by rounding.
 _TOLERANCE = 1e-6

@@ -7,24 +7,19 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import fmean
 
+from _pawl_core import Interaction, PawlError, Step, conversation_steps
+from _pawl_core.chat import Correction, correction_of
+from _pawl_core.config import Config
+from _pawl_core.privacy import PrivacyFilter, words_in
 from _pawl_learner.model.capacity import machine_memory, max_sample_tokens
 from _pawl_learner.model.packing import tree_size
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.provenance import Provenance
 from _pawl_learner.samples.replay import CONVERSATION_TURNS, EARLIER_TURN_SHARES, start_of_loop
 from _pawl_learner.samples.token_roles import read_step
-from _pawl_learner.samples.tokenize import imported, unbriefed
+from _pawl_learner.samples.tokenize import imported, tokenized_without_lessons
 from _pawl_learner.types import Example, UnlearnableError, WithheldError
-from pawl_core._amendments import Amendment, amendment_of
-from pawl_core._config import Config
-from pawl_core._details import words_in
-from pawl_core._errors import PawlError
-from pawl_core._private import PrivacyFilter
-from pawl_core._records import Interaction, Step, acts
-from pawl_core._store import Store
-from pawl_core._store.opinions import Opinion
-from pawl_core._store.ratings import why_opted_out
-from pawl_core._store.registry import Line
+from _pawl_store import AgentState, Rating, Store, why_opted_out
 
 # Interactions that one turn may reach back over, where a client runs tool after tool.
 _MAX_TURN_LENGTH = 16
@@ -37,7 +32,7 @@ _LEAST_TRUST = 1e-6
 class RatedTurn:
     id: str
     # The ratings that count: none from a rater who is blocked, for instance.
-    opinions: list[Opinion]
+    opinions: list[Rating]
     # From 0 to 1: how far the most believed of its raters is believed.
     trust: float
     # Of the reply that was logged, even where its example is a correction.
@@ -56,12 +51,12 @@ class RatedTurn:
 
 
 class TurnReader:
-    def __init__(self, config: Config, store: Store, line: Line, policy: Policy) -> None:
+    def __init__(self, config: Config, store: Store, line: AgentState, policy: Policy) -> None:
         self._store = store
         self._vocabulary = policy.vocabulary
         self._base_model = config.engine.model
         self._privacy = PrivacyFilter.of(config.privacy)
-        self.restater = store.registry.restater(line)
+        self.revision_updater = store.registry.revision_updater(line)
         self.trust = store.raters.trust(line.name)
         self.provenance = Provenance(store, line.name, self.trust, config.privacy)
         stated = config.learner.max_sample_tokens
@@ -81,7 +76,7 @@ class TurnReader:
             raise UnlearnableError("it has been erased")
         self.check(interaction)
         # None stands for the whole turn.
-        by_step: defaultdict[int | None, list[Opinion]] = defaultdict(list)
+        by_step: defaultdict[int | None, list[Rating]] = defaultdict(list)
         for each in sorted(opinions, key=lambda each: bool(each.part)):
             for number in interaction.targeted(each.target, each.part) if each.part else [None]:
                 by_step[number].append(each)
@@ -107,8 +102,8 @@ class TurnReader:
         if not all(isinstance(message["content"], str) for step in interaction.steps for message in step.messages):
             raise UnlearnableError("its prompt holds an image or other media, which cannot be trained on yet")
 
-    def _opinions(self, interaction_id: str) -> list[Opinion]:
-        if not (opinions := self._store.opinions.of(interaction_id)):
+    def _opinions(self, interaction_id: str) -> list[Rating]:
+        if not (opinions := self._store.ratings.of(interaction_id)):
             raise UnlearnableError("its feedback has no rating or score, and its comment showed neither")
         if version := opinions[0].taught_to:
             raise WithheldError(f"it is quarantined, since it was taught to {version}, which was rolled back")
@@ -116,10 +111,10 @@ class TurnReader:
             raise WithheldError(self.trust.objection(opinions[0]))
         return admitted
 
-    def _belief(self, opinion: Opinion) -> float:
+    def _belief(self, opinion: Rating) -> float:
         return max(self.trust.weight(opinion), _LEAST_TRUST)
 
-    def _approval(self, opinions: Sequence[Opinion]) -> float:
+    def _approval(self, opinions: Sequence[Rating]) -> float:
         """Of several judges, the most cautious counts."""
         if all(each.source == "judge" for each in opinions):
             return min(each.approval for each in opinions)
@@ -127,7 +122,7 @@ class TurnReader:
         return fmean([each.approval for each in opinions], weights)
 
     def _examples(
-        self, interaction: Interaction, opinions: list[Opinion], step: int | None, rated: Collection[int | None]
+        self, interaction: Interaction, opinions: list[Rating], step: int | None, rated: Collection[int | None]
     ) -> list[Example]:
         """For one step, or else for all of the turn's that are not `rated` by themselves."""
         approval, weight = self._approval(opinions), max(map(self.trust.strength, opinions))
@@ -135,7 +130,9 @@ class TurnReader:
             return [self._amended(interaction, *amended)]
         if step is not None:
             return [self._example([replace(interaction, steps=[interaction.steps[step]])], approval, weight)]
-        if not acts(rest := [each for number, each in enumerate(interaction.steps) if number not in rated]):
+        if not conversation_steps(
+            rest := [each for number, each in enumerate(interaction.steps) if number not in rated]
+        ):
             return []
         whole = any(each.target == "conversation" for each in opinions)
         turns = self._turns(replace(interaction, steps=rest), past_rated=whole)
@@ -146,8 +143,8 @@ class TurnReader:
         return examples
 
     def _amendment(
-        self, interaction: Interaction, opinions: list[Opinion], approval: float
-    ) -> tuple[Amendment, Opinion, float] | None:
+        self, interaction: Interaction, opinions: list[Rating], approval: float
+    ) -> tuple[Correction, Rating, float] | None:
         """The most believed rater's, their opinion and its weight. None from one who dislikes what others like."""
         feedback, signals, found = self._store.feedback.by_serial(interaction.id), self.trust.signals, []
         for each in opinions:
@@ -160,11 +157,11 @@ class TurnReader:
         *_, serial, weight = max(found)
         try:
             behind = next(each for each in opinions if each.serial == serial)
-            return amendment_of(self.restater.interaction(interaction), feedback[serial]), behind, weight
+            return correction_of(self.revision_updater.interaction(interaction), feedback[serial]), behind, weight
         except PawlError as fault:
             raise UnlearnableError(str(fault)) from None
 
-    def _amended(self, interaction: Interaction, amendment: Amendment, behind: Opinion, weight: float) -> Example:
+    def _amended(self, interaction: Interaction, amendment: Correction, behind: Rating, weight: float) -> Example:
         """Later steps followed from the wrong one, and earlier ones are not in question."""
         original = self._for_this_model(interaction, interaction.steps[amendment.step])
         amended = imported(amendment.applied_to(original), self._base_model, self._vocabulary)
@@ -189,7 +186,7 @@ class TurnReader:
         """
         turn: list[Interaction] = []
         for current in islice(self._ancestry(latest), _MAX_TURN_LENGTH * CONVERSATION_TURNS):
-            if current is latest or not self._store.opinions.of(current.id):
+            if current is latest or not self._store.ratings.of(current.id):
                 turn.insert(0, current)
             elif not past_rated:
                 break
@@ -210,13 +207,15 @@ class TurnReader:
         for interaction in turn:
             self.check(interaction)
             calls = (call["function"] for step in interaction.steps for call in step.tool_calls)
-            if misfit := self.restater.misfit(interaction.revision, calls):
+            if misfit := self.revision_updater.misfit(interaction.revision, calls):
                 raise UnlearnableError(misfit)
         if approval <= 0.5 and any(step.origin == "teacher" for each in turn for step in each.steps):
             raise UnlearnableError("only a teacher's approved replies are learned from")
         steps = [_without_long_prose(self._for_this_model(each, step)) for each in turn for step in each.steps]
         if _size(steps) > self.max_tokens:
-            steps = acts(steps)  # A summary shares the turn's rating only where there is room for its long prompt.
+            steps = conversation_steps(
+                steps
+            )  # A summary shares the turn's rating only where there is room for its long prompt.
         self._check_size(_size(steps))
         sound, faults = [], []
         for step in steps:
@@ -228,7 +227,7 @@ class TurnReader:
         # A broken step explains a thumbs-down. After a thumbs-up, the sound steps are still worth learning.
         if faults and approval <= 0.5:
             completions = start_of_loop(sound)
-        if not completions or not acts([step for step, _ in sound]):
+        if not completions or not conversation_steps([step for step, _ in sound]):
             raise faults[0]
         return Example(tuple(interaction.id for interaction in turn), completions, approval, weight)
 
@@ -237,13 +236,13 @@ class TurnReader:
             raise UnlearnableError(f"it is longer than the {self.max_tokens} tokens allowed by {self._limit}")
 
     def _for_this_model(self, interaction: Interaction, step: Step) -> Step:
-        step = self.restater.step(step)
+        step = self.revision_updater.step(step)
         if step.base_model != self._base_model or step.origin != "sampled":
             self.imported.add(interaction.id)
             return imported(step, self._base_model, self._vocabulary)
         # An erased lesson takes the prompt's tokens with it, and so does a change of the agent.
         if step.lessons or not step.prompt_token_ids:
-            step = unbriefed(step, self._vocabulary)
+            step = tokenized_without_lessons(step, self._vocabulary)
             step.usage = step.usage | {"prompt_tokens": len(step.prompt_token_ids)}
         if not step.tokens_are_complete():
             raise UnlearnableError("the engine's token ids or logprobs do not match its own token counts")

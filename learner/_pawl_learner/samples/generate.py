@@ -5,16 +5,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
-from pawl_agent._agents import Agent
-from pawl_agent._hub import Hub
-from pawl_agent._loop import AgentLoop
-from pawl_agent._turn import Turn
-from pawl_core._config import Config
-from pawl_core._config.agents import AgentConfig
-from pawl_core._errors import ApiError
-from pawl_core._records import Json, Step, Version
-from pawl_environments._arena import Arena
-from pawl_environments._episodes import PRIORITY
+from _pawl_agent import Agent, AgentLoop, McpHub, Turn
+from _pawl_core import ApiError, Json, Step, Version
+from _pawl_core.config import AgentConfig, Config
+from pawl_environments._rollouts import PRIORITY, RolloutRunner
 
 
 @dataclass(frozen=True)
@@ -24,11 +18,15 @@ class Question:
     sampling: Json
 
 
-def ask_all(config: Config, arena: Arena, version: Version | None, questions: Sequence[Question]) -> list[Step]:
-    return [future.result() for future in _start(config, arena, version, questions)]
+def ask_all(
+    config: Config, runner: RolloutRunner, version: Version | None, questions: Sequence[Question]
+) -> list[Step]:
+    return [future.result() for future in _start(config, runner, version, questions)]
 
 
-def ask_each(config: Config, arena: Arena, version: Version | None, questions: Sequence[Question]) -> list[Step | None]:
+def ask_each(
+    config: Config, runner: RolloutRunner, version: Version | None, questions: Sequence[Question]
+) -> list[Step | None]:
     """None for one that the engine refuses, as for being too long."""
 
     def answer(future: Future[Step]) -> Step | None:
@@ -39,15 +37,17 @@ def ask_each(config: Config, arena: Arena, version: Version | None, questions: S
                 return None
             raise
 
-    return list(map(answer, _start(config, arena, version, questions)))
+    return list(map(answer, _start(config, runner, version, questions)))
 
 
-def _start(config: Config, arena: Arena, version: Version | None, questions: Sequence[Question]) -> list[Future[Step]]:
+def _start(
+    config: Config, runner: RolloutRunner, version: Version | None, questions: Sequence[Question]
+) -> list[Future[Step]]:
     async def ask(question: Question) -> Step:
         agent, sampling = Agent("", AgentConfig(max_steps=1), {}), question.sampling | {"priority": PRIORITY}
         turn = Turn(agent, version, question.messages, question.tools, sampling, stream=False)
-        loop = AgentLoop(config.engine, arena.visitor.pool.chat, Hub({}, config.mcp.call_timeout))
+        loop = AgentLoop(config.engine, runner.guest_pool.pool.chat, McpHub({}, config.mcp.call_timeout))
         await loop.run(turn)
         return turn.steps[0]
 
-    return [arena.start(partial(ask, question)) for question in questions]
+    return [runner.start(partial(ask, question)) for question in questions]

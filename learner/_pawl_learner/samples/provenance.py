@@ -6,15 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, pairwise
 
+from _pawl_core import CONSOLE, Json
+from _pawl_core.chat import leaves, value_at
+from _pawl_core.config import PrivacyConfig
+from _pawl_core.privacy import PrivacyFilter, personal_words, words_in, words_of
 from _pawl_learner.model.names import NameFinder
-from pawl_core._config.learning import PrivacyConfig
-from pawl_core._details import personal_words, words_in, words_of
-from pawl_core._private import PrivacyFilter
-from pawl_core._records import CONSOLE, Json
-from pawl_core._schemas import leaves, value_at
-from pawl_core._store import Store
-from pawl_core._store.opinions import Opinion
-from pawl_core._store.trust import Trust
+from _pawl_store import Rating, Store, Trust
 
 # Other raters' words are looked for in this many of the latest corrections.
 _CORRECTIONS = 2000
@@ -66,11 +63,11 @@ class Provenance:
         self._privacy = PrivacyFilter.of(config)
         self._finder = NameFinder(config.name_model) if config.filter else None
 
-    def is_one_of_many(self, opinion: Opinion) -> bool:
+    def is_one_of_many(self, opinion: Rating) -> bool:
         """Not a lone developer, a trusted rater, the operator, or an app that names no users."""
         return opinion.user is not None and not self._is_vouched_for(opinion) and self._has_several_users
 
-    def unshared(self, opinion: Opinion, context: str, correction: str) -> Unshared | None:
+    def unshared(self, opinion: Rating, context: str, correction: str) -> Unshared | None:
         """None for a trusted rater, the operator or a lone developer."""
         if self._is_vouched_for(opinion):
             return None
@@ -82,10 +79,10 @@ class Provenance:
             return None
         return replace(unshared, among=personal_words(correction, self._finder.names_in(correction)))
 
-    def _is_vouched_for(self, opinion: Opinion) -> bool:
+    def _is_vouched_for(self, opinion: Rating) -> bool:
         return opinion.source in ("import", "judge") or self._trust.is_trusted(opinion) or self._is_operator(opinion)
 
-    def _is_operator(self, opinion: Opinion) -> bool:
+    def _is_operator(self, opinion: Rating) -> bool:
         if opinion.user != CONSOLE:
             return False
         stored = self._store.keys.named(opinion.key)

@@ -5,18 +5,17 @@ from importlib.metadata import version
 
 import orjson
 
+from _pawl_core.config import Config
 from _pawl_learner.model.capacity import machine_memory
 from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.samples.select import read_all
 from _pawl_learner.types import UnlearnableError
-from pawl_core._config import Config
-from pawl_core._store import Store
-from pawl_core._store.registry import Line
+from _pawl_store import AgentState, Store
 
 _BATCH = 256
 
 
-def circumstances_of(config: Config, store: Store, line: Line) -> str:
+def circumstances_of(config: Config, store: Store, line: AgentState) -> str:
     """A hash of all that decides whether one of the agent's ratings can be learned from."""
     facts = [
         version("pawl-gateway"),
@@ -36,7 +35,9 @@ def circumstances_of(config: Config, store: Store, line: Line) -> str:
 
 def reconsider(store: Store, agent: str, reader: TurnReader, circumstances: str) -> None:
     """Those that can now be learned from become new again. The others get today's reason."""
-    while skipped := store.ratings.skipped_otherwise(agent, circumstances, _BATCH):
+    while skipped := store.training_queue.skipped_otherwise(agent, circumstances, _BATCH):
         faults: dict[str, UnlearnableError] = {}
         learnable = [each.id for each in read_all(reader, skipped, faults)]
-        store.ratings.reconsidered(learnable, {each: str(fault) for each, fault in faults.items()}, circumstances)
+        store.training_queue.reconsidered(
+            learnable, {each: str(fault) for each, fault in faults.items()}, circumstances
+        )

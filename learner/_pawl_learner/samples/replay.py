@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import pairwise
 from random import Random
 
+from _pawl_core import Step
 from _pawl_learner.types import Completion, Example
-from pawl_core._records import Step
-from pawl_core._store.ratings import Replayable
+from _pawl_store import Replayable
 
 NAME = "thumbs"
 

@@ -7,16 +7,14 @@ from functools import cache
 from itertools import islice
 from random import Random
 
+from _pawl_control.release import run_weights
+from _pawl_core.config import Config
 from _pawl_learner.objectives.likelihood import Likelihood
 from _pawl_learner.objectives.thumbs import Thumb, accuracy_from
 from _pawl_learner.samples.builder import RatedTurn, TurnReader
 from _pawl_learner.samples.replay import allow_switches, is_held_out, replay_order, thin_closing_text
 from _pawl_learner.types import Completion, Example, Sample, UnlearnableError, WithheldError, only_picks
-from pawl_core._config import Config
-from pawl_core._gate.weighing import run_weights
-from pawl_core._store import Store
-from pawl_core._store.ratings import HELD_OUT
-from pawl_core._store.registry import Line
+from _pawl_store import HELD_OUT, AgentState, Store
 
 log = logging.getLogger(__name__)
 
@@ -78,8 +76,8 @@ class Selection:
         return {interaction for example in self.examples for interaction in example.interactions}
 
 
-def select(config: Config, store: Store, line: Line, reader: TurnReader, circumstances: str) -> Selection:
-    settings, ratings = config.learner, store.ratings
+def select(config: Config, store: Store, line: AgentState, reader: TurnReader, circumstances: str) -> Selection:
+    settings, ratings = config.learner, store.training_queue
     # The same ratings, in the same order, make the same version.
     rng = Random(f"{line.name} {line.versions_made}")
     if line.rebuilding is None:
@@ -149,7 +147,7 @@ def _not_held_out(
     sides: dict[str, bool] = {}
     for rated in sorted(new, key=lambda rated: serials[rated.id]):
         if (conversation := rated.opinions[0].conversation) not in sides:
-            side = store.ratings.side_of(conversation)
+            side = store.training_queue.side_of(conversation)
             sides[conversation] = is_held_out(serials[rated.id], share) if side is None else side
         if sides[conversation]:
             faults[rated.id] = UnlearnableError(HELD_OUT)

@@ -11,15 +11,13 @@ from typing import Any, Literal
 import orjson
 from tokenizers.decoders import DecodeStream
 
+from _pawl_core import Json, JsonPath, Step
+from _pawl_core.chat import ArgumentSchema, leaves, named_tool, value_at, with_value
+from _pawl_core.hermes import Edit, WrittenCall, written_calls
+from _pawl_core.privacy import PrivacyFilter
 from _pawl_learner.model.vocabulary import Vocabulary
 from _pawl_learner.samples.provenance import Unshared
 from _pawl_learner.types import Completion, Opening, Slot, UnlearnableError
-from pawl_core._chat import named_tool
-from pawl_core._hermes import Edit, WrittenCall, written_calls
-from pawl_core._json import Path
-from pawl_core._private import PrivacyFilter
-from pawl_core._records import Json, Step
-from pawl_core._schemas import ArgumentSchema, leaves, value_at, with_value
 
 _PREAMBLE = re.compile(r"(?:\s*<think>.*?</think>)?\s*", re.DOTALL)
 # Enough of the text before an edit for its tokens to come out as they would in place.
@@ -76,7 +74,7 @@ def _schema(serialised: bytes) -> ArgumentSchema:
     return ArgumentSchema(orjson.loads(serialised))
 
 
-def _other_members(call: WrittenCall, schema: ArgumentSchema, path: Path = ()) -> Iterator[Edit]:
+def _other_members(call: WrittenCall, schema: ArgumentSchema, path: JsonPath = ()) -> Iterator[Edit]:
     """The valid ways to give more or fewer arguments, or items of a list. Another order says the same, and is none."""
     holder = value_at(call.arguments, path)
     if not isinstance(holder, dict | list):

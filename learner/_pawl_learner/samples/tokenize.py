@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from jinja2 import TemplateError
 
+from _pawl_core import Json, Step, transcript
+from _pawl_core.chat import render_prompt
 from _pawl_learner.model.vocabulary import Vocabulary
 from _pawl_learner.types import UnlearnableError
-from pawl_core._records import Json, Step, transcript
-from pawl_core._templates import render
 
 
 def imported(step: Step, base_model: str, vocabulary: Vocabulary) -> Step:
@@ -16,7 +16,7 @@ def imported(step: Step, base_model: str, vocabulary: Vocabulary) -> Step:
     (reply,) = transcript(step.content.strip(), step.tool_calls, [])
     if step.reasoning:
         reply["reasoning_content"] = step.reasoning
-    step = unbriefed(step, vocabulary)
+    step = tokenized_without_lessons(step, vocabulary)
     prompt, whole = step.prompt_token_ids, _rendered([*step.messages, reply], step, vocabulary, for_reply=False)
     tokens = whole[len(prompt) :]
     end = next((at for at, token in enumerate(tokens) if token in vocabulary.stops), None)
@@ -26,7 +26,7 @@ def imported(step: Step, base_model: str, vocabulary: Vocabulary) -> Step:
     return replace(step, base_model=base_model, origin="imported", token_ids=tokens, logprobs=[])
 
 
-def unbriefed(step: Step, vocabulary: Vocabulary) -> Step:
+def tokenized_without_lessons(step: Step, vocabulary: Vocabulary) -> Step:
     """Its prompt without any lessons, so that the weights learn to do without them."""
     messages = step.own_messages
     return replace(step, messages=messages, lessons=[], prompt_token_ids=_rendered(messages, step, vocabulary))
@@ -34,6 +34,6 @@ def unbriefed(step: Step, vocabulary: Vocabulary) -> Step:
 
 def _rendered(messages: list[Json], step: Step, vocabulary: Vocabulary, *, for_reply: bool = True) -> list[int]:
     try:
-        return render(vocabulary.tokenizer, messages, step.tools, for_reply=for_reply)
+        return render_prompt(vocabulary.tokenizer, messages, step.tools, for_reply=for_reply)
     except (TemplateError, TypeError, ValueError) as error:
         raise UnlearnableError(f"the base model's chat template refused it ({type(error).__name__})") from error

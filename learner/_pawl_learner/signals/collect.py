@@ -6,30 +6,28 @@ from collections.abc import Sequence
 from contextlib import ExitStack, aclosing
 from functools import cache, partial
 
+from _pawl_agent import Judges
+from _pawl_core import ApiError, Feedback, Step
+from _pawl_core.config import Config
 from _pawl_learner.model.microbatches import TooLargeError
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.samples.generate import Question, ask_each
 from _pawl_learner.signals import comments as hints
 from _pawl_learner.signals import judges as judging
-from _pawl_learner.signals.implicit import listen, unheard
+from _pawl_learner.signals.implicit import listen, unscanned
 from _pawl_learner.signals.sentiment import ToneReader
 from _pawl_learner.types import UnlearnableError
-from pawl_agent._judges import Panel
-from pawl_core._config import Config
-from pawl_core._errors import ApiError
-from pawl_core._records import Feedback, Step
-from pawl_core._store import Store
-from pawl_core._store.registry import Line
-from pawl_environments._arena import open_arena
+from _pawl_store import AgentState, Store
+from pawl_environments._rollouts import open_rollout_runner
 
 log = logging.getLogger(__name__)
 
 _CONCURRENCY = 32
 
 
-def may_find_signals(config: Config, store: Store, line: Line) -> bool:
-    return bool(unheard(store, line, config.agents[line.name].signals, 1)) or judging.has_work(config, store, line)
+def may_find_signals(config: Config, store: Store, line: AgentState) -> bool:
+    return bool(unscanned(store, line, config.agents[line.name].signals, 1)) or judging.has_work(config, store, line)
 
 
 class SignalCollector:
@@ -38,7 +36,7 @@ class SignalCollector:
         self._store = store
         self._tones = ToneReader()
 
-    def gather(self, policy: Policy, line: Line) -> list[str]:
+    def gather(self, policy: Policy, line: AgentState) -> list[str]:
         """Returns what could not be done. The run goes on without it."""
         config, store, problems = self._config, self._store, []
         signals, limit = config.agents[line.name].signals, config.learner.max_new
@@ -56,11 +54,11 @@ class SignalCollector:
             log.warning("%s: %s", line.name, problem)
         return problems
 
-    async def _judge(self, line: Line) -> list[str]:
-        async with aclosing(Panel(self._config, self._store, line.name)) as panel:
-            return await judging.judge_new(self._config, self._store, line, panel)
+    async def _judge(self, line: AgentState) -> list[str]:
+        async with aclosing(Judges(self._config, self._store, line.name)) as judges:
+            return await judging.judge_new(self._config, self._store, line, judges)
 
-    def _follow_comments(self, policy: Policy, line: Line, comments: dict[int, Feedback]) -> None:
+    def _follow_comments(self, policy: Policy, line: AgentState, comments: dict[int, Feedback]) -> None:
         """A comment that came with no rating is one by its tone, or by changing a call."""
         unrated = {serial: each.comment or "" for serial, each in comments.items() if each.approval is None}
         tones = dict(zip(unrated, self._tones.approvals(policy, list(unrated.values())), strict=True))
@@ -70,10 +68,12 @@ class SignalCollector:
         critical = {serial: each for serial, each in comments.items() if (tones.get(serial, each.approval) or 0) < 0.5}
         cases = {serial: case for serial, each in critical.items() if (case := self._case(reader, each))}
         with ExitStack() as stack:
-            arena = cache(lambda: stack.enter_context(open_arena(self._config, self._store, line.name, _CONCURRENCY)))
+            runner = cache(
+                lambda: stack.enter_context(open_rollout_runner(self._config, self._store, line.name, _CONCURRENCY))
+            )
 
             def ask(questions: list[Question]) -> Sequence[Step | None]:
-                return ask_each(self._config, arena(), None, questions) if questions else []
+                return ask_each(self._config, runner(), None, questions) if questions else []
 
             try:
                 hints.retry(policy, list(cases.values()), ask)
@@ -84,13 +84,13 @@ class SignalCollector:
                     if case.amendment and (case.amendment.tool_calls or not is_unclear):
                         self._store.feedback.note(serial, 0 if is_unclear else tone, vars(case.amendment))
 
-    def _case(self, reader: TurnReader, feedback: Feedback) -> hints.Case | None:
+    def _case(self, reader: TurnReader, feedback: Feedback) -> hints.CommentedStep | None:
         if (interaction := self._store.interactions.get(feedback.interaction)) is None:
             return None
         try:
             reader.check(interaction)
         except UnlearnableError:
             return None
-        steps = reader.restater.interaction(interaction).targeted(feedback.target, feedback.part)
+        steps = reader.revision_updater.interaction(interaction).targeted(feedback.target, feedback.part)
         fits = all(len(step.prompt_token_ids) <= reader.max_tokens for step in interaction.steps)
         return hints.open_case(feedback.comment or "", steps) if steps and fits else None

@@ -11,6 +11,8 @@ from os.path import commonprefix
 import torch
 from torch import Tensor
 
+from _pawl_core import Json, Step
+from _pawl_core.chat import Correction, does_the_same, variations
 from _pawl_learner.model.microbatches import per_completion
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.objectives.likelihood import token_logprobs
@@ -18,8 +20,6 @@ from _pawl_learner.samples.generate import Question
 from _pawl_learner.samples.token_roles import read_step
 from _pawl_learner.samples.tokenize import imported
 from _pawl_learner.types import Completion, UnlearnableError
-from pawl_core._amendments import Amendment, does_the_same, variations
-from pawl_core._records import Json, Step
 
 _HINT = "\n\nA reviewer said this about an earlier answer. Follow it: "
 _HINT_CHARACTERS = 2000
@@ -34,30 +34,32 @@ _MIN_CHANCE = 0.1
 
 
 @dataclass
-class Case:
+class CommentedStep:
     comment: str
     # By number, those that have yet to be tried.
     steps: dict[int, Step]
-    amendment: Amendment | None = None
+    amendment: Correction | None = None
 
 
-def open_case(comment: str, steps: dict[int, Step]) -> Case:
+def open_case(comment: str, steps: dict[int, Step]) -> CommentedStep:
     """Text that follows a listed choice is left alone: rewritten to suit the hint, it might misreport the call."""
     calling = [number for number, step in steps.items() if step.tool_calls][:_MAX_CALLING_STEPS]
     chose = any(any(variations(steps[number])) for number in calling)
     numbers = dict.fromkeys(calling if chose else [*calling, max(steps)])
     plain = {number: replace(steps[number], messages=steps[number].own_messages, lessons=[]) for number in numbers}
-    return Case(comment[:_HINT_CHARACTERS], plain)
+    return CommentedStep(comment[:_HINT_CHARACTERS], plain)
 
 
-def retry(policy: Policy, cases: Sequence[Case], ask: Callable[[list[Question]], Sequence[Step | None]]) -> None:
+def retry(
+    policy: Policy, cases: Sequence[CommentedStep], ask: Callable[[list[Question]], Sequence[Step | None]]
+) -> None:
     """Gives each case an amendment, at the first of its steps that the hint changes."""
     while waiting := [case for case in cases if case.steps and not case.amendment]:
         unsettled = []
         for case in waiting:
             step = case.steps.pop(number := min(case.steps))
             listed = [
-                Amendment(number, step.content, [each.call]) for each in islice(variations(step), _MAX_VARIATIONS)
+                Correction(number, step.content, [each.call]) for each in islice(variations(step), _MAX_VARIATIONS)
             ]
             case.amendment = _favoured(policy, step, case.comment, listed)
             if not case.amendment:
@@ -66,7 +68,7 @@ def retry(policy: Policy, cases: Sequence[Case], ask: Callable[[list[Question]],
         for (case, number, step, listed), answer in zip(unsettled, answers, strict=True):
             tried = [step, *(each.applied_to(step) for each in listed)]
             if answer and _is_fit(policy, answer, step) and not any(does_the_same(answer, each) for each in tried):
-                again = Amendment(number, answer.content, answer.tool_calls)
+                again = Correction(number, answer.content, answer.tool_calls)
                 case.amendment = _favoured(policy, step, case.comment, [again])
 
 
@@ -83,7 +85,7 @@ def best_supported(hinted: Tensor, plain: Tensor) -> int | None:
     return best - 1 if is_supported and (len(hinted) == 2 or hinted.softmax(0)[best] > _MIN_CHANCE) else None
 
 
-def _favoured(policy: Policy, step: Step, comment: str, rivals: list[Amendment]) -> Amendment | None:
+def _favoured(policy: Policy, step: Step, comment: str, rivals: list[Correction]) -> Correction | None:
     if not rivals:
         return None
     try:

@@ -5,42 +5,39 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Sequence
 
-from pawl_agent._judges import NoVerdictError, Panel
-from pawl_core._config import Config
-from pawl_core._errors import PawlError
-from pawl_core._records import Feedback, Json, acts, transcript
-from pawl_core._store import Store
-from pawl_core._store.judgements import JudgeStanding
-from pawl_core._store.registry import Line
+from _pawl_agent import Judges, NoVerdictError
+from _pawl_core import Feedback, Json, PawlError, conversation_steps, transcript
+from _pawl_core.config import Config
+from _pawl_store import AgentState, JudgeStanding, Store
 
 # Of a judge's calls each day, this share goes first to replies that users have rated.
 _MEASURING_SHARE = 0.25
 _AT_ONCE = 4
 
 
-def has_work(config: Config, store: Store, line: Line) -> bool:
+def has_work(config: Config, store: Store, line: AgentState) -> bool:
     return bool(config.agents[line.name].signals.judge) and bool(
         _to_measure(config, store, line) or _to_score(config, store, line)[1]
     )
 
 
-async def judge_new(config: Config, store: Store, line: Line, panel: Panel) -> list[str]:
+async def judge_new(config: Config, store: Store, line: AgentState, judges: Judges) -> list[str]:
     """Returns what went wrong."""
 
-    async def ask(judges: Sequence[JudgeStanding], interaction_id: str, *, as_feedback: bool) -> None:
+    async def ask(standings: Sequence[JudgeStanding], interaction_id: str, *, as_feedback: bool) -> None:
         if not (messages := _conversation(store, interaction_id)):
             return
         scores = store.judgements.scores(interaction_id)
-        for judge in (each for each in judges if each.hash not in scores):
+        for judge in (each for each in standings if each.hash not in scores):
             try:
-                scores[judge.hash] = await panel.ask(judge.name, messages)
+                scores[judge.hash] = await judges.ask(judge.name, messages)
             except NoVerdictError as error:
                 scores[judge.hash] = None
                 unusable[str(error)] += 1
             store.judgements.add(interaction_id, judge, scores[judge.hash])
         # Without all of them, the most cautious is not known.
-        if as_feedback and all(scores[judge.hash] is not None for judge in judges):
-            for judge in judges:
+        if as_feedback and all(scores[judge.hash] is not None for judge in standings):
+            for judge in standings:
                 rater = (interaction_id, f"judge:{judge.name}", None, time.time())
                 store.feedback.infer(Feedback(*rater, "judge", score=scores[judge.hash], signal=judge.hash))
 
@@ -55,7 +52,7 @@ async def judge_new(config: Config, store: Store, line: Line, panel: Panel) -> l
     ]
 
 
-def _to_measure(config: Config, store: Store, line: Line) -> list[tuple[JudgeStanding, list[str]]]:
+def _to_measure(config: Config, store: Store, line: AgentState) -> list[tuple[JudgeStanding, list[str]]]:
     """Those that have lost trust too, so that they can earn it back."""
     wanted = []
     for judge in store.judgements.standings(line.name):
@@ -65,7 +62,7 @@ def _to_measure(config: Config, store: Store, line: Line) -> list[tuple[JudgeSta
     return wanted
 
 
-def _to_score(config: Config, store: Store, line: Line) -> tuple[list[JudgeStanding], list[str]]:
+def _to_score(config: Config, store: Store, line: AgentState) -> tuple[list[JudgeStanding], list[str]]:
     trusted = [judge for judge in store.judgements.standings(line.name) if judge.trusted]
     calls = min([config.learner.max_new, *(config.judges[j.name].daily_calls - j.calls_today for j in trusted)])
     unrated = {
@@ -77,7 +74,9 @@ def _to_score(config: Config, store: Store, line: Line) -> tuple[list[JudgeStand
 
 
 def _conversation(store: Store, interaction_id: str) -> list[Json]:
-    if not ((interaction := store.interactions.get(interaction_id)) and (steps := acts(interaction.steps))):
+    if not (
+        (interaction := store.interactions.get(interaction_id)) and (steps := conversation_steps(interaction.steps))
+    ):
         return []
     last = steps[-1]
     return last.own_messages + transcript(last.content, last.tool_calls, last.tool_results)

@@ -1,9 +1,9 @@
 """Has the model for names read new lessons. Until it has, they hide every word that might be a name."""
 
+from _pawl_control.lessons import details_of, has_free_words
+from _pawl_core.config import PrivacyConfig
 from _pawl_learner.model.names import NameFinder
-from pawl_core._config.learning import PrivacyConfig
-from pawl_core._lesson_details import details_of, has_free_words
-from pawl_core._store import Store
+from _pawl_store import Store
 
 
 class LessonScreen:

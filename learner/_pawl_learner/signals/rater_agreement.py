@@ -12,13 +12,10 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
-from pawl_core._config.learning import RatersConfig
-from pawl_core._gate.weighing import scales
-from pawl_core._store import Store
-from pawl_core._store.interactions import Gist
-from pawl_core._store.opinions import Opinion
-from pawl_core._store.trust import Agreement, Trust
-from pawl_core._text import CHARACTERS, fragments
+from _pawl_control.release import cap_scales
+from _pawl_core import CHARACTERS, character_ngrams
+from _pawl_core.config import RatersConfig
+from _pawl_store import Agreement, Gist, Rating, Store, Trust
 
 _RATINGS = 1000
 _FEATURES = 4096
@@ -34,14 +31,14 @@ _TRUSTED_VOTES = 10
 
 def weigh_raters(store: Store, agent: str, limits: RatersConfig) -> None:
     read_at, trust = store.now(), store.raters.trust(agent)
-    opinions = trust.admitted(store.opinions.latest(agent, _RATINGS))
+    opinions = trust.admitted(store.ratings.latest(agent, _RATINGS))
     gists = store.interactions.gists({each.interaction for each in opinions})
     opinions = [each for each in opinions if each.interaction in gists]
     store.raters.set_agreement(agent, agreement(opinions, gists, trust, limits), read_at)
 
 
 def agreement(
-    opinions: Sequence[Opinion], gists: Mapping[str, Gist], trust: Trust, limits: RatersConfig
+    opinions: Sequence[Rating], gists: Mapping[str, Gist], trust: Trust, limits: RatersConfig
 ) -> list[Agreement]:
     rows: defaultdict[tuple[str, str | None], list[int]] = defaultdict(list)
     for row, each in enumerate(opinions):
@@ -55,7 +52,7 @@ def agreement(
     if doubtable:
         kernel = _kernel([gists[each.interaction] for each in opinions])
         approvals = torch.tensor([each.approval for each in opinions], dtype=torch.float64)
-        caps = scales({rater: len(own) for rater, own in rows.items() if rater[1]}, limits.max_share)
+        caps = cap_scales({rater: len(own) for rater, own in rows.items() if rater[1]}, limits.max_share)
         for _ in range(_PASSES):
             fit = torch.ones_like(approvals)
             for rater in rows.keys() - trusted:
@@ -78,7 +75,7 @@ def _honesty(kernel: Tensor, approvals: Tensor, fit: Tensor, raters: Iterable[li
 
 
 def _kernel(gists: Sequence[Gist]) -> Tensor:
-    requests = _counts([fragments(gist.request) for gist in gists])
+    requests = _counts([character_ngrams(gist.request) for gist in gists])
     requests = _unit(requests * (len(gists) / requests.sum(0).clamp(min=1)).log())
     actions = _unit(_counts([_action(gist) for gist in gists]))
     # Centred, so that a like for one action speaks against the others.

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from _pawl_core.chat import render_prompt
 from _pawl_learner.model.microbatches import per_completion
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.signals.sentiment_examples import OBJECTIONS, OTHERS, THANKS
 from _pawl_learner.types import Completion
-from pawl_core._templates import render
 
 _TASK = (
     "You are given what a user wrote after an assistant's answer. Reply with one word: negative if they object to the "
@@ -66,7 +66,9 @@ def _logits(policy: Policy, texts: Sequence[str], tokens: Tensor | slice) -> Ten
     opening = [{"role": "system", "content": _TASK}]
     for said, tone in _SHOWN.items():
         opening += [{"role": "user", "content": said}, {"role": "assistant", "content": tone}]
-    prompts = (render(policy.tokenizer, [*opening, {"role": "user", "content": t[:_CHARACTERS]}], []) for t in texts)
+    prompts = (
+        render_prompt(policy.tokenizer, [*opening, {"role": "user", "content": t[:_CHARACTERS]}], []) for t in texts
+    )
     completions = [Completion(prompt, [0]) for prompt in prompts]
     with policy.as_base():
         return torch.cat(per_completion(policy, completions, lambda _, logits: logits.cpu()[:, tokens]))

@@ -11,10 +11,9 @@ from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from _pawl_core import PawlError, first_line, put_in_place
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.training.trainer import Trainer
-from pawl_core._errors import PawlError, first_line
-from pawl_core._files import put_in_place
 
 _WEIGHTS = "adapter_model.safetensors"
 _OPTIMIZER = "optimizer.pt"

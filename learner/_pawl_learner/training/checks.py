@@ -2,8 +2,8 @@
 
 import math
 
+from _pawl_core import Probe
 from _pawl_learner.training.trainer import Update
-from pawl_core._records import Probe
 
 # A candidate must keep this much of its parent's chance of making a valid call.
 _VALID_CALLS_KEPT = 0.8

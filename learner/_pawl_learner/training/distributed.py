@@ -18,14 +18,14 @@ from accelerate.utils import broadcast, reduce
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
+from _pawl_core import PawlError, first_line
+from _pawl_core.config import Config
+from _pawl_core.models import load_model, release_memory
 from _pawl_learner.model.microbatches import TooLargeError
 from _pawl_learner.model.onednn import cpu_has_bf16, use_onednn
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.training.gradients import pieces, summed_gradient
 from _pawl_learner.types import Sample
-from pawl_core._config import Config
-from pawl_core._errors import PawlError, first_line
-from pawl_core._models import load_model, release_memory
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Callable
 from random import Random
 
+from _pawl_core import ApiError
+from _pawl_core.config import Config
 from _pawl_learner.model.microbatches import per_completion
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.objectives.distill import Distill
 from _pawl_learner.samples.general_prompts import REHEARSED
 from _pawl_learner.samples.generate import Question, ask_all
 from _pawl_learner.types import Completion, Sample
-from pawl_core._config import Config
-from pawl_core._errors import ApiError
-from pawl_core._store import Store
-from pawl_environments._arena import open_arena
+from _pawl_store import Store
+from pawl_environments._rollouts import open_rollout_runner
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,8 @@ class Rehearsal:
             Question([{"role": "user", "content": text}], [], sampling | {"seed": seed})
             for seed, text in enumerate(REHEARSED)
         ]
-        with open_arena(self._config, self._store, agent, _CONCURRENCY) as arena:
-            steps = ask_all(self._config, arena, None, questions)
+        with open_rollout_runner(self._config, self._store, agent, _CONCURRENCY) as runner:
+            steps = ask_all(self._config, runner, None, questions)
         answers = (Completion(step.prompt_token_ids, step.token_ids) for step in steps)
         return [each for each in answers if each.prompt and each.tokens and policy.vocabulary.knows(each.sequence)]
 

@@ -1,0 +1,17 @@
+"""The agent loop, its MCP tools and its engines."""
+
+from _pawl_agent.agent import Agent, idle_patterns, permitted_tools
+from _pawl_agent.context import Summaries
+from _pawl_agent.engines.chunks import Delta, StepAssembler
+from _pawl_agent.engines.client import NEUTRAL_SAMPLING, EngineClient
+from _pawl_agent.engines.doctor import EngineDoctor, Finding, finding
+from _pawl_agent.engines.guest_pool import GuestPool
+from _pawl_agent.engines.hosted import HostedModel
+from _pawl_agent.engines.pool import OnChunk
+from _pawl_agent.engines.replica import Replica
+from _pawl_agent.judges import Judges, NoVerdictError
+from _pawl_agent.loop import AgentLoop, EngineCall, OnEvent
+from _pawl_agent.runtime import Runtime
+from _pawl_agent.tools.hub import McpHub, failed_result, tools_by_name
+from _pawl_agent.tools.tool import NOBODY, Caller, ServerTool
+from _pawl_agent.turn import Event, ToolFinished, ToolStarted, Turn

@@ -1,0 +1,61 @@
+"""An agent as it stands now: its config, with the tools that its servers list."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from _pawl_agent.tools.hub import tools_by_name
+from _pawl_agent.tools.tool import ServerTool
+from _pawl_core import Json
+from _pawl_core.chat import revision_of, tool_name
+from _pawl_core.config import AgentConfig
+
+
+@dataclass(frozen=True)
+class Agent:
+    name: str
+    config: AgentConfig
+    tools: dict[str, ServerTool]
+
+    @cached_property
+    def sampling_defaults(self) -> Json:
+        return self.config.model_dump(include={"temperature", "top_p", "max_tokens"}, exclude_none=True)
+
+    @property
+    def definition(self) -> Json:
+        return self.definition_with([])
+
+    def definition_with(self, out_of_reach: list[Json]) -> Json:
+        """With those tools too. They are in the order in which the model sees them."""
+        listed = {name: tool.definition for name, tool in self.tools.items()}
+        tools = list(({tool_name(each): each for each in out_of_reach} | listed).values())
+        searches = {"tool_search": True} if len(tools) > self.config.search_tools_above else {}
+        return {"system": self.config.system, "tools": tools, "sampling": self.sampling_defaults, **searches}
+
+    @cached_property
+    def revision(self) -> str:
+        return revision_of(self.definition)
+
+    def with_system_prompt(self, messages: list[Json]) -> list[Json]:
+        """The agent's prompt and then the client's, as one message, since some templates allow no second."""
+        prompts = [self.config.system] if self.config.system else []
+        rest = list(messages)
+        while rest and rest[0]["role"] == "system" and isinstance(rest[0]["content"], str):
+            prompts.append(rest.pop(0)["content"])
+        return [{"role": "system", "content": "\n\n".join(prompts)}, *rest] if prompts else rest
+
+
+def permitted_tools(config: AgentConfig, listed: list[ServerTool]) -> dict[str, ServerTool]:
+    allowed = [tool for tool in listed if tool.matches(config.allow_tools) and not tool.matches(config.deny_tools)]
+    return tools_by_name(
+        [replace(t, needs_approval=True) if t.matches(config.require_approval) else t for t in allowed]
+    )
+
+
+def idle_patterns(name: str, config: AgentConfig, listed: list[ServerTool]) -> list[str]:
+    """A mistyped one would let through what it was meant to stop."""
+    return [
+        f"agents.{name}.{key}: {pattern!r} matches no tool"
+        for key in ("allow_tools", "deny_tools", "require_approval")
+        for pattern in getattr(config, key)
+        if pattern != "*" and not any(tool.matches([pattern]) for tool in listed)
+    ]

@@ -1,0 +1,1 @@
+"""Calls to model servers, and the adapters that each has loaded."""

@@ -1,0 +1,161 @@
+"""A client for vLLM's HTTP API, which the embedded engine speaks too."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable
+from itertools import takewhile
+from typing import Any
+from urllib.parse import urlsplit
+
+import orjson
+
+from _pawl_core import ApiError, Json
+from _pawl_core.config import ENGINE_KEY, engine_key
+from _pawl_core.http import HttpClient, HttpError
+
+# vLLM fills what a request leaves out from the model's generation_config.json, and the log would not show it.
+NEUTRAL_SAMPLING: Json = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "repetition_penalty": 1.0,
+}
+
+_CHAT = "/v1/chat/completions"
+_QUICK_SECONDS = 5
+# A stream's first event holds the whole prompt's token ids.
+_MAX_EVENT_BYTES = 2**24
+
+
+class EngineUnreachableError(ApiError):
+    def __init__(self, message: str, status: int = 503) -> None:
+        super().__init__(status, message, code="engine_unavailable")
+
+
+class EngineRefusalError(ApiError):
+    """The engine's own error. A fault in the request keeps its status; any other is the gateway's 502."""
+
+    def __init__(self, status: int, body: bytes) -> None:
+        try:
+            error = orjson.loads(body)["error"]
+            message, code, param = str(error["message"]), error.get("code"), error.get("param")
+        except (orjson.JSONDecodeError, KeyError, TypeError):
+            message, code, param = body[:500].decode(errors="replace"), None, None
+        self.engine_status = status
+        self.cause = message
+        if status in (400, 413, 422):
+            super().__init__(400, message, code=code if isinstance(code, str) else None, param=param)
+        elif status == 401:
+            # Not in its own words, which might quote the key.
+            super().__init__(502, f"The engine answered 401. Set {ENGINE_KEY} to its key (vLLM's --api-key).")
+        else:
+            hint = " Check engine.model, vLLM's --served-model-name and engine.urls." if status == 404 else ""
+            super().__init__(429 if status == 429 else 502, f"The engine answered {status}: {message}{hint}")
+
+
+def model_problem(engine: str, models: list[Json], wanted: str) -> str | None:
+    if wanted in {model["id"] for model in models}:
+        return None
+    served = ", ".join(model["id"] for model in models if not model.get("parent")) or "no model"
+    return (
+        f"The engine at {engine} serves {served}, and engine.model is {wanted}. "
+        "Change engine.model, or vLLM's --model or --served-model-name."
+    )
+
+
+def _is_done(line: bytearray) -> bool:
+    return line[5:16].strip() == b"[DONE]"
+
+
+def _is_no_error(chunk: bytes) -> bool:
+    return b'"error"' not in chunk or not (isinstance(event := _parsed(chunk), dict) and "error" in event)
+
+
+def _parsed(reply: bytes) -> Any:
+    try:
+        return orjson.loads(reply)
+    except orjson.JSONDecodeError as error:
+        raise ApiError(502, "The engine's reply is not JSON. Check engine.urls.") from error
+
+
+class EngineClient:
+    """The caller sets the deadline for replies and for loading."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._http = HttpClient(engine_key())
+        self.close = self._http.close
+        parts = urlsplit(url)
+        self.name = parts.netloc.rpartition("@")[2] + parts.path
+
+    async def check_health(self) -> None:
+        try:
+            await self._ask_quickly("/health")
+        except EngineRefusalError as refusal:
+            if refusal.engine_status != 404:
+                raise self._unreachable(f"its /health gave {refusal.engine_status}") from refusal
+            await self.models()  # A proxy may route only /v1.
+
+    async def models(self) -> list[Json]:
+        match _parsed(await self._ask_quickly("/v1/models")):
+            case {"data": list(models)}:
+                return models
+        raise ApiError(502, f"The server at {self.name} lists no models. Check engine.urls.")
+
+    async def load_adapter(self, name: str, path: str) -> None:
+        await self._ask("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._ask_quickly("/v1/unload_lora_adapter", {"lora_name": name})
+
+    async def complete(self, body: Json) -> Json:
+        return dict(_parsed(await self.whole(body)))
+
+    def whole(self, body: Json) -> Awaitable[bytes]:
+        """A reply that is not streamed, as it came."""
+        return self._ask(_CHAT, body)
+
+    async def stream(self, body: Json) -> AsyncGenerator[list[bytes]]:
+        """The chunks of a streamed reply, as many at a time as have arrived."""
+        try:
+            with await self._http.request(self._url + _CHAT, orjson.dumps(body)) as reply:
+                if reply.status != 200:
+                    raise EngineRefusalError(reply.status, await reply.read())
+                unended = bytearray()
+                while data := await reply.read_some():
+                    unended += data
+                    if len(unended) > _MAX_EVENT_BYTES:
+                        raise ApiError(502, f"The engine sent an event of over {_MAX_EVENT_BYTES >> 20} MiB.")
+                    if b"\n" not in data:
+                        continue
+                    *lines, unended = unended.split(b"\n")
+                    chunks = [bytes(line[5:]) for line in lines if line.startswith(b"data:") and not _is_done(line)]
+                    if good := list(takewhile(_is_no_error, chunks)):  # Keep-alives are no progress.
+                        yield good
+                    if len(good) < len(chunks):
+                        raise EngineRefusalError(500, chunks[len(good)])
+        except HttpError as error:
+            raise self._unreachable(str(error)) from error
+
+    async def _ask(self, path: str, body: Json | None) -> bytes:
+        try:
+            with await self._http.request(self._url + path, None if body is None else orjson.dumps(body)) as reply:
+                data = await reply.read()
+                if reply.status != 200:
+                    raise EngineRefusalError(reply.status, data)
+                return data
+        except HttpError as error:
+            raise self._unreachable(str(error)) from error
+
+    async def _ask_quickly(self, path: str, body: Json | None = None) -> bytes:
+        try:
+            async with asyncio.timeout(_QUICK_SECONDS):
+                return await self._ask(path, body)
+        except TimeoutError as error:
+            raise self._unreachable(f"nothing came in {_QUICK_SECONDS} s") from error
+
+    def _unreachable(self, cause: str) -> EngineUnreachableError:
+        advice = "Start it (`pawl up`, `pawl engine` or vLLM), or check engine.urls."
+        return EngineUnreachableError(f"The engine at {self.name} is not answering ({cause}). {advice}")

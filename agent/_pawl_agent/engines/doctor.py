@@ -1,0 +1,115 @@
+"""Tries each thing that Pawl needs of an engine, and says how to fix what fails."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Literal
+
+from _pawl_agent.engines.client import NEUTRAL_SAMPLING, EngineClient, EngineRefusalError, model_problem
+from _pawl_agent.engines.probe import load_failure, top_logprobs
+from _pawl_core import ApiError, Json, logprob_distance
+from _pawl_core import hermes as hermes
+from _pawl_core.config import EngineConfig
+
+NEEDS_LEARN = "install Pawl with its extra `learn`, or run this where the learner runs"
+
+_MESSAGES: list[Json] = [{"role": "user", "content": "What is the weather in Paris? Use the tool."}]
+_CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+_TOOL = {"type": "function", "function": {"name": "weather", "description": "Gets the weather.", "parameters": _CITY}}
+_PARSER_FLAGS = "start vLLM with --enable-auto-tool-choice --tool-call-parser hermes"
+# In nats: more than two passes over the same prompt differ by.
+_MOVED = 0.02
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "failed", "skipped"]
+    detail: str = ""
+
+
+def finding(check: str, problem: str | None, detail: str = "") -> Finding:
+    return Finding(check, "failed", problem) if problem else Finding(check, "ok", detail)
+
+
+@dataclass(frozen=True)
+class EngineDoctor:
+    client: EngineClient
+    config: EngineConfig
+    # The learner's way of rendering messages, and a random adapter where the engine should find it.
+    render: Callable[[list[Json]], list[int]] | None
+    adapter: PurePath | None
+
+    async def findings(self) -> AsyncGenerator[Finding]:
+        try:
+            await self.client.check_health()
+            problem = model_problem(self.client.name, await self.client.models(), self.config.model)
+            yield finding("engine", problem, f"serves {self.config.model}")
+            if problem:
+                return
+            reply = await self._ask()
+            yield self._token_ids(reply)
+            yield await self._logprobs(reply)
+            yield self._tokenizer(reply)
+            yield await self._tool_parser()
+            for each in await self._adapters(reply):
+                yield each
+        except ApiError as error:
+            yield finding("engine", str(error))
+
+    async def _ask(self, **fields: object) -> Json:
+        request = {"model": self.config.model, "messages": _MESSAGES, "max_tokens": 1, "return_token_ids": True}
+        return await self.client.complete(NEUTRAL_SAMPLING | request | {"logprobs": True, "top_logprobs": 5} | fields)
+
+    def _token_ids(self, reply: Json) -> Finding:
+        given = reply.get("prompt_token_ids") and reply["choices"][0].get("token_ids")
+        advice = "it ignores return_token_ids, so nothing that it serves can be learned from; upgrade vLLM"
+        return finding("token ids", None if given else advice)
+
+    async def _logprobs(self, reply: Json) -> Finding:
+        plain, cooled = top_logprobs(reply), top_logprobs(await self._ask(temperature=0.5))
+        if not plain or len(plain) != len(cooled):
+            return finding("logprobs", "it gives no top logprobs; check vLLM's --max-logprobs and --logprobs-mode")
+        mode = "processed" if logprob_distance(plain, cooled) > 10 * _MOVED else "raw"
+        advice = f'they are {mode}; set engine.logprobs_mode = "{mode}", or change vLLM\'s --logprobs-mode'
+        return finding("logprobs", advice if mode != self.config.logprobs_mode else None, mode)
+
+    def _tokenizer(self, reply: Json) -> Finding:
+        if self.render is None:
+            return Finding("tokenizer", "skipped", NEEDS_LEARN)
+        if not reply.get("prompt_token_ids"):
+            return Finding("tokenizer", "skipped", "the engine gives no token ids")
+        advice = "it renders a prompt as other tokens than the learner; drop vLLM's --tokenizer and --chat-template"
+        return finding("tokenizer", None if reply["prompt_token_ids"] == self.render(_MESSAGES) else advice)
+
+    async def _tool_parser(self) -> Finding:
+        try:
+            reply = await self._ask(tools=[_TOOL], tool_choice="auto", temperature=0, max_tokens=256, top_logprobs=0)
+        except EngineRefusalError as refusal:
+            return finding("tool parser", f"{refusal.cause} On vLLM: {_PARSER_FLAGS}")
+        message = reply["choices"][0]["message"]
+        if message.get("tool_calls"):
+            return Finding("tool parser", "ok")
+        if any(hermes.parse_call(body) for body in hermes.BLOCK.findall(message.get("content") or "")):
+            return finding("tool parser", f"it left the model's call in the text; {_PARSER_FLAGS}")
+        return Finding("tool parser", "skipped", "the engine takes tools, but the model made no call to parse")
+
+    async def _adapters(self, base_reply: Json) -> list[Finding]:
+        checks = ("adapter loading", "shared path", "rank")
+        if self.adapter is None:
+            return [Finding(check, "skipped", NEEDS_LEARN) for check in checks]
+        name = self.adapter.name
+        try:
+            await self.client.load_adapter(name, str(self.adapter))
+        except EngineRefusalError as refusal:
+            fault, advice = load_failure(refusal, self.adapter)
+            return [finding(fault, advice), *(Finding(c, "skipped", f"after {fault}") for c in checks if c != fault)]
+        try:
+            adapted, base = top_logprobs(await self._ask(model=name)), top_logprobs(base_reply)
+        finally:
+            with suppress(ApiError):
+                await self.client.unload_adapter(name)
+        acts = len(adapted) == len(base) > 0 and logprob_distance(adapted, base) > _MOVED
+        advice = "it loads an adapter but answers as before; check that this vLLM has LoRA for the model"
+        return [finding(checks[0], None if acts else advice), *(Finding(check, "ok") for check in checks[1:])]

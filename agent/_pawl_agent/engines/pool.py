@@ -1,0 +1,116 @@
+"""Sends each engine call to the best replica, and to another if that one fails before its first byte."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import aclosing, asynccontextmanager
+from operator import attrgetter
+from typing import TypeAlias
+
+from _pawl_agent.engines.client import EngineRefusalError
+from _pawl_agent.engines.replica import Replica
+from _pawl_core import ApiError, Json, Version
+from _pawl_core.concurrency import in_background, repeat
+from _pawl_core.config import Config
+
+# Is given a replica's name with each chunk of its reply, or with the whole reply. It may refuse one with an `ApiError`.
+OnChunk: TypeAlias = Callable[[str, bytes], Awaitable[None]]
+
+# A conversation leaves its warm replica once that has twice the requests of the least busy one, and this many more.
+WARM_SLACK = 4
+
+# A request that makes engines fail must not be offered to every one of them.
+_MAX_REFUSALS = 3
+_CHECK_SECONDS = 1
+_context_of = attrgetter("context_tokens")
+
+
+class ReplicaPool:
+    def __init__(self, config: Config) -> None:
+        self._model = config.engine.model
+        self.replicas = [Replica(url, config) for url in config.engine.replicas]
+        # The least recently chosen first, so that idle replicas take turns.
+        self._queue = list(self.replicas)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Each replica is checked by itself, so that one that hangs holds up no other."""
+        checks = [repeat(f"checking {replica.name}", replica.check, _CHECK_SECONDS) for replica in self.replicas]
+        try:
+            async with in_background(checks):
+                yield
+        finally:
+            for replica in self.replicas:
+                replica.close()
+
+    @property
+    def context_tokens(self) -> int | None:
+        """What every replica can take, as far as they say."""
+        return min(filter(None, map(_context_of, self.replicas)), default=None)
+
+    async def prepare(self, version: Version) -> None:
+        """Returns once some replica serves this version."""
+        untried = list(self.replicas)
+        while True:
+            replica = self._choose(untried, version, None)
+            untried.remove(replica)
+            try:
+                return await replica.prepare(version)
+            except ApiError:
+                if not untried:
+                    raise
+
+    async def chat(self, version: Version | None, body: Json, warm: str | None, take: OnChunk) -> None:
+        """`warm` names the replica that served the conversation last."""
+        body = body | {"model": version.adapter if version else self._model}
+        untried, refusals = list(self.replicas), 0
+        while True:
+            replica, started = self._choose(untried, version, warm), False
+            replica.requests += 1
+            try:
+                if version:
+                    await replica.prepare(version)
+                if not body.get("stream"):
+                    return await take(replica.name, await replica.whole(body))
+                async with aclosing(replica.stream(body)) as chunks:
+                    async for chunk in chunks:
+                        await take(replica.name, chunk)
+                        started = True
+                return None
+            except ApiError as error:
+                refused = error.engine_status if isinstance(error, EngineRefusalError) else None
+                refusals += refused is not None
+                if version and refused == 404:
+                    replica.forget(version.adapter)  # It has restarted, and can be given the adapter again.
+                else:
+                    untried.remove(replica)
+                if started or error.status == 400 or refusals == _MAX_REFUSALS or not untried:
+                    raise
+            finally:
+                replica.requests -= 1
+
+    async def complete(self, version: Version | None, body: Json) -> bytes:
+        replies: list[bytes] = []
+
+        async def keep(_: str, reply: bytes) -> None:
+            replies.append(reply)
+
+        await self.chat(version, body, None, keep)
+        return replies[0]
+
+    def _choose(self, among: Collection[Replica], version: Version | None, warm: str | None) -> Replica:
+        if len(self.replicas) == 1:
+            return self.replicas[0]
+
+        def handicap(replica: Replica) -> tuple[bool, ...]:
+            # One that looks down is still the last resort, since it may have come back.
+            unready = version is not None and not replica.serves(version.adapter)
+            failed = version is not None and unready and replica.lately_failed(version.adapter)
+            return replica.problem is not None, unready, failed
+
+        least_handicap = min(map(handicap, among))
+        fit = [replica for replica in self._queue if replica in among and handicap(replica) == least_handicap]
+        idlest = min(fit, key=lambda replica: replica.requests)
+        limit = 2 * idlest.requests + WARM_SLACK
+        chosen = next((replica for replica in fit if replica.name == warm and replica.requests <= limit), idlest)
+        self._queue.remove(chosen)
+        self._queue.append(chosen)
+        return chosen

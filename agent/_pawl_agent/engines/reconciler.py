@@ -1,0 +1,92 @@
+"""Keeps each replica's adapters as the registry wants them. In a pool of gateways, only the oldest does this."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from _pawl_agent.engines.client import EngineUnreachableError
+from _pawl_agent.engines.pool import ReplicaPool
+from _pawl_agent.engines.probe import UnservableError
+from _pawl_agent.engines.replica import Replica
+from _pawl_agent.engines.router import Router
+from _pawl_core import Version
+from _pawl_store import Registry
+
+log = logging.getLogger(__name__)
+
+# Where there is room, the latest used adapters that are not live stay loaded too, such as the target of a rollback.
+SPARE_ADAPTERS = 2
+
+
+class Reconciler:
+    def __init__(self, registry: Registry, router: Router, pool: ReplicaPool, slots: int) -> None:
+        self._registry = registry
+        self._router = router
+        self._pool = pool
+        self._slots = slots
+        self._erased: set[str] = set()
+
+    async def note_erasures(self) -> None:
+        """An erased version is not kept as a spare."""
+        self._erased = await asyncio.to_thread(self._registry.erased_adapters)
+
+    async def sync(self) -> None:
+        if not self._router.leads:
+            return
+        for version in self._router.staged:
+            await self._roll_out(version)
+        for replica in self._pool.replicas:
+            if replica.problem is None:
+                with suppress(EngineUnreachableError):
+                    await self._tidy(replica)
+
+    async def _roll_out(self, version: Version) -> None:
+        """One replica at a time, so that the others serve at full speed meanwhile."""
+        proved, refusal = False, None
+        with self._router.lease(version):
+            for replica in [each for each in self._pool.replicas if each.answers]:
+                try:
+                    await replica.prepare(version)
+                    proved = True
+                except UnservableError as error:
+                    log.warning("%s", error)
+                    refusal = error
+                except EngineUnreachableError:
+                    continue  # It gets the version when it is back.
+            if proved:
+                await self._router.refresh()
+                await asyncio.to_thread(self._registry.confirm, version)
+            elif refusal:
+                await asyncio.to_thread(self._registry.refuse, version, str(refusal))
+            await self._router.refresh()
+
+    async def _tidy(self, replica: Replica) -> None:
+        for adapter in list(replica.loaded):
+            # Asked anew each time, since requests may have begun meanwhile.
+            if adapter not in self._wanted() and adapter not in self._in_use():
+                await replica.unload(adapter)
+        wanted = self._wanted()
+        for version in self._router.serving():
+            if version.adapter in wanted and not replica.lately_failed(version.adapter):
+                try:
+                    await replica.prepare(version)
+                except UnservableError as error:
+                    log.warning("%s", error)
+
+    def _wanted(self) -> list[str]:
+        """What fits in the slots. A live version that does not is loaded when a request asks for it."""
+        last_used: dict[str, float] = {}
+        for gateway in (self._router.presence(), *self._router.others):
+            for adapter, at in gateway.last_used.items():
+                last_used[adapter] = max(at, last_used.get(adapter, 0))
+        live = [version.adapter for version in self._router.serving()]
+        live.sort(key=lambda adapter: -last_used.get(adapter, 0))
+        spare = sorted(last_used.keys() - live - self._erased, key=lambda adapter: -last_used[adapter])
+        return (live + spare[:SPARE_ADAPTERS])[: self._slots]
+
+    def _in_use(self) -> set[str]:
+        router = self._router
+        adapters = {version.adapter for version in router.staged} | set(router.presence().busy)
+        for other in router.others:
+            adapters.update(other.busy, other.live.values() if other.pool != router.pool_id else ())
+        return adapters

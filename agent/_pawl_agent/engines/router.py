@@ -1,0 +1,151 @@
+"""Says which version answers a request, in step with the registry and the other gateways."""
+
+import asyncio
+import secrets
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from hashlib import blake2b
+
+import orjson
+
+from _pawl_agent.engines.pool import ReplicaPool
+from _pawl_core import BASE, TEACHER, Canary, StoreUnavailableError, Version, VersionState
+from _pawl_core.config import Config
+from _pawl_store import GatewayPresence, Match, Store
+
+# A gateway that is silent for this long is taken to be gone.
+PRESENCE_SECONDS = 5
+
+_REMEMBERED_ADAPTERS = 256
+_NO_LEASE = nullcontext()
+
+
+class Router:
+    def __init__(self, config: Config, store: Store, pool: ReplicaPool) -> None:
+        self._config = config
+        self._store = store
+        self._pool = pool
+        self.id = secrets.token_hex(8)
+        identity = [config.engine.model, sorted(config.engine.replicas), sorted(config.agents)]
+        self.pool_id = blake2b(orjson.dumps(identity), digest_size=8).hexdigest()
+        self.live: dict[str, Version] = {}
+        self.staged: list[Version] = []
+        # Those whose version is proved. None is the base model.
+        self.canaries: dict[str, tuple[Canary, Version | None]] = {}
+        self.leads = False
+        # Why the store could not be read or written when it was last tried.
+        self.store_problem: str | None = None
+        self.others: list[GatewayPresence] = []
+        self._users: Counter[str] = Counter()
+        self._last_used: dict[str, float] = {}
+        self._announced: object = None
+        self._announced_at = 0.0
+        self._refreshing = asyncio.Lock()
+
+    async def find(self, agent: str, name: str) -> Version | None:
+        """None is the base model."""
+        return None if name == BASE else await asyncio.to_thread(self._store.registry.ask_for, agent, name)
+
+    def draw(self, agent: str, asker: tuple[str, str], parent: Match | None) -> tuple[Version | None, str | None]:
+        """The version for a request that names none, and the canary in which it counts.
+
+        A conversation keeps the version that it began with, so long as that has traffic, and counts only in the canary
+        that it began in. `asker` is a key and a user, or a key and a conversation.
+        """
+        live = self.live.get(agent)
+        if agent not in self.canaries:
+            return live, None
+        canary, challenger = self.canaries[agent]
+        if parent:
+            version = challenger if canary.version == (BASE if parent.version == TEACHER else parent.version) else live
+            return version, canary.id if parent.canary == canary.id else None
+        # By the version too, so that it is not always the same users who try what is new.
+        lot = int.from_bytes(blake2b(orjson.dumps([agent, canary.version, *asker]), digest_size=8).digest())
+        return challenger if lot < canary.share * 2**64 else live, canary.id
+
+    def serving(self) -> list[Version]:
+        return [*self.live.values(), *(version for _, version in self.canaries.values() if version)]
+
+    def lease(self, version: Version | None) -> AbstractContextManager[None]:
+        """Keeps a version from being unloaded, from an interaction's first step to its last."""
+        return self._lease(version.adapter) if version else _NO_LEASE
+
+    @contextmanager
+    def _lease(self, adapter: str) -> Iterator[None]:
+        self._users[adapter] += 1
+        self._last_used.pop(adapter, None)
+        self._last_used[adapter] = time.time()
+        if len(self._last_used) > _REMEMBERED_ADAPTERS:
+            del self._last_used[next(iter(self._last_used))]
+        try:
+            yield
+        finally:
+            self._users[adapter] -= 1
+            if not self._users[adapter]:
+                del self._users[adapter]
+
+    def presence(self) -> GatewayPresence:
+        return GatewayPresence(
+            id=self.id,
+            pool=self.pool_id,
+            live={agent: version.adapter for agent, version in self.live.items()}
+            | {
+                f"{agent}@canary": version.adapter if version else BASE for agent, (_, version) in self.canaries.items()
+            },
+            busy=list(self._users),
+            last_used=dict(self._last_used),
+            proven={replica.name: sorted(replica.proven) for replica in self._pool.replicas},
+        )
+
+    async def refresh(self) -> None:
+        """Sends new requests to the registry's live versions, and tells the other gateways where this one stands."""
+        async with self._refreshing:
+            try:
+                await self._refresh()
+                self.store_problem = None
+            except StoreUnavailableError as error:
+                self.store_problem = str(error)
+                raise
+
+    async def refresh_everywhere(self, agent: str) -> None:
+        """Returns once every gateway of the pool sends the agent's new requests where this one does, or is gone."""
+        while True:
+            await self.refresh()
+            own = self.presence().live
+            peers = [other.live for other in self.others if other.pool == self.pool_id]
+            if all(peer.get(arm) == own.get(arm) for peer in peers for arm in (agent, f"{agent}@canary")):
+                return
+            await asyncio.sleep(0.05)
+
+    async def leave(self) -> None:
+        await asyncio.to_thread(self._store.gateways.leave, self.id)
+
+    async def _refresh(self) -> None:
+        self._follow(*await asyncio.to_thread(self._read))
+        own = self.presence()
+        overdue = time.monotonic() > self._announced_at + PRESENCE_SECONDS / 4
+        if overdue or self._announced != (own.live, own.proven):
+            await asyncio.to_thread(self._store.gateways.announce, own, PRESENCE_SECONDS)
+            self._announced, self._announced_at = (own.live, own.proven), time.monotonic()
+
+    def _read(self) -> tuple[list[Version], dict[str, Canary], list[GatewayPresence]]:
+        # In this order: a version's proofs are announced before it gets traffic, so they are never missed here.
+        return self._store.registry.in_traffic(), self._store.registry.canaries(), self._store.gateways.present()
+
+    def _follow(self, versions: list[Version], canaries: dict[str, Canary], present: list[GatewayPresence]) -> None:
+        ours = [v for v in versions if v.agent in self._config.agents and v.base_model == self._config.engine.model]
+        self.live = {version.agent: version for version in ours if version.state is VersionState.LIVE}
+        self.staged = [version for version in ours if version.state is VersionState.STAGED]
+        tried = {(version.agent, version.name): version for version in ours if version.state is VersionState.CANARY}
+        self.canaries = {
+            agent: (canary, tried.get((agent, canary.version)))
+            for agent, canary in canaries.items()
+            if agent in self._config.agents and (canary.version == BASE or (agent, canary.version) in tried)
+        }
+        self.leads = next((each.id for each in present if each.pool == self.pool_id), None) == self.id
+        self.others = [each for each in present if each.id != self.id]
+        peers = [other for other in self.others if other.pool == self.pool_id]
+        for replica in self._pool.replicas:
+            replica.vouched = {adapter for peer in peers for adapter in peer.proven.get(replica.name, ())}

@@ -1,0 +1,105 @@
+"""Starts and stops everything that the agent loop needs."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+
+from _pawl_agent.agent import Agent, idle_patterns, permitted_tools
+from _pawl_agent.engines.hosted import HostedModel
+from _pawl_agent.engines.pool import ReplicaPool
+from _pawl_agent.engines.reconciler import Reconciler
+from _pawl_agent.engines.router import Router
+from _pawl_agent.loop import AgentLoop
+from _pawl_agent.reloading import Reloader
+from _pawl_agent.tools.hub import McpHub
+from _pawl_control.lessons import LessonRetriever
+from _pawl_core import ApiError
+from _pawl_core.concurrency import in_background, repeat
+from _pawl_core.config import Config, McpServer
+from _pawl_store import Store
+
+log = logging.getLogger(__name__)
+
+_SYNC_SECONDS = 0.25
+_RELOAD_SECONDS = 0.5
+_CHECK_SECONDS = 1
+
+
+class Runtime:
+    def __init__(self, config: Config, servers: Mapping[str, McpServer], store: Store) -> None:
+        self._config = config
+        self._store = store
+        self._agents: dict[str, Agent] = {}
+        self._made_from: dict[str, list[object]] = {}
+        self.hub = McpHub(servers, config.mcp.call_timeout)
+        self.pool = ReplicaPool(config)
+        self.router = Router(config, store, self.pool)
+        self.loop = AgentLoop(config.engine, self.pool.chat, self.hub)
+        self.lessons = LessonRetriever(config, store)
+        self.teachers = {
+            name: HostedModel("teacher", name, agent.teacher) for name, agent in config.agents.items() if agent.teacher
+        }
+        self._reloader = Reloader(config, self.hub)
+        self._reconciler = Reconciler(store.registry, self.router, self.pool, config.engine.max_adapters)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self.router.refresh()
+        await self.lessons.refresh()
+        # Each by itself, so that a replica that hangs holds up nothing else.
+        chores = [
+            repeat("following the registry", self.router.refresh, _SYNC_SECONDS),
+            repeat("syncing adapters", self._reconciler.sync, _SYNC_SECONDS),
+            repeat("noting erasures", self._reconciler.note_erasures, _CHECK_SECONDS),
+            repeat("recording revisions", self._record_revisions, _CHECK_SECONDS),
+            repeat("reading the lessons", self.lessons.refresh, _CHECK_SECONDS),
+            repeat("reloading the tools", self._reloader.check, _RELOAD_SECONDS),
+        ]
+        async with self.hub.running(), self.pool.running():
+            try:
+                async with in_background(chores):
+                    yield
+            finally:
+                for teacher in self.teachers.values():
+                    await teacher.aclose()
+                with suppress(ApiError):  # Without the store, its presence lapses by itself.
+                    await self.router.leave()
+
+    async def agent(self, name: str) -> Agent:
+        """The agent as it stands. Its revision is in the registry, for the learner, before anything is served."""
+        if name not in self._config.agents:
+            known = ", ".join(self._config.agents)
+            raise ApiError(404, f"There is no agent {name!r}. Agents: {known}.", code="model_not_found", param="model")
+        await self.hub.ready.wait()
+        config = self._config.agents[name]
+        connections = [self.hub.connections.get(server) for server in config.mcp_servers]
+        made_from = [config, connections, [each and each.tools for each in connections]]
+        # Comparing costs far less than hashing every schema again.
+        if made_from != self._made_from.get(name):
+            listed = self.hub.listed(config.mcp_servers)
+            agent = Agent(name, config, permitted_tools(config, listed))
+            await asyncio.to_thread(self._describe, agent)
+            self._agents[name], self._made_from[name] = agent, made_from
+            for warning in idle_patterns(name, config, listed):
+                log.warning("%s", warning)
+        return self._agents[name]
+
+    async def _record_revisions(self) -> None:
+        for name in self._config.agents:
+            await asyncio.to_thread(self._describe_unless_another_does, await self.agent(name))
+
+    def _describe(self, agent: Agent) -> None:
+        """A server that is down has not lost its tools, even if this gateway has never seen them."""
+        registry, servers = self._store.registry, map(self.hub.connections.get, agent.config.mcp_servers)
+        is_partial = any(each and each.error and not each.tools for each in servers)
+        with self._store.transaction():
+            registry.add_revision(agent.definition)
+            whole = agent.definition_with(registry.tools(agent.name) if is_partial else [])
+            registry.describe(agent.name, whole, self.router.id)
+
+    def _describe_unless_another_does(self, agent: Agent) -> None:
+        """Of gateways that differ, the last to start or change speaks for the agent, for as long as it runs."""
+        speaker = self._store.registry.state(agent.name).described_by
+        if speaker != self.router.id and speaker not in [each.id for each in self._store.gateways.present()]:
+            self._describe(agent)

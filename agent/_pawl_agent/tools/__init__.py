@@ -1,0 +1,1 @@
+"""Connections to MCP servers, and their tools as the model sees them."""

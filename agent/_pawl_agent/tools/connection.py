@@ -1,0 +1,208 @@
+"""One MCP server: connects, keeps its tool list, calls its tools and reconnects."""
+
+import asyncio
+import logging
+import re
+import time
+from contextlib import AsyncExitStack, nullcontext, suppress
+from typing import Any
+
+from mcp import Client
+from mcp.server import MCPServer
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from mcp.types import CallToolResult, ToolListChangedNotification
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+
+from _pawl_agent.tools.listing import Offer, list_offers, use_resources
+from _pawl_agent.tools.results import harmless
+from _pawl_agent.tools.server_log import ServerLog
+from _pawl_agent.tools.tool import CONVERSATION, Caller
+from _pawl_agent.tools.transports import RefusedError, acting_for, naming_statuses, transports
+from _pawl_core import Json, PawlError, first_line
+from _pawl_core.config import McpServer
+
+log = logging.getLogger(__name__)
+
+START_SECONDS = 10
+# Longer than start-up waits: a server that `npx` or `uvx` must first download joins late.
+_CONNECT_SECONDS = 120
+_REFRESH_SECONDS, _RECHECK_SECONDS = 30, 5
+_MAX_BACKOFF_SECONDS = 30
+_MAX_ERROR_CHARACTERS = 300
+# However often a server says that its tools have changed, listing them takes one part in this many of the time.
+_REFRESH_PACE = 10
+
+
+class McpConnection:
+    def __init__(self, name: str, server: McpServer | MCPServer) -> None:
+        self.name = name
+        self.server = server
+        # The last good list. It outlives a lost connection, so that the agent's revision does not flap.
+        self.tools: dict[str, Offer] = {}
+        self.left_out: list[str] = []
+        self.error: str | None = "it has not listed its tools yet"
+        self.tried = asyncio.Event()
+        self._client: Client | None = None
+        self._connected = asyncio.Event()
+        self._wake = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._calls: set[asyncio.Future[None]] = set()
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return self.server.secrets if isinstance(self.server, McpServer) else ()
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._run())
+
+    async def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        self._drop(self._client)
+
+    async def finish_calls(self) -> None:
+        """Those under way now."""
+        if self._calls:
+            await asyncio.wait(self._calls)
+
+    async def call(self, tool: str, arguments: Json, caller: Caller) -> CallToolResult:
+        try:
+            return await self._call(tool, arguments, caller)
+        except SessionNotFoundError:
+            # The server restarted and refused the call unread. Only then is it safe to send it again.
+            return await self._call(tool, arguments, caller)
+
+    async def _run(self) -> None:
+        """Owns the connection, because the SDK must open and close it in one task."""
+        backoff = 0.5
+        while True:
+            stderr = ServerLog(self.name, self.secrets)
+            try:
+                async with AsyncExitStack() as stack:
+                    await self._connect(stack, stderr)
+                    backoff = 0.5
+                    await self._keep_tools_fresh()
+            except Exception as error:  # noqa: BLE001  Whatever a server does, it costs only its own tools.
+                self._drop(self._client)
+                self.error = self._cause(error)
+                if stderr.last_line:
+                    self.error += f"; it last wrote: {stderr.last_line.strip()[:_MAX_ERROR_CHARACTERS]}"
+                self.tried.set()
+                if (task := asyncio.current_task()) and task.cancelling():  # Closing failed, and hid the cancellation.
+                    return
+                log.warning("MCP server %s: %s; trying again in %g s", self.name, self.error, backoff)
+                self._wake.clear()
+                await self._sleep(backoff)
+                backoff = min(backoff * 2, _MAX_BACKOFF_SECONDS)
+
+    async def _call(self, tool: str, arguments: Json, caller: Caller) -> CallToolResult:
+        if self._client is None:
+            self._wake.set()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(START_SECONDS):
+                    await self._connected.wait()
+        if (client := self._client) is None:
+            raise PawlError(f"the server {self.name} is not connected")
+        self._calls.add(ended := asyncio.get_running_loop().create_future())
+        try:
+            acting = acting_for(caller, self.server) if isinstance(self.server, McpServer) else nullcontext()
+            with acting as known, naming_statuses():
+                if caller.conversation and tool in self.tools and self.tools[tool].needs_conversation:
+                    known = (known or {}) | {CONVERSATION: caller.conversation}
+                meta: Any = known or None
+                if tool in self.tools and self.tools[tool].stands_in:
+                    return await use_resources(client, tool, arguments, meta)
+                return await client.call_tool(tool, arguments, meta=meta)
+        except (ConnectionClosedError, SessionNotFoundError):
+            self._drop(client)
+            raise
+        except (RefusedError, asyncio.CancelledError):
+            # Only this caller's token may be bad, or only this tool slow. Listing the tools settles whether it is down.
+            self._wake.set()
+            raise
+        finally:
+            self._calls.remove(ended)
+            ended.set_result(None)
+
+    def _drop(self, client: Client | None) -> None:
+        if self._client is client:
+            self._client = None
+            self._connected.clear()
+            self._wake.set()
+
+    async def _connect(self, stack: AsyncExitStack, stderr: ServerLog) -> None:
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            client = await self._open(stack, stderr)
+            await self._list(client)
+        if client.protocol_version in MODERN_PROTOCOL_VERSIONS and isinstance(self.server, McpServer):
+            stack.callback(asyncio.create_task(self._listen(client)).cancel)
+        if self.error and self.tried.is_set():
+            log.info("MCP server %s: connected; tools: %d", self.name, len(self.tools))
+        self._client, self.error = client, None
+        self._wake.clear()
+        self._connected.set()
+        self.tried.set()
+
+    async def _open(self, stack: AsyncExitStack, stderr: ServerLog) -> Client:
+        server, errors = self.server, []
+        for transport in transports(server, stderr) if isinstance(server, McpServer) else [lambda _: server]:
+            try:
+                client = Client(transport(stack), message_handler=self._on_message, cache=None)
+                return await stack.enter_async_context(client)
+            except Exception as error:  # noqa: BLE001  The first is raised if no other way works.
+                errors.append(error)
+        raise errors[0]
+
+    async def _list(self, client: Client) -> None:
+        with naming_statuses():
+            self.tools, left_out = await list_offers(client, self.tools)
+        if left_out and left_out != self.left_out:
+            log.warning("MCP server %s: %s (%d in all)", self.name, left_out[0], len(left_out))
+        self.left_out = left_out
+
+    async def _keep_tools_fresh(self) -> None:
+        while True:
+            await self._sleep(_RECHECK_SECONDS if self.error else _REFRESH_SECONDS)
+            if (client := self._client) is None:
+                return
+            started = time.monotonic()
+            try:
+                async with asyncio.timeout(START_SECONDS):
+                    await self._list(client)
+                self.error = None
+            except (ConnectionClosedError, SessionNotFoundError):
+                raise
+            except (RefusedError, TimeoutError) as error:
+                self.error = self._cause(error, START_SECONDS)
+                log.warning("MCP server %s: %s; keeping the tools it had", self.name, self.error)
+            except Exception as error:  # noqa: BLE001  That it cannot list is no reason to cut off its calls.
+                log.warning("MCP server %s: %s; keeping the tools it had", self.name, self._cause(error, START_SECONDS))
+            await asyncio.sleep(min(_REFRESH_PACE * (time.monotonic() - started), START_SECONDS / 4))
+
+    async def _listen(self, client: Client) -> None:
+        """The stateless protocol sends changes only to those who ask."""
+        while (tools := client.server_capabilities.tools) and tools.list_changed:
+            with suppress(Exception):  # The list is read every so often anyway.
+                async with client.listen(tools_list_changed=True) as changes:
+                    async for _ in changes:
+                        self._wake.set()
+            await asyncio.sleep(START_SECONDS)
+
+    async def _sleep(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._wake.wait()
+        self._wake.clear()
+
+    def _cause(self, error: Exception, deadline: float = _CONNECT_SECONDS) -> str:
+        if isinstance(error, TimeoutError):
+            return f"no answer in {deadline} s"
+        if isinstance(error, OSError) and isinstance(self.server, McpServer) and self.server.command:
+            return f"cannot start {self.server.command!r} in {self.server.cwd}: {error.strerror}"
+        cause = re.sub(r"https?://[^\s']+", "its URL", first_line(error))  # Many URLs hold a key.
+        return " ".join(harmless(cause, self.secrets, _MAX_ERROR_CHARACTERS).split())
+
+    async def _on_message(self, message: Any) -> None:
+        if isinstance(message, ToolListChangedNotification):
+            self._wake.set()

@@ -1,0 +1,139 @@
+"""The agents' MCP tools, as the functions that a model sees and the text that it gets back."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+
+import orjson
+from mcp.server import MCPServer
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+
+from _pawl_agent.tools.connection import START_SECONDS, McpConnection
+from _pawl_agent.tools.results import as_text, harmless
+from _pawl_agent.tools.tool import Caller, ServerTool
+from _pawl_core import Json, PawlError, ToolResult, first_line, loads_exact
+from _pawl_core.config import McpServer
+
+
+class McpHub:
+    def __init__(self, servers: Mapping[str, McpServer | MCPServer], call_timeout: float) -> None:
+        self.connections = {name: McpConnection(name, server) for name, server in servers.items()}
+        self.call_timeout = call_timeout
+        # Set once each server has listed its tools, failed or missed the deadline.
+        self.ready = asyncio.Event()
+        # The last call that went wrong through no fault of its arguments: a server was gone, or too slow.
+        self.fault: str | None = None
+        self._retiring: dict[McpConnection, asyncio.Task[None]] = {}
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        for connection in self.connections.values():
+            connection.start()
+        starting = asyncio.create_task(_all_tried(self.connections.values()))
+        starting.add_done_callback(lambda _: self.ready.set())
+        try:
+            yield
+        finally:
+            for task in (starting, *self._retiring.values()):
+                task.cancel()
+            closing = [connection.stop() for connection in (*self.connections.values(), *self._retiring)]
+            await asyncio.gather(starting, *closing, return_exceptions=True)
+
+    async def update(self, servers: Mapping[str, McpServer]) -> None:
+        """A new or changed server takes over once it has been tried. Turns under way keep the connection they had."""
+        kept = {name: each for name, each in self.connections.items() if each.server == servers.get(name)}
+        new = {name: McpConnection(name, server) for name, server in servers.items() if name not in kept}
+        for connection in new.values():
+            connection.start()
+        try:
+            await _all_tried(new.values())
+        finally:
+            for name, old in self.connections.items():
+                if name not in kept:
+                    self._retiring[old] = asyncio.create_task(self._retire(old))
+                if name in new and new[name].error:
+                    new[name].tools = old.tools
+            self.connections = kept | new
+
+    async def _retire(self, connection: McpConnection) -> None:
+        await asyncio.sleep(self.call_timeout)
+        await connection.finish_calls()
+        await connection.stop()
+        del self._retiring[connection]
+
+    async def require_all(self) -> None:
+        """For an episode, which means nothing with some of its tools missing."""
+        for connection in self.connections.values():
+            await connection.tried.wait()
+            if connection.error:
+                raise PawlError(f"MCP server {connection.name}: {connection.error}")
+
+    def listed(self, servers: Sequence[str]) -> list[ServerTool]:
+        tools = []
+        for connection in (self.connections[name] for name in dict.fromkeys(servers) if name in self.connections):
+            server, secrets = connection.name, connection.secrets
+            for name, offer in connection.tools.items():
+                function = {"name": name, "description": offer.description, "parameters": offer.parameters}
+                definition = {"type": "function", "function": function}
+                facts = offer.read_only, secrets, offer.needs_conversation
+                tools.append(ServerTool(connection, name, definition, server, False, *facts))
+        return tools
+
+    def tools(self, servers: Sequence[str]) -> dict[str, ServerTool]:
+        return tools_by_name(self.listed(servers))
+
+    async def call(self, tool: ServerTool | None, call: Json, caller: Caller) -> ToolResult:
+        """Never raises: a failure is a result, which the model can act on."""
+        started = time.monotonic()
+        if tool is None:
+            return failed_result(call, f"there is no tool named {call['function']['name']}")
+        secrets = (*tool.secrets, *caller.headers.values())
+        try:
+            async with asyncio.timeout(self.call_timeout):
+                result = await tool.connection.call(tool.name_on_server, _arguments(call), caller)
+            text = harmless(as_text(result), secrets)
+        except TimeoutError:
+            self.fault = f"no result in {self.call_timeout:g} s"
+            return failed_result(call, f"{self.fault}; the tool may still have run", started, outage=True)
+        except (ConnectionClosedError, SessionNotFoundError, PawlError) as error:
+            self.fault = harmless(first_line(error), secrets)
+            return failed_result(call, self.fault, started, outage=True)
+        except Exception as error:  # noqa: BLE001  The SDK raises several kinds for a server that misbehaves.
+            return failed_result(call, harmless(first_line(error), secrets), started)
+        if result.is_error:
+            return failed_result(call, text, started)
+        return ToolResult(call["id"], call["function"]["name"], text, False, time.monotonic() - started)
+
+
+def tools_by_name(tools: Sequence[ServerTool]) -> dict[str, ServerTool]:
+    """By the name that a model sees. One that two servers use becomes `server__name`."""
+    uses, named = Counter(tool.name_on_server for tool in tools), {}
+    # The prefixed last, so that no server can take such a name for a tool of its own.
+    for tool in sorted(tools, key=lambda tool: uses[tool.name_on_server] > 1):
+        name = tool.name_on_server if uses[tool.name_on_server] == 1 else f"{tool.server}__{tool.name_on_server}"
+        if (function := tool.definition["function"])["name"] != name:
+            tool = replace(tool, definition=tool.definition | {"function": function | {"name": name}})
+        named[name] = tool
+    return named
+
+
+def failed_result(call: Json, cause: str, started: float | None = None, *, outage: bool = False) -> ToolResult:
+    seconds = 0.0 if started is None else time.monotonic() - started
+    return ToolResult(call["id"], call["function"]["name"], f"Error: {cause}", True, seconds, outage)
+
+
+async def _all_tried(connections: Iterable[McpConnection]) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(START_SECONDS):
+            for connection in connections:
+                await connection.tried.wait()
+
+
+def _arguments(call: Json) -> Json:
+    with suppress(orjson.JSONDecodeError):
+        if isinstance(arguments := loads_exact(call["function"]["arguments"] or "{}"), dict):
+            return arguments
+    raise ValueError("the arguments are not a JSON object")

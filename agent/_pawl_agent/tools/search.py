@@ -1,0 +1,85 @@
+"""Where there are too many tools to show, the model searches for them (DeepAgent)."""
+
+import re
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+
+import orjson
+from mcp.types import CallToolResult, TextContent
+
+from _pawl_agent.tools.tool import Caller, ServerTool
+from _pawl_core import Json
+
+SEARCH = "search_tools"
+# Tools in one result, and in one prompt.
+FOUND, SHOWN = 5, 16
+
+_DESCRIPTION_CHARACTERS = 200
+_MAX_WORDS = 64
+
+
+def search_tool(tools: Mapping[str, ServerTool]) -> ServerTool:
+    servers = ", ".join(dict.fromkeys(tool.server for tool in tools.values()))
+    function = {
+        "name": SEARCH,
+        "description": f"Find tools for a task, among {len(tools)} from: {servers}. Those found can then be called.",
+        "parameters": {
+            "type": "object",
+            "properties": {"query": {"type": "string", "description": "Keywords for what the tool should do."}},
+            "required": ["query"],
+        },
+    }
+    return ServerTool(_Index(tools), SEARCH, {"type": "function", "function": function}, "pawl", read_only=True)
+
+
+def in_use(messages: list[Json], tools: Mapping[str, ServerTool]) -> list[str]:
+    """Those last found or called, in the order in which they came up, so that prompts stay alike."""
+    names = [name for name in _mentions(messages) if name in tools]
+    latest = list(dict.fromkeys(reversed(names)))[:SHOWN]
+    return sorted(latest, key=names.index)
+
+
+def _mentions(messages: list[Json]) -> Iterator[str]:
+    searches = set()
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            yield call["function"]["name"]
+            if call["function"]["name"] == SEARCH:
+                searches.add(call["id"])
+        if message.get("tool_call_id") in searches:
+            with suppress(orjson.JSONDecodeError, TypeError, KeyError):
+                yield from [str(found["name"]) for found in orjson.loads(message["content"])]
+
+
+class _Index:
+    def __init__(self, tools: Mapping[str, ServerTool]) -> None:
+        self._tools = tools
+
+    async def call(self, tool: str, arguments: Json, caller: Caller) -> CallToolResult:
+        found = [
+            {"name": name, "description": self._function(name)["description"][:_DESCRIPTION_CHARACTERS]}
+            for name in self._rank(_words(str(arguments.get("query", ""))).split()[:_MAX_WORDS])
+        ]
+        text = orjson.dumps(found).decode() if found else "No tool matches. Try other words."
+        return CallToolResult(content=[TextContent(text=text)])
+
+    def _function(self, name: str) -> Json:
+        return {"description": "", "parameters": {}, **self._tools[name].definition["function"]}
+
+    def _rank(self, words: list[str]) -> list[str]:
+        """By BM25 over stems, with a tool's name counting most."""
+        rows = []
+        for name, tool in self._tools.items():
+            function = self._function(name)
+            rest = f"{tool.server} {function['description']} {function['parameters'].get('properties', '')}"
+            rows.append((name, _words(name), _words(rest)))
+        with closing(sqlite3.connect(":memory:")) as db:
+            db.execute("create virtual table tools using fts5(name unindexed, title, rest, tokenize = 'porter')")
+            db.executemany("insert into tools values (?, ?, ?)", rows)
+            sql = "select name from tools where tools match ? order by bm25(tools, 0, 3, 1) limit ?"
+            return [name for (name,) in db.execute(sql, [" OR ".join(f'"{word}"' for word in words) or '""', FOUND])]
+
+
+def _words(text: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)))

@@ -1,0 +1,171 @@
+"""The ways to reach an MCP server, with a limit on what it can send, and with the caller's headers."""
+
+import codecs
+import encodings.utf_8
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager
+from contextvars import ContextVar
+from functools import partial
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import httpx2
+from mcp import StdioServerParameters, stdio_client
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import MCPError
+
+from _pawl_agent.tools.server_log import ServerLog
+from _pawl_agent.tools.tool import Caller
+from _pawl_core import Json, PawlError
+from _pawl_core.config import McpServer
+
+MAX_MESSAGE_BYTES = 16 * 2**20
+USER_HEADER = "x-pawl-user"
+
+_TOO_LONG = f"it sent a message of over {MAX_MESSAGE_BYTES // 2**20} MiB"
+_CONNECT_SECONDS = 10
+_BOUNDED_LINES = "pawl_bounded_utf_8"
+
+# The SDK sends each message in the context of the task that made it, so callers can share a connection.
+_forwarded: ContextVar[Mapping[str, str | None] | None] = ContextVar("forwarded", default=None)
+_statuses: ContextVar[list[int] | None] = ContextVar("statuses", default=None)
+_OUTAGES = (401, 403, 408, 429)
+
+
+class RefusedError(PawlError):
+    """An HTTP server answered with a status that is no fault of the request's arguments."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(f"it answered with the HTTP status {status}")
+
+
+@contextmanager
+def naming_statuses() -> Iterator[None]:
+    """The SDK reports every such status as the same internal error."""
+    seen: list[int] = []
+    token = _statuses.set(seen)
+    try:
+        yield
+    except MCPError as error:
+        if seen and (seen[-1] >= 500 or seen[-1] in _OUTAGES):
+            raise RefusedError(seen[-1]) from error
+        raise
+    finally:
+        _statuses.reset(token)
+
+
+def transports(server: McpServer, stderr: ServerLog) -> list[Callable[[AsyncExitStack], Any]]:
+    """In the order in which to try them. As the specification has it, a URL may be that of the older SSE."""
+    if server.command:
+        return [partial(_stdio, server, stderr)]
+    both = [partial(_streamable, server), partial(_sse, server)]
+    if server.type:
+        return [both[server.type == "sse"]]
+    return [*reversed(both)] if urlsplit(server.url or "").path.rstrip("/").endswith("/sse") else [*both]
+
+
+@contextmanager
+def acting_for(caller: Caller, server: McpServer) -> Iterator[Json]:
+    """Calls made meanwhile carry what this server is to know of the caller. Yields their `_meta`."""
+    headers = {name: caller.headers.get(given) for given, name in server.forward.headers.items()}
+    meta: Json = {"pawl/user": caller.user} if server.forward.user and caller.user else {}
+    if server.command and (given := {name: value for name, value in headers.items() if value}):
+        meta["pawl/headers"] = given
+    if server.forward.user:
+        headers[USER_HEADER] = caller.user and quote(caller.user, safe="@:+=,")
+    token = _forwarded.set(headers)
+    try:
+        yield meta
+    finally:
+        _forwarded.reset(token)
+
+
+def _stdio(server: McpServer, stderr: ServerLog, stack: AsyncExitStack) -> Any:
+    parameters = StdioServerParameters(
+        command=server.command or "", args=server.args, env=server.env, cwd=server.cwd, encoding=_BOUNDED_LINES
+    )
+    return stdio_client(parameters, stderr.open(stack))
+
+
+def _streamable(server: McpServer, stack: AsyncExitStack) -> Any:
+    http = _http_client(server)
+    stack.push_async_callback(http.aclose)
+    return streamable_http_client(
+        server.url or "", http_client=http, keep_open_on_network_error=True, max_sse_event_size=MAX_MESSAGE_BYTES
+    )
+
+
+def _sse(server: McpServer, _: AsyncExitStack) -> Any:
+    def factory(headers: Any = None, timeout: Any = None, auth: Any = None) -> httpx2.AsyncClient:
+        return _http_client(server)
+
+    return sse_client(server.url or "", httpx_client_factory=factory, max_sse_event_size=MAX_MESSAGE_BYTES)
+
+
+def _http_client(server: McpServer) -> httpx2.AsyncClient:
+    # A cookie set for one caller would be sent for the next.
+    shared = server.forward.user or server.forward.headers
+    return httpx2.AsyncClient(
+        headers=server.headers | {"accept-encoding": "identity"},
+        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])) if shared else None,
+        timeout=httpx2.Timeout(_CONNECT_SECONDS, read=None),
+        limits=httpx2.Limits(max_connections=None),
+        event_hooks={"request": [_add_forwarded], "response": [_note_status, _bound]},
+    )
+
+
+async def _add_forwarded(request: httpx2.Request) -> None:
+    for name, value in (_forwarded.get() or {}).items():
+        # A caller who gave none must not act with the one in mcp.json.
+        request.headers.pop(name, None)
+        if value:
+            request.headers[name] = value
+
+
+async def _note_status(response: httpx2.Response) -> None:
+    if (seen := _statuses.get()) is not None:
+        seen.append(response.status_code)
+
+
+async def _bound(response: httpx2.Response) -> None:
+    if response.headers.get("content-encoding", "identity") != "identity":
+        raise httpx2.DecodingError("it compressed a reply, though asked not to")
+    if not response.headers.get("content-type", "").startswith("text/event-stream"):  # The SDK bounds each event.
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        response.stream = _BoundedBody(response.stream)
+
+
+class _BoundedBody(httpx2.AsyncByteStream):
+    def __init__(self, body: httpx2.AsyncByteStream) -> None:
+        self._body = body
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for part in self._body:
+            if (size := size + len(part)) > MAX_MESSAGE_BYTES:
+                raise httpx2.ReadError(_TOO_LONG)
+            yield part
+
+    async def aclose(self) -> None:
+        await self._body.aclose()
+
+
+class _BoundedLines(encodings.utf_8.IncrementalDecoder):
+    """The SDK would buffer an endless line from a child, and its decoder is the one place to step in."""
+
+    _line = 0
+
+    def decode(self, input: Any, final: bool = False) -> str:
+        _, newline, rest = input.rpartition(b"\n")
+        self._line = len(rest) + (0 if newline else self._line)
+        if self._line > MAX_MESSAGE_BYTES:
+            raise ConnectionError(_TOO_LONG)
+        return super().decode(input, final)
+
+
+_CODEC = codecs.CodecInfo(
+    encodings.utf_8.encode, encodings.utf_8.decode, incrementaldecoder=_BoundedLines, name=_BOUNDED_LINES
+)
+codecs.register({_BOUNDED_LINES: _CODEC}.get)

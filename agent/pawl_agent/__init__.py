@@ -1,1 +1,0 @@
-"""The agent loop, its MCP tools and its engine."""

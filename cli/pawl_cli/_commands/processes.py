@@ -1,0 +1,203 @@
+"""The commands that run Pawl's processes."""
+
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from _pawl_core import PawlError, interrupt_on_sigterm
+from pawl_cli._options import config_option, examples
+
+if TYPE_CHECKING:
+    from _pawl_core.config import Config
+
+_supervised_option = click.option("--supervised", is_flag=True, hidden=True)
+_engine_port_option = click.option("--engine-port", type=click.IntRange(1, 65535), help="Overrides engine.port.")
+
+
+@click.command(epilog=examples("up", "up --config shop/pawl.toml"))
+@config_option
+def up(config_file: Path | None) -> None:
+    """Run the gateway, the learner and the engine."""
+    from pawl_cli._output.welcome import starting, welcome
+    from pawl_cli._supervision.supervisor import Supervisor
+
+    with suppress(KeyboardInterrupt), Supervisor(config_file) as supervisor:
+        click.echo(starting(supervisor.config), err=True)
+        health = supervisor.wait_until_ready()
+        click.echo(welcome(supervisor.config, supervisor.keys.local))
+        if down := health["mcp_servers_down"]:
+            click.echo(f"Warning: MCP servers not connected: {down}. Their tools are missing until they are.", err=True)
+        if down := health["engines_down"]:
+            click.echo(f"Warning: engines down or serving another model: {down}. `pawl doctor` says why.", err=True)
+        supervisor.watch()
+
+
+@click.command(epilog=examples("serve --config gateway.toml"))
+@config_option
+@_engine_port_option
+@_supervised_option
+@click.option("--listener", "descriptor", type=int, hidden=True)
+def serve(config_file: Path | None, engine_port: int | None, supervised: bool, descriptor: int | None) -> None:
+    """Run the gateway alone."""
+    # sqlite-utils imports these where they are installed, which would double the gateway's memory.
+    with _hidden("numpy", "pandas"), _collector_paused():
+        from _pawl_core.config import load_mcp_servers
+        from _pawl_core.http import listen, run_server
+        from _pawl_gateway import GivenKeys
+        from _pawl_store import Store, why_move_first
+
+    config = _start("gateway", config_file, supervised)
+    config.engine.port = engine_port or config.engine.port
+    servers, settings = load_mcp_servers(config), config.gateway
+    with closing(Store(config)) as store:
+        if descriptor is None:
+            GivenKeys.require_for(settings.host, store.keys)
+            listener = listen(settings.host, settings.port, "gateway.port")
+            if warning := why_move_first(config, store):
+                logging.getLogger(__name__).warning("%s", warning)
+            logging.getLogger(__name__).info("listening on %s", config.url)
+        else:
+            listener = socket.socket(fileno=descriptor)
+            listener.set_inheritable(False)
+        # Only once the port is this gateway's, since the local admin key goes by it.
+        keys = GivenKeys.from_environment(settings.host, settings.port, store.keys)
+        if descriptor is None and settings.workers > 1:
+            _run_workers(config, config_file, listener)
+        else:
+            with _collector_paused():
+                from _pawl_gateway import create_app
+
+                app = create_app(config, servers, store, keys)
+            run_server(app, listener, settings)
+
+
+def _run_workers(config: "Config", config_file: Path | None, listener: socket.socket) -> None:
+    """Each is a whole gateway, and they share the port."""
+    from tempfile import TemporaryDirectory
+
+    from _pawl_gateway import SHARED_FOLDER
+    from pawl_cli._supervision.children import ChildGroup
+
+    arguments = ["serve", "--engine-port", str(config.engine.port), "--listener", str(listener.fileno())]
+    with (
+        suppress(KeyboardInterrupt),
+        TemporaryDirectory() as counts,
+        ChildGroup(config, config_file) as family,
+        listener,
+    ):
+        os.environ[SHARED_FOLDER] = counts
+        for number in range(1, config.gateway.workers + 1):
+            family.start(f"gateway's worker {number}", *arguments, descriptors=[listener.fileno()])
+        family.watch()
+
+
+@contextmanager
+def _hidden(*modules: str) -> Iterator[None]:
+    absent = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Imports leave almost no garbage, and looking for it slows the gateway's start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@click.command(epilog=examples("learn", "learn --once"))
+@config_option
+@click.option("--once", is_flag=True, help="Train each agent that has new ratings or practises, and exit.")
+@_engine_port_option
+@_supervised_option
+def learn(config_file: Path | None, once: bool, engine_port: int | None, supervised: bool) -> None:
+    """Run a learner alone. To train on several GPUs, start it with `accelerate launch` or `torchrun`."""
+    config = _start("learner", config_file, supervised)
+    config.engine.port = engine_port or config.engine.port
+    # Before torch starts its threads, which take it from this one.
+    os.nice(max(config.learner.nice - os.nice(0), 0))
+    from _pawl_core.models import reuse_freed_memory
+    from _pawl_learner import Daemon, DataParallel
+    from _pawl_store import Store
+
+    reuse_freed_memory()
+    # As an exception, so that a run under way is handed back to the queue.
+    interrupt_on_sigterm()
+    workers = DataParallel(config)
+    if not workers.leads:
+        workers.follow()
+        return
+    with closing(Store(config)) as store:
+        if not once:
+            Daemon(config, store, workers).run_forever()
+        runs = Daemon(config, store, workers).run_once()
+    workers.dismiss()
+    if not runs:
+        click.echo("There are no new ratings.")
+    if any(run.status == "failed" for run in runs):
+        sys.exit(1)
+
+
+@click.command(epilog=examples("engine --port 8401"))
+@config_option
+@click.option("--port", type=click.IntRange(1, 65535), help="Overrides engine.port.")
+@_supervised_option
+def engine(config_file: Path | None, port: int | None, supervised: bool) -> None:
+    """Run the model server alone: the embedded one, or vLLM if engine.vllm_command is set."""
+    from _pawl_core.config import ENGINE_KEY, engine_key
+    from _pawl_core.http import is_loopback, listen, run_server
+    from _pawl_engine.vllm_launcher import run_vllm
+
+    config = _start("engine", config_file, supervised)
+    settings = config.engine
+    settings.port = port or settings.port
+    if not (engine_key() or is_loopback(settings.host)):
+        raise PawlError(f"engine.host: {settings.host} is open to other machines, so set {ENGINE_KEY}")
+    # Checked now and taken later: a port that accepts while the model loads would keep callers hanging.
+    listen(settings.host, settings.port, "engine.port").close()
+    if settings.vllm_command:
+        run_vllm(config)
+        return
+    from _pawl_engine.embedded import Engine, create_app
+
+    app = create_app(Engine(settings), engine_key())
+    listener = listen(settings.host, settings.port, "engine.port")
+    logging.getLogger(__name__).info("serving %s on port %d", settings.model, settings.port)
+    run_server(app, listener, config.gateway)
+
+
+def _start(process: str, config_file: Path | None, supervised: bool) -> "Config":
+    from _pawl_core import start_logging
+    from _pawl_core.config import load_config
+
+    # Read when torch loads. Its idle threads spin by default, and a learner then slows the engine tenfold.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    config = load_config(config_file)
+    start_logging(process, config.telemetry.log_format)
+    if supervised:
+        threading.Thread(target=_stop_with_supervisor, daemon=True).start()
+    return config
+
+
+def _stop_with_supervisor() -> None:
+    """Standard input is a pipe from the supervisor, and closes however that dies."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,107 @@
+"""Starts the gateway, the learner and the engine, and stops them together."""
+
+import json
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import IO, Self
+from urllib.parse import urlsplit
+
+from _pawl_core import Json
+from _pawl_core.config import Config, EngineConfig, load_config, load_mcp_servers
+from _pawl_core.http import listen
+from _pawl_gateway import GivenKeys
+from _pawl_store import Store
+from pawl_cli._supervision.children import POLL_SECONDS, ChildGroup
+from pawl_environments._tasks import named_task_sets, practice_copies
+
+_PATIENCE_SECONDS = 15
+
+
+def free_port() -> int:
+    """A closed connection keeps it in TIME_WAIT, so that for a minute it goes only to whoever asks for it by number."""
+    with listen("127.0.0.1", 0, "the network") as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
+        return int(listener.getsockname()[1])
+
+
+class Supervisor(ChildGroup):
+    def __init__(self, config_file: Path | None, log: IO[bytes] | None = None) -> None:
+        super().__init__(config := load_config(config_file), config_file, log)
+        # What would stop a child at once is found here, and said once.
+        load_mcp_servers(config)
+        with closing(Store(config)) as store:
+            store.registry.require_pins_servable(config.agents)
+            GivenKeys.require_for(config.gateway.host, store.keys)
+            listen(config.gateway.host, config.gateway.port, "gateway.port").close()
+            self.keys = GivenKeys.from_environment(config.gateway.host, config.gateway.port, store.keys)
+        for agent in config.agents:
+            named_task_sets(config, agent, [])
+            practice_copies(config, agent)
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        engine = self.config.engine
+        engine.port = _own_port(engine)
+        port = str(engine.port)
+        self.start("gateway", "serve", "--engine-port", port)
+        self.start("learner", "learn", "--engine-port", port)
+        if not engine.urls:
+            self.start("engine", "engine", "--port", port)
+        return self
+
+    def wait_until_ready(self) -> Json:
+        """Returns what `/health` said."""
+        complain_at = time.monotonic() + _PATIENCE_SECONDS if self.config.engine.urls else float("inf")
+        while (health := _health(self.config.url)) is None:
+            self.check()
+            if time.monotonic() > complain_at:
+                print("Still waiting for the engine in engine.urls to answer.", file=sys.stderr)
+                complain_at = float("inf")
+            time.sleep(POLL_SECONDS)
+        return dict(json.loads(health))
+
+
+@contextmanager
+def some_engine(config: Config, config_file: Path | None, store: Store) -> Iterator[None]:
+    """Points `config` at an engine: those in `engine.urls`, the one that is running already, or one of its own."""
+    engine, own_port = config.engine, _own_port(config.engine)
+    if not engine.urls:
+        # `pawl up` picks a port, and its gateway announces it.
+        announced = [name for gateway in store.gateways.present() for name in gateway.proven]
+        engine.port = next((urlsplit(f"//{name}").port for name in announced), None) or engine.port
+    if engine.urls or _health(engine.replicas[0]) is not None:
+        yield
+        return
+    engine.port = own_port
+    with ChildGroup(config, config_file) as family:
+        family.start("engine", "engine", "--port", str(engine.port))
+        wait_for_engine(family)
+        yield
+
+
+def wait_for_engine(family: ChildGroup) -> None:
+    while _health(family.config.engine.replicas[0]) is None:
+        family.check()
+        time.sleep(POLL_SECONDS)
+
+
+def _own_port(engine: EngineConfig) -> int:
+    return engine.port if "port" in engine.model_fields_set else free_port()
+
+
+def _health(url: str) -> bytes | None:
+    """The body of its `/health`, once that is 200."""
+    connection = HTTPConnection(urlsplit(url).netloc, timeout=10)
+    try:
+        connection.request("GET", "/health")
+        response = connection.getresponse()
+        return response.read() if response.status == 200 else None
+    except (OSError, HTTPException):
+        return None
+    finally:
+        connection.close()

@@ -1,0 +1,114 @@
+"""`pawl chat`: each line is a message or a command."""
+
+from pawl_clients._apps.api import plain_errors
+from pawl_clients._apps.conversation import ApprovalAnswer, ApprovalRequest, Conversation
+from pawl_clients._apps.errors import ClientError
+from pawl_clients._apps.terminal import Terminal, as_line
+from pawl_clients._client import Pawl
+from pawl_clients._records import Json
+
+_HELP = (
+    "/up [COMMENT], /down [COMMENT]  rate the last reply",
+    "/comment TEXT                   comment on it",
+    "/fix TEXT                       say what it should have been",
+    "/new                            start a new conversation",
+    "/quit                           leave",
+    "//TEXT                          send a message that starts with /",
+)
+
+
+class TerminalChat:
+    def __init__(self, pawl: Pawl, model: str | None, user: str | None) -> None:
+        self._pawl, self._user, self._terminal = pawl, user, Terminal()
+        # Asked now, so that a wrong name or key is found before anything is typed.
+        self._model = pawl.models.retrieve(model).id if model else pawl.models.list().data[0].id
+        self._conversation = Conversation(pawl, self._model, user, self._terminal.stream, self._decide)
+        self._reply_id: str | None = None
+        # All that has been said of that reply, since each post replaces the one before.
+        self._opinion: Json = {}
+
+    def run(self) -> None:
+        """A person can go on after a failure. A script stops, since its next lines count on this one."""
+        terminal = self._terminal
+        if terminal.interactive:
+            terminal.note(f"Chatting with {self._model}. Rate a reply with /up or /down; /help lists the rest.")
+        while (line := terminal.read("> ")) not in (None, "/quit"):
+            try:
+                with plain_errors(self._pawl.base_url):
+                    self._follow(line or "")
+            except ClientError as error:
+                if not terminal.interactive:
+                    raise ClientError(as_line(str(error))) from error
+                terminal.note(f"Error: {error}")
+            except KeyboardInterrupt:
+                if not terminal.interactive:
+                    raise
+                terminal.note("[stopped]")
+            finally:
+                terminal.end_line()
+
+    def _follow(self, line: str) -> None:
+        command, text = _first_word(line)
+        match command:
+            case "":
+                pass
+            case "/up" | "/down":
+                rating = command.removeprefix("/")
+                # What was said for the other thumb no longer holds.
+                kept = self._opinion if self._opinion.get("rating", rating) == rating else {}
+                self._post(kept | {"rating": rating} | ({"comment": text} if text else {}))
+            case "/comment" | "/fix" if not text:
+                raise ClientError(f"{command} needs text after it")
+            case "/comment":
+                self._post(self._opinion | {"comment": text})
+            case "/fix":
+                self._post(self._opinion | {"correction": text})
+            case "/new" | "/quit" if text:
+                raise ClientError(f"{command} takes nothing after it")
+            case "/new":
+                self._conversation.messages, self._reply_id = [], None
+                self._terminal.note("[new conversation]")
+            case "/help":
+                self._terminal.note(*_HELP)
+            case _ if command.startswith("/") and not command.startswith("//"):
+                raise ClientError(f"there is no command {command}; /help lists them, and // sends a leading /")
+            case _:
+                self._say(line.removeprefix("/"))
+
+    def _say(self, text: str) -> None:
+        # If this turn fails, a thumb that is meant for it must not land on the one before.
+        self._reply_id, self._opinion = None, {}
+        reply = self._conversation.say(text)
+        self._reply_id = reply.id
+        cut_off = ", cut off" if reply.finish_reason == "length" else ""
+        self._terminal.note(f"[{self._model.partition('@')[0]}@{reply.version}{cut_off}]")
+
+    def _post(self, opinion: Json) -> None:
+        if self._reply_id is None:
+            raise ClientError("there is no reply to rate")
+        # Empty text takes back whatever is no longer part of it.
+        whole: Json = {"comment": "", "correction": ""} | opinion
+        feedback = self._pawl.rate(self._reply_id, **whole, user=self._user)
+        self._opinion = opinion
+        saved = ", ".join(f"thumbs {value}" if name == "rating" else name for name, value in opinion.items())
+        self._terminal.note(f"[saved: {saved}]", *filter(None, [feedback.note]))
+
+    def _decide(self, request: ApprovalRequest) -> ApprovalAnswer:
+        terminal = self._terminal
+        terminal.note(f"The agent asks to run {request.tool} on {request.server}, with {request.arguments}")
+        while True:
+            word, rest = _first_word(terminal.read("Allow it? [y/N, or n REASON] ") or "n")
+            # "yes, but only half" is not a yes.
+            if word.lower() in ("y", "yes") and not rest:
+                terminal.note("[approved]")
+                return ApprovalAnswer(True)
+            if word.lower() in ("n", "no"):
+                terminal.note("[declined]")
+                return ApprovalAnswer(False, rest)
+            if not terminal.interactive:
+                raise ClientError(f"{request.tool} needs approval, so the next line should be y, n or n REASON")
+
+
+def _first_word(line: str) -> tuple[str, str]:
+    word, rest, *_ = *line.split(maxsplit=1), "", ""
+    return word, rest

@@ -1,0 +1,133 @@
+"""Users who send labelled tickets to an agent, and rate what it does with them."""
+
+import asyncio
+import json
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from random import Random
+from typing import Any
+
+import openai
+from openai.types.chat import ChatCompletion
+
+from pawl_clients._apps.api import GatewayClient, cause
+
+
+@dataclass(frozen=True)
+class Ticket:
+    text: str
+    label: str
+
+
+@dataclass(frozen=True)
+class TicketOutcome:
+    right: bool = False
+    # Exactly one tool call, which its server accepted.
+    valid_call: bool = False
+    error: str | None = None
+    # Of the interaction, or of its reply.
+    record: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class SimulationScore:
+    outcomes: list[TicketOutcome]
+
+    @property
+    def accuracy(self) -> float:
+        return sum(outcome.right for outcome in self.outcomes) / len(self.outcomes)
+
+    @property
+    def valid_calls(self) -> float:
+        return sum(outcome.valid_call for outcome in self.outcomes) / len(self.outcomes)
+
+    @property
+    def errors(self) -> list[str]:
+        return [outcome.error for outcome in self.outcomes if outcome.error]
+
+
+def judge(steps: list[dict[str, Any]], label: str) -> TicketOutcome:
+    """With tools, right is exactly one call that has the label as an argument. Without, the label is the reply."""
+    if not steps[0]["tools"]:
+        return TicketOutcome(right=_same(steps[-1]["content"], label))
+    calls = [call for step in steps for call in step["tool_calls"]]
+    failed = any(result["failed"] for step in steps for result in step["tool_results"])
+    unparsed = any("<tool_call>" in step["content"] for step in steps)
+    if len(calls) != 1 or failed or unparsed:
+        return TicketOutcome()
+    arguments = json.loads(calls[0]["function"]["arguments"] or "{}")
+    return TicketOutcome(right=any(_same(str(value), label) for value in arguments.values()), valid_call=True)
+
+
+def _same(said: str, label: str) -> bool:
+    """Whatever the letter case, width and punctuation."""
+    first, second = (re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold()) for text in (said, label))
+    return first == second
+
+
+@dataclass
+class Simulator:
+    gateway: GatewayClient
+    agent: str
+    rng: Random
+    concurrency: int = 32
+    max_tokens: int | None = None
+    on_ticket: Callable[[], None] = lambda: None
+    # Each ticket comes from one of these, who also rates it. Without any, nobody is named.
+    users: Sequence[str] = ()
+
+    async def play(self, tickets: Sequence[Ticket], temperature: float | None, noise: float) -> SimulationScore:
+        """Each ticket gets one thumb, and a share `noise` of the thumbs are flipped."""
+        flips = [self.rng.random() < noise for _ in tickets]
+        return await self._send(tickets, self.agent, temperature, flips)
+
+    async def score(
+        self, tickets: Sequence[Ticket], version: str | None = None, temperature: float = 0
+    ) -> SimulationScore:
+        """Unrated."""
+        model = f"{self.agent}@{version}" if version else self.agent
+        return await self._send(tickets, model, temperature, [None] * len(tickets))
+
+    async def _send(
+        self, tickets: Sequence[Ticket], model: str, temperature: float | None, flips: Sequence[bool | None]
+    ) -> SimulationScore:
+        seeds = [self.rng.getrandbits(31) for _ in tickets]
+        pending = iter(enumerate(tickets))
+        outcomes = [TicketOutcome()] * len(tickets)
+
+        async def user() -> None:
+            for at, ticket in pending:
+                try:
+                    outcomes[at] = await self._ask(ticket, model, temperature, seeds[at], flips[at])
+                except openai.APIError as error:
+                    outcomes[at] = TicketOutcome(error=cause(error))
+                self.on_ticket()
+
+        await asyncio.gather(*(user() for _ in range(self.concurrency)))
+        return SimulationScore(outcomes)
+
+    async def _ask(
+        self, ticket: Ticket, model: str, temperature: float | None, seed: int, flip: bool | None
+    ) -> TicketOutcome:
+        reply = await self._complete(ticket, model, temperature, seed)
+        # A real user sees where the ticket went. A simulated one reads it from the log.
+        record = await self.gateway.admin(f"/interactions/{reply.id}")
+        outcome = judge(record["steps"], ticket.label)
+        if flip is not None:
+            await self.gateway.rate(reply.id, up=outcome.right != flip)
+        return replace(outcome, record=record)
+
+    async def _complete(
+        self, ticket: Ticket, model: str, temperature: float | None, seed: int, tools: Any = openai.omit
+    ) -> ChatCompletion:
+        return await self.gateway.openai.chat.completions.create(
+            model=model,
+            messages=[{"role": "user", "content": ticket.text}],
+            tools=tools,
+            temperature=temperature,
+            max_completion_tokens=self.max_tokens,
+            seed=seed,
+            user=self.users[seed % len(self.users)] if self.users else openai.omit,
+        )

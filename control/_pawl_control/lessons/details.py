@@ -1,0 +1,61 @@
+"""Keeps the details of the conversation that a lesson came from out of other people's prompts."""
+
+from dataclasses import replace
+
+import orjson
+
+from _pawl_core import Interaction, Lesson, text_of
+from _pawl_core.privacy import COMMON_WORDS, MASK, hidden, personal_words, words_in
+
+# How a lesson that gives a whole reply begins.
+ANSWER = "the right answer is "
+# With what `_lessons.py` puts around a lesson's own words.
+_NOBODYS = COMMON_WORDS | words_in(f"{ANSWER} call true false null; a reviewer said; private")
+# So that "refund" stands for "refunds" and "refunded".
+_LONGEST_ENDING, _SHORTEST_STEM = 3, 4
+
+
+def details_of(text: str, source: Interaction | None, names: set[str]) -> str:
+    """The words to hide: those of the people named, and those that the lesson repeats from its conversation."""
+    supplied = "\n".join(text_of(each) for step in (source.steps[-1:] if source else []) for each in step.own_messages)
+    return " ".join(sorted((personal_words(text, names) | (words_in(text) & words_in(supplied))) - _NOBODYS))
+
+
+def has_free_words(text: str, source: Interaction | None) -> bool:
+    tools = orjson.dumps([step.tools for step in source.steps] if source else []).decode()
+    return bool(words_in(text) - words_in(tools) - _NOBODYS)
+
+
+def limit_of(lesson: Lesson) -> str | None:
+    """For the operator."""
+    if lesson.edited or not lesson.details or not (lesson.text or "").startswith(ANSWER):
+        return None
+    return f"only for prompts that have these words, unless you edit it: {lesson.details}"
+
+
+class Recipient:
+    """Someone whose prompt is to get lessons."""
+
+    def __init__(self, prompt: str) -> None:
+        self._words = words_in(prompt) | _NOBODYS
+        self._stems = {stem for word in self._words for stem in _stems(word)}
+
+    def shown(self, lesson: Lesson) -> Lesson | None:
+        """None for an answer that would have gaps, which a model would repeat."""
+        request, text = lesson.request, lesson.text or ""
+        if request and not (lesson.edited and lesson.details is None):
+            request = hidden(request.replace(MASK, "…"), self._lacks, "…")
+        if not lesson.edited:
+            details = set(filter(self._lacks, words_in(text if lesson.details is None else lesson.details)))
+            if details and text.startswith(ANSWER):
+                return None
+            text = hidden(text, details.__contains__, MASK)
+        return replace(lesson, request=request, text=text)
+
+    def _lacks(self, word: str) -> bool:
+        return not (word in self._words or word in self._stems or _stems(word) & self._words)
+
+
+def _stems(word: str) -> set[str]:
+    lengths = range(max(len(word) - _LONGEST_ENDING, _SHORTEST_STEM), len(word))
+    return {word[:length] for length in lengths} if word.isalpha() else set()

@@ -1,0 +1,17 @@
+"""Decides which version serves. `docs/gate.md` gives the rules."""
+
+from _pawl_control.release.adapter_files import adapter_name, prune_adapters
+from _pawl_control.release.commands import lift_quarantine, set_paused, set_pinned
+from _pawl_control.release.controller import ReleaseController
+from _pawl_control.release.offline_rules import (
+    Behaviour,
+    Check,
+    check_ability,
+    check_behaviour,
+    check_must_pass,
+    check_ratings,
+    check_tasks,
+    offline_verdict,
+)
+from _pawl_control.release.rater_caps import cap_scales, run_weights
+from _pawl_control.release.requests import AddQuarantine, Forget, MarkRater, MoveTraffic, Pin, Promote, Rollback

@@ -1,0 +1,136 @@
+"""The decisions about a canary and the live version. All are pure functions of the evidence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from _pawl_control.release.guardrails import Reading
+from _pawl_control.release.statistics import Arm, Difference, difference
+from _pawl_core import Json
+from _pawl_core.config import GateConfig
+
+# The chances that each test's interval ever misses. Half of each is on the side that rolls an equal version back.
+RATINGS_ALPHA, ERRORS_ALPHA = 0.05, 0.01
+# A canary is promoted once it is shown to lose less approval than this, and rolled back for more errors than this.
+APPROVAL_MARGIN, ERROR_MARGIN = 0.02, 0.01
+# One that is ahead may keep its turn this many times as long, so that small gains are found too.
+_LONGER_IF_AHEAD = 4
+# Versions that served in a row are pooled until they have this many ratings.
+SPAN_RATINGS = 100
+
+
+class Action(StrEnum):
+    WAIT = "wait"
+    PROMOTE = "promote"
+    ROLL_BACK = "roll_back"
+    GIVE_WAY = "give_way"
+
+
+class Verdict(NamedTuple):
+    action: Action
+    reason: str
+
+
+class Arms(NamedTuple):
+    canary: Arm = Arm()
+    live: Arm = Arm()
+
+    def gap(self, alpha: float) -> Difference | None:
+        return difference(self.canary, self.live, alpha)
+
+
+@dataclass(frozen=True)
+class Trial:
+    ratings: Arms
+    errors: Arms
+    guardrails: Sequence[Reading] = ()
+    days: float = 0
+    # Too few people rate for a canary to be decided in good time.
+    quiet: bool = False
+    # The offline gate found it better than the version that is live.
+    favoured: bool = False
+    # A newer version has passed the offline gate.
+    successor: bool = False
+
+    def figures(self) -> Json:
+        figures: Json = {"days": self.days, "quiet": self.quiet, "guardrails": [vars(r) for r in self.guardrails]}
+        for name, arms, alpha in (("ratings", self.ratings, RATINGS_ALPHA), ("errors", self.errors, ERRORS_ALPHA)):
+            gap = arms.gap(alpha)
+            figures[name] = {
+                side: {"count": arm.size, "raters": arm.raters, "mean": arm.mean if arm.weight else None}
+                for side, arm in arms._asdict().items()
+            } | {"difference": gap and gap._asdict()}
+        return figures
+
+
+class Span(NamedTuple):
+    """The ratings of some versions that served in a row, under the name of the last."""
+
+    version: str
+    ratings: Arm
+
+    @property
+    def floor(self) -> float:
+        """Two standard errors down, so that a lucky short spell is not taken for the best."""
+        return self.ratings.mean - float(self.ratings.noise**0.5) / self.ratings.weight
+
+
+def judge_canary(trial: Trial, config: GateConfig) -> Verdict:
+    gap = trial.ratings.gap(RATINGS_ALPHA)
+    if fault := _fault(trial, gap):
+        return Verdict(Action.ROLL_BACK, fault)
+    standing = _approval(trial.ratings, gap)
+    unsettled = [reading.text for reading in trial.guardrails if reading.status == "open"]
+    proven = gap is not None and gap.low > -APPROVAL_MARGIN
+    on_trust = trial.quiet and trial.favoured and not (gap and gap.value < -gap.error)
+    if proven and not unsettled:
+        return Verdict(Action.PROMOTE, standing)
+    if on_trust and not unsettled:
+        return Verdict(Action.PROMOTE, f"ratings are few, and the offline gate found it better; {standing}")
+    standing = "; ".join([standing, *unsettled])
+    turn = config.canary_ratings * (_LONGER_IF_AHEAD if gap and gap.value > gap.error else 1)
+    over = trial.ratings.canary.size >= turn or trial.days >= config.canary_days or (trial.quiet and not on_trust)
+    if trial.successor and over:
+        return Verdict(Action.GIVE_WAY, f"it was undecided when a newer version was ready: {standing}")
+    return Verdict(Action.WAIT, standing)
+
+
+def judge_challenge(trial: Trial, config: GateConfig) -> Verdict:
+    """The canary is an earlier version. The record already speaks for it, so at the end it need only be ahead."""
+    gap = trial.ratings.gap(RATINGS_ALPHA)
+    if fault := _fault(trial, gap):
+        return Verdict(Action.GIVE_WAY, fault)
+    over = trial.ratings.canary.size >= config.canary_ratings or trial.days >= config.canary_days
+    kept = all(reading.status == "kept" for reading in trial.guardrails)
+    if gap and kept and (gap.low > 0 or (over and gap.value > gap.error)):
+        return Verdict(Action.PROMOTE, _approval(trial.ratings, gap))
+    return Verdict(Action.GIVE_WAY if over else Action.WAIT, _approval(trial.ratings, gap))
+
+
+def has_slipped(present: Arm, best: Span) -> str | None:
+    """Traffic changes with time too, so this is only grounds for a challenge."""
+    gap = difference(present, best.ratings, RATINGS_ALPHA)
+    if gap and gap.high < 0:
+        return f"approval has fallen to {present.mean:.0%}, from {best.ratings.mean:.0%} under {best.version}"
+    return None
+
+
+def _fault(trial: Trial, gap: Difference | None) -> str | None:
+    if gap and gap.high < 0:
+        return _approval(trial.ratings, gap)
+    if (more := trial.errors.gap(ERRORS_ALPHA)) and more.low > ERROR_MARGIN:
+        canary, live = trial.errors
+        return f"{canary.mean:.0%} of its {canary.size:.0f} replies had errors, and {live.mean:.0%} of the live one's"
+    return next((f"it broke a guardrail: {each.text}" for each in trial.guardrails if each.status == "broken"), None)
+
+
+def _approval(arms: Arms, gap: Difference | None) -> str:
+    canary, live = arms
+    if gap is None:
+        return f"it has {canary.size:.0f} ratings from {canary.raters:.0f} raters, too few to compare"
+    low, high = max(100 * gap.low, -100), min(100 * gap.high, 100)
+    return (
+        f"its approval is {canary.mean:.0%} in {canary.size:.0f} ratings from {canary.raters:.0f} raters, against "
+        f"{live.mean:.0%} for the live version: between {low:+.0f} and {high:+.0f} points"
+    )

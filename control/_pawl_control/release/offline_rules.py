@@ -1,0 +1,123 @@
+"""The offline gate's decisions. All are pure functions of paired measurements."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal, TypeAlias
+
+# `unmet` is a failure that the live version shares. The candidate is not served, and learning goes on from it.
+Result: TypeAlias = Literal["better", "ok", "failed", "unmet", "skipped"]
+
+MIN_PAIRS = 6
+# In standard errors. Being found better only spares a canary that could not be decided, so it asks for less.
+_BETTER, _WORSE = 1, 2
+# A held-out rating counts half as much as one that is this many newer, so that an old rule does not block a new one.
+_HALF_LIFE = 32
+_FAULT_SHARE = 0.1
+_LENGTH_FACTOR, _LENGTH_SLACK = 3, 16
+# How far an environment's pass rate may be below the best that any earlier version had.
+_PASS_RATE_SLACK = 0.15
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    result: Result
+    text: str
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What a version made of one logged prompt."""
+
+    broken: bool
+    repeats: bool
+    idle: bool
+    # Of an answer that is sound. None for anything else.
+    words: int | None
+
+
+def paired_mean(differences: Sequence[float], weights: Sequence[float] | None = None) -> tuple[float, float]:
+    """With its standard error."""
+    weights = weights or [1] * len(differences)
+    mean, count = fmean(differences, weights), len(differences)
+    scatter = math.hypot(*(weight * (each - mean) for each, weight in zip(differences, weights, strict=True)))
+    return mean, scatter / sum(weights) * math.sqrt(count / max(count - 1, 1))
+
+
+def check_ratings(gains: Sequence[float], weights: Sequence[float]) -> Check:
+    """The latest first. A gain is how much more the candidate sides with a rating than the live version does."""
+    if sum(weights) < MIN_PAIRS / 2 or len(gains) < MIN_PAIRS:
+        return Check("ratings", "skipped", f"it takes {MIN_PAIRS} held-out ratings, and has {len(gains)}")
+    mean, error = paired_mean(gains, [weight * 0.5 ** (age / _HALF_LIFE) for age, weight in enumerate(weights)])
+    gain = f"{100 * mean:+.1f} ± {100 * error:.1f} points"
+    text = f"its agreement with {len(gains)} held-out ratings is {gain} from the live version's"
+    return Check("ratings", _result(mean, error), text)
+
+
+def check_behaviour(candidate: Sequence[Behaviour], live: Sequence[Behaviour]) -> list[Check]:
+    if not candidate:
+        return [Check("conduct", "skipped", "no conversation is held out yet")]
+    faults = {
+        "valid calls": ("broken", "made a broken tool call"),
+        "repetition": ("repeats", "repeated itself"),
+        "doing the job": ("idle", "did nothing"),
+    }
+    checks, count = [], len(candidate)
+    for name, (field, what) in faults.items():
+        own, other = (sum(getattr(each, field) for each in side) for side in (candidate, live))
+        failed = own - other >= min(2, count) and own - other > _FAULT_SHARE * count
+        text = f"it {what} on {own} of {count} held-out prompts, and the live version on {other}"
+        checks.append(Check(name, "failed" if failed else "ok", text))
+    answers = [(a.words, b.words) for a, b in zip(candidate, live, strict=True) if a.words and b.words]
+    if answers:
+        own_length, other_length = map(fmean, zip(*answers, strict=True))
+        short, long = sorted([own_length, other_length])
+        text = f"its answers have {own_length:.0f} words, and the live version's {other_length:.0f}"
+        checks.append(Check("length", "failed" if long > _LENGTH_FACTOR * short + _LENGTH_SLACK else "ok", text))
+    return checks
+
+
+def check_ability(candidate: Sequence[float], base: Sequence[float], live: Sequence[float], max_drop: float) -> Check:
+    """Chances of the right answer. The limit is from the base model, so that losses cannot add up."""
+    own, first, present = map(fmean, (candidate, base, live))
+    failed = first - own > max_drop and own < present - max_drop / 5
+    text = f"it gets {own:.0%} on {len(base)} general questions, the live version {present:.0%} and the base model "
+    return Check("ability", "failed" if failed else "ok", f"{text}{first:.0%}")
+
+
+def check_tasks(name: str, pairs: Sequence[tuple[bool, bool]], best: float) -> Check:
+    """Whether the candidate and the live version passed each task, and the best rate of any earlier version."""
+    if len(pairs) < MIN_PAIRS:
+        return Check(name, "skipped", f"{len(pairs)} test tasks could be scored, and it takes {MIN_PAIRS}")
+    own, other = map(fmean, zip(*pairs, strict=True))
+    result, text = _result(*paired_mean([a - b for a, b in pairs])), f"it passes {own:.0%} of {len(pairs)} test tasks"
+    if own < min(best - _PASS_RATE_SLACK, other):
+        return Check(name, "failed", f"{text}, where an earlier version passed {best:.0%}")
+    return Check(name, result, f"{text}, and the live version {other:.0%}")
+
+
+def check_must_pass(name: str, pairs: Sequence[tuple[bool | None, bool | None]]) -> Check:
+    """None is a case that could not be scored."""
+    failed = [number for number, (own, _) in enumerate(pairs) if not own]
+    if not failed:
+        return Check(name, "ok", f"it passes all {len(pairs)} must-pass cases")
+    lost = sum(own is False and other is True for own, other in pairs)
+    text = f"it fails {len(failed)} of {len(pairs)} must-pass cases, of which the live version passes {lost}"
+    return Check(name, "failed" if lost else "unmet", text)
+
+
+def offline_verdict(checks: Sequence[Check]) -> tuple[Literal["passed", "held", "rejected"], str]:
+    def said(*results: Result) -> str:
+        return "; ".join(f"{check.name}: {check.text}" for check in checks if check.result in results)
+
+    if failures := said("failed"):
+        return "rejected", failures
+    if unmet := said("unmet"):
+        return "held", unmet
+    return "passed", said("better") or "no check found it worse, and none found it better"
+
+
+def _result(mean: float, error: float) -> Result:
+    return "failed" if mean < -_WORSE * error else "better" if mean > _BETTER * error else "ok"

@@ -1,0 +1,87 @@
+"""Keeps any one rater or key from outweighing the rest."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import reduce
+from typing import TypeVar
+
+from _pawl_control.release.statistics import Arm, worth
+from _pawl_core.config import RatersConfig
+from _pawl_store import Rating, Trust
+
+Who = TypeVar("Who", bound=Hashable)
+
+# Where there are few, each may have this many times an equal share.
+_EQUAL_SHARES = 1.5
+# And each may have its part of this many ratings, or one stray rating from a second rater would stall the first.
+_ALLOWANCE = 64
+# In standard deviations: how far over the others' mean count one rater may be by chance alone.
+_CHANCE = 4
+
+
+def cap_scales(weights: Mapping[Who, float], max_share: float, *, by_chance: bool = False) -> dict[Who, float]:
+    """What to multiply each weight by, so that none is over its share of the sum that results.
+
+    With `by_chance`, weights are counts, and one that an equally busy rater could have had by chance is left alone.
+    """
+    ordered = sorted((weight for weight in weights.values() if weight > 0), reverse=True)
+    share = max(max_share, _EQUAL_SHARES / max(len(ordered), 1))
+    level, rest = float("inf"), sum(ordered)
+    for capped, weight in enumerate(ordered, 1):
+        if weight <= share * (rest + (capped - 1) * weight):
+            break
+        rest -= weight
+        level = max(share * rest / (1 - share * capped), _ALLOWANCE / len(ordered))
+        if by_chance:
+            usual = rest / (len(ordered) - capped)
+            level = max(level, usual + _CHANCE * math.sqrt(usual) + 1)
+    return {who: min(level / weight, 1) if weight else 1 for who, weight in weights.items()}
+
+
+def run_weights(opinions: Sequence[Rating], trust: Trust, limits: RatersConfig) -> dict[str, float]:
+    """Each interaction's weight: that of its weightiest rater, after agreement and both caps."""
+    weights = [trust.weight(each) for each in opinions]
+    weights = _capped(opinions, weights, trust, lambda each: each.rater, limits.max_share, by_chance=True)
+    weights = _capped(opinions, weights, trust, lambda each: each.key, limits.max_key_share)
+    by_interaction: dict[str, float] = {}
+    for opinion, weight in zip(opinions, weights, strict=True):
+        by_interaction[opinion.interaction] = max(weight, by_interaction.get(opinion.interaction, 0))
+    return by_interaction
+
+
+def arm_of(opinions: Sequence[Rating], trust: Trust, limits: RatersConfig) -> Arm:
+    """A reply counts once, however many rate it."""
+    sharers = Counter(each.interaction for each in opinions)
+    by_rater: defaultdict[Hashable, list[Rating]] = defaultdict(list)
+    for each in opinions:
+        by_rater[each.rater].append(each)
+    firsts = [own[0] for own in by_rater.values()]
+    shares = [[(trust.strength(o) / sharers[o.interaction], o.approval) for o in own] for own in by_rater.values()]
+    counts = [sum(share for share, _ in own) for own in shares]
+    totals = [sum(share * approval for share, approval in own) for own in shares]
+    weights = [trust.weight(first) * worth(count) for first, count in zip(firsts, counts, strict=True)]
+    weights = _capped(firsts, weights, trust, lambda each: each.key, limits.max_key_share)
+    raters = zip(counts, totals, weights, strict=True)
+    return summed(Arm.of_rater(count, total / count, weight / worth(count)) for count, total, weight in raters)
+
+
+def summed(arms: Iterable[Arm]) -> Arm:
+    return reduce(Arm.plus, arms, Arm())
+
+
+def _capped(
+    opinions: Sequence[Rating],
+    weights: list[float],
+    trust: Trust,
+    who: Callable[[Rating], Hashable],
+    share: float,
+    *,
+    by_chance: bool = False,
+) -> list[float]:
+    totals: defaultdict[Hashable, float] = defaultdict(float)
+    for opinion, weight in zip(opinions, weights, strict=True):
+        totals[who(opinion)] += weight
+    scale = cap_scales(totals, share, by_chance=by_chance)
+    pairs = zip(opinions, weights, strict=True)
+    return [weight * (1 if trust.is_trusted(each) else scale[who(each)]) for each, weight in pairs]

@@ -1,0 +1,86 @@
+"""Whether users like the agent more than they did. This describes; the gate decides, with a stricter test."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from _pawl_core import CONSOLE, PLAYGROUND, TEACHER, Json, wilson_interval
+from _pawl_store import Store
+
+_LATEST_RATINGS = 5000
+# Versions that served in a row are pooled until they have this many.
+_ENOUGH = 20
+
+
+@dataclass(frozen=True)
+class Approval:
+    ratings: int
+    mean: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, approvals: Sequence[float]) -> Self:
+        """With Wilson's 95% interval, which takes the ratings to be independent."""
+        return cls(len(approvals), *wilson_interval(approvals))
+
+
+def trend(earlier: Approval, later: Approval) -> str:
+    """By Newcombe's interval for the difference."""
+    gain = later.mean - earlier.mean
+    if gain > math.hypot(later.mean - later.low, earlier.high - earlier.mean):
+        return "rising"
+    return "falling" if -gain > math.hypot(later.high - later.mean, earlier.mean - earlier.low) else "unclear"
+
+
+def approval_by_version(store: Store, agent: str, live: str) -> Json:
+    """`live` is as the log names it. Reviewers pick the hard cases, so their ratings are counted apart."""
+    by_version: defaultdict[str, list[float]] = defaultdict(list)
+    reviewed = []
+    for each in store.ratings.latest(agent, _LATEST_RATINGS):
+        if each.user == CONSOLE and not each.conversation.startswith(PLAYGROUND):
+            reviewed.append(each.approval)
+        elif each.source == "user":
+            by_version[each.version].append(each.approval)
+    served = [live, *store.registry.predecessors(agent)]
+    served = [name for name in dict.fromkeys([*served, TEACHER]) if name in by_version]
+    versions = {name: vars(Approval.of(approvals)) for name, approvals in by_version.items()}
+    found = _summed_up(served, by_version)
+    if apart := Approval.of(reviewed) if reviewed else None:
+        found["summary"] += f" Counted apart: {_ratings(apart)} in the console, with an approval of {apart.mean:.0%}."
+    return {"versions": versions, "reviewed": apart and vars(apart), **found}
+
+
+def _summed_up(served: list[str], by_version: dict[str, list[float]]) -> Json:
+    """`served` has the latest first."""
+    if not served:
+        return {
+            "trend": "unrated",
+            "summary": "No reply of the live version or those before it has been rated by a user yet.",
+        }
+
+    def pooled(names: list[str]) -> tuple[int, Approval, str]:
+        approvals: list[float] = []
+        for count, name in enumerate(names, 1):
+            if len(approvals := approvals + by_version[name]) >= _ENOUGH or count == len(names):
+                break
+        span = " to ".join(sorted({names[0], name}, key=served.index, reverse=True))
+        return count, (found := Approval.of(approvals)), f"{found.mean:.0%} under {span} ({_ratings(found)})"
+
+    # The earliest is always left to compare with.
+    used, later, now = pooled(served[:-1] or served)
+    if not (rest := served[used:]):
+        return {"trend": "unclear", "summary": f"Approval is {now}. No other version's ratings can be compared yet."}
+    _, earlier, then = pooled(rest[::-1])
+    sentences = {
+        "rising": f"Approval has risen to {now}, from {then}.",
+        "falling": f"Approval has fallen to {now}, from {then}.",
+        "unclear": f"Approval is {now}, and was {then}. That is no clear change.",
+    }
+    return {"trend": (direction := trend(earlier, later)), "summary": sentences[direction]}
+
+
+def _ratings(approval: Approval) -> str:
+    return f"{approval.ratings:,} rating{'s' * (approval.ratings != 1)}"

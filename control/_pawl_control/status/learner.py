@@ -1,0 +1,60 @@
+"""What the learner is doing for an agent, or waiting for."""
+
+from _pawl_core import Json, Run
+from _pawl_core.config import Config
+from _pawl_store import Store
+
+_NO_LEARNER = "No learner is running yet. One takes up to a minute to load, after `pawl up` or `pawl learn`."
+
+
+def learner_state(config: Config, store: Store, agent: str) -> Json:
+    learners, runs = store.learners.of(agent), store.runs.newest(agent, 3)
+    under_way = {run.id: run for run in runs if run.status in ("queued", "running")}
+    busy = next((each for each in learners if each.run in under_way), None)
+    due = min((each.due for each in learners if each.due), default=None)
+    backlog = store.training_queue.backlog(agent)
+    if busy:
+        state, summary = "working", f"The learner is {busy.activity}."
+    elif made := next((run for run in under_way.values() if run.version), None):
+        state, summary = "working", f"The learner has made {made.version}; {made.reason or 'the gate is deciding'}."
+    elif store.registry.state(agent).paused:
+        state, summary = "paused", "Learning is paused. Ratings are still taken, and `pawl resume` goes on."
+    elif not learners:
+        state, summary = "absent", _NO_LEARNER
+    elif under_way:
+        state, summary = "queued", "A run is queued, and starts once a learner is free."
+    else:
+        state, summary = "waiting", _waiting(config, agent, backlog, due and due - store.now())
+    last = next((run for run in runs if run.id not in under_way), None)
+    figures = {"progress": busy and busy.progress, "learners": len(learners), "backlog": backlog, "next_run": due}
+    return {"state": state, "summary": summary, **figures, "last_outcome": last and outcome_of(last)}
+
+
+def outcome_of(run: Run) -> str:
+    if run.version is None:
+        return f"{run.status}: {run.reason}"
+    counts = [f"{run.metrics.get('new', 0)} new and {run.metrics.get('replayed', 0)} replayed ratings"]
+    if left_out := sum(run.metrics.get("left_out", {}).values()):
+        counts += [f"{left_out} held out or left out"]
+    counts += [f"backlog {run.metrics.get('backlog', 0)}"]
+    if practice := run.metrics.get("practice"):
+        counts += [f"{practice['episodes']} episodes of practice"]
+        counts += [f"{count} not scored, as {reason}" for reason, count in practice["missing"].items()]
+    notes = [*counts, *run.metrics.get("signal_problems", ()), *filter(None, [run.reason])]
+    return f"made {run.version} from {'; '.join(notes)}"
+
+
+def _waiting(config: Config, agent: str, backlog: int, seconds: float | None) -> str:
+    when = "when you ask for one" if seconds is None else f"in {_roughly(seconds)}"
+    if backlog:
+        return f"{backlog:,} newly rated {'reply waits' if backlog == 1 else 'replies wait'} for the next run, {when}."
+    if (practice := config.agents[agent].practice) and practice.environments:
+        return f"The learner practises again {when}."
+    return f"The learner is waiting for new ratings. Its next run can start {when}."
+
+
+def _roughly(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 1.5 * size:
+            return f"{round(seconds / size)} {unit}"
+    return f"{max(round(seconds), 2)} seconds"

@@ -1,0 +1,37 @@
+"""The unrated replies whose rating should teach most: faulty ones, then those that the model doubted."""
+
+from statistics import fmean
+
+from _pawl_core import Json
+from _pawl_store import Store, Unrated
+
+# Among this many of the agent's latest interactions.
+WINDOW = 2000
+
+
+def doubt(reply: Unrated) -> float | None:
+    """Nats for each sampled token. A reply that the model was sure of, and that is right, teaches it nothing."""
+    return max(-fmean(reply.logprobs), 0) if reply.logprobs else None
+
+
+def review_queue(store: Store, agent: str, limit: int) -> list[Json]:
+    def urgency(reply: Unrated) -> tuple[bool, float]:
+        return reply.faulty, doubt(reply) or 0
+
+    by_request: dict[bytes | None, Unrated] = {}
+    unrated = store.search.unrated(agent, WINDOW)
+    for reply in sorted(unrated, key=urgency, reverse=True):
+        by_request.setdefault(reply.request, reply)
+    chosen = {reply.id: reply for reply in list(by_request.values())[:limit]}
+    return [
+        row | {"doubt": doubt(chosen[row["id"]]), "why": _why(chosen[row["id"]])}
+        for row in store.search.summaries(list(chosen))
+    ]
+
+
+def _why(reply: Unrated) -> str:
+    if reply.faulty:
+        return "it was cut off or empty, or a tool call failed"
+    if (nats := doubt(reply)) is None:
+        return "it came from a teacher or an import, so the model's doubt is not known"
+    return f"the model's doubt was {nats:.2f} nats a token"

@@ -1,0 +1,40 @@
+"""What every process shares. Only light modules are exported here, so that `pawl --help` is quick."""
+
+from _pawl_core.admin_key import local_key, local_key_path
+from _pawl_core.errors import ApiError, PawlError, StoreUnavailableError, describe_invalid, first_line
+from _pawl_core.files import flush, make_writable, put_in_place, remove_folder, state_folder
+from _pawl_core.ids import DIGITS, SIGNATURE_DIGITS, InteractionIds
+from _pawl_core.interrupts import interrupt_on_sigterm
+from _pawl_core.intervals import Z_95, wilson_interval
+from _pawl_core.json import JsonPath, loads_exact, loads_shallow
+from _pawl_core.lesson_prompt import last_request, quoted, with_lessons, without_lessons
+from _pawl_core.logs import logged_interaction, requests_log, start_logging
+from _pawl_core.records import (
+    BASE,
+    COMPLETION,
+    CONSOLE,
+    IMPORTED,
+    PLAYGROUND,
+    RESPONSE,
+    TEACHER,
+    Canary,
+    Decision,
+    Feedback,
+    Interaction,
+    Json,
+    Lesson,
+    Probe,
+    ResponseItems,
+    Run,
+    Step,
+    ToolResult,
+    Version,
+    VersionState,
+    conversation_steps,
+    logprob_distance,
+    text_of,
+    tokens_of,
+    tool_message,
+    transcript,
+)
+from _pawl_core.text_features import CHARACTERS, character_ngrams

@@ -1,0 +1,17 @@
+"""Chat requests, chat templates, tool schemas and corrections."""
+
+from _pawl_core.chat.argument_schema import ArgumentSchema, leaves, value_at, with_value
+from _pawl_core.chat.control_tokens import escape_control_tokens, escape_messages, escape_tools
+from _pawl_core.chat.corrections import Correction, correction_of, does_the_same, fault_in_correction, variations
+from _pawl_core.chat.request import (
+    ChatRequest,
+    ExtensibleModel,
+    Function,
+    Message,
+    Tool,
+    as_reply,
+    named_tool,
+    tool_call,
+)
+from _pawl_core.chat.revisions import RevisionUpdater, revision_of, tool_name
+from _pawl_core.chat.template import render_prompt

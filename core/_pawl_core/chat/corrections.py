@@ -1,0 +1,129 @@
+"""What a step should have been, by a correction or by a retry with a comment as its hint."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import orjson
+
+from _pawl_core.chat.argument_schema import ArgumentSchema, leaves, value_at, with_value
+from _pawl_core.chat.request import as_reply, tool_call
+from _pawl_core.errors import PawlError
+from _pawl_core.records import Feedback, Interaction, Json, Step
+
+
+@dataclass(frozen=True)
+class Correction:
+    # The step's number in its interaction.
+    step: int
+    content: str
+    tool_calls: list[Json]
+
+    def applied_to(self, step: Step) -> Step:
+        return replace(step, content=self.content, tool_calls=self.tool_calls, reasoning="", finish_reason="stop")
+
+
+@dataclass(frozen=True)
+class Variation:
+    """A step's only call, with one of its listed values changed."""
+
+    was: Any
+    value: Any
+    call: Json
+
+
+def correction_of(interaction: Interaction, feedback: Feedback) -> Correction:
+    """Calls replace the first step that called such a tool. Text replaces the last step, unless it renames a choice."""
+    if not feedback.correction:
+        return Correction(**(feedback.retry or {}))
+    steps = interaction.targeted(feedback.target, feedback.part)
+    message = as_reply(feedback.correction)
+    if not isinstance(text := message["content"], str):
+        raise _unusable("it is not text")
+    if not steps:
+        raise _unusable("the reply has no step to correct")
+    if not (text.strip() or message.get("tool_calls")):
+        raise _unusable('it has neither text nor "tool_calls"')
+    if calls := message.get("tool_calls"):
+        alike = (number for number, step in steps.items() if _names(step.tool_calls) & _names(calls))
+        number = next(alike, min(steps))
+        for call in calls:
+            _check_call(call["function"], steps[number])
+        if feedback.target == "call":  # The step's other calls stand.
+            made = steps[number].tool_calls
+            calls = [each for call in made for each in (calls if call["id"] == feedback.part else [call])]
+        return Correction(number, text, calls)
+    said = steps[max(steps)].content
+    renamed = [
+        Correction(number, step.content, [each.call])
+        for number, step in steps.items()
+        for each in variations(step)
+        if _has_word(text, each.value) and not (_has_word(text, each.was) or _has_word(said, each.value))
+    ]
+    return renamed[0] if len(renamed) == 1 else Correction(max(steps), text, [])
+
+
+def fault_in_correction(interaction: Interaction, feedback: Feedback) -> str | None:
+    try:
+        if feedback.correction:
+            correction_of(interaction, feedback)
+    except PawlError as fault:
+        return str(fault)
+    return None
+
+
+def _check_call(function: Json, step: Step) -> None:
+    """The causes quote nothing, since a run's record of them outlives an erasure."""
+    if step.origin == "imported" and not step.tools:
+        return
+    if (schema := step.schemas.get(function["name"])) is None:
+        raise _unusable("it calls a tool that the model was not offered")
+    if not ArgumentSchema(schema).accepts(_parsed({"function": function})[1]):
+        raise _unusable("a tool call's arguments broke its schema")
+
+
+def _unusable(cause: str) -> PawlError:
+    return PawlError(f"its correction cannot be used: {cause}")
+
+
+def variations(step: Step) -> Iterator[Variation]:
+    if len(step.tool_calls) != 1:
+        return
+    (call,) = step.tool_calls
+    name = call["function"]["name"]
+    schema = ArgumentSchema(step.schemas.get(name, {}))
+    try:
+        arguments = orjson.loads(call["function"]["arguments"])
+    except orjson.JSONDecodeError:
+        return
+    for path in leaves(arguments) if schema.accepts(arguments) else ():
+        was = value_at(arguments, path)
+        for option in schema.options(arguments, path) or ():
+            if option != was:
+                changed = orjson.dumps(with_value(arguments, path, option)).decode()
+                yield Variation(was, option, tool_call(call["id"], name, changed))
+
+
+def does_the_same(step: Step, other: Step) -> bool:
+    """Where there are calls, the words around them do not count."""
+    if step.tool_calls or other.tool_calls:
+        return list(map(_parsed, step.tool_calls)) == list(map(_parsed, other.tool_calls))
+    return step.content.strip() == other.content.strip()
+
+
+def _parsed(call: Json) -> tuple[str, Any]:
+    try:
+        return call["function"]["name"], orjson.loads(call["function"]["arguments"] or "{}")
+    except orjson.JSONDecodeError:
+        return call["function"]["name"], call["function"]["arguments"]
+
+
+def _names(calls: Sequence[Json]) -> set[str]:
+    return {call["function"]["name"] for call in calls}
+
+
+def _has_word(text: str, value: Any) -> bool:
+    """`card_arrival` is found in "Card arrival."."""
+    words, wanted = (" ".join(re.findall(r"[^\W_]+", str(each).casefold())) for each in (text, value))
+    return isinstance(value, str) and bool(wanted) and f" {wanted} " in f" {words} "

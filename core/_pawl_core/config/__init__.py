@@ -1,0 +1,27 @@
+"""The settings in `pawl.toml` and `mcp.json`."""
+
+from _pawl_core.config.agents import (
+    STARTER_AGENT,
+    AgentConfig,
+    EndpointConfig,
+    GuardrailsConfig,
+    MethodName,
+    PracticeConfig,
+    RecipeName,
+    SignalsConfig,
+)
+from _pawl_core.config.file import Config, load_config, read_file
+from _pawl_core.config.learning import (
+    BUNDLED_ENVIRONMENTS,
+    EnvironmentConfig,
+    GateConfig,
+    PrivacyConfig,
+    RatersConfig,
+    SimulatedUserConfig,
+)
+from _pawl_core.config.mcp_file import HeaderValue, McpServer, load_mcp_servers, load_practice_servers
+from _pawl_core.config.schedule import interval_seconds, next_run
+from _pawl_core.config.secrets import ENGINE_KEY, USER_KEY, WEBHOOK_SECRET, engine_key, key_variable
+from _pawl_core.config.serving import EngineConfig, ForwardConfig, McpConfig, StoreConfig, TelemetryConfig
+from _pawl_core.config.times import parse_time
+from _pawl_core.config.types import HeaderName, Name

@@ -1,0 +1,169 @@
+"""The settings of one agent, and of the outside models that judge or teach it."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from _pawl_core.config.types import HttpUrl, Section, Share, Weight
+
+RecipeName = Literal[
+    "anchored-grpo", "grpo", "dr-grpo", "dapo", "cispo", "lite-ppo", "nsr", "w-reinforce", "nft", "rl-zvp"
+]
+MethodName = Literal[
+    "success-replay",
+    "self-imitation",
+    "void-filter",
+    "gated-steps",
+    "over-turn-mask",
+    "entropy-control",
+    "task-choice",
+    "growing-turn-cap",
+    "branching",
+]
+
+
+class EndpointConfig(Section):
+    url: HttpUrl = Field(repr=False)
+    """An OpenAI-compatible base URL."""
+    model: str = Field(min_length=1)
+    """Its name at that URL."""
+    timeout: float = Field(120, gt=0)
+    """Seconds for one call."""
+
+
+class JudgeConfig(EndpointConfig):
+    daily_calls: int = Field(200, ge=0)
+    """The [judge's](signals.md#judges) budget."""
+
+
+class PracticeConfig(Section):
+    environments: list[str] = []
+    """What it [practises](practice.md) in every run."""
+    requests: bool = False
+    """Whether it practises [liked requests](practice.md#real-requests) too."""
+    copies: list[str] = []
+    """Names from `mcp.json`, of servers with no real effects that answer those requests' calls."""
+    recipe: RecipeName = "anchored-grpo"
+    """One of the [recipes](practice.md#recipes)."""
+    methods: list[MethodName] = []
+    """Added to the recipe."""
+    episodes: int = Field(384, ge=1)
+    """In one run."""
+    group_size: int = Field(2, ge=1)
+    """Attempts at one task. Recipes other than the default usually take 4 to 16."""
+    groups_per_batch: int = Field(4, ge=1)
+    """Tasks in one batch."""
+    updates_per_batch: int = Field(1, ge=1)
+    """Gradient steps that a batch is split into."""
+    max_staleness: int = Field(1, ge=0)
+    """Batches that episodes may run ahead of the trainer."""
+    concurrency: int = Field(32, ge=1, le=1024)
+    """Episodes at once."""
+    seed: int = 0
+    """Picks the tasks."""
+    judges_share: Share = 0
+    """The share of an episode's reward that the judges give."""
+
+    @model_validator(mode="after")
+    def _can_be_carried_out(self) -> Self:
+        if not (self.environments or self.requests):
+            raise ValueError("there is nothing to practise; list environments, or set requests = true")
+        if self.episodes < self.group_size:
+            raise ValueError(f"episodes is {self.episodes}, which is less than one group of {self.group_size}")
+        if self.recipe in ("nsr", "w-reinforce", "nft") and (
+            needless := {"branching", "gated-steps"}.intersection(self.methods)
+        ):
+            raise ValueError(f"{self.recipe} asks only whether an episode passed, so {min(needless)} would do nothing")
+        if self.group_size == 1 and self.recipe not in ("nsr", "w-reinforce"):
+            raise ValueError(f"{self.recipe} compares a task's episodes, so group_size should be 2 or more")
+        return self
+
+
+class GuardrailsConfig(Section):
+    max_call_rate: dict[str, Share] = {}
+    """For each tool, the share of replies that may call it. See [Guardrails](gate.md#guardrails)."""
+    min_call_rate: dict[str, Share] = {}
+    """The share that must."""
+    max_error_rate: Share | None = None
+    """The share that may fail, be cut off, be empty or have a failed tool call."""
+    max_seconds: float | None = Field(None, gt=0)
+    """The mean time of a reply."""
+    max_tokens: float | None = Field(None, gt=0)
+    """Its mean length."""
+
+
+class SignalsConfig(Section):
+    """Those that guess at what a user meant are off unless asked for."""
+
+    correction: Weight = 1
+    """The weight of a corrected reply or call, as a [signal](signals.md) beside a thumb's 1."""
+    comment: Weight = 1
+    """Of a comment."""
+    denial: Weight = 1
+    """Of a denied approval."""
+    outcome: Weight = 1
+    """Of an outcome."""
+    judge: Weight = 0.5
+    """Of a judge's score."""
+    regenerated: Weight = 0
+    """Of a reply that was asked for again."""
+    next_message: Weight = 0
+    """Of a next message that objects or thanks."""
+    tool_error: Weight = 0
+    """Of a tool's error."""
+
+
+class LessonsConfig(Section):
+    raters: Literal["trusted", "all", "none"] = "trusted"
+    """Whose feedback becomes a [lesson](signals.md#lessons). Or `"all"`, or `"none"`."""
+    per_request: int = Field(4, ge=0, le=64)
+    """Beside those for all requests."""
+
+
+class AgentConfig(Section):
+    system: str = ""
+    """Comes before the client's own system messages."""
+    mcp_servers: list[str] = []
+    """Names from `mcp.json`, or `"helpdesk"`."""
+    allow_tools: list[str] = ["*"]
+    """[Patterns](mcp.md#rules-and-approval) for the tools that it has."""
+    deny_tools: list[str] = []
+    """For those that it has not."""
+    require_approval: list[str] = []
+    """For those whose calls wait for the client."""
+    search_tools_above: int = Field(40, ge=1)
+    """With more tools, the model [searches for them](mcp.md#many-tools)."""
+    summarise: bool = True
+    """Whether [long conversations](api.md#long-conversations) are summarised, or refused."""
+    always_store: bool = False
+    """Logs and learns even where a client sends `store: false`, as some do unasked."""
+    temperature: float = Field(1.0, ge=0, le=2)
+    """Used where the client sets none."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Used where the client sets none."""
+    max_tokens: int | None = Field(None, ge=1)
+    """Used where the client sets none. Unset: no limit."""
+    max_steps: int = Field(8, ge=1)
+    """Engine calls in one request, not counting summaries."""
+    must_pass: list[str] = []
+    """Environments whose every task a version must pass."""
+    guardrails: GuardrailsConfig = Field(default_factory=GuardrailsConfig)
+    practice: PracticeConfig | None = None
+    signals: SignalsConfig = Field(default_factory=SignalsConfig)
+    lessons: LessonsConfig = Field(default_factory=LessonsConfig)
+    rubric: list[Annotated[str, Field(pattern=r"\S")]] = Field([], max_length=32)
+    """Up to 32 statements that are true of a good turn."""
+    judges: list[str] = []
+    """Names from `[judges]`."""
+    teacher: EndpointConfig | None = None
+
+    @model_validator(mode="after")
+    def _judging_is_complete(self) -> Self:
+        if bool(self.rubric) != bool(self.judges):
+            raise ValueError("needs both rubric and judges, or neither")
+        if self.practice and self.practice.judges_share and not self.judges:
+            raise ValueError("practice.judges_share needs a rubric and judges")
+        return self
+
+
+STARTER_AGENT = AgentConfig(system="Route every ticket with the route_ticket tool.", mcp_servers=["helpdesk"])

@@ -1,0 +1,162 @@
+"""`pawl.toml`, checked in full at start-up. The text under each key is its entry in `docs/configuration.md`."""
+
+import tomllib
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from _pawl_core.config.agents import STARTER_AGENT, AgentConfig, GuardrailsConfig, JudgeConfig
+from _pawl_core.config.learning import (
+    BUNDLED_ENVIRONMENTS,
+    EnvironmentConfig,
+    GateConfig,
+    LearnerConfig,
+    PrivacyConfig,
+    RatersConfig,
+    SandboxConfig,
+    SimulatedUserConfig,
+)
+from _pawl_core.config.serving import (
+    EngineConfig,
+    GatewayConfig,
+    HeadersConfig,
+    McpConfig,
+    StoreConfig,
+    TelemetryConfig,
+    local_url,
+)
+from _pawl_core.config.types import Location, Name, Section
+from _pawl_core.errors import PawlError, describe_invalid
+
+DEFAULT_FILE = Path("pawl.toml")
+_SHARE_BESIDE_VLLM = 0.45
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Config(Section):
+    data_dir: Location = "data"
+    """Holds the adapters and, unless `store.url` is set, the store."""
+    store: StoreConfig = Field(default_factory=StoreConfig)
+    gateway: GatewayConfig = Field(default_factory=GatewayConfig)
+    headers: HeadersConfig = Field(default_factory=HeadersConfig)
+    engine: EngineConfig = Field(default_factory=EngineConfig)
+    mcp: McpConfig = Field(default_factory=McpConfig)
+    learner: LearnerConfig = Field(default_factory=LearnerConfig)
+    gate: GateConfig = Field(default_factory=GateConfig)
+    raters: RatersConfig = Field(default_factory=RatersConfig)
+    privacy: PrivacyConfig = Field(default_factory=PrivacyConfig)
+    telemetry: TelemetryConfig = Field(default_factory=TelemetryConfig)
+    sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
+    simulated_user: SimulatedUserConfig = Field(default_factory=SimulatedUserConfig)
+    environments: dict[str, EnvironmentConfig] = {}
+    judges: dict[Name, JudgeConfig] = {}
+    agents: dict[Name, AgentConfig] = Field({"support": STARTER_AGENT}, min_length=1)
+
+    _file: Path = DEFAULT_FILE
+
+    @model_validator(mode="after")
+    def _engine_can_serve_the_rank(self) -> Self:
+        if self.learner.rank > self.engine.max_lora_rank:
+            raise ValueError(
+                f"learner.rank is {self.learner.rank}, but engine.max_lora_rank is {self.engine.max_lora_rank}; "
+                "lower the first, or raise the second (and vLLM's --max-lora-rank)"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _environments_exist(self) -> Self:
+        for name, environment in self.environments.items():
+            if not environment.file and name not in BUNDLED_ENVIRONMENTS:
+                raise ValueError(f"environments.{name}.file: name its Python file, or its JSONL of cases")
+        known = dict.fromkeys([*self.environments, *BUNDLED_ENVIRONMENTS])
+        for agent, settings in self.agents.items():
+            practised = settings.practice.environments if settings.practice else []
+            for key, names in {"practice.environments": practised, "must_pass": settings.must_pass}.items():
+                if unknown := [name for name in names if name not in known]:
+                    problem = f"no environment named {unknown[0]!r}; there are {', '.join(known)}"
+                    raise ValueError(f"agents.{agent}.{key}: {problem}")
+        return self
+
+    @model_validator(mode="after")
+    def _safeguards_have_a_gate(self) -> Self:
+        for agent, settings in self.agents.items():
+            if self.learner.promote == "always" and (settings.must_pass or settings.guardrails != GuardrailsConfig()):
+                raise ValueError(f'agents.{agent}: learner.promote = "always" would ignore its must_pass or guardrails')
+            if self.learner.promote == "always" and settings.teacher:
+                raise ValueError(f'agents.{agent}: learner.promote = "always" would replace its teacher untested')
+        return self
+
+    @model_validator(mode="after")
+    def _judges_exist(self) -> Self:
+        for agent, settings in self.agents.items():
+            if unknown := [name for name in settings.judges if name not in self.judges]:
+                raise ValueError(f"agents.{agent}.judges: there is no section [judges.{unknown[0]}]")
+        return self
+
+    @property
+    def file(self) -> Path:
+        """Where it was read from, or would have been."""
+        return self._file
+
+    @property
+    def gated(self) -> bool:
+        return self.learner.promote == "gated"
+
+    @property
+    def url(self) -> str:
+        """Where a program on this machine reaches the gateway."""
+        return local_url(self.gateway.host, self.gateway.port)
+
+    @property
+    def learner_memory_share(self) -> float | None:
+        """None: the learner has its device to itself. vLLM, if Pawl starts it, gets what the learner does not."""
+        return self.learner.memory_share or (_SHARE_BESIDE_VLLM if self.engine.vllm_command else None)
+
+    @property
+    def ledger_path(self) -> Path:
+        named = self.store.ledger
+        return self.file.parent / Path(named).expanduser() if named else Path(self.data_dir, "ledger.jsonl")
+
+    def adapter_path(self, adapter: str) -> Path:
+        return Path(self.data_dir, "adapters", adapter)
+
+    def adapter_path_on_engine(self, adapter: str) -> PurePath:
+        return PurePath(self.engine.adapter_dir or self.adapter_path(""), adapter)
+
+
+def load_config(path: Path | None) -> Config:
+    """With no path: `pawl.toml` in the working folder if there is one, or else the defaults."""
+    settings = read_file(path or DEFAULT_FILE, tomllib.loads) if path or DEFAULT_FILE.exists() else {}
+    path = path or DEFAULT_FILE
+    config = validated(Config, settings, path)
+    config._file = path.absolute()
+    folder = config.file.parent
+    config.data_dir = str(folder / Path(config.data_dir).expanduser())
+    config.mcp.config = str(folder / Path(config.mcp.config).expanduser())
+    config.engine._relative_to = folder
+    for environment in config.environments.values():
+        environment.file = environment.file and str(folder / Path(environment.file).expanduser())
+    return config
+
+
+def read_file(path: Path, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise PawlError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise PawlError(f"{path}: not UTF-8 text; save it as UTF-8") from error
+    except RecursionError:
+        raise PawlError(f"{path}: it is nested too deeply") from None
+    except ValueError as error:
+        raise PawlError(f"{path}: {error}") from error
+
+
+def validated(model: type[Model], settings: Any, path: Path, within: str = "") -> Model:
+    try:
+        return model.model_validate(settings)
+    except ValidationError as error:
+        key, problem = describe_invalid(error.errors())
+        raise PawlError(f"{path}: {within}{within and ('.' if key else ': ')}{problem}") from None

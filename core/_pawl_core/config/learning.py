@@ -1,0 +1,146 @@
+"""The settings of the learner and the gate, and of where agents practise."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from _pawl_core.config.schedule import check_schedule
+from _pawl_core.config.types import Device, HttpUrl, Interval, Location, Section, Share, regular_expression
+
+BUNDLED_ENVIRONMENTS = ("helpdesk", "sql", "code", "search")
+
+
+class LearnerConfig(Section):
+    schedule: Annotated[str, AfterValidator(check_schedule)] = "15m"
+    """An interval (`s`, `m`, `h` or `d`), a cron line in local time, or `"manual"`."""
+    promote: Literal["gated", "always", "manual"] = "gated"
+    """A version must pass [the gate](gate.md). `"always"` serves any that passes the learner's own
+    [checks](learning.md#checks), and `"manual"` waits for the operator."""
+    device: Device = "auto"
+    """As `engine.device`."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`"float32"` or `"bfloat16"`; by default bf16 on a CUDA device that has it, and for gradients alone on a CPU that
+    has it. The adapter is always float32."""
+    memory_share: float | None = Field(None, gt=0, le=1)
+    """Caps the learner's share of a CUDA device. With a share, on any device, the model is unloaded between runs.
+    Unset: all, or 0.45 with `engine.vllm_command`."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """Tokens in one pass. A longer sample gets a pass of its own. It does not change the update. Unset: 1024 on a CPU,
+    and else 4096."""
+    nice: int = Field(10, ge=0, le=19)
+    """How far it gives way to other processes, from 0 to 19."""
+    lease_seconds: float = Field(30, gt=0)
+    """A learner that is silent for this long loses its run to the next."""
+    keep_versions: int = Field(50, ge=1)
+    """Older adapters are [pruned](operations.md#old-adapters)."""
+    cache_mb: int = Field(512, ge=0)
+    """Memory for [what the layers below `depth` computed](learning.md#depth), on a CPU with one training process."""
+    rank: int = Field(16, ge=1)
+    """LoRA rank. To change it later, or to lower `depth`, first roll back to `base`."""
+    depth: float = Field(1.0, gt=0, le=1)
+    """The share of the model's layers, from the top, that get an adapter. [A shallow one](learning.md#depth) is
+    quicker to train, and learns less."""
+    max_kl: float = Field(0.25, gt=0)
+    """How far one run may move the model, in nats per sampled token."""
+    max_new: int = Field(128, ge=1)
+    """The most newly rated interactions in one run."""
+    replay: int | None = Field(None, ge=0)
+    """The most earlier ones that a run trains on again. Unset: as many as it has new ones, and at least 32."""
+    batch_size: int = Field(4, ge=1)
+    """Samples in one gradient step."""
+    rating_noise: float = Field(0.1, gt=0, lt=0.5)
+    """The share of thumbs taken to be wrong."""
+    max_sample_tokens: int | None = Field(None, ge=1)
+    """A longer turn, prompt included, is left out. Unset: [what fits](learning.md#long-turns) in the model's context
+    and the learner's memory."""
+
+
+class GateConfig(Section):
+    held_out: float = Field(0.125, ge=0, le=0.5)
+    """The share of rated conversations that the [offline gate](gate.md#the-offline-gate) keeps from training."""
+    held_out_ratings: int = Field(64, ge=1)
+    """How many it keeps. Older ones go to replay."""
+    tasks: int = Field(32, ge=0)
+    """Test tasks that it plays in each environment that the agent practises."""
+    max_ability_drop: Share = 0.05
+    """How far general ability may be below the base model's."""
+    rehearsal: int = Field(1, ge=0)
+    """The base model's own answers that are added to each gradient step."""
+    canary_share: float = Field(0.2, gt=0, le=0.5)
+    """The share of conversations that a [canary](gate.md#the-canary) gets, up to a half."""
+    canary_ratings: int = Field(500, ge=1)
+    """After this many ratings, an undecided canary gives way to a newer version."""
+    canary_days: float = Field(7, gt=0)
+    """Likewise, after this long."""
+    quiet_ratings: int = Field(1000, ge=0)
+    """With fewer in `canary_days`, [offline evidence is enough](gate.md#with-little-traffic). `0`: it never is."""
+    approve_by_hand: bool = False
+    """A version that has passed the offline gate waits for `pawl promote`."""
+    webhook: HttpUrl | None = Field(None, repr=False)
+    """A URL that is [sent each decision](gate.md#the-webhook)."""
+
+
+class RatersConfig(Section):
+    max_share: float = Field(0.1, gt=0, le=1)
+    """The most that [one rater](gate.md#bad-raters) may weigh in a run, beyond what chance explains."""
+    max_key_share: float = Field(0.5, gt=0, le=1)
+    """The most that one key may weigh, in a run or a canary."""
+
+
+class PrivacyConfig(Section):
+    erase_within: Interval = "24h"
+    """The deadline for [erasure](privacy.md#erasure) to reach the weights."""
+    retention: Interval | None = None
+    """Such as `"90d"`: older interactions are deleted. Unset: they are kept for ever."""
+    filter: bool = True
+    """Keeps [secrets and personal details](privacy.md#the-filter) out of the loss and of lessons."""
+    name_model: str = "dslim/bert-base-NER-uncased"
+    """The learner [finds names and addresses](privacy.md#names-and-addresses) with this model or folder. `""`: by
+    their capitals alone."""
+    patterns: list[Annotated[str, AfterValidator(regular_expression)]] = []
+    """Regular expressions for more of them."""
+
+
+class SandboxConfig(Section):
+    backend: Literal["auto", "docker", "bubblewrap"] = "auto"
+    """`"docker"` or `"bubblewrap"`. See [Sandboxes](practice.md#sandboxes)."""
+    image: str = Field("python:3.13-slim", min_length=1)
+    """For Docker. It needs `python3` and `sh`."""
+    warm: int = Field(2, ge=0)
+    """Sandboxes that are kept started, once one has been needed."""
+    seconds: float = Field(10, gt=0)
+    """For one command."""
+    memory_mb: int = Field(512, ge=1)
+    """For one command."""
+    processes: int = Field(64, ge=1)
+    """For one command."""
+    disk_mb: int = Field(64, ge=1)
+    """For a sandbox's whole life. Its files are held in memory."""
+    output_bytes: int = Field(16_000, ge=1)
+    """For one command."""
+
+
+class SimulatedUserConfig(Section):
+    url: HttpUrl | None = None
+    """An OpenAI-compatible base URL, whose model plays environments' users in place of their scripts."""
+    model: str = ""
+    """Its name at that URL."""
+
+    @model_validator(mode="after")
+    def _has_both_or_neither(self) -> Self:
+        if bool(self.url) != bool(self.model):
+            raise ValueError("needs both url and model")
+        return self
+
+
+class EnvironmentConfig(Section):
+    file: Location = ""
+    """A [Python file or a JSONL of cases](practice.md#environments). A bundled name needs none."""
+    mcp_servers: list[str] = []
+    """Names from `mcp.json`, of servers with no real effects."""
+    system: str | None = None
+    """Unset: the environment's, or else the agent's."""
+    max_steps: int | None = Field(None, ge=1)
+    """Engine calls in one episode. Unset: the environment's, or 8."""
+    max_tokens: int | None = Field(None, ge=1)
+    """Sampled between two messages of the user. Unset: the environment's, or 512."""

@@ -1,0 +1,173 @@
+"""`mcp.json`, as it is pasted from Claude Desktop, Claude Code, Cursor or VS Code."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from io import StringIO
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import json5
+from dotenv import dotenv_values
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, model_validator
+
+from _pawl_core.config.file import Config, read_file, validated
+from _pawl_core.config.secrets import holds_a_key
+from _pawl_core.config.serving import ForwardConfig
+from _pawl_core.config.types import HeaderName, HttpUrl
+from _pawl_core.errors import PawlError
+from _pawl_core.records import Json
+
+_VARIABLE = re.compile(r"\$\{(?:(?P<kind>env|input):)?(?P<name>[\w./-]+?)(?::-(?P<default>[^}]*))?\}")
+_FILLED = {"command", "env", "envFile", "cwd", "url", "serverUrl", "headers"}
+_SECRET_NAME = re.compile("(auth|authorization|key|token|secret|password|cookie)$", re.IGNORECASE)
+
+
+def _text(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool | int | float) else value
+
+
+def _transport(name: Any) -> Any:
+    return "http" if re.fullmatch("streamable[-_]?http", str(name).lower()) else name and str(name).lower()
+
+
+def _header_value(value: str) -> str:
+    if not ((value := value.strip()).isascii() and value.isprintable()):
+        raise ValueError("a header should be one line of ASCII")
+    return value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+HeaderValue = Annotated[Text, AfterValidator(_header_value)]
+
+
+class McpServer(BaseModel):
+    """Other hosts' keys are let through."""
+
+    type: Annotated[Literal["stdio", "http", "sse"] | None, BeforeValidator(_transport)] = None
+    command: str | None = None
+    args: list[Text] = []
+    env: dict[str, Text] = Field({}, repr=False)
+    cwd: str = "."
+    url: HttpUrl | None = Field(None, repr=False, validation_alias=AliasChoices("url", "serverUrl"))
+    headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
+    forward: ForwardConfig = ForwardConfig()
+
+    @model_validator(mode="after")
+    def _has_one_transport(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError('needs either "command" or "url"')
+        return self
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        named = [*self.env.items(), *self.headers.items()]
+        return tuple(value for name, value in named if _SECRET_NAME.search(name) and not Path(value).is_absolute())
+
+
+_BUNDLED = {"helpdesk": McpServer(command=sys.executable, args=["-P", "-m", "pawl_mcp_servers.helpdesk"])}
+
+
+class _Input(BaseModel):
+    id: str
+    default: Text | None = None
+
+
+class _File(BaseModel):
+    servers: dict[str, Json] = Field(validation_alias=AliasChoices("mcpServers", "servers"))
+    inputs: list[_Input] = []
+
+
+def load_mcp_servers(config: Config) -> dict[str, McpServer]:
+    """The servers that some agent uses."""
+    servers: dict[str, McpServer] = {}
+    for agent, settings in config.agents.items():
+        servers |= _named_servers(config, settings.mcp_servers, f"agents.{agent}.mcp_servers")
+    if unused := config.mcp.forward.keys() - {name for agent in config.agents.values() for name in agent.mcp_servers}:
+        raise PawlError(f"mcp.forward.{min(unused)}: no agent has a server of this name")
+    return servers
+
+
+def load_practice_servers(config: Config, names: list[str], key: str) -> dict[str, McpServer]:
+    """Practice makes many calls, most of them wrong. They must not reach a server that an agent uses for real."""
+    servers = _named_servers(config, names, key)
+    for live_name, live in load_mcp_servers(config).items() if servers else ():
+        for name, server in servers.items():
+            if name == live_name or (server.url and (server.url, server.headers) == (live.url, live.headers)):
+                advice = "add a copy that has no real effects to mcp.json, and name that"
+                raise PawlError(f"{key}: {name!r} is a server that an agent uses for real; {advice}")
+    return servers
+
+
+def _named_servers(config: Config, names: list[str], key: str) -> dict[str, McpServer]:
+    """From the file, or else the bundled ones. Other entries are not read, so they may be for other hosts."""
+    path, servers = Path(config.mcp.config), {}
+    section, file = _read(path) if names and path.exists() else ("", _File(servers={}))
+    for name in names:
+        if name not in file.servers and name not in _BUNDLED:
+            hint = f"; there are {', '.join([*_BUNDLED, *file.servers])}" if path.exists() else ", which does not exist"
+            raise PawlError(f"{key}: no server named {name!r} in {path}{hint}")
+        if file.servers.get(name, {}).get("disabled") is not True:
+            server = _entry(file, name, path, f"{section}.{name}") if name in file.servers else _BUNDLED[name]
+            servers[name] = server.model_copy(update={"forward": config.mcp.forward.get(name, ForwardConfig())})
+    return servers
+
+
+def _read(path: Path) -> tuple[str, _File]:
+    content = read_file(path, json5.loads)
+    if isinstance(content, dict):
+        content = content.get("mcp", content)  # As in VS Code's settings.json.
+    if not (isinstance(content, dict) and content.keys() & {"mcpServers", "servers"}):
+        raise PawlError(f'{path}: should be {{"mcpServers": {{"NAME": {{...}}}}}}')
+    return "mcpServers" if "mcpServers" in content else "servers", validated(_File, content, path)
+
+
+def _entry(file: _File, name: str, path: Path, key: str) -> McpServer:
+    entry = {field: value for field, value in file.servers[name].items() if value is not None and field != "forward"}
+    folder = path.parent.parent if path.parent.name in (".vscode", ".cursor") else path.parent
+    defaults = {each.id: each.default for each in file.inputs}
+    variables = _Variables(folder, defaults, f"{path}: {key}")
+    filled = {field: variables.fill(entry[field]) for field in entry.keys() & _FILLED}
+    if isinstance(args := entry.get("args"), list):
+        # A shell's script has variables of its own.
+        script = args.index("-c") + 1 if "-c" in args else None
+        filled["args"] = [variables.fill(each, bare=at != script) for at, each in enumerate(args)]
+    server = validated(McpServer, entry | filled, path, key)
+    server.cwd = str(path.parent / server.cwd)
+    if "envFile" in filled:
+        if not os.path.isfile(env_file := folder / str(filled["envFile"])):  # noqa: PTH113  It never raises.
+            raise PawlError(f"{path}: {key}.envFile: there is no file {env_file}")
+        given = read_file(env_file, lambda text: dotenv_values(stream=StringIO(text), interpolate=False))
+        server.env = {name: value for name, value in given.items() if value and not holds_a_key(name)} | server.env
+    return server
+
+
+class _Variables:
+    def __init__(self, folder: Path, inputs: Mapping[str, str | None], where: str) -> None:
+        self._inputs = inputs
+        self._where = where
+        self._built_in = {
+            "workspaceFolder": str(folder),
+            "workspaceFolderBasename": folder.name,
+            "userHome": str(Path.home()),
+            "pathSeparator": os.sep,
+            "/": os.sep,
+        }
+
+    def fill(self, value: Any, *, bare: bool = True) -> Any:
+        if isinstance(value, dict):
+            return {name: self.fill(each) for name, each in value.items() if each is not None}
+        return _VARIABLE.sub(lambda found: self._value(found, bare), value) if isinstance(value, str) else value
+
+    def _value(self, found: re.Match[str], bare: bool) -> str:
+        kind, name, default = found.group("kind", "name", "default")
+        if not kind and (name in self._built_in or not bare):
+            return self._built_in.get(name, found[0])
+        if kind == "input":  # Nobody is there to be prompted.
+            name, default = re.sub(r"\W", "_", name).upper(), self._inputs.get(name)
+        if holds_a_key(name):
+            raise PawlError(f"{self._where}: {name} is Pawl's own key, which no server is given")
+        if (value := os.environ.get(name) or default) is None and name not in os.environ:
+            raise PawlError(f"{self._where}: {found[0]} needs the environment variable {name}, which is not set")
+        return value or ""

@@ -1,0 +1,38 @@
+"""Times as people type them. A date that puts the day or the month first is refused, since it could be either."""
+
+import re
+import time
+from contextlib import suppress
+from datetime import date, datetime, timedelta
+from typing import Any
+
+# As Unix seconds, anything smaller would be in 1973. It is more likely a date or a year with no dashes.
+_EARLIEST = 10**8
+_AGE = re.compile(r"(\d+(?:\.\d+)?) ?([smhdw]|(?:sec|second|min|minute|hr|hour|day|week)s?)(?: ago)?")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+def parse_time(when: Any) -> Any:
+    """Text becomes Unix seconds, in local time unless it gives an offset."""
+    if not isinstance(when, str):
+        return when
+    text = " ".join(when.lower().split())
+    for read in (_age, _calendar, float):
+        with suppress(ValueError, OverflowError):
+            if (moment := read(text)) >= _EARLIEST:
+                return moment
+    raise ValueError(f'{when!r} is not a time such as "2031-05-17 14:00", an age such as "2h", or "now"')
+
+
+def _age(text: str) -> float:
+    if not (age := _AGE.fullmatch("0s" if text == "now" else text)):
+        raise ValueError(text)
+    return time.time() - float(age[1]) * _SECONDS[age[2][0]]
+
+
+def _calendar(text: str) -> float:
+    today = date.today()
+    text = re.sub(r"^(?=\d\d?:)", "today ", text)
+    text = text.replace("today", str(today)).replace("yesterday", str(today - timedelta(days=1)))
+    text = re.sub(r"^(\d{4})[/.](\d\d?)[/.]", r"\1-\2-", text)
+    return datetime.fromisoformat(re.sub(r"(?<=[- t])\d(?!\d)", r"0\g<0>", text).upper()).timestamp()

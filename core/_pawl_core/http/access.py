@@ -1,0 +1,41 @@
+"""Reads a request's key, and keeps web pages away from a server that has none."""
+
+import hmac
+import ipaddress
+import os
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from urllib.parse import urlsplit
+
+from _pawl_core.errors import ApiError
+
+
+def bearer(headers: Mapping[str, str]) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def bears(headers: Mapping[str, str], key: str) -> bool:
+    return bool(key) and hmac.compare_digest(bearer(headers).encode("latin-1"), os.fsencode(key))
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def refuse_foreign(headers: Mapping[str, str], origins: Collection[str] = ()) -> None:
+    """Keeps web pages away from a keyless server, whether they call it directly or rebind a name to it."""
+    for name, prefix, allowed in (("host", "//", ()), ("origin", "", origins)):
+        if (value := headers.get(name)) is not None and value not in allowed and not _is_local(prefix + value):
+            raise ApiError(403, f"The {name.title()} header is not local, and this server has no key set.")
+
+
+@lru_cache(maxsize=16)
+def _is_local(url: str) -> bool:
+    try:
+        return is_loopback(urlsplit(url).hostname)
+    except ValueError:
+        return False

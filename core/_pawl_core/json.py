@@ -1,0 +1,34 @@
+"""Reads JSON from outside, within a depth: orjson reads 1,024 levels but writes only 255, and recursion fails too."""
+
+import json
+from itertools import chain
+from typing import Any, TypeAlias
+
+import orjson
+
+# The keys and indexes that lead to a value within another.
+JsonPath: TypeAlias = tuple[str | int, ...]
+
+MAX_DEPTH = 128
+
+
+def loads_shallow(text: str) -> Any:
+    """What is too deep counts as malformed."""
+    if is_too_deep(value := orjson.loads(text)):
+        raise orjson.JSONDecodeError("nested too deeply", text, 0)
+    return value
+
+
+def loads_exact(text: str) -> Any:
+    """For a tool's arguments. orjson would round an integer beyond 64 bits, such as a SIM card's number."""
+    loads_shallow(text)
+    return json.loads(text)
+
+
+def is_too_deep(value: Any) -> bool:
+    level: list[Any] = [[value]]
+    for _ in range(MAX_DEPTH + 1):
+        inside = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [each for each in inside if isinstance(each, (dict, list))]):
+            return False
+    return True

@@ -1,0 +1,90 @@
+"""Finds secrets and personal details, to keep them from the loss, lessons and judges. Patterns cannot find names."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from _pawl_core.config.learning import PrivacyConfig
+
+MASK = "[private]"
+
+# Nine digits or more, as in phone, card, account and identity numbers. It is matched with dates taken out.
+_LONG_NUMBER = r"[+(]{0,2}\d(?:[ ().-]{0,2}\d){8,}"
+_YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0?[1-9]|1[0-2])", r"(?:0?[1-9]|[12]\d|3[01])"
+_DATE = re.compile(rf"(?<![\d+.-])(?:{_YEAR}([.-]){_MONTH}\1{_DAY}|{_DAY}([.-]){_DAY}\2{_YEAR})(?![.-]?\d)")
+_VALUE = r"""["']?(?P<only>[^\s"']+)"""
+_WORD_ENDS = r"[.,;!?]?(?:\s|\Z)"
+# A password may be a plain word, so only what is commonly said about one is let through.
+_SAID_OF_A_PASSWORD = (
+    "a|an|the|not|no|now|too|still|very|only|also|just|about|at|in|on|for|of|to|your|being|currently|case-sensitive|case"
+    "|wrong|(?:in)?correct|(?:in)?valid|weak|strong|safe|secure|(?:re)?set|sent|ready|empty|different|forgotten|lost"
+    "|missing|required|needed|expired|expiring|(?:un)?(?:b?locked|changed)|updated|saved|stored|accepted|rejected"
+    "|disabled|encrypted|hashed|compromised|used|working"
+)
+
+# Repeats are bounded, so that a search takes time in proportion to the text.
+_BUILT_IN = [
+    # Email addresses.
+    r"[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}",
+    _LONG_NUMBER,
+    # IBANs and IPv4 addresses.
+    r"\b[A-Z]{2}\d{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?\b",
+    r"\b\d{1,3}(?:\.\d{1,3}){3}\b",
+    # Keys with a well-known prefix, JSON web tokens and private keys.
+    r"\b(?:[srp]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|whsec_|AKIA|ASIA|AIza)[\w-]{12,}",
+    r"\beyJ[\w-]{8,}(?:\.[\w-]+){0,2}",
+    r"(?s)-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----.*?(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)",
+    # Long unbroken runs of letters and digits.
+    r"(?<![A-Za-z0-9])(?=[A-Za-z]{0,64}\d)(?=\d{0,64}[A-Za-z])[A-Za-z0-9]{24,}",
+    # What is called a secret, and the password in a URL.
+    rf"""(?i)(?:pass(?:word|code|phrase)|\bpin|secret|api[ _-]?key|token)["']? ?[:=] ?{_VALUE}""",
+    rf"(?i:pass(?:word|code|phrase) is) (?!(?:{_SAID_OF_A_PASSWORD}){_WORD_ENDS}){_VALUE}",
+    # In a sentence, the others are no plain word.
+    rf"(?i:(?:\bpin|secret|api[ _-]?key|token) is) (?![A-Za-z][a-z]{{0,14}}{_WORD_ENDS}){_VALUE}",
+    r"(?i)\bbearer (?P<only>[\w.~+/=-]{8,})",
+    r"://[^\s/:@]{1,64}:(?P<only>[^\s/@]{1,256})@",
+]
+
+
+class PrivacyFilter:
+    def __init__(self, patterns: Sequence[str] = ()) -> None:
+        self._patterns = [re.compile(pattern) for pattern in patterns]
+
+    @classmethod
+    def of(cls, config: PrivacyConfig) -> "PrivacyFilter":
+        return cls([*(_BUILT_IN if config.filter else ()), *config.patterns])
+
+    def spans(self, text: str) -> Iterator[tuple[int, int]]:
+        for pattern in self._patterns:
+            for match in pattern.finditer(_without_dates(text) if pattern.pattern == _LONG_NUMBER else text):
+                start, end = match.span(pattern.groupindex.get("only", 0))
+                if start < end:
+                    yield start, end
+
+    def redacted_within(self, value: Any) -> Any:
+        """Every string and number of a JSON value."""
+        if isinstance(value, dict):
+            return {
+                name: MASK if self._names_a_secret(name, each) else self.redacted_within(each)
+                for name, each in value.items()
+            }
+        if isinstance(value, list):
+            return list(map(self.redacted_within, value))
+        return value if isinstance(value, float) or (masked := self.redacted(text := str(value))) == text else masked
+
+    def _names_a_secret(self, name: str, value: Any) -> bool:
+        """As in `{"password": "swordfish"}`, where the value alone would not show it."""
+        text = f"{name}={value}"
+        return isinstance(value, str | int) and any(span == (len(name) + 1, len(text)) for span in self.spans(text))
+
+    def redacted(self, text: str) -> str:
+        kept, cursor = [], 0
+        for start, end in sorted(self.spans(text)):
+            if start >= cursor:
+                kept += [text[cursor:start], MASK]
+            cursor = max(cursor, end)
+        return "".join(kept) + text[cursor:]
+
+
+def _without_dates(text: str) -> str:
+    return _DATE.sub(lambda date: "x" * len(date[0]), text)

@@ -1,1 +1,0 @@
-"""Records, config, the store and the version registry."""

@@ -1,1 +1,0 @@
-"""Decides which version serves. `docs/gate.md` gives the rules."""

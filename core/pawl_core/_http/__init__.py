@@ -1,1 +1,0 @@
-"""HTTP plumbing that the gateway and the engine share."""

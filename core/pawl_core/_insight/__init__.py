@@ -1,1 +1,0 @@
-"""Answers to an operator's questions: is it learning, why not, and what should be rated next."""

@@ -1,9 +1,0 @@
-"""Features of text, for telling which requests are alike."""
-
-CHARACTERS = 400
-
-
-def fragments(text: str) -> set[str]:
-    """Runs of characters serve for any language, and for any ending of a word."""
-    text = f" {' '.join(text[:CHARACTERS].casefold().split())} "
-    return {text[at : at + 4] for at in range(len(text) - 3)}

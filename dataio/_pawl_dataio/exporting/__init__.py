@@ -1,0 +1,1 @@
+"""From the store to a dataset, a table or an adapter."""

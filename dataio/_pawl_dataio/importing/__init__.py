@@ -1,0 +1,1 @@
+"""From a file of conversations to interactions and ratings in the store."""

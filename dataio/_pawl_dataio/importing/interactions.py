@@ -1,0 +1,100 @@
+"""Makes a row into the interactions that the agent would have logged, with its own prompt and tools."""
+
+import secrets
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import count, takewhile
+
+from _pawl_agent import Agent, McpHub, Turn, permitted_tools
+from _pawl_core import COMPLETION, IMPORTED, Interaction, InteractionIds, Json, PawlError, Step, ToolResult
+from _pawl_core.config import Config, load_mcp_servers
+from _pawl_dataio.importing.layouts import Exchange
+from _pawl_dataio.importing.rows import ImportRow
+
+# In place of the name of an API key.
+KEY = "import"
+
+
+class DatedIds(InteractionIds):
+    @cached_property
+    def _serials(self) -> Iterator[int]:
+        return count(secrets.randbits(39))
+
+    def at(self, moment: float) -> str:
+        """Retention takes ids to be in the order of their dates. Rows of one date keep the file's order."""
+        unsigned = f"{COMPLETION}{round(moment * 1e6):014x}{next(self._serials):010x}"
+        return unsigned + self._signature(unsigned)
+
+
+async def current_agent(config: Config, name: str) -> Agent:
+    settings = config.agents[name]
+    servers = {each: server for each, server in load_mcp_servers(config).items() if each in settings.mcp_servers}
+    hub = McpHub(servers, config.mcp.call_timeout)
+    async with hub.running():
+        await hub.ready.wait()
+        for server, connection in hub.connections.items():
+            if connection.error:
+                raise PawlError(f"MCP server {server}: {connection.error}; an import needs the agent's tools")
+        return Agent(name, settings, permitted_tools(settings, hub.listed(settings.mcp_servers)))
+
+
+def turns_of(exchange: Exchange) -> list[list[int]]:
+    """The places of its replies, split at each message of the user."""
+    turns: list[list[int]] = []
+    for at in exchange.replies:
+        if turns and not any(each["role"] == "user" for each in exchange.messages[turns[-1][-1] : at]):
+            turns[-1].append(at)
+        else:
+            turns.append([at])
+    return turns
+
+
+def interactions_of(row: ImportRow, agent: Agent, ids: list[str], created: float) -> Iterator[Interaction]:
+    """One for each turn, under these ids."""
+    messages, start, parent = row.exchange.messages, 0, None
+    for own_id, turn in zip(ids, turns_of(row.exchange), strict=True):
+        steps = [_step(row.exchange, at, agent) for at in turn]
+        yield Interaction(
+            *(own_id, created, agent.name, IMPORTED, agent.revision, KEY, row.user, row.conversation or ids[0], parent),
+            messages=messages[start : turn[0]],
+            metadata={"line": str(row.line)} | ({"id": row.id} if row.id else {}),
+            reply=messages[turn[-1]],
+            finish_reason=steps[-1].finish_reason,
+            status="completed",
+            steps=steps,
+        )
+        start, parent = turn[-1] + 1 + len(steps[-1].tool_results), own_id
+
+
+def _step(exchange: Exchange, at: int, agent: Agent) -> Step:
+    reply = exchange.messages[at]
+    calls = reply.get("tool_calls", [])
+    names = {call["id"]: call["function"]["name"] for call in calls}
+    results = takewhile(lambda each: each["role"] == "tool", exchange.messages[at + 1 :])
+    # A tool of the agent's is learned as the agent now defines it.
+    others = [tool for tool in exchange.tools if tool["function"]["name"] not in agent.tools]
+    is_cut_off = exchange.cut_off and at == exchange.replies[-1]
+    return Step(
+        base_model=IMPORTED,
+        version=IMPORTED,
+        revision=agent.revision,
+        sampling={},
+        messages=_with_system_prompt(agent, exchange.messages[:at]),
+        tools=Turn(agent, None, [], others, {}, stream=False).shown_tools(exchange.messages[: at + 1]),
+        origin="imported",
+        content=reply["content"],
+        reasoning=exchange.reasoning.get(at, ""),
+        tool_calls=calls,
+        tool_results=[
+            ToolResult(each["tool_call_id"], names.get(each["tool_call_id"], ""), str(each["content"]), False, 0.0)
+            for each in results
+        ],
+        finish_reason="length" if is_cut_off else "tool_calls" if calls else "stop",
+    )
+
+
+def _with_system_prompt(agent: Agent, messages: list[Json]) -> list[Json]:
+    """An export has it already, and so may a log."""
+    first = messages[0]
+    has_it = first["role"] == "system" and f"{first['content']}\n\n".startswith(f"{agent.config.system}\n\n")
+    return messages if has_it else agent.with_system_prompt(messages)

@@ -1,0 +1,1 @@
+"""Model servers: a small embedded one, and the launcher of vLLM."""

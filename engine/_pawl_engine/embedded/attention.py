@@ -1,0 +1,124 @@
+"""Attention for one flat row of tokens from many sequences, over a shared pool of keys and values."""
+
+from collections import defaultdict
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from _pawl_engine.embedded.sequence import Chunk
+
+POOLED_ATTENTION = "pawl_pooled"
+
+# Sequences that agree this far are taken to share a system prompt.
+_SHARED_START = 32
+
+
+class KeyValuePool:
+    """For each layer, keys and values as [head, slot, feature]."""
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self._layers:
+            key_pool, value_pool = (each.new_empty(len(each), self._slots, each.shape[2]) for each in (keys, values))
+            self._layers[layer] = (key_pool, value_pool)
+        for pool, new in zip(self._layers[layer], (keys, values), strict=True):
+            pool.index_copy_(1, slots, new)
+        return self._layers[layer]
+
+
+class _Slots:
+    """Reads the same slots from each layer's pool, as whole rows, which is the quickest kind of gather."""
+
+    def __init__(self, slots: list[int] | list[list[int]], device: torch.device) -> None:
+        self._slots = torch.tensor(slots, dtype=torch.long, device=device)
+        self._rows: dict[int, Tensor] = {}
+
+    def read(self, pool: Tensor) -> Tensor:
+        heads, size, features = pool.shape
+        if heads not in self._rows:
+            self._rows[heads] = torch.cat([self._slots.flatten() + head * size for head in range(heads)])
+        return pool.view(-1, features).index_select(0, self._rows[heads]).view(heads, *self._slots.shape, features)
+
+
+class _Prefill:
+    """Several tokens of one sequence."""
+
+    def __init__(self, rows: range, slots: list[int], device: torch.device) -> None:
+        self.rows = slice(rows.start, rows.stop)
+        self._slots = _Slots(slots, device)
+        self._mask = torch.full((len(rows), len(slots)), -torch.inf, device=device).triu(len(slots) - len(rows) + 1)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        own = (queries[None], self._slots.read(keys)[None], self._slots.read(values)[None])
+        return scaled_dot_product_attention(*own, self._mask, scale=1, enable_gqa=True)[0]
+
+
+class _Decode:
+    """One token each of several sequences. What they share is read once, not once for each."""
+
+    def __init__(self, members: dict[int, list[int]], device: torch.device) -> None:
+        shared = list(commonprefix(list(members.values())))
+        tails = [slots[len(shared) :] for slots in members.values()]
+        width = max(map(len, tails))
+        self.rows = torch.tensor(list(members), device=device)
+        self._shared = _Slots(shared, device)
+        # Padding points at a slot in use, since an untouched one may hold NaNs, which no mask would hide.
+        self._tails = _Slots([tail + (tail or shared)[:1] * (width - len(tail)) for tail in tails], device)
+        lengths = torch.tensor([len(tail) for tail in tails], device=device)
+        self._padding = (torch.arange(width, device=device) >= lengths[:, None])[:, None]
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        # [key head, sequence, query head within it, feature]
+        q = queries.unflatten(0, (len(keys), -1)).transpose(1, 2).contiguous()
+        scores = [
+            (q.flatten(1, 2) @ self._shared.read(keys).mT).unflatten(1, q.shape[1:3]),
+            (q @ self._tails.read(keys).mT).masked_fill_(self._padding, -torch.inf),
+        ]
+        on_shared, on_tails = torch.cat(scores, -1).softmax(-1).split([each.shape[-1] for each in scores], -1)
+        mixed: Tensor = (on_shared.flatten(1, 2) @ self._shared.read(values)).unflatten(1, q.shape[1:3])
+        mixed += on_tails @ self._tails.read(values)
+        return mixed.transpose(1, 2).flatten(0, 1)
+
+
+class Layout:
+    """Where a step's tokens go in the pool, and what each attends to. Built once and read by every layer."""
+
+    def __init__(self, chunks: list[Chunk], pool: KeyValuePool, device: torch.device) -> None:
+        self.pool = pool
+        self.groups: list[_Prefill | _Decode] = []
+        written: list[int] = []
+        alike: defaultdict[tuple[int, int], dict[int, list[int]]] = defaultdict(dict)
+        for chunk in chunks:
+            slots = [entry.slot for entry in chunk.sequence.entries]
+            rows = range(len(written), len(written) + chunk.end - chunk.start)
+            written += slots[chunk.start :]
+            if len(rows) > 1:
+                self.groups.append(_Prefill(rows, slots, device))
+            else:
+                # Grouped by length too, so that padding at most doubles the work.
+                start = slots[_SHARED_START] if len(slots) > _SHARED_START else -1
+                alike[start, len(slots).bit_length()][rows.start] = slots
+        self.groups += [_Decode(members, device) for members in alike.values()]
+        self.written = torch.tensor(written, device=device)
+
+
+def _pooled_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **options: Any
+) -> tuple[Tensor, None]:
+    # All writes come before any read, so a sequence can use a prefix that another computes in this very step.
+    keys, values = layout.pool.write(module.layer_idx, layout.written, key[0], value[0])
+    queries = query[0] * (options.get("scaling") or query.shape[-1] ** -0.5)
+    output = queries.new_empty(queries.shape[1], len(queries), values.shape[-1])
+    for group in layout.groups:
+        output[group.rows] = group.attend(queries[:, group.rows], keys, values).transpose(0, 1)
+    return output[None], None
+
+
+AttentionInterface.register(POOLED_ATTENTION, _pooled_attention)

@@ -1,0 +1,139 @@
+"""The engine's loop, on a thread of its own: schedule, run, sample."""
+
+import asyncio
+import logging
+import queue
+import threading
+from collections.abc import AsyncGenerator
+from random import Random
+
+import torch
+from torch import Tensor
+
+from _pawl_core import ApiError, first_line
+from _pawl_core.config import EngineConfig
+from _pawl_core.models import load_model, release_memory, stop_token_ids
+from _pawl_engine.embedded.lora import Adapter
+from _pawl_engine.embedded.matcher import Compiler
+from _pawl_engine.embedded.prompts import Prompter
+from _pawl_engine.embedded.protocol import EngineRequest
+from _pawl_engine.embedded.runner import Runner
+from _pawl_engine.embedded.sampling import sample
+from _pawl_engine.embedded.scheduler import Scheduler
+from _pawl_engine.embedded.sequence import Output, Sequence
+from _pawl_engine.embedded.stream_parsers import Detokenizer
+
+log = logging.getLogger(__name__)
+
+# Tokens in one step. A step is the longest that a reply under way waits for other requests' prompts.
+_CPU_STEP_TOKENS = 256
+_ACCELERATOR_STEP_TOKENS = 2048
+
+
+class Generation:
+    """A request that has passed every check, and starts when it is first read."""
+
+    def __init__(self, sequence: Sequence, outputs: "asyncio.Queue[Output | ApiError]", engine: "Engine") -> None:
+        self.sequence = sequence
+        self._outputs = outputs
+        self._engine = engine
+
+    async def outputs(self) -> AsyncGenerator[Output]:
+        self._engine.arrivals.put(self.sequence)
+        try:
+            while not isinstance(output := await self._outputs.get(), ApiError):
+                yield output
+                if output.finish_reason:
+                    return
+            raise output
+        finally:
+            self.sequence.cancelled = True
+
+
+class Engine:
+    def __init__(self, config: EngineConfig) -> None:
+        model, self.tokenizer = load_model(config.source, config.device)
+        text_config = model.config.get_text_config()
+        self.model_name = config.model
+        self.context_tokens = min(config.context_tokens, getattr(text_config, "max_position_embeddings", 2**31))
+        self.arrivals: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
+        self._vocabulary_size = text_config.vocab_size
+        self._stops = stop_token_ids(model, self.tokenizer)
+        self.prompter = Prompter(self.tokenizer, config.model, self.context_tokens)
+        self._compiler = Compiler(self.tokenizer, self._vocabulary_size, self._stops)
+        step_tokens = _CPU_STEP_TOKENS if model.device.type == "cpu" else _ACCELERATOR_STEP_TOKENS
+        self._runner = Runner(model, config.context_tokens, config.max_lora_rank)
+        self._scheduler = Scheduler(config.context_tokens, step_tokens, share_prefixes=self._runner.pools_attention)
+        release_memory()
+        self.read_adapter = self._runner.lora.read
+        self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self.arrivals.put(None)
+        self._thread.join()
+
+    async def prepare(self, request: EngineRequest, adapter: Adapter | None) -> Generation:
+        if any(not 0 <= token < self._vocabulary_size for token in request.logit_bias):
+            raise ApiError(400, "logit_bias names a token that this model does not have.", param="logit_bias")
+        prompt = await asyncio.to_thread(self.prompter.prompt, request)
+        matcher = None
+        if request.forces_call or request.answer_format:
+            matcher = await asyncio.to_thread(self._compiler.matcher, request, self.prompter.thought_parser(prompt))
+        loop = asyncio.get_running_loop()
+        outputs: asyncio.Queue[Output | ApiError] = asyncio.Queue()
+
+        def emit(output: Output | ApiError) -> None:
+            loop.call_soon_threadsafe(outputs.put_nowait, output)
+
+        sequence = Sequence(
+            request=request,
+            adapter=adapter,
+            tokens=prompt,
+            prompt_length=len(prompt),
+            max_length=min(len(prompt) + (request.token_limit or self.context_tokens), self.context_tokens),
+            matcher=matcher,
+            # In some tokenizers, tags are special tokens. A grammar lets no others through.
+            detokenizer=Detokenizer(self.tokenizer, request.stop, skip_special_tokens=not (request.tools or matcher)),
+            random=Random(request.seed),
+            emit=emit,
+        )
+        return Generation(sequence, outputs, self)
+
+    @torch.inference_mode()
+    def _loop(self) -> None:
+        scheduler = self._scheduler
+        while True:
+            while not self.arrivals.empty() or not (scheduler.running or scheduler.waiting):
+                if (sequence := self.arrivals.get()) is None:
+                    return
+                scheduler.add(sequence)
+            try:
+                if chunks := scheduler.schedule():
+                    for sequence, logits in self._runner.run(chunks):
+                        self._advance(sequence, logits)
+            except Exception as error:  # Such as running out of memory. It must cost these requests, not the engine.
+                log.exception("a step failed")
+                for sequence in scheduler.abandon_running():
+                    sequence.emit(ApiError(500, f"The engine failed: {first_line(error)}"))
+
+    def _advance(self, sequence: Sequence, logits: Tensor) -> None:
+        try:
+            token = sample(sequence, logits)
+        except ApiError as error:
+            self._scheduler.remove(sequence)
+            sequence.emit(error)
+            return
+        sequence.tokens.append(token.id)
+        # Nothing can follow the end of a grammar, whatever `ignore_eos` says.
+        ended = token.id in self._stops and (sequence.matcher is not None or not sequence.request.ignore_eos)
+        text = "" if ended else sequence.detokenizer.add(token.id)
+        finish_reason = None
+        if ended or sequence.detokenizer.stopped:
+            finish_reason = "stop"
+        elif len(sequence.tokens) >= sequence.max_length:
+            finish_reason = "length"
+        if finish_reason:
+            text += sequence.detokenizer.flush()
+            self._scheduler.remove(sequence)
+        sequence.emit(Output(token, text, finish_reason))

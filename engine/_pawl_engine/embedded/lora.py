@@ -1,0 +1,95 @@
+"""Applies PEFT's LoRA adapters, a different one to each run of tokens in a step."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from _pawl_core import ApiError, first_line
+from _pawl_core.models import adaptable_layers, suits_onednn
+
+_UNSUPPORTED = ("use_dora", "lora_bias", "modules_to_save", "rank_pattern", "alpha_pattern")
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    path: Path
+    # By layer: the down and up projections, transposed, with the scale folded in.
+    weights: dict[str, tuple[Tensor, Tensor]]
+    # Keys the prefix cache. Each load gets a new one, so a reused name never meets old cache entries.
+    id: int = field(default_factory=itertools.count(1).__next__)
+
+
+class LoraLayers:
+    """Takes over a model's linear layers."""
+
+    def __init__(self, model: Any, max_rank: int) -> None:
+        self._device = model.device
+        self._max_rank = max_rank
+        # Which adapter applies to which tokens of the current step.
+        self.spans: list[tuple[Adapter, slice]] = []
+        layers = adaptable_layers(model)
+        self._shapes = {name: (layer.in_features, layer.out_features) for name, layer in layers.items()}
+        for name, layer in layers.items():
+            model.set_submodule(name, _Linear(layer, name, self))
+        model.set_output_embeddings(_Linear(model.get_output_embeddings(), "head", self))
+
+    def read(self, path: Path) -> Adapter:
+        if not (path / "adapter_config.json").is_file():
+            raise ApiError(404, f"No adapter was found at {path}.", param="lora_path")
+        try:
+            config = PeftConfig.from_pretrained(str(path))
+            return Adapter(path, self._weights(config, load_file(path / "adapter_model.safetensors")))
+        except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise ApiError(400, f"The adapter at {path} cannot be loaded: {first_line(error)}") from error
+
+    def _weights(self, config: PeftConfig, tensors: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+        if not isinstance(config, LoraConfig) or any(getattr(config, option) for option in _UNSUPPORTED):
+            raise ValueError(f"only plain LoRA is served, without {', '.join(_UNSUPPORTED)}")
+        if config.r > self._max_rank:
+            raise ValueError(f"its rank is {config.r}, and engine.max_lora_rank is {self._max_rank}")
+        scale = config.lora_alpha / (math.sqrt(config.r) if config.use_rslora else config.r)
+        weights = {}
+        for name, (inputs, outputs) in self._shapes.items():
+            down, up = (tensors.pop(f"base_model.model.{name}.lora_{half}.weight", None) for half in "AB")
+            if down is None and up is None:
+                continue
+            if down is None or up is None or (down.shape, up.shape) != ((config.r, inputs), (outputs, config.r)):
+                raise ValueError(f"its weights for {name} do not fit this model")
+            if not (down.isfinite().all() and up.isfinite().all()):
+                raise ValueError(f"its weights for {name} are not finite")
+            weights[name] = (down.float().T.to(self._device), (up.float() * scale).T.contiguous().to(self._device))
+        if tensors or not weights:
+            raise ValueError(f"its weights match no layer of this model: {next(iter(tensors), 'it has none')}")
+        return weights
+
+
+class _Linear(nn.Module):
+    def __init__(self, linear: nn.Linear, name: str, layers: LoraLayers) -> None:
+        super().__init__()
+        self._name = name
+        self._layers = layers
+        self.bias = linear.bias
+        self.weight = linear.weight.data
+        # oneDNN's blocked layout doubles a CPU's speed at the batch sizes of decoding.
+        if suits_onednn(self.weight):
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 16)
+            del linear.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor
+        if self.weight.is_mkldnn:
+            y = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        else:
+            y = nn.functional.linear(x, self.weight, self.bias)
+        for adapter, span in self._layers.spans:
+            if pair := adapter.weights.get(self._name):
+                y.view(-1, y.shape[-1])[span].addmm_(x.reshape(-1, x.shape[-1])[span] @ pair[0], pair[1])
+        return y

@@ -1,0 +1,75 @@
+"""Holds a reply to its grammar, token by token, with llguidance."""
+
+import re
+import threading
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.hf import from_tokenizer
+from torch import Tensor
+
+from _pawl_core import ApiError, first_line
+from _pawl_engine.embedded.grammar import TAGS, write_grammar
+from _pawl_engine.embedded.protocol import EngineRequest
+from _pawl_engine.embedded.stream_parsers import ThoughtParser
+
+# llguidance places an error in the grammar and quotes it, but the client never saw the grammar.
+_PLACE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|\n<non-verbose/>", re.DOTALL)
+
+
+class Matcher:
+    """One reply's place in its grammar. It follows sampled tokens only, so it is the same after a preemption."""
+
+    def __init__(self, vocabulary: LLTokenizer, grammar: str, param: str) -> None:
+        self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        self._param = param
+        # Some grammars that nothing can satisfy show it only at the first mask.
+        self._matcher.compute_bitmask()
+        self._check("cannot be compiled")
+
+    def mask(self, logits: Tensor) -> Tensor:
+        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+        self._check("could not be followed")
+        return logits.masked_fill(allowed[: len(logits)] == 0, -torch.inf)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check("could not be followed")
+
+    def _check(self, problem: str) -> None:
+        if self._matcher.is_error():
+            cause = " ".join(_PLACE.sub("", self._matcher.get_error()).split())
+            raise ApiError(400, f"The grammar for {self._param} {problem}: {cause}", param=self._param)
+
+
+class Compiler:
+    def __init__(self, tokenizer: Any, vocabulary_size: int, stops: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self._size = max(vocabulary_size, len(tokenizer))
+        self._stops = sorted(stops)
+        self._lock = threading.Lock()
+        self._vocabulary: LLTokenizer | None = None
+
+    def matcher(self, request: EngineRequest, thoughts: ThoughtParser | None) -> Matcher:
+        """Slow: keep it off the engine's loop and the event loop."""
+        vocabulary = self._indexed_vocabulary()
+        added = self._tokenizer.get_added_vocab()
+        tag_ids = {tag: added[tag] for tag in TAGS if tag in added and vocabulary.is_special_token(added[tag])}
+        param = "structured_outputs" if request.structured_outputs else "response_format"
+        if request.forces_call:
+            param = "tool_choice"
+        return Matcher(vocabulary, write_grammar(request, tag_ids, thoughts), param)
+
+    def _indexed_vocabulary(self) -> LLTokenizer:
+        # Built on first use: it takes a second, and memory that most engines never need.
+        with self._lock:
+            if self._vocabulary is None:
+                try:
+                    self._vocabulary = from_tokenizer(self._tokenizer, self._size, self._stops)
+                except ValueError as error:
+                    raise ApiError(
+                        400, f"This model's tokenizer cannot follow grammars: {first_line(error)}"
+                    ) from error
+            return self._vocabulary

@@ -1,0 +1,95 @@
+"""Chooses the tokens of each step. Requests join and leave between any two steps."""
+
+from bisect import insort, insort_left
+from collections import deque
+from collections.abc import Hashable
+
+from _pawl_engine.embedded.prefix_cache import PrefixCache
+from _pawl_engine.embedded.sequence import Chunk, Sequence
+
+MAX_RUNNING = 64
+
+
+class Scheduler:
+    def __init__(self, cache_tokens: int, step_tokens: int, *, share_prefixes: bool) -> None:
+        self._cache = PrefixCache(cache_tokens)
+        self._step_tokens = step_tokens
+        self._share_prefixes = share_prefixes
+        # Both in order of priority, and then of arrival.
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_priority)
+
+    def schedule(self) -> list[Chunk]:
+        for sequence in [each for each in self.running if each.cancelled]:
+            self.remove(sequence)
+        while not self._fits():
+            self._preempt()
+        self._admit()
+
+        chunks, budget = [], self._step_tokens
+        # Only the most urgent get a turn, since each token in a step slows all the others.
+        urgent = [each for each in self.running if _priority(each) == _priority(self.running[0])]
+        # Shortest first: replies under way keep flowing, and a long prompt holds up no short one.
+        for sequence in sorted(urgent, key=lambda each: each.remaining):
+            self._skip_cached(sequence)
+            start = len(sequence.entries)
+            end = min(len(sequence.tokens), start + budget)
+            for token in sequence.tokens[start:end]:
+                sequence.entries.append(self._cache.claim(_tip(sequence), token))
+            chunks.append(Chunk(sequence, start, end))
+            if not (budget := budget - (end - start)):
+                break
+        return chunks
+
+    def remove(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._cache.release(sequence.entries)
+        sequence.entries, sequence.state = [], None
+
+    def abandon_running(self) -> list[Sequence]:
+        """After a failed step, slots may hold anything, so the cache goes too."""
+        abandoned, self.running, self._cache = self.running, [], PrefixCache(self._cache.capacity)
+        return abandoned
+
+    def _fits(self) -> bool:
+        return sum(sequence.remaining for sequence in self.running) <= self._cache.available
+
+    def _preempt(self) -> None:
+        insort_left(self.waiting, self.running[-1], key=_priority)
+        self.remove(self.running[-1])
+
+    def _admit(self) -> None:
+        while self.waiting and (len(self.running) < MAX_RUNNING or self._outranks_the_last(self.waiting[0])):
+            sequence = self.waiting.popleft()
+            if sequence.cancelled:
+                continue
+            insort(self.running, sequence, key=_priority)
+            self._skip_cached(sequence)
+            while len(self.running) > MAX_RUNNING or not self._fits():
+                last = self.running[-1]
+                self._preempt()
+                if last is sequence:
+                    return
+
+    def _outranks_the_last(self, sequence: Sequence) -> bool:
+        return _priority(sequence) < _priority(self.running[-1])
+
+    def _skip_cached(self, sequence: Sequence) -> None:
+        # The last token is always computed, for its logits.
+        while self._share_prefixes and sequence.remaining > 1:
+            entry = self._cache.reuse(_tip(sequence), sequence.tokens[len(sequence.entries)])
+            if entry is None:
+                return
+            sequence.entries.append(entry)
+            sequence.cached_tokens = min(sequence.cached_tokens + 1, sequence.prompt_length - 1)
+
+
+def _priority(sequence: Sequence) -> int:
+    return sequence.request.priority
+
+
+def _tip(sequence: Sequence) -> Hashable:
+    return sequence.entries[-1] if sequence.entries else (sequence.adapter_id, sequence.request.cache_salt)

@@ -1,0 +1,82 @@
+"""Writes JSON Schemas as rules of llguidance's Lark dialect."""
+
+import json
+import re
+from typing import Any
+
+from llguidance import LLMatcher
+
+from _pawl_core import ApiError, Json
+
+# Enough for pretty-printing. It is bounded, since a weak model would otherwise pad until it ran out of tokens.
+SPACE = r" |\n\n?[ \t]{0,32}"
+
+_FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
+_LOOK_AROUND = re.compile(r"\(\?<?[=!]")
+# Keywords whose values are schemas or lists of them, and those that map names to schemas.
+_NESTING = ("additionalProperties", "allOf", "anyOf", "items", "oneOf", "prefixItems")
+_NAMING = ("$defs", "definitions", "patternProperties", "properties")
+# llguidance follows `$ref`s by recursion. At a few thousand levels it overflows the stack, which kills the process.
+_MAX_DEPTH, _MAX_DEPTH_THROUGH_REFS = 120, 2000
+
+
+def json_rule(schema: Json, *, lenient: bool = False) -> str:
+    """A keyword that cannot be enforced fails to compile, or with `lenient` is ignored."""
+    if _too_deep(schema):
+        raise ApiError(400, "The JSON schema is nested too deeply, or has too many definitions.")
+    options = {"whitespace_pattern": SPACE, "coerce_one_of": True, "lenient": lenient}
+    plain = _simplified(schema) if schema.get("not") != {} else schema
+    return f"%json {json.dumps(plain | {'x-guidance': options})}"
+
+
+def arguments_rule(parameters: Json | None) -> str:
+    """As much of a tool's parameters as can be enforced. One odd tool must not stop the others from being called."""
+    schema = {"additionalProperties": False} if parameters is None else parameters
+    if not _too_deep(schema):
+        rule = json_rule(schema | {"type": "object"}, lenient=True)
+        failed, _ = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+        if not failed:
+            return rule
+    return json_rule({"type": "object"})
+
+
+def _too_deep(schema: Json) -> bool:
+    """At worst, one path leads through every target of a `$ref`, each from its deepest mention."""
+    mentions: dict[tuple[int, str], int] = {}
+    pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
+    while pending:
+        node, depth, scope = pending.pop()
+        if depth > _MAX_DEPTH:
+            return True
+        if isinstance(node, dict):
+            if any(isinstance(node.get(keyword), str) for keyword in ("$id", "id")):
+                scope = id(node)  # Under another id, the same `$ref` has another target.
+            if isinstance(target := node.get("$ref"), str):
+                mentions[scope, target] = max(depth + 1, mentions.get((scope, target), 0))
+            node = list(node.values())
+        if isinstance(node, list):
+            pending += ((child, depth + 1, scope) for child in node)
+    return sum(mentions.values()) > _MAX_DEPTH_THROUGH_REFS
+
+
+def _simplified(schema: Any) -> Any:
+    """Without the idioms of pydantic and zod that llguidance refuses, and can do without."""
+    if isinstance(schema, list):
+        return list(map(_simplified, schema))
+    if not isinstance(schema, dict):
+        return schema
+    if schema.get("not") == {}:
+        return False
+    schema = dict(schema)
+    if schema.get("format") not in _FORMATS:
+        schema.pop("format", None)  # To JSON Schema, a format that is not known is only a note.
+    elif _LOOK_AROUND.search(str(schema.get("pattern"))):
+        del schema["pattern"]  # zod spells the format out again.
+    if schema.get("propertyNames") == {"type": "string"}:
+        del schema["propertyNames"]
+    for keyword, value in schema.items():
+        if keyword in _NESTING:
+            schema[keyword] = _simplified(value)
+        elif keyword in _NAMING and isinstance(value, dict):
+            schema[keyword] = {name: _simplified(each) for name, each in value.items()}
+    return schema

@@ -1,0 +1,67 @@
+"""One request, as the engine's loop sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+from _pawl_core import ApiError
+from _pawl_engine.embedded.lora import Adapter
+from _pawl_engine.embedded.matcher import Matcher
+from _pawl_engine.embedded.prefix_cache import Entry
+from _pawl_engine.embedded.protocol import EngineRequest
+from _pawl_engine.embedded.stream_parsers import Detokenizer
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Output:
+    token: Token
+    text: str
+    finish_reason: str | None
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: EngineRequest
+    adapter: Adapter | None
+    tokens: list[int]
+    prompt_length: int
+    max_length: int
+    matcher: Matcher | None
+    detokenizer: Detokenizer
+    random: Random
+    emit: Callable[[Output | ApiError], None]
+    cancelled: bool = False
+    # One for each token whose keys and values are computed, or will be by the end of this step.
+    entries: list[Entry] = field(default_factory=list)
+    cached_tokens: int = 0
+    # The model's own cache, where prefixes cannot be shared.
+    state: Any = None
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - len(self.entries)
+
+    @property
+    def adapter_id(self) -> int:
+        return self.adapter.id if self.adapter else 0
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The tokens of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def samples(self) -> bool:
+        return self.end == len(self.sequence.tokens)

@@ -1,0 +1,78 @@
+"""Runs vLLM in place of the embedded engine, with the flags that Pawl needs."""
+
+import logging
+import os
+import shlex
+import signal
+import subprocess
+from contextlib import suppress
+
+from _pawl_core import PawlError, interrupt_on_sigterm
+from _pawl_core.config import ENGINE_KEY, Config, EngineConfig, engine_key
+
+log = logging.getLogger(__name__)
+
+# The only values that vLLM takes for --max-lora-rank.
+_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+# Left for CUDA's own needs in both processes, which neither limit counts.
+_SPARE_MEMORY = 0.05
+# Kills a process group once its input closes, which happens however this process ends.
+_REAPER = ["sh", "-c", 'read -r _; kill -s KILL -- "-$0" 2> /dev/null']
+
+
+def command_line(config: Config) -> list[str]:
+    """A flag that `engine.vllm_command` sets itself is left as it is."""
+    engine = config.engine
+    flags = {
+        "--served-model-name": engine.model,
+        "--host": engine.host,
+        "--port": engine.port,
+        "--max-model-len": engine.context_tokens,
+        "--gpu-memory-utilization": round(1 - _SPARE_MEMORY - (config.learner_memory_share or 0), 2),
+        "--generation-config": "vllm",
+        "--logprobs-mode": f"{engine.logprobs_mode}_logprobs",
+        "--scheduling-policy": "priority",
+        "--enable-auto-tool-choice": None,
+        "--tool-call-parser": "hermes",
+        "--enable-lora": None,
+        "--max-lora-rank": next((rank for rank in _RANKS if rank >= engine.max_lora_rank), engine.max_lora_rank),
+        # In a swap, an agent's old and new versions are in one batch.
+        "--max-loras": min(len(config.agents), engine.max_adapters) + 1,
+        "--max-cpu-loras": engine.max_adapters + 1,
+    }
+    given = {word.partition("=")[0].replace("_", "-") for word in engine.vllm_command}
+    added = [word for flag, value in flags.items() if flag not in given for word in (flag, value) if word is not None]
+    return [*engine.vllm_command, *_model_argument(engine), *map(str, added)]
+
+
+def _model_argument(engine: EngineConfig) -> list[str]:
+    if any(word.partition("=")[0] in ("--model", engine.model) for word in engine.vllm_command):
+        return []
+    # `vllm serve` means to drop the flag; vLLM's other entry points know nothing else.
+    return [engine.source] if engine.vllm_command[-1] == "serve" else ["--model", engine.source]
+
+
+def run_vllm(config: Config) -> None:
+    """Until it ends or this process is told to stop. None of its workers outlives it."""
+    command = command_line(config)
+    environment = {"VLLM_NO_USAGE_STATS": "1", **os.environ, "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}
+    environment.pop(ENGINE_KEY, None)
+    if key := engine_key():
+        environment["VLLM_API_KEY"] = key  # As a flag, every user of the machine could read it.
+    log.info("starting %s", shlex.join([command[0], *command[len(config.engine.vllm_command) :]]))
+    interrupt_on_sigterm(signal.SIGHUP)
+    try:
+        vllm = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
+    except OSError as error:
+        raise PawlError(f"engine.vllm_command: cannot start {command[0]!r}: {error.strerror}") from error
+    reaper = subprocess.Popen([*_REAPER, str(vllm.pid)], stdin=subprocess.PIPE, env={}, start_new_session=True)
+    try:
+        # Whatever the status: vLLM exits with 0 after a worker crashes.
+        raise PawlError(f"engine.vllm_command: vLLM stopped (exit status {vllm.wait()}); see its output")
+    finally:
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+        vllm.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            vllm.wait(config.gateway.drain_seconds)
+        reaper.communicate()

@@ -1,1 +1,0 @@
-"""A small model server that speaks vLLM's protocol."""

@@ -1,0 +1,155 @@
+"""Plays one episode through the agent loop, and has it scored."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+import orjson
+
+from _pawl_agent import Agent, AgentLoop, EngineCall, Judges, McpHub, Turn
+from _pawl_core import Json, PawlError, Step, Version, first_line, loads_exact, transcript
+from _pawl_core.config import AgentConfig, Config
+from pawl_environments._rollouts.forks import Fork
+from pawl_environments._rollouts.simulated_user import SimulatedUser
+from pawl_environments._tasks.catalogue import describe_fault
+from pawl_environments._tasks.recorded_world import RecordedWorld
+from pawl_environments._tasks.task_set import TaskSet
+from pawl_environments._types import Call, Episode, Task, World
+from pawl_sandboxes import SandboxError, Sandboxes
+
+# Lower goes first, and live traffic has 0.
+PRIORITY = 1
+_SOUND_CALLS_REWARD = 0.1
+
+
+@dataclass(frozen=True)
+class RolloutRequest:
+    task_set: TaskSet
+    task: Task
+    version: Version | None
+    temperature: float = 1.0
+    # None: the environment's own.
+    max_steps: int | None = None
+    # Steps to take over from an earlier episode of the task.
+    start: Sequence[Step] = ()
+    # The share of its reward that the agent's judges give.
+    judges_share: float = 0
+
+
+@dataclass
+class Rollout:
+    steps: list[Step] = field(default_factory=list)
+    ending: Literal["answer", "step_cap", "token_cap"] = "answer"
+    reward: float = 0.0
+    step_rewards: Sequence[float] = ()
+    # Why it has no reward. Missing is not zero.
+    missing: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.reward >= 1
+
+
+@dataclass(frozen=True)
+class EpisodeRunner:
+    config: Config
+    agent: str
+    engine: EngineCall
+    sandboxes: Sandboxes
+    simulated_user: SimulatedUser
+    judges: Judges
+
+    async def play(self, assignment: RolloutRequest) -> Rollout:
+        """Never raises: what fails through no fault of the agent's is missing data."""
+        rollout, task_set = Rollout(), assignment.task_set
+        try:
+            async with _opened(task_set.environment.world(assignment.task, self.sandboxes)) as world:
+                servers = {f"{server.name}{number or ''}": server for number, server in enumerate(world.servers)}
+                hub = McpHub({**servers, **task_set.servers}, self.config.mcp.call_timeout)
+                async with hub.running():
+                    await hub.require_all()
+                    messages = await self._converse(assignment, world, hub, rollout)
+                    if hub.fault:
+                        raise PawlError(f"a tool's server failed: {hub.fault}")
+                    await asyncio.to_thread(_score, rollout, world, _episode(assignment.task, rollout.steps, messages))
+            if (share := assignment.judges_share) and rollout.ending == "answer" and rollout.steps[-1].content.strip():
+                judged = await self.judges.cautious_score(rollout.steps[-1].messages + messages[-1:])
+                rollout.reward += share * (judged - rollout.reward)
+        except (PawlError, SandboxError) as error:
+            rollout.missing = first_line(error)
+        except Exception as error:  # noqa: BLE001  It is the team's own code.
+            settings = self.config.environments.get(task_set.name)
+            rollout.missing = describe_fault(error, settings.file if settings else "")
+        return rollout
+
+    async def _converse(self, assignment: RolloutRequest, world: World, hub: McpHub, rollout: Rollout) -> list[Json]:
+        environment, task = assignment.task_set.environment, assignment.task
+        system = self.config.agents[self.agent].system if environment.system is None else environment.system
+        tools = hub.tools(list(hub.connections))
+        tools = world.offer(tools) if isinstance(world, RecordedWorld) else tools
+        loop = AgentLoop(self.config.engine, Fork(self.engine, assignment.start).chat, hub)
+        sampling = {"temperature": assignment.temperature, "max_tokens": environment.max_tokens, "priority": PRIORITY}
+        messages, replica = [*task.history, {"role": "user", "content": task.prompt}], None
+        search_above = self.config.agents[self.agent].search_tools_above
+        while steps_left := (assignment.max_steps or environment.max_steps) - len(rollout.steps):
+            settings = AgentConfig(system=system, max_steps=steps_left, search_tools_above=search_above)
+            agent = Agent(self.agent, settings, tools)
+            turn = Turn(agent, assignment.version, messages, [], sampling, stream=False, replica=replica)
+            await loop.run(turn)
+            rollout.steps += turn.steps
+            messages = messages + [m for s in turn.steps for m in transcript(s.content, s.tool_calls, s.tool_results)]
+            if turn.finish_reason == "length":
+                out_of_tokens = turn.tokens_left == 0 or turn.steps[-1].finish_reason == "length"
+                rollout.ending = "token_cap" if out_of_tokens else "step_cap"
+                return messages
+            if not (world.user and (said := await self.simulated_user.next_message(world.user, messages))):
+                return messages
+            messages, replica = [*messages, {"role": "user", "content": said}], turn.replica
+        rollout.ending = "step_cap"
+        return messages
+
+
+def _score(rollout: Rollout, world: World, episode: Episode) -> None:
+    # Asked whatever the ending, since only the verifier knows whether its world broke.
+    reward = world.verify(episode)
+    if reward is None:
+        raise PawlError("the verifier gave no score")
+    if not 0 <= reward <= 1:
+        raise PawlError(f"the verifier gave {reward}, and a score is from 0 to 1")
+    if rollout.ending != "answer" or not episode.answer.strip():
+        return
+    rollout.reward = float(reward)
+    if world.step_rewards:
+        rollout.step_rewards = [float(each) for each in world.step_rewards(episode)]
+        if not all(map(math.isfinite, rollout.step_rewards)):
+            raise PawlError("a step reward is not finite")
+    else:
+        rollout.step_rewards = [_SOUND_CALLS_REWARD / len(episode.calls) for call in episode.calls if not call.failed]
+
+
+def _episode(task: Task, steps: Sequence[Step], messages: list[Json]) -> Episode:
+    calls = []
+    for step in steps:
+        for call, result in zip(step.tool_calls, step.tool_results, strict=True):
+            arguments = None
+            with suppress(orjson.JSONDecodeError):
+                arguments = loads_exact(call["function"]["arguments"] or "{}")
+            calls.append(Call(result.name, arguments, result.content, result.failed))
+    return Episode(task=task, calls=calls, answer=steps[-1].content, messages=messages)
+
+
+@asynccontextmanager
+async def _opened(manager: AbstractContextManager[World]) -> AsyncIterator[World]:
+    """On a thread, since it may block. It is closed even if the episode is cancelled while it opens."""
+    if not isinstance(manager, AbstractContextManager):
+        raise PawlError("world() should be a context manager: put @contextmanager on it, and yield the World")
+    stack = ExitStack()
+    opening = asyncio.create_task(asyncio.to_thread(stack.enter_context, manager))
+    try:
+        yield await asyncio.shield(opening)
+    finally:
+        await asyncio.wait([opening])
+        await asyncio.to_thread(stack.close)

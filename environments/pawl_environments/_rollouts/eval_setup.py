@@ -1,0 +1,56 @@
+"""Finds the tasks and the versions that `pawl eval` was asked about."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from _pawl_core import BASE, PawlError, Version
+from _pawl_core.config import BUNDLED_ENVIRONMENTS, Config, EnvironmentConfig
+from _pawl_store import Registry
+from pawl_environments._rollouts.episodes import RolloutRequest
+from pawl_environments._tasks.cases import Cases
+from pawl_environments._tasks.catalogue import load_task_set
+from pawl_environments._tasks.task_set import TaskSet
+from pawl_environments._types import Task
+
+
+@dataclass(frozen=True)
+class EvalPlan:
+    task_set: TaskSet
+    tasks: list[Task]
+    versions: dict[str, Version | None]
+
+    def assignments(self, version: str, temperature: float) -> list[RolloutRequest]:
+        return [RolloutRequest(self.task_set, task, self.versions[version], temperature) for task in self.tasks]
+
+
+def plan_eval(
+    config: Config, registry: Registry, agent: str, target: str, names: Sequence[str], split: str | None, limit: int
+) -> EvalPlan:
+    is_file = target not in (*config.environments, *BUNDLED_ENVIRONMENTS) and Path(target).suffix
+    if is_file:
+        config.environments[target] = EnvironmentConfig(file=str(Path(target).absolute()))
+    try:
+        task_set = load_task_set(config, target, registry.tools(agent))
+    except PawlError as error:
+        # A file that is given by its path has no key in the config.
+        raise PawlError(str(error).removeprefix(f"environments.{target}: " if is_file else "")) from error
+    if isinstance(cases := task_set.environment, Cases):
+        split = split or ("all" if is_file else None)
+        borrows_tools = not task_set.servers and any(case.tools is None for case in cases.cases)
+        if borrows_tools and config.agents[agent].mcp_servers and registry.state(agent).revision is None:
+            raise PawlError(f"the tools of {agent} are not known yet; run `pawl up` once, or list them in each case")
+    pool = {"train": task_set.train, "test": task_set.test, "all": task_set.train | task_set.test}[split or "test"]
+    if not pool:
+        raise PawlError(f"{target} has no {split or 'test'} tasks; try --split all")
+    # By their hashes, so that a limit takes a fair sample, and the same one each time.
+    tasks = [pool[task] for task in sorted(pool)[:limit]]
+    return EvalPlan(task_set, tasks, dict(_version(config, registry, agent, name) for name in names or (BASE, "live")))
+
+
+def _version(config: Config, registry: Registry, agent: str, name: str) -> tuple[str, Version | None]:
+    name = registry.state(agent).live if name == "live" else name.removeprefix(f"{agent}@")
+    version, several = registry.version(agent, name), len(config.agents) > 1
+    if version is None and name != BASE:
+        raise PawlError(f"the agent {agent} has no version {name!r}{'; --agent names another' * several}")
+    return name, registry.servable(agent, name)

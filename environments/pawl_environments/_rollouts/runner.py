@@ -1,0 +1,80 @@
+"""Runs many episodes at once, on an event loop of its own, while its caller does other work."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from _pawl_agent import GuestPool, Judges
+from _pawl_core.config import Config
+from _pawl_store import Store
+from pawl_environments._rollouts.episodes import EpisodeRunner, Rollout, RolloutRequest
+from pawl_environments._rollouts.simulated_user import SimulatedUser
+from pawl_sandboxes import Limits, Sandboxes
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RolloutRunner:
+    guest_pool: GuestPool
+    _player: EpisodeRunner
+    _seats: asyncio.Semaphore
+    _portal: BlockingPortal
+    _work: set[asyncio.Future[Any]] = field(default_factory=set)
+
+    async def play(self, assignment: RolloutRequest) -> Rollout:
+        async with self._seats:
+            return await self._player.play(assignment)
+
+    def start(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
+        """From any other thread."""
+
+        async def tracked() -> T:
+            # A task of its own is cancelled once, so that its episodes can still await their clean-up.
+            task = asyncio.ensure_future(work())
+            self._work.add(task)
+            task.add_done_callback(self._work.discard)
+            return await task
+
+        return self._portal.start_task_soon(tracked)
+
+    def stop(self) -> None:
+        """From any other thread. Cancels what is unfinished, and waits for its clean-up."""
+
+        async def cancel() -> None:
+            for task in self._work:
+                task.cancel()
+            await asyncio.gather(*self._work, return_exceptions=True)
+
+        self._portal.call(cancel)
+
+
+@contextmanager
+def open_rollout_runner(config: Config, store: Store, agent: str, concurrency: int) -> Iterator[RolloutRunner]:
+    settings = config.sandbox
+    limits = Limits(**settings.model_dump(exclude={"backend", "image", "warm"}))
+
+    @asynccontextmanager
+    async def running(portal: BlockingPortal, sandboxes: Sandboxes) -> AsyncIterator[RolloutRunner]:
+        # Every episode may be blocked in its verifier, and the visitor still needs a thread.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(concurrency + 2))
+        guest_pool = GuestPool(config, store)
+        simulated_user, judges = SimulatedUser(config.simulated_user), Judges(config, store, agent)
+        async with guest_pool.running(), aclosing(simulated_user), aclosing(judges):
+            player = EpisodeRunner(config, agent, guest_pool.pool.chat, sandboxes, simulated_user, judges)
+            yield RolloutRunner(guest_pool, player, asyncio.Semaphore(concurrency), portal)
+
+    with (
+        Sandboxes(settings.backend, limits=limits, image=settings.image, warm=settings.warm) as sandboxes,
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(running(portal, sandboxes)) as runner,
+    ):
+        try:
+            yield runner
+        finally:
+            runner.stop()

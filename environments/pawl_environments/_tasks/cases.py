@@ -1,0 +1,132 @@
+"""Tasks as data: a request, and the calls or the answer that it should get."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from _pawl_core import Json, PawlError, describe_invalid, loads_shallow
+from _pawl_core.chat import Message, Tool
+from pawl_environments._tasks.recorded_world import RecordedWorld, call_key
+from pawl_environments._types import Call, Environment, Episode, Task, World
+from pawl_sandboxes import Sandboxes
+
+_MAX_FILE_BYTES = 2**26
+_NO_RESULT = "Done."
+# Two replies whose words overlap this much say the same.
+_SAME_WORDING = 0.8
+
+_Text = Annotated[str, Field(pattern=r"\S")]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+
+class ExpectedCall(_Strict):
+    name: _Text
+    arguments: Json = {}
+    # What the tool answers, where no server does.
+    result: Annotated[str, BeforeValidator(lambda r: r if isinstance(r, str) else json.dumps(r))] = _NO_RESULT
+    # The agent may make it, and need not.
+    optional: bool = False
+
+
+class Case(_Strict):
+    prompt: _Text
+    history: list[Message] = []
+    # The last reply must hold these words, or be worded like `reply`.
+    answer: _Text | None = None
+    reply: _Text | None = None
+    calls: list[ExpectedCall] | None = None
+    free_tools: list[str] = []
+    tools: list[Tool] | None = None
+    split: Annotated[Literal["train", "test"], BeforeValidator(lambda word: str(word).strip().lower())] | None = None
+
+    @model_validator(mode="after")
+    def _doing_nothing_fails(self) -> Self:
+        if not (self.answer or self.reply or any(not call.optional for call in self.calls or [])):
+            raise ValueError('needs "answer", "reply" or "calls", or doing nothing would pass')
+        return self
+
+
+class Cases(Environment):
+    def __init__(self, cases: Sequence[Case], default_tools: Sequence[Json] = ()) -> None:
+        self.cases = cases
+        # For a case that lists no tools, where no server offers any.
+        self.default_tools = list(default_tools)
+
+    def tasks(self) -> Iterable[Task]:
+        for case in self.cases:
+            yield Task(case.prompt, case, history=[message.plain() for message in case.history], split=case.split)
+
+    @contextmanager
+    def world(self, task: Task, sandboxes: Sandboxes) -> Iterator[World]:
+        case: Case = task.data
+        yield RecordedWorld(
+            verify=partial(score, case),
+            tools=None if case.tools is None else [tool.model_dump(exclude_unset=True) for tool in case.tools],
+            default_tools=self.default_tools,
+            recording=[Call(call.name, call.arguments, call.result, failed=False) for call in case.calls or []],
+            needed=[call.name for call in case.calls or [] if not call.optional],
+        )
+
+
+def score(case: Case, episode: Episode) -> float:
+    if case.calls is not None and not _made_the_calls(case.calls, episode.calls, case.free_tools):
+        return 0
+    if case.answer and not mentions(episode.answer, case.answer):
+        return 0
+    return min(word_overlap(episode.answer, case.reply) / _SAME_WORDING, 1) if case.reply else 1
+
+
+def _made_the_calls(expected: Sequence[ExpectedCall], made: Sequence[Call], free: Sequence[str]) -> bool:
+    """In any order, and no others: or an agent could pass by calling everything."""
+    required = Counter(call_key(call.name, call.arguments) for call in expected if not call.optional)
+    allowed = Counter(call_key(call.name, call.arguments) for call in expected)
+    worked = Counter(call_key(call.name, call.arguments) for call in made if not call.failed)
+    tried = Counter(call_key(call.name, call.arguments) for call in made if call.name not in free)
+    return required <= worked and tried <= allowed
+
+
+def mentions(text: str, wanted: str) -> bool:
+    """As whole words, in any letter case. 4 is not found in 14, 4.5, 4,000 or -4."""
+    words = r"\s+".join(map(re.escape, wanted.split()))
+    return bool(re.search(rf"(?<!\w)(?<!\d[.,])(?!(?<=-)\d){words}(?![.,]\d|\w)", text, re.IGNORECASE))
+
+
+def word_overlap(text: str, other: str) -> float:
+    """F1 over words."""
+    ours, theirs = (Counter(re.findall(r"\w+", each.casefold())) for each in (text, other))
+    return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
+
+
+def read_cases(file: Path) -> list[Case]:
+    """One JSON object on each line."""
+    try:
+        if file.stat().st_size > _MAX_FILE_BYTES:
+            raise PawlError(f"{file}: it is over {_MAX_FILE_BYTES // 2**20} MiB")
+        lines = file.read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise PawlError(f"{file}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise PawlError(f"{file}: not UTF-8 text; save it as UTF-8") from error
+    cases = [_case(line, f"{file}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
+    if not cases:
+        raise PawlError(f"{file}: it has no cases")
+    return cases
+
+
+def _case(line: str, place: str) -> Case:
+    try:
+        return Case.model_validate(loads_shallow(line))
+    except ValidationError as error:
+        raise PawlError(f"{place}: {describe_invalid(error.errors())[1]}") from None
+    except json.JSONDecodeError as error:
+        raise PawlError(f"{place}: not JSON ({error.msg}); each line is one whole case") from None

@@ -1,0 +1,104 @@
+"""What the operator can order. An order that moves traffic is answered once every gateway has followed it."""
+
+import asyncio
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from _pawl_agent import Agent
+from _pawl_control.release import (
+    AddQuarantine,
+    Forget,
+    MarkRater,
+    MoveTraffic,
+    Pin,
+    Promote,
+    Rollback,
+    lift_quarantine,
+    set_paused,
+    set_pinned,
+)
+from _pawl_control.status import rater_report
+from _pawl_core import VersionState
+from _pawl_core.config import Config
+from _pawl_core.http import json_response, read_body
+from _pawl_gateway.admin.read import describe_agent, listing
+from _pawl_gateway.inference.service import InferenceService
+
+
+def order_routes(service: InferenceService, config: Config) -> APIRouter:
+    router = APIRouter(prefix="/admin")
+    store, runtime = service.store, service.runtime
+    named_agent = Depends(runtime.agent)
+
+    async def followed(agent: Agent) -> Response:
+        await runtime.router.refresh_everywhere(agent.name)
+        return json_response(await asyncio.to_thread(describe_agent, service, config, agent))
+
+    async def move_traffic(agent: Agent, order: MoveTraffic) -> Response:
+        order = await asyncio.to_thread(order.bound, store, agent.name)
+        name = await asyncio.to_thread(order.destination, store, agent.name)
+        version = await runtime.router.find(agent.name, name)
+        with runtime.router.lease(version):
+            if version:
+                await runtime.pool.prepare(version)
+            await asyncio.to_thread(order.execute, config, store, agent.name)
+            staged = await asyncio.to_thread(store.registry.in_state, agent.name, VersionState.STAGED)
+            if staged and staged.name == name:
+                await asyncio.to_thread(store.registry.confirm, staged)
+            return await followed(agent)
+
+    @router.post("/agents/{name}/promote")
+    async def promote(request: Request, agent: Agent = named_agent) -> Response:
+        return await move_traffic(agent, await read_body(request, Promote))
+
+    @router.post("/agents/{name}/rollback")
+    async def rollback(request: Request, agent: Agent = named_agent) -> Response:
+        return await move_traffic(agent, await read_body(request, Rollback))
+
+    @router.post("/agents/{name}/pin")
+    async def pin(request: Request, agent: Agent = named_agent) -> Response:
+        return await move_traffic(agent, await read_body(request, Pin))
+
+    @router.post("/agents/{name}/unpin")
+    async def unpin(agent: Agent = named_agent) -> Response:
+        await asyncio.to_thread(set_pinned, store, agent.name, pinned=False)
+        return await followed(agent)
+
+    @router.post("/agents/{name}/pause")
+    @router.post("/agents/{name}/resume")
+    def pause(request: Request, agent: Agent = named_agent) -> Response:
+        set_paused(store, agent.name, paused=request.url.path.endswith("/pause"))
+        return json_response(describe_agent(service, config, agent))
+
+    @router.get("/agents/{name}/quarantines")
+    def quarantines(agent: Agent = named_agent) -> Response:
+        return listing(store.quarantines.of(agent.name))
+
+    @router.post("/agents/{name}/quarantines")
+    async def quarantine(request: Request, agent: Agent = named_agent) -> Response:
+        order = await read_body(request, AddQuarantine)
+        return json_response(await asyncio.to_thread(order.execute, store, agent.name), 201)
+
+    @router.delete("/agents/{name}/quarantines/{quarantine_id}")
+    def lift(quarantine_id: str, agent: Agent = named_agent) -> Response:
+        return json_response({"id": quarantine_id, "interactions": lift_quarantine(store, agent.name, quarantine_id)})
+
+    @router.get("/agents/{name}/raters")
+    def list_raters(agent: Agent = named_agent) -> Response:
+        return json_response(rater_report(store, agent.name))
+
+    @router.post("/raters")
+    async def mark(request: Request) -> Response:
+        order = await read_body(request, MarkRater)
+        await asyncio.to_thread(order.execute, config, store)
+        return json_response(order.model_dump(exclude_defaults=True))
+
+    @router.post("/forget")
+    async def forget(request: Request) -> Response:
+        order = await read_body(request, Forget)
+        receipt = await asyncio.to_thread(order.execute, config, store, service.erasure_manager)
+        for agent in config.agents:
+            await runtime.router.refresh_everywhere(agent)
+        return json_response(receipt)
+
+    return router

@@ -1,0 +1,61 @@
+"""Puts logged prompts to two versions, to see which replies changed. No tool is run, and nothing is logged."""
+
+import asyncio
+from dataclasses import replace
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from _pawl_agent import NEUTRAL_SAMPLING, Agent, StepAssembler
+from _pawl_core import Json, Step, Version, conversation_steps
+from _pawl_core.concurrency import together
+from _pawl_gateway.inference.history import canonical
+from _pawl_gateway.inference.service import InferenceService
+from _pawl_store import LogQuery, Store
+
+_LOOKED_AT = 500
+
+
+class Comparison(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    versions: list[str] = Field(min_length=2, max_length=2)
+    limit: int = Field(16, ge=1, le=64)
+    max_tokens: int = Field(96, ge=1, le=4096)
+
+    async def execute(self, service: InferenceService, agent: Agent) -> list[Json]:
+        router = service.runtime.router
+        first, second = [await router.find(agent.name, name) for name in self.versions]
+        prompts = await asyncio.to_thread(_latest_prompts, service.store, agent, self.limit)
+        with router.lease(first), router.lease(second):
+            replies = await together(
+                self._reply(service, version, step) for _, step in prompts for version in (first, second)
+            )
+        return [
+            {"id": row["id"], "request": row["request"], "changed": before != after, "replies": [before, after]}
+            for (row, _), before, after in zip(prompts, replies[::2], replies[1::2], strict=True)
+        ]
+
+    async def _reply(self, service: InferenceService, version: Version | None, logged: Step) -> Json:
+        """Greedy, so that a difference is the versions' and not chance's."""
+        body = NEUTRAL_SAMPLING | {"messages": logged.own_messages, "temperature": 0, "max_tokens": self.max_tokens}
+        body |= {"tools": logged.tools} if logged.tools else {}
+        step = replace(logged, content="", tool_calls=[], token_ids=[], logprobs=[], finish_reason=None)
+        assembler = StepAssembler(step)
+        assembler.add(await service.runtime.pool.complete(version, body))
+        assembler.finish()
+        calls = [call["function"] | {"arguments": canonical(call["function"]["arguments"])} for call in step.tool_calls]
+        return {"content": step.content.strip(), "calls": calls}
+
+
+def _latest_prompts(store: Store, agent: Agent, limit: int) -> list[tuple[Json, Step]]:
+    """The first step of each of the latest distinct requests, under today's prompt and tools."""
+    revision_updater = store.registry.revision_updater(store.registry.state(agent.name))
+    found: dict[str, tuple[Json, Step]] = {}
+    for row in store.search.page(LogQuery(agent.name, status="completed"), None, _LOOKED_AT)[0]:
+        logged = None if row["request"] in found else store.interactions.get(row["id"])
+        if logged and not logged.opted_out and (steps := conversation_steps(logged.steps)):
+            if all(isinstance(message["content"], str) for message in steps[0].messages):
+                found[row["request"]] = row, revision_updater.step(steps[0])
+            if len(found) == limit:
+                break
+    return list(found.values())

@@ -1,0 +1,40 @@
+"""The operator's routes for keys and the audit log. A change to a key is answered once it holds on every gateway."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from _pawl_control import CreateKey, describe_keys, revoke_key, rotate_key
+from _pawl_core.config import Config
+from _pawl_core.http import json_response, read_body
+from _pawl_gateway.admin.read import Limit, listing
+from _pawl_gateway.auth.keyring import LOCAL_ADMIN
+from _pawl_gateway.auth.middleware import key_of
+from _pawl_store import Store
+
+
+def key_routes(store: Store, config: Config) -> APIRouter:
+    router = APIRouter(prefix="/admin")
+
+    @router.get("/keys")
+    def keys(request: Request) -> Response:
+        return listing(describe_keys(store), any_set=key_of(request) is not LOCAL_ADMIN)
+
+    @router.post("/keys")
+    async def create(request: Request) -> Response:
+        order = await read_body(request, CreateKey)
+        return json_response(await asyncio.to_thread(order.execute, config, store), 201)
+
+    @router.post("/keys/{name}/rotate")
+    def rotate(name: str) -> Response:
+        return json_response(rotate_key(store, name))
+
+    @router.delete("/keys/{name}")
+    def revoke(name: str) -> Response:
+        return json_response(revoke_key(store, name))
+
+    @router.get("/audit")
+    def audit(before: str | None = None, limit: Limit = 50) -> Response:
+        return listing(store.audit.newest(limit, before))
+
+    return router

@@ -1,0 +1,1 @@
+"""The routes for clients. Each translates one API to and from `inference`."""

@@ -1,0 +1,61 @@
+"""What becomes of the fields that a dialect does not read itself. `docs/compatibility.md` lists them."""
+
+from collections.abc import Collection
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from pydantic import BeforeValidator
+
+from _pawl_core import Json
+
+_OWNED = {
+    "return_token_ids",
+    "return_tokens_as_token_ids",
+    "prompt_logprobs",
+    "include_reasoning",
+    "priority",
+    "cache_salt",
+}
+# These would change what the engine renders or runs, so that the log would no longer tell what happened.
+_RECONFIGURING = {
+    "add_generation_prompt",
+    "add_special_tokens",
+    "chat_template",
+    "continue_final_message",
+    "echo",
+    "kv_transfer_params",
+    "logits_processors",
+    "mm_processor_kwargs",
+    "request_id",
+    "truncate_prompt_tokens",
+    "use_beam_search",
+    "vllm_xargs",
+}
+NEVER_SENT = _OWNED | _RECONFIGURING
+
+
+def refused(why: str) -> BeforeValidator:
+    """For a field that asks for something that Pawl cannot do. False and null ask for nothing."""
+
+    def check(value: Any) -> None:
+        if value is not False:
+            raise ValueError(why)
+
+    return BeforeValidator(check)
+
+
+NoModeration = Annotated[None, refused("Pawl has no moderation model")]
+
+
+def _response_format(wanted: Any) -> Any:
+    match wanted:
+        case {"type": "text" | "json_object"} | {"type": "json_schema", "json_schema": {"name": str()}}:
+            return wanted
+    raise ValueError('should have the type "text" or "json_object", or "json_schema" with a name and a schema')
+
+
+ResponseFormat = Annotated[Json, BeforeValidator(_response_format)]
+
+
+def ignored_header(fields: Collection[str]) -> dict[str, str]:
+    return {"x-pawl-ignored": ", ".join(sorted(quote(name[:64]) for name in fields)[:64])} if fields else {}

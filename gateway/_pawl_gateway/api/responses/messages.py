@@ -1,0 +1,84 @@
+"""The chat messages that a list of items amounts to."""
+
+from dataclasses import dataclass, field
+
+import orjson
+
+from _pawl_core import Json, tool_message
+from _pawl_core.chat import tool_call
+from _pawl_gateway.api.responses.items import chat_content, response_of
+from _pawl_gateway.inference.approvals import FUNCTION, call_id_in
+from _pawl_gateway.inference.request import Seen
+
+
+@dataclass
+class _Reply:
+    """The output of one response. As a chat message it is its texts and the client's calls, and no more."""
+
+    response: str | None = None
+    texts: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    # The steps, as far as the client has them. They serve where the log does not.
+    steps: list[Json] = field(default_factory=list)
+
+    def add(self, item: Json) -> None:
+        self.response = self.response or response_of(item["id"])
+        match item["type"]:
+            case "message":
+                self.texts.append("".join(part["text"] for part in item["content"]))
+                self.steps.append({"role": "assistant", "content": self.texts[-1]})
+            case "function_call":
+                self.calls.append(self._make(tool_call(item["call_id"], item["name"], item["arguments"])))
+            case "mcp_approval_request":
+                wanted = orjson.dumps({key: item[key] for key in ("server_label", "name", "arguments")})
+                self.calls.append(self._make(tool_call(item["id"], FUNCTION, wanted.decode())))
+            case "mcp_call":
+                if not (approval := item.get("approval_request_id")):
+                    self._make(tool_call(item["id"], item["name"], item["arguments"]))
+                self.steps.append(tool_message(call_id_in(approval or item["id"]), _result(item)))
+
+    def message(self) -> Json:
+        calls = {"tool_calls": self.calls} if self.calls else {}
+        return {"role": "assistant", "content": "\n\n".join(self.texts), **calls}
+
+    def _make(self, call: Json) -> Json:
+        if not self.steps or self.steps[-1]["role"] != "assistant":
+            self.steps.append({"role": "assistant", "content": ""})
+        self.steps[-1].setdefault("tool_calls", []).append(call)
+        return call
+
+
+def as_messages(items: list[Json]) -> tuple[list[Json], dict[int, Seen]]:
+    parts: list[Json | _Reply] = []
+    for item in items:
+        if item["type"] in ("reasoning", "mcp_list_tools"):
+            continue
+        if message := _from_client(item):
+            parts.append(message)
+            continue
+        reply, response = parts[-1] if parts else None, response_of(item["id"])
+        if not isinstance(reply, _Reply) or (response and reply.response not in (None, response)):
+            parts.append(reply := _Reply())
+        reply.add(item)
+    seen = {at: Seen(part.response, part.steps) for at, part in enumerate(parts) if isinstance(part, _Reply)}
+    return [part.message() if isinstance(part, _Reply) else part for part in parts], seen
+
+
+def _from_client(item: Json) -> Json | None:
+    match item:
+        case {"type": "message", "role": role} if role != "assistant":
+            return {"role": "user" if role == "user" else "system", "content": chat_content(item["content"])}
+        case {"type": "function_call_output", "output": output}:
+            content = output if isinstance(output, str) else chat_content(output)
+            return {"role": "tool", "content": content, "tool_call_id": item["call_id"]}
+        case {"type": "mcp_approval_response"}:
+            answer = orjson.dumps({"approve": item["approve"], "reason": item.get("reason")})
+            return tool_message(item["approval_request_id"], answer.decode())
+    return None
+
+
+def _result(call: Json) -> str:
+    match call:
+        case {"output": str(text)} | {"error": {"content": [{"text": str(text)}]} | {"message": str(text)}}:
+            return text
+    return "(the result was not kept)"

@@ -1,0 +1,171 @@
+"""The body of `POST /v1/responses`, and what it asks in chat's terms."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from _pawl_core import Json
+from _pawl_core.chat import ExtensibleModel
+from _pawl_gateway.api.fields import NEVER_SENT, NoModeration, refused
+from _pawl_gateway.api.responses.items import Item
+from _pawl_gateway.inference.toolset import Pick, RequestedServer
+
+_LOGPROBS = "message.output_text.logprobs"
+# Chat's own, which Pawl sets from this request's.
+_CHAT_ONLY = {"messages", "n", "logprobs", "max_tokens", "max_completion_tokens", "response_format"}
+_IGNORED = NEVER_SENT | _CHAT_ONLY | {"context_management", "stream_options"}
+_AS_IN_CHAT = {"temperature", "top_p", "top_logprobs", "parallel_tool_calls", "chat_template_kwargs"}
+
+
+class _Function(ExtensibleModel):
+    type: Literal["function"]
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+def _not_hosted(tool: Any) -> Any:
+    if isinstance(tool, dict) and (kind := tool.get("type", "function")) not in ("function", "mcp"):
+        raise ValueError(f"Pawl has no {kind} tool. It takes function and mcp tools")
+    return tool
+
+
+def _tool_choice(choice: Any) -> Any:
+    match choice:
+        case "auto" | "none" | "required":
+            return choice
+        case {"type": "allowed_tools", "mode": "auto" | "required", "tools": list(tools)}:
+            for tool in tools:
+                _pick(tool)
+        case _:
+            _pick(choice)
+    return choice
+
+
+def _pick(tool: Any) -> Pick:
+    match _not_hosted(tool):
+        case {"type": "function", "name": str(name)}:
+            return Pick(name)
+        case {"type": "mcp", "server_label": str(server)} if isinstance(name := tool.get("name"), str | None):
+            return Pick(name, server)
+    raise ValueError('should be "auto", "none" or "required", or name a function, an MCP server or allowed_tools')
+
+
+def _format(wanted: Any) -> Any:
+    match wanted:
+        case {"type": "text" | "json_object"} | {"type": "json_schema", "name": str(), "schema": dict()}:
+            return wanted
+    raise ValueError('should have the type "text" or "json_object", or "json_schema" with a name and a schema')
+
+
+def _as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+class _Text(ExtensibleModel):
+    format: Annotated[Json, BeforeValidator(_format)] = Field(default={"type": "text"})
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
+class _Reasoning(ExtensibleModel):
+    effort: str | None = None
+
+
+_Tool = Annotated[_Function | RequestedServer, Field(discriminator="type"), BeforeValidator(_not_hosted)]
+
+
+class ResponseRequest(ExtensibleModel):
+    model: str
+    input: Annotated[list[Item], BeforeValidator(_as_items)] = Field(default_factory=list)
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    tools: list[_Tool] = Field(default_factory=list)
+    tool_choice: Annotated[str | Json, BeforeValidator(_tool_choice)] = "auto"
+    parallel_tool_calls: bool = True
+    max_tool_calls: int | None = Field(None, ge=0)
+    max_output_tokens: int | None = Field(None, ge=1, lt=2**31)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_logprobs: int = Field(0, ge=0, le=20)
+    text: _Text = _Text()
+    reasoning: _Reasoning = _Reasoning()
+    include: list[str] = Field(default_factory=list)
+    truncation: Literal["auto", "disabled"] = "auto"
+    stream: bool = False
+    store: bool = True
+    metadata: Json = Field(default_factory=dict)
+    user: str | None = None
+    safety_identifier: str | None = None
+    chat_template_kwargs: dict[str, bool] = Field(default_factory=dict)
+    background: Annotated[None, refused("Pawl answers within the request; use stream for a long one")] = None
+    conversation: Annotated[None, refused("Pawl has no Conversations API; use previous_response_id")] = None
+    prompt: Annotated[None, refused("Pawl has no stored prompts; use instructions, or the agent's system")] = None
+    moderation: NoModeration = None
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return _LOGPROBS in self.include or self.top_logprobs > 0
+
+    @property
+    def ignored(self) -> set[str]:
+        inner = {f"reasoning.{name}" for name in self.reasoning.model_extra or ()}
+        inner |= {f"text.{name}" for name in self.text.model_extra or ()}
+        inner |= {f"tools.{name}" for tool in self.tools for name in tool.model_extra or ()}
+        inner |= {"include"} if set(self.include) - {_LOGPROBS} else set()
+        return (_IGNORED & self.model_fields_set) | inner
+
+    @property
+    def servers(self) -> list[RequestedServer]:
+        return [tool for tool in self.tools if isinstance(tool, RequestedServer)]
+
+    @property
+    def functions(self) -> list[Json]:
+        fields = {"name", "description", "parameters", "strict"}
+        own = [tool for tool in self.tools if isinstance(tool, _Function)]
+        return [{"type": "function", "function": tool.model_dump(include=fields, exclude_none=True)} for tool in own]
+
+    @property
+    def picks(self) -> list[Pick] | None:
+        match self.tool_choice:
+            case {"type": "allowed_tools", "tools": tools}:
+                return [_pick(tool) for tool in tools]
+            case {"type": "mcp"}:
+                return [_pick(self.tool_choice)]
+        return None
+
+    def sampling(self) -> Json:
+        """What the client set, and the engine is to get."""
+        sampling = self.model_dump(exclude_unset=True, include=_AS_IN_CHAT | set(self.model_extra or ()) - _IGNORED)
+        match self.tool_choice:
+            case {"type": "function", "name": name}:
+                sampling["tool_choice"] = {"type": "function", "function": {"name": name}}
+            case dict(choice):
+                sampling["tool_choice"] = choice.get("mode", "required")
+            case choice if choice != "auto":
+                sampling["tool_choice"] = choice
+        match self.text.format:
+            case {"type": "json_schema", **schema}:
+                sampling["response_format"] = {"type": "json_schema", "json_schema": schema}
+            case {"type": "json_object"}:
+                sampling["response_format"] = {"type": "json_object"}
+        renamed = {
+            "max_tokens": self.max_output_tokens,
+            "reasoning_effort": self.reasoning.effort,
+            "verbosity": self.text.verbosity,
+        }
+        return sampling | {name: value for name, value in renamed.items() if value}
+
+    def settings(self) -> Json:
+        """What a response repeats of its request. No server's URL or headers, which may hold a key."""
+        repeated = {"model", "instructions", "previous_response_id", "tool_choice", "parallel_tool_calls", "store"}
+        repeated |= {"max_tool_calls", "max_output_tokens", "temperature", "top_p", "top_logprobs", "truncation"}
+        of_a_server = {"type", "server_label", "allowed_tools", "require_approval"}
+        tools = [
+            tool.model_dump(include=set(_Function.model_fields))
+            if isinstance(tool, _Function)
+            else tool.model_dump(include=of_a_server, exclude_none=True)
+            for tool in self.tools
+        ]
+        inner = {"text": {"format": self.text.format}, "reasoning": {"effort": self.reasoning.effort, "summary": None}}
+        return self.model_dump(include=repeated) | inner | {"tools": tools}

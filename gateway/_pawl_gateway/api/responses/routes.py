@@ -1,0 +1,85 @@
+"""`/v1/responses`. Routes that only use the store are plain functions, run in a thread."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+
+from _pawl_core import ApiError, ResponseItems
+from _pawl_core.http import EventStream, json_response, read_body, while_connected
+from _pawl_gateway.api.responses.envelope import as_response, with_tools
+from _pawl_gateway.api.responses.handler import ResponseHandler
+from _pawl_gateway.api.responses.request import ResponseRequest
+from _pawl_gateway.auth.middleware import key_of
+from _pawl_gateway.inference.service import InferenceService
+
+
+def response_routes(service: InferenceService) -> APIRouter:
+    router = APIRouter(prefix="/v1/responses")
+    log = service.store.interactions
+
+    def stored(request: Request, response_id: str) -> ResponseItems:
+        if (items := log.items(response_id, key_of(request).sees_only)) is None:
+            raise _not_found()
+        return items
+
+    @router.post("")
+    async def create(request: Request) -> Response:
+        body = await read_body(request, ResponseRequest)
+        reply = ResponseHandler(service, request, body)
+        if body.stream:
+            return EventStream(reply.stream, reply.headers)
+        return json_response(await while_connected(request, reply.whole()), headers=reply.headers)
+
+    @router.get("/{response_id}")
+    def retrieve(request: Request, response_id: str, stream: bool = False) -> Response:
+        if stream:
+            raise ApiError(400, "stream: a stored response is given whole.", param="stream")
+        items = stored(request, response_id)
+        if (interaction := log.get(response_id)) is None:
+            raise _not_found()
+        response = as_response(interaction, items.settings, items.output)
+        return json_response(response, headers={"x-pawl-version": interaction.version})
+
+    @router.delete("/{response_id}")
+    def delete(request: Request, response_id: str) -> Response:
+        stored(request, response_id)
+        receipt = {"id": response_id, "object": "response", "deleted": True}
+        if later := service.erasure_manager.delete(response_id):
+            receipt["note"] = (
+                f"Later turns that hold its text: {later}. They stay until they are deleted too, "
+                "and are no longer trained on or exported."
+            )
+        return json_response(receipt)
+
+    @router.get("/{response_id}/input_items")
+    def input_items(
+        request: Request,
+        response_id: str,
+        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+        after: str | None = None,
+    ) -> Response:
+        items = stored(request, response_id)
+        given = with_tools(items.input if order == "asc" else items.input[::-1], items.settings["listed"])
+        # The last of that id, so that paging ends even where a client gave one id to several.
+        starts = {item["id"]: at for at, item in enumerate(given, 1)}
+        if after and after not in starts:
+            raise ApiError(400, "after: this response has no input item with that id.", param="after")
+        rest = given[starts[after] if after else 0 :]
+        page = rest[:limit]
+        ends = {"first_id": page[0]["id"] if page else "", "last_id": page[-1]["id"] if page else ""}
+        return json_response({"object": "list", "data": page, **ends, "has_more": len(rest) > limit})
+
+    @router.post("/compact")
+    @router.post("/input_tokens")
+    @router.post("/{response_id}/cancel")
+    async def unsupported(request: Request) -> Response:
+        name = request.url.path.rpartition("/")[2]
+        raise ApiError(400, f"Pawl has no `{name}` for responses; see docs/compatibility.md.")
+
+    return router
+
+
+def _not_found() -> ApiError:
+    message = "No response is stored with this id. It may have had store: false, or have been deleted."
+    return ApiError(404, message, code="not_found")

@@ -1,0 +1,1 @@
+"""Serves a request, whichever API it came by."""

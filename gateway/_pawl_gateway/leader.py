@@ -1,0 +1,81 @@
+"""The leading gateway's duties: it judges canaries, keeps erasure deadlines, announces decisions and logs
+what a killed gateway had under way.
+
+They are here and not in the learner, so that a bad version is rolled back even while no learner runs.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from _pawl_control.release import ReleaseController
+from _pawl_core.concurrency import in_background, repeat
+from _pawl_core.config import Config
+from _pawl_gateway.inference.service import InferenceService
+from _pawl_gateway.webhook import announce
+
+log = logging.getLogger(__name__)
+
+_SECONDS = 0.5
+# A duty rests this many times as long as it worked, so that a long record costs serving little.
+_REST = 20
+# After an outage of the store, a gateway that is still at work needs a moment to be seen again.
+_ABSENT_SECONDS = 30
+
+
+class LeaderTasks:
+    def __init__(self, config: Config, service: InferenceService) -> None:
+        self._config = config
+        self._service = service
+        self._controller = ReleaseController(config, service.store)
+        self._absent_since: dict[str, float] = {}
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        duties = {f"judging {agent}": partial(self._judge, agent) for agent in self._config.agents}
+        duties["erasing"] = partial(self._in_thread, self._service.erasure_manager.enforce_deadlines)
+        duties["logging abandoned requests"] = partial(self._in_thread, self._log_abandoned)
+        duties["announcing a decision"] = partial(announce, self._config.gate.webhook, self._service.store.decisions)
+        chores = [repeat(name, partial(self._lead, duty), _SECONDS) for name, duty in duties.items()]
+        async with in_background([*chores, self._check_guardrails()]):
+            yield
+
+    async def _lead(self, duty: Callable[[], Awaitable[None]]) -> None:
+        if self._service.runtime.router.leads:
+            await duty()
+
+    async def _judge(self, agent: str) -> None:
+        await self._service.runtime.agent(agent)  # So that its revision is on record.
+        await self._in_thread(partial(self._controller.review, agent))
+
+    def _log_abandoned(self) -> None:
+        store, now = self._service.store, time.monotonic()
+        if absent := store.claims.gateways():
+            store.claims.drop_needless_drafts()
+            absent -= {each.id for each in store.gateways.present()}
+        self._absent_since = {gateway: self._absent_since.get(gateway, now) for gateway in absent}
+        for gateway, since in self._absent_since.items():
+            if now >= since + _ABSENT_SECONDS:
+                store.claims.log_abandoned(gateway)
+
+    async def _in_thread(self, work: Callable[[], None]) -> None:
+        def timed() -> float:
+            started = time.thread_time()
+            work()
+            return time.thread_time() - started
+
+        working = asyncio.create_task(asyncio.to_thread(timed))
+        try:
+            await asyncio.sleep(_REST * await asyncio.shield(working))
+        finally:
+            await asyncio.wait([working])  # The store must not be closed under it.
+
+    async def _check_guardrails(self) -> None:
+        """A misspelt tool would never be seen to be called."""
+        for name, settings in self._config.agents.items():
+            tools, limits = (await self._service.runtime.agent(name)).tools, settings.guardrails
+            for tool in sorted({*limits.max_call_rate, *limits.min_call_rate} - tools.keys()):
+                log.warning("agents.%s.guardrails: its servers have no tool %r; is it one of the clients'?", name, tool)

@@ -1,1 +1,0 @@
-"""The HTTP API: chat, feedback and admin."""

@@ -1,1 +1,0 @@
-"""`pawl import` and `pawl export`. Nothing here needs the `learn` extra."""

@@ -1,0 +1,1 @@
+"""Ratings, who gave them, and which have been learned from."""

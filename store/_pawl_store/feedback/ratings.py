@@ -1,0 +1,90 @@
+"""Ratings as evidence: each with its rater, the version that it rated, and whatever rules it out."""
+
+from dataclasses import dataclass
+
+from _pawl_store.db.base import Database, Parameters, flagged
+from _pawl_store.feedback.quarantines import COVERS
+
+# SQL for `Feedback.approval`.
+APPROVAL = """coalesce(
+    feedback.score, case rating when 'up' then 1 when 'down' then 0 end, case when correction != 'null' then 0 end, tone
+)"""
+# The learner infers these. Any other opinion of the same target overrules them.
+GUESSES = ("regenerated", "next_message", "tool_error")
+
+# An agent's latest ratings are looked for among this many of all agents'.
+SEARCHED = 200_000
+# A version is trained to please its judges, so only users decide whether it is better.
+_OF_TRAFFIC = "source in ('user', 'implicit')"
+_COLUMNS = f"""
+    feedback.interaction, feedback.created, feedback.key, coalesce(feedback."user", interactions."user") as "user",
+    conversation, interactions.version, interactions.revision, pinned, outage,
+    (select min(rule.id) from quarantines as rule where {COVERS}) as quarantine,
+    (
+        select min(rule.version) from set_aside join quarantines as rule on rule.id = quarantine
+        where set_aside.interaction = feedback.interaction
+    ) as taught_to,
+    serial, source, signal, target, part
+"""
+
+
+@dataclass(frozen=True)
+class Rating:
+    interaction: str
+    created: float
+    key: str
+    # A rating that names nobody is taken to come from the conversation's user.
+    user: str | None
+    approval: float
+    conversation: str
+    version: str
+    revision: str
+    pinned: bool
+    outage: bool
+    quarantine: str | None
+    # A version that learned it, and was rolled back.
+    taught_to: str | None
+    serial: int = 0
+    source: str = "user"
+    signal: str | None = None
+    target: str = "interaction"
+    part: str = ""
+
+    @property
+    def rank(self) -> int:
+        """Among opinions of one target, only the highest count: what was said, then what was done, then a judge's."""
+        return 0 if self.source == "judge" else 1 if self.signal in GUESSES else 2
+
+    @property
+    def rater(self) -> tuple[str, str | None, str | None]:
+        """Where an app names no users, each conversation counts as one."""
+        return self.key, self.user, None if self.user else self.conversation
+
+
+class RatingLog:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def of(self, interaction_id: str) -> list[Rating]:
+        return self._find("feedback cross join interactions", "feedback.interaction = ?", [interaction_id])
+
+    def in_canary(self, canary_id: str) -> list[Rating]:
+        return self._find("interactions cross join feedback", f"canary = ? and {_OF_TRAFFIC}", [canary_id])
+
+    def latest(self, agent: str, limit: int) -> list[Rating]:
+        recent = "serial > (select max(serial) from feedback) - ? order by serial desc limit ?"
+        condition = f"agent = ? and {_OF_TRAFFIC} and {recent}"
+        return self._find("feedback cross join interactions", condition, [agent, SEARCHED, limit])
+
+    def behind_lessons(self, agent: str, since: float) -> list[Rating]:
+        """With those that are only a comment, as thumbs-down."""
+        condition = "serial in (select feedback from lessons where agent = ? and changed >= ?)"
+        return self._find("feedback cross join interactions", condition, [agent, since], f"coalesce({APPROVAL}, 0)")
+
+    def _find(self, tables: str, condition: str, parameters: Parameters, approval: str = APPROVAL) -> list[Rating]:
+        """SQLite starts from the first table of a cross join."""
+        sql = f"""
+            select {_COLUMNS}, {approval} as approval from {tables}
+            where interactions.id = feedback.interaction and {approval} is not null and {condition}
+        """
+        return [Rating(**flagged(row, "pinned", "outage")) for row in self._db.rows(sql, parameters)]

@@ -1,0 +1,193 @@
+"""Which rated interactions the learner has seen, and what became of each."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from _pawl_core import Json
+from _pawl_store.db.base import CONTROL, Database, by_age
+from _pawl_store.feedback.ratings import APPROVAL, SEARCHED
+
+# The cross join makes SQLite start from the few new ratings, not from the agent's many interactions.
+_NEW = """
+    from feedback cross join interactions
+    where interactions.id = feedback.interaction and feedback.run is null and interactions.agent = ?
+"""
+
+HELD_OUT = "it is held out, to test new versions on"
+
+
+def why_opted_out(*, stored: bool, background: bool) -> str:
+    if not stored:
+        return "its request had store: false, so only its usage was kept (the agent's always_store disregards that)"
+    return "it was a front end's background job" if background else "its request opted out of training"
+
+
+@dataclass(frozen=True)
+class Replayable:
+    interaction: str
+    approval: float
+    times_trained: int
+
+
+class TrainingQueue:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def backlog(self, agent: str) -> int:
+        return int(self._db.rows(f"select count(distinct interaction) as count {_NEW}", [agent])[0]["count"])
+
+    def new(self, agent: str, limit: int) -> dict[str, int]:
+        """The latest interactions with unseen feedback, each with the serial number of its latest."""
+        sql = f"select interaction, max(serial) as latest {_NEW} group by interaction order by latest desc limit ?"
+        return {row["interaction"]: row["latest"] for row in self._db.rows(sql, [agent, limit])}
+
+    def overdue(self, agent: str, up_to: int, limit: int) -> dict[str, int]:
+        """Likewise the earliest, among feedback up to that serial number."""
+        sql = f"select interaction, max(serial) as latest {_NEW} and serial <= ? group by interaction order by latest"
+        return {row["interaction"]: row["latest"] for row in self._db.rows(f"{sql} limit ?", [agent, up_to, limit])}
+
+    def last_serial(self) -> int:
+        return int(self._db.rows("select coalesce(max(serial), 0) as last from feedback")[0]["last"])
+
+    def held_out(self, agent: str) -> list[str]:
+        """The latest first."""
+        sql = "select interaction from outcomes where agent = ? and held_out"
+        rows = self._db.rows(f"{sql} order by {by_age('interaction')} desc", [agent])
+        return [row["interaction"] for row in rows]
+
+    def release(self, held_out: Collection[str]) -> None:
+        """Newer ratings have taken their place in the test."""
+        sql = """
+            update outcomes set held_out = false, replayable = true, reason = 'it was held out, and is open to replay'
+            where interaction in ({})
+        """
+        self._db.write_in(sql, held_out)
+
+    def side_of(self, conversation: str) -> bool | None:
+        """Whether the conversation is held out. None while no part of it is either that or open to training."""
+        sql = """
+            select held_out, coalesce(replayable, false) or exists (
+                select 1 from trained_on where interaction = part.id
+            ) as trainable
+            from (
+                select id from interactions where id = :conversation
+                union all select id from interactions where conversation != id and conversation = :conversation
+            ) as part left join outcomes on interaction = part.id
+        """
+        parts = self._db.rows(sql, {"conversation": conversation})
+        return False if any(part["trainable"] for part in parts) else any(part["held_out"] for part in parts) or None
+
+    def replayable(self, agent: str, limit: int) -> list[Replayable]:
+        sql = f"""
+            select seen.interaction, avg({APPROVAL}) as approval,
+                (select count(*) from trained_on where interaction = seen.interaction) as times_trained
+            from (
+                select interaction from outcomes where agent = ? and replayable
+                order by {by_age("interaction")} desc limit ?
+            ) as seen join feedback using (interaction)
+            group by seen.interaction having count({APPROVAL}) > 0 and count(run) = count(*)
+            order by seen.interaction
+        """
+        return [Replayable(**row) for row in self._db.rows(sql, [agent, limit])]
+
+    def mark_consumed(
+        self,
+        run: str,
+        seen: Mapping[str, int],
+        reasons: Mapping[str, str],
+        replayable: set[str],
+        circumstances: Mapping[str, str],
+    ) -> None:
+        """Records that a run has seen this feedback. What was posted after it looked stays new.
+
+        One that has `circumstances` was skipped under them, and is read again under any others.
+        """
+        sql = """
+            insert into outcomes (interaction, agent, run, reason, replayable, held_out, circumstances)
+            select id, agent, ?, ?, ?, ?, ? from interactions where id = ?
+        """
+        with self._db.transaction(CONTROL):
+            for each, serial in seen.items():
+                self._db.write(
+                    "update feedback set run = ? where interaction = ? and serial <= ? and run is null",
+                    [run, each, serial],
+                )
+                self._db.write("delete from outcomes where interaction = ?", [each])
+                reason = reasons.get(each)
+                outcome = [run, reason, each in replayable, reason == HELD_OUT, circumstances.get(each)]
+                self._db.write(sql, [*outcome, each])
+
+    def skipped_otherwise(self, agent: str, circumstances: str, limit: int) -> list[str]:
+        """Interactions that were skipped under other circumstances than these."""
+        # Two ranges of the index, since nearly all of the skipped lie between them.
+        each = "select interaction from outcomes where agent = :agent and circumstances {} :now"
+        sql = f"{each.format('<')} union all {each.format('>')} limit :limit"
+        rows = self._db.rows(sql, {"agent": agent, "now": circumstances, "limit": limit})
+        return [row["interaction"] for row in rows]
+
+    def reconsidered(self, learnable: Collection[str], reasons: Mapping[str, str], circumstances: str) -> None:
+        with self._db.transaction(CONTROL):
+            self.requeue(learnable)
+            self._db.write_in("delete from outcomes where interaction in ({})", learnable)
+            self._db.write_many(
+                "update outcomes set reason = ?, circumstances = ? where interaction = ?",
+                [(reason, circumstances, interaction) for interaction, reason in reasons.items()],
+            )
+
+    def latest_skips(self, agent: str, limit: int) -> list[str | None]:
+        """For each of the latest rated interactions: why it is skipped, if it is. An opt-out shows before any run."""
+        sql = """
+            select opted_out, stored, background, case when circumstances is not null then reason end as reason
+            from (
+                select interaction from feedback cross join interactions
+                where interactions.id = feedback.interaction and agent = ? and source in ('user', 'import')
+                and serial > (select max(serial) from feedback) - ? order by serial desc limit ?
+            ) as latest join interactions on interactions.id = latest.interaction
+            left join outcomes on outcomes.interaction = latest.interaction
+            group by latest.interaction, opted_out, stored, background, circumstances, reason
+        """
+        return [
+            why_opted_out(stored=row["stored"], background=row["background"]) if row["opted_out"] else row["reason"]
+            for row in self._db.rows(sql, [agent, SEARCHED, limit])
+        ]
+
+    def requeue(self, interactions: Collection[str]) -> None:
+        """Makes their ratings new again."""
+        self._db.write_in("update feedback set run = null where interaction in ({})", interactions)
+
+    def requeue_all(self, agent: str) -> int:
+        """Makes every rating that could be learned from new again. Returns how many."""
+        sql = """
+            update feedback set run = null
+            where run is not null and interaction in (select interaction from outcomes where agent = ? and replayable)
+        """
+        return self._db.write(sql, [agent])
+
+    def outcome(self, interaction: str) -> Json:
+        """Whether it was learned from, and why not."""
+        versions = self._db.rows(
+            """select version from trained_on join versions on (versions.agent, name) = (trained_on.agent, version)
+            where interaction = ? and state not in ('refused', 'rejected') order by created""",
+            [interaction],
+        )
+        runs = [row["run"] for row in self._db.rows("select run from feedback where interaction = ?", [interaction])]
+        outcomes = self._db.rows("select run, reason from outcomes where interaction = ?", [interaction])
+        opted_out = "select stored, background from interactions where id = ? and opted_out"
+        if runs and (flags := self._db.rows(opted_out, [interaction])):
+            status, outcomes = "skipped", outcomes or [{"run": None, "reason": why_opted_out(**flags[0])}]
+        elif None in runs:
+            status, outcomes = "waiting", []
+        elif versions:
+            status = "learned"
+        else:
+            status = "skipped" if runs else "unrated"
+        outcome = outcomes[0] if outcomes else {"run": None, "reason": None}
+        return {"status": status, **outcome, "versions": [row["version"] for row in versions]}
+
+    def outcomes(self, interactions: Collection[str]) -> dict[str, Json]:
+        """Likewise. Most are unrated, and cost no query of their own."""
+        rated = self._db.rows_in("select interaction from feedback where interaction in ({})", interactions)
+        rated += self._db.rows_in("select interaction from trained_on where interaction in ({})", interactions)
+        unrated: Json = {"status": "unrated", "run": None, "reason": None, "versions": []}
+        known = {row["interaction"] for row in rated}
+        return {each: self.outcome(each) if each in known else unrated for each in interactions}

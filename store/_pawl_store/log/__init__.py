@@ -1,0 +1,1 @@
+"""Interactions and their steps, token for token."""

@@ -1,0 +1,76 @@
+"""Requests that have begun to run tools and have not been answered. One stays if it failed, or its gateway died."""
+
+from dataclasses import replace
+
+import orjson
+
+from _pawl_core import Interaction, Json, Step, ToolResult
+from _pawl_store.db.base import Database, as_json
+from _pawl_store.log.interactions import InteractionLog
+from _pawl_store.log.rows import usage_only
+
+_KEPT_SECONDS = 86_400
+_ABANDONED = "Its gateway stopped. A call that has no result may still have run."
+
+
+class Claims:
+    """Each has a draft of its interaction, which is logged in place of one that its gateway never finishes."""
+
+    def __init__(self, db: Database, log: InteractionLog) -> None:
+        self._db = db
+        self._log = log
+
+    def put(self, digest: str, gateway: str, interaction: Interaction) -> None:
+        row = {"interaction": interaction.id, "digest": digest, "gateway": gateway, "draft": _draft_of(interaction)}
+        with self._db.transaction():
+            self._db.write("delete from claims where created < ?", [(now := self._db.now()) - _KEPT_SECONDS])
+            self._db.insert("claims", row | {"created": now}, replacing="interaction")
+
+    def latest(self, digest: str) -> Json | None:
+        """Its `interaction`, and when it was last `created` or renewed."""
+        sql = "select interaction, created from claims where digest = ? order by created desc"
+        return next(iter(self._db.rows(sql, [digest])), None)
+
+    def release(self, interaction_id: str) -> None:
+        self._db.write("delete from claims where interaction = ?", [interaction_id])
+
+    def gateways(self) -> set[str]:
+        """Those that have drafts."""
+        return {row["gateway"] for row in self._db.rows("select distinct gateway from claims where draft is not null")}
+
+    def log_abandoned(self, gateway: str) -> None:
+        with self._db.transaction(gateway):
+            self.drop_needless_drafts()
+            rows = self._db.rows("select draft from claims where draft is not null and gateway = ?", [gateway])
+            self._log.add_many([(_from_draft(row["draft"]), None) for row in rows])
+            self._db.write("update claims set draft = null where gateway = ?", [gateway])
+
+    def drop_needless_drafts(self) -> None:
+        """Of interactions that have been logged or erased."""
+        rows = self._db.rows("""
+            select interaction, draft, exists (select 1 from interactions where id = claims.interaction)
+                or exists (select 1 from erased where erased.interaction = claims.interaction) as is_settled
+            from claims where draft is not null
+        """)
+        needless = {row["interaction"] for row in rows if row["is_settled"]}
+        needless |= self._log.erased_meanwhile([_from_draft(row["draft"]) for row in rows if not row["is_settled"]])
+        self._db.write_in("update claims set draft = null where interaction in ({})", needless)
+
+
+def _draft_of(interaction: Interaction) -> str:
+    """Without prompts and tokens, which are most of its size, and which nothing learns from once it has broken off."""
+    steps = [
+        replace(step, messages=[], tools=[], prompt_token_ids=[], token_ids=[], logprobs=[], lessons=[], covers=None)
+        for step in interaction.steps
+    ]
+    draft = replace(interaction, steps=steps, reply={"role": "assistant", "content": ""}, error=_ABANDONED)
+    return as_json(draft if interaction.stored else usage_only(draft))
+
+
+def _from_draft(draft: str) -> Interaction:
+    def results(listed: list[Json]) -> list[ToolResult]:
+        return [ToolResult(**each) for each in listed]
+
+    fields = orjson.loads(draft)
+    steps = [Step(**step | {"tool_results": results(step["tool_results"])}) for step in fields["steps"]]
+    return Interaction(**fields | {"steps": steps, "approved": results(fields["approved"])})

@@ -1,0 +1,212 @@
+"""The log of interactions and their steps."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import orjson
+
+from _pawl_core import Interaction, Json, ResponseItems, Step, ToolResult, text_of, without_lessons
+from _pawl_store.db.base import LOG, Database, by_age, decoded, flagged
+from _pawl_store.log.prefix_chains import Chains, NewLinks, unpack
+from _pawl_store.log.rows import LogEntry, Rows
+from _pawl_store.privacy.subjects import Subjects, Tenant, within
+
+
+@dataclass(frozen=True)
+class Gist:
+    """An interaction in brief: the last message that it was sent, and what the agent did."""
+
+    request: str
+    # Names and arguments.
+    calls: list[tuple[str, str]]
+    answer: str
+
+
+class InteractionLog:
+    def __init__(self, db: Database, subjects: Subjects) -> None:
+        self._db = db
+        self._subjects = subjects
+        self._chains = Chains(db)
+
+    def add(self, interaction: Interaction, items: ResponseItems | None = None) -> None:
+        self.add_many([(interaction, items)])
+
+    def add_many(self, entries: Sequence[LogEntry]) -> None:
+        """Each takes its idempotency key over from any that has it. One erased while under way is dropped."""
+        rows = Rows(entries)
+        with self._db.transaction(sharing=LOG):
+            if (kept := self._in_force(entries, rows.lessons)) is not None:
+                rows = Rows(kept)
+            for key in sorted(rows.idempotency_keys):
+                with self._db.transaction(key):
+                    self._db.write("update interactions set idempotency_key = null where idempotency_key = ?", [key])
+            rows.save(self._db)
+
+    def delete(self, ids: Collection[str]) -> int:
+        """With their steps, and all that only they held. The caller has the lock LOG."""
+        db = self._db
+        self.erase_lessons([row["id"] for row in db.rows_in("select id from lessons where interaction in ({})", ids)])
+        # A conversation that opted out stays so, though the turn that said it is gone.
+        sql = """
+            select agent, key, "user", conversation from interactions
+            where id in ({}) and opted_out and not background and conversation != id
+        """
+        opted_out = [[self._subjects.conversation(**row)] for row in db.rows_in(sql, ids)]
+        db.write_many("insert into opt_outs values (?) on conflict do nothing", opted_out)
+        tips = db.rows_in("select messages from interactions where id in ({})", ids)
+        tips += db.rows_in("select messages, tools, prompt_token_ids from steps where interaction in ({})", ids)
+        tips += db.rows_in("select settings, items from responses where interaction in ({})", ids)
+        for table in ("steps", "responses", "feedback", "outcomes", "set_aside", "heard", "judgements", "lesson_uses"):
+            db.write_in(f"delete from {table} where interaction in ({{}})", ids)
+        count = db.write_in("delete from interactions where id in ({})", ids)
+        self._chains.release(tip for row in tips for tip in row.values())
+        return count
+
+    def erase_lessons(self, ids: Collection[str]) -> int:
+        """From every logged prompt that carried them, too. The caller has the lock LOG."""
+        db = self._db
+        carriers = db.rows_in("select distinct interaction from lesson_uses where lesson in ({})", ids)
+        for carrier in (row["interaction"] for row in carriers):
+            sql = "select number, messages, prompt_token_ids from steps where interaction = ? and lessons != '[]'"
+            for step in db.rows(sql, [carrier]):
+                tip = (links := NewLinks()).objects(without_lessons(self._chains.get_objects(step["messages"])))
+                links.save(db)
+                changes = "messages = ?, prompt_token_ids = null, lessons = '[]'"
+                db.write(
+                    f"update steps set {changes} where interaction = ? and number = ?", [tip, carrier, step["number"]]
+                )
+                self._chains.release([step["messages"], step["prompt_token_ids"]])
+            db.write("delete from lesson_uses where interaction = ?", [carrier])
+        return db.write_in("delete from lessons where id in ({})", ids)
+
+    def get(self, interaction_id: str) -> Interaction | None:
+        return self._one("id", interaction_id)
+
+    def key_of(self, interaction_id: str) -> str | None:
+        rows = self._db.rows("select key from interactions where id = ?", [interaction_id])
+        return next((row["key"] for row in rows), None)
+
+    def by_idempotency_key(self, key: str) -> Interaction | None:
+        return self._one("idempotency_key", key)
+
+    def other_choices(self, first_id: str) -> list[Interaction]:
+        rows = self._db.rows("select id from interactions where choice_of = ? order by id", [first_id])
+        return [choice for row in rows if (choice := self.get(row["id"]))]
+
+    def with_external_id(self, external_id: str, key: str | None) -> list[Json]:
+        """The id, agent, key and user of each, the latest first. No key: any key's."""
+        sql = 'select id, agent, key, "user" from interactions where external_id = ? and key = coalesce(?, key)'
+        return self._db.rows(f"{sql} order by created desc", [external_id, key])
+
+    def conversation(self, name: str, key: str | None) -> list[Json]:
+        """The id, key, agent and user of each finished interaction, the earliest first. Any of the ids names it too."""
+        sql = f"""
+            with named as (
+                select conversation from interactions where id = :name union select cast(:name as text)
+            ), part as (
+                select id from interactions where conversation != id and conversation in (select * from named)
+                union select * from named
+            )
+            select id, key, agent, "user" from interactions where id in (select * from part)
+            and key = coalesce(:key, key) and status = 'completed' and choice_of is null and not background
+            order by {by_age("id")}
+        """
+        parts = self._db.rows(sql, {"name": name, "key": key})
+        owners = [_owner(part) for part in parts if part["id"] == name]
+        if not owners:
+            return parts
+        # A user may sign in half way.
+        return [part for part in parts if _owner(part) in (owners[0], (*owners[0][:2], None))]
+
+    def items(self, interaction_id: str, key: str | None) -> ResponseItems | None:
+        sql = 'select responses.*, "user" from responses join interactions on id = interaction'
+        for row in self._db.rows(f"{sql} where id = ? and key = coalesce(?, key)", [interaction_id, key]):
+            (settings,) = self._chains.get_objects_with_images(row["settings"])
+            items = self._chains.get_objects_with_images(row["items"])
+            inputs = len(items) - row["outputs"]
+            return ResponseItems(settings, items[:inputs], items[inputs:], row["user"])
+        return None
+
+    def image(self, name: str) -> bytes | None:
+        return self._chains.get_image(name)
+
+    def gists(self, ids: Collection[str]) -> dict[str, Gist]:
+        sql = """
+            select id, data, content, tool_calls from interactions
+            join links on hash = interactions.messages join steps on interaction = id
+            where id in ({}) and purpose = 'act' order by number
+        """
+        gists: dict[str, Gist] = {}
+        for row in self._db.rows_in(sql, ids):
+            calls = [
+                (call["function"]["name"], call["function"]["arguments"]) for call in orjson.loads(row["tool_calls"])
+            ]
+            earlier = gists[row["id"]].calls if row["id"] in gists else []
+            gists[row["id"]] = Gist(text_of(orjson.loads(row["data"])), earlier + calls, row["content"])
+        return gists
+
+    def _in_force(self, entries: Sequence[LogEntry], lessons: set[str]) -> list[LogEntry] | None:
+        """Without what has been erased meanwhile, if anything has. Prompts lose their lessons if one of those has."""
+        erased = self.erased_meanwhile([interaction for interaction, _ in entries])
+        lost = lessons - {row["id"] for row in self._db.rows_in("select id from lessons where id in ({})", lessons)}
+        if not (erased or lost):
+            return None
+        return [(_unbriefed(each, lost), items) for each, items in entries if each.id not in erased]
+
+    def erased_meanwhile(self, interactions: Sequence[Interaction]) -> set[str]:
+        subjects = {
+            each.id: [within(subject, wider) for wider in Tenant(each.agent, each.key).and_wider()]
+            for each in interactions
+            if (subject := each.user and self._subjects.user(each.user))
+        }
+        rows = self._db.rows_in("select * from forgotten where subject in ({})", set().union(*subjects.values()))
+        # One that seems to lie in the future was done before the clock stepped back, and so before these began.
+        forgotten = {row["subject"]: row["at"] for row in rows if row["at"] <= self._db.now()}
+        parents = {each.parent for each in interactions if each.parent}
+        rows = self._db.rows_in("select interaction from erased where interaction in ({}) and whole", parents)
+        gone = {row["interaction"] for row in rows}
+        return {
+            each.id
+            for each in interactions
+            if each.parent in gone or any(forgotten.get(own, -1) >= each.created for own in subjects.get(each.id, ()))
+        }
+
+    def _one(self, column: str, value: str) -> Interaction | None:
+        for row in self._db.rows(f"select * from interactions where {column} = ?", [value]):
+            steps = self._db.rows("select * from steps where interaction = ? order by number", [row["id"]])
+            row |= {"messages": self._chains.get_objects(row["messages"]), "steps": list(map(self._step, steps))}
+            del row["outage"], row["faulty"], row["tokens"]
+            row = decoded(row, "metadata", "reply") | {"approved": read_results(row["approved"])}
+            return Interaction(**flagged(row, "pinned", "opted_out", "stored", "background"))
+        return None
+
+    def _step(self, row: Json) -> Step:
+        del row["interaction"], row["number"]
+        unpacked: Json = {
+            "constrained": bool(row["constrained"]),
+            "messages": self._chains.get_objects(row["messages"]),
+            "tools": self._chains.get_objects(row["tools"]),
+            "prompt_token_ids": self._chains.get_tokens(row["prompt_token_ids"]),
+            "token_ids": unpack("I", row["token_ids"]),
+            "logprobs": unpack("f", row["logprobs"]),
+            "tool_results": read_results(row["tool_results"]),
+        }
+        return Step(**decoded(row, "sampling", "usage", "tool_calls", "lessons") | unpacked)
+
+
+def _owner(row: Json) -> tuple[str, str, str | None]:
+    return row["key"], row["agent"], row["user"]
+
+
+def _unbriefed(interaction: Interaction, lost: set[str]) -> Interaction:
+    if lost.isdisjoint(lesson for step in interaction.steps for lesson in step.lessons):
+        return interaction
+    steps = [
+        replace(step, messages=step.own_messages, prompt_token_ids=[], lessons=[]) if step.lessons else step
+        for step in interaction.steps
+    ]
+    return replace(interaction, steps=steps)
+
+
+def read_results(column: str) -> list[ToolResult]:
+    return [ToolResult(**result) for result in orjson.loads(column)]

@@ -1,0 +1,127 @@
+"""Looks through the log, the newest first. Text has no index, which would cost every request, so a search pages."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+import orjson
+
+from _pawl_core import Json
+from _pawl_store.db.base import Database, by_age, decoded
+from _pawl_store.feedback.ratings import APPROVAL
+from _pawl_store.log.interactions import Gist, InteractionLog
+from _pawl_store.log.prefix_chains import undated, unpack
+
+# One page of a search looks at no more than this many.
+MAX_SEARCHED = 10_000
+
+_BATCH = 500
+_SHOWN_CHARACTERS = 500
+_APPROVAL = f"(select avg({APPROVAL}) from feedback where interaction = id and source != 'judge') as approval"
+
+
+@dataclass(frozen=True)
+class LogQuery:
+    agent: str | None = None
+    # Words, all of which are in the last message, the tool calls or the answer.
+    q: str | None = None
+    user: str | None = None
+    conversation: str | None = None
+    version: str | None = None
+    status: Literal["completed", "aborted", "failed"] | None = None
+    rating: Literal["up", "down", "none"] | None = None
+
+    def admits(self, row: Json) -> bool:
+        rating = "none" if row["approval"] is None else "up" if row["approval"] > 0.5 else "down"
+        pairs = ((self.version, row["version"]), (self.status, row["status"]), (self.rating, rating))
+        return all(not wanted or wanted == found for wanted, found in pairs)
+
+    def finds(self, gist: Gist | None) -> bool:
+        if not (words := (self.q or "").casefold().split()) or gist is None:
+            return not words
+        text = " ".join([gist.request, gist.answer, *(f"{name} {_legible(given)}" for name, given in gist.calls)])
+        return all(map(text.casefold().__contains__, words))
+
+
+@dataclass(frozen=True)
+class Unrated:
+    id: str
+    # The same for the same request.
+    request: bytes | None
+    faulty: bool
+    logprobs: list[float]
+
+
+class LogSearch:
+    def __init__(self, db: Database, log: InteractionLog) -> None:
+        self._db = db
+        self._log = log
+
+    def page(self, search: LogQuery, before: str | None, limit: int) -> tuple[list[Json], str | None]:
+        """What it found, and the `before` of the next page, which may have more though this one is short."""
+        found: list[str] = []
+        for searched, (each, matches) in enumerate(self._scan(search, before, limit + 1)):
+            if len(found) == limit or searched == MAX_SEARCHED:
+                return self.summaries(found), before
+            if matches:
+                found.append(each)
+            before = each
+        return self.summaries(found), None
+
+    def summaries(self, ids: list[str]) -> list[Json]:
+        sql = f"""
+            select id, created, agent, version, key, "user", conversation, parent, status, finish_reason, reply,
+                seconds, {_APPROVAL} from interactions where id in ({{}})
+        """
+        rows, gists = {row["id"]: decoded(row, "reply") for row in self._db.rows_in(sql, ids)}, self._log.gists(ids)
+        return [rows[each] | _in_brief(gists.get(each)) for each in ids if each in rows]
+
+    def unrated(self, agent: str, among: int) -> list[Unrated]:
+        """Those of the agent's latest interactions that a rating would teach something."""
+        sql = f"""
+            select id, latest.messages as request, faulty, logprobs from (
+                select * from interactions where agent = ? order by {by_age("id")} desc limit ?
+            ) as latest join steps on interaction = id
+            where status = 'completed' and not opted_out and not outage and purpose = 'act'
+            and not exists (
+                select 1 from feedback where interaction = id and (source in ('user', 'import') or signal = 'outcome')
+            )
+            order by {by_age("id")} desc
+        """
+        found: dict[str, Unrated] = {}
+        for row in self._db.rows(sql, [agent, among]):
+            first = Unrated(row["id"], undated(row["request"]), bool(row["faulty"]), [])
+            found.setdefault(row["id"], first).logprobs.extend(unpack("f", row["logprobs"]))
+        return list(found.values())
+
+    def _scan(self, search: LogQuery, before: str | None, size: int) -> Iterator[tuple[str, bool]]:
+        conditions = {
+            "agent = :agent": search.agent,
+            '"user" = :user': search.user,
+            "id in (select id from interactions where conversation != id and conversation = :conversation"
+            " union select cast(:conversation as text))": search.conversation,
+        }
+        while True:
+            conditions[f"{by_age('id')} < {by_age(':before')}"] = before
+            where = " and ".join(condition for condition, given in conditions.items() if given) or "true"
+            sql = f"select id, version, status, {_APPROVAL} from interactions where {where} order by {by_age('id')}"
+            rows = self._db.rows(f"{sql} desc limit :size", vars(search) | {"before": before, "size": size})
+            admitted = {row["id"] for row in rows if search.admits(row)}
+            gists = self._log.gists(admitted) if search.q else {}
+            yield from ((row["id"], row["id"] in admitted and search.finds(gists.get(row["id"]))) for row in rows)
+            if len(rows) < size:
+                return
+            before, size = rows[-1]["id"], _BATCH
+
+
+def _legible(arguments: str) -> str:
+    """A model may write é as an escape."""
+    with suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
+        return orjson.dumps(orjson.loads(arguments)).decode() if "\\u" in arguments else arguments
+    return arguments
+
+
+def _in_brief(gist: Gist | None) -> Json:
+    calls = [{"name": name, "arguments": given[:_SHOWN_CHARACTERS]} for name, given in gist.calls] if gist else []
+    return {"request": gist.request[:_SHOWN_CHARACTERS] if gist else "", "calls": calls}

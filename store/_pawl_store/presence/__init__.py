@@ -1,0 +1,1 @@
+"""Which gateways and learners are running."""

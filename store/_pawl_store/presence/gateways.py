@@ -1,0 +1,45 @@
+"""The gateways that are running, and what each must know of the others."""
+
+from dataclasses import dataclass
+
+import orjson
+
+from _pawl_store.db.base import PRESENT, Database
+
+
+@dataclass(frozen=True)
+class GatewayPresence:
+    id: str
+    # Gateways with the same model, replicas and agents form a pool. Its oldest member loads and unloads adapters.
+    pool: str
+    # The adapters that new requests get, by agent and by `agent@canary`.
+    live: dict[str, str]
+    # Adapters with requests under way, and when adapters were last asked for.
+    busy: list[str]
+    last_used: dict[str, float]
+    # By replica: the adapters whose probes this gateway has seen it reproduce.
+    proven: dict[str, list[str]]
+
+
+class Gateways:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def announce(self, presence: GatewayPresence, seconds: float) -> None:
+        """A gateway that stays silent for `seconds` is taken to be gone, and joins again as the youngest."""
+        now = self._db.now()
+        self._db.write(f"delete from gateways where not ({PRESENT})", {"now": now})
+        self._db.write(
+            """insert into gateways values (?, ?, ?, ?)
+            on conflict (id) do update set expires = excluded.expires, presence = excluded.presence""",
+            [presence.id, now, now + seconds, orjson.dumps(presence).decode()],
+        )
+
+    def present(self) -> list[GatewayPresence]:
+        """The oldest first."""
+        sql = f"select presence from gateways where {PRESENT} order by joined, id"
+        rows = self._db.rows(sql, {"now": self._db.now()})
+        return [GatewayPresence(**orjson.loads(row["presence"])) for row in rows]
+
+    def leave(self, gateway_id: str) -> None:
+        self._db.write("delete from gateways where id = ?", [gateway_id])

@@ -1,0 +1,55 @@
+"""Keyed hashes that stand for users and keys, where a record must outlive the name."""
+
+from hashlib import blake2b
+from typing import NamedTuple, Self
+
+import orjson
+
+from _pawl_core import Json
+
+
+class Tenant(NamedTuple):
+    """What a mark or an erasure is held to. None stands for all."""
+
+    agent: str | None = None
+    key: str | None = None
+
+    def and_wider(self) -> list[Self]:
+        """The narrowest first."""
+        scopes = (self, self._replace(key=None), self._replace(agent=None), self._replace(agent=None, key=None))
+        return list(dict.fromkeys(scopes))
+
+    def holds(self, agent: str, key: str) -> str:
+        """SQL: whether those columns are within it. The values are in `parameters`."""
+        return f"{agent} = coalesce(:agent, {agent}) and {key} = coalesce(:key, {key})"
+
+    @property
+    def parameters(self) -> Json:
+        return self._asdict()
+
+
+EVERYWHERE = Tenant()
+
+
+class Subjects:
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+
+    def user(self, name: str) -> str:
+        return self.of("user", name)
+
+    def conversation(self, agent: str, key: str, user: str | None, conversation: str) -> str:
+        return self.of("conversation", agent, key, user, conversation)
+
+    def of(self, kind: str, *names: str | None) -> str:
+        return blake2b(orjson.dumps([kind, *names]), key=self._secret, digest_size=16).hexdigest()
+
+
+def within(subject: str, tenant: Tenant) -> str:
+    """The tenant stays readable, so that an order can be repeated from the ledger."""
+    return subject if tenant == EVERYWHERE else f"{subject} {orjson.dumps([*tenant]).decode()}"
+
+
+def parts_of(scoped: str) -> tuple[str, Tenant]:
+    subject, _, tenant = scoped.partition(" ")
+    return subject, Tenant(*orjson.loads(tenant or "[]"))

@@ -1,0 +1,1 @@
+"""Versions, the runs that made them, and what was decided about each."""

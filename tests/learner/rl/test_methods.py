@@ -1,0 +1,229 @@
+"""Each method against numbers worked out on paper."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+
+from _pawl_core import Step, ToolResult
+from _pawl_learner.objectives import policy_losses as losses
+from _pawl_learner.rl import advantages, curriculum, recipes, shaping, weights
+from _pawl_learner.rl.replay import Imitation, Successes
+from _pawl_learner.rl.state import RlState
+from _pawl_learner.rl.trajectories import Trajectory, is_void
+from _pawl_learner.training.batches import mixed
+from _pawl_learner.types import Batch, Completion
+
+near = pytest.approx
+
+
+def attempt(reward, length=1, **fields):
+    return Trajectory([Completion([0], [1] * length)], [-1.0] * length, reward, reward >= 1, **fields)
+
+
+def group(*rewards):
+    return [attempt(reward) for reward in rewards]
+
+
+def trained(recipe, *batch, methods=()):
+    """The samples, and how many episodes were left out."""
+    left_out = Counter()
+    return recipes.samples_of(recipes.compose(recipe, methods), batch, left_out), left_out.total()
+
+
+def first_advantages(recipe, *batch, **options):
+    return [sample.objective.advantages[0] for sample in trained(recipe, *batch, **options)[0]]
+
+
+def through(loss, ratios, advantage, /, *, behaviour=0.5, entropy=(), **options):
+    """The loss of tokens whose old chance was a half, and its gradient in their logprobs."""
+    logprobs = (torch.tensor(ratios) / 2).log().requires_grad_()
+    old, sampled = (torch.full_like(logprobs, math.log(chance)) for chance in (0.5, behaviour))
+    tokens = losses.Tokens(logprobs, old, sampled, torch.full_like(logprobs, advantage), torch.tensor(entropy))
+    values = loss(tokens, **options)
+    return values.tolist(), torch.autograd.grad(values.sum(), logprobs)[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "expected"),
+    [
+        # The groups' means are 1/4 and 1/2, and their deviations 1/2 and √½. The batch's is √(4/15).
+        ("grpo", [1.5, -0.5, -0.5, -0.5, 0.7071, -0.7071]),
+        ("dapo", [1.5, -0.5, -0.5, -0.5, 0.7071, -0.7071]),
+        ("rl-zvp", [1.5, -0.5, -0.5, -0.5, 0.7071, -0.7071]),
+        ("dr-grpo", [0.75, -0.25, -0.25, -0.25, 0.5, -0.5]),
+        ("lite-ppo", [1.4524, -0.4841, -0.4841, -0.4841, 0.9682, -0.9682]),
+        ("cispo", [1.4524, -0.4841, -0.4841, -0.4841, 0.9682, -0.9682]),
+        ("nsr", [-1, -1, -1, -1]),
+        ("w-reinforce", [0.1, -1, -1, -1, 0.1, -1]),
+        ("nft", [1, -1, -1, -1, 1, -1]),
+    ],
+)
+def test_advantages(recipe, expected):
+    assert first_advantages(recipe, group(1, 0, 0, 0), group(1, 0)) == near(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("weigh", "expected"),
+    [
+        (weights.per_episode, [1 / 3, 1 / 9, 1 / 18]),
+        (weights.per_token, [1 / 10, 1 / 10, 1 / 10]),
+        (weights.per_task, [1 / 8, 1 / 8, 1 / 12]),
+        (weights.fixed_length, [1 / 384, 1 / 384, 1 / 384]),
+    ],
+)
+def test_what_a_token_weighs(weigh, expected):
+    assert [weight for each in weigh([[1, 3], [6]]) for weight in each] == near(expected)
+
+
+def test_clipping_stops_the_gradient_only_where_the_move_has_gone_far_enough():
+    assert through(losses.clipped, [0.5, 1.25], 2) == (near([-1, -2.4]), near([-1, 0]))
+    assert through(losses.clipped, [0.5, 1.25], -2) == (near([1.6, 2.5]), near([0, 2.5]))
+    assert through(recipes.RECIPES["dapo"].loss([]), [1.25, 1.5], 2) == (near([-2.5, -2.56]), near([-2.5, 0]))
+
+
+def test_cispo_caps_a_weight_and_keeps_its_gradient():
+    values, gradient = through(losses.cispo, [0.5, 1.6], 2, cap=1.5)
+    assert (values, gradient) == (near([math.log(4), 3 * math.log(1.25)]), near([-1, -3]))
+
+
+def test_nft():
+    assert through(losses.nft, [1.5], 1, pass_rate=0.25) == (near([-0.75 * math.log(1.5)]), near([-0.75]))
+    # (1 - ratio / 4) / (3/4) is 7/6, and then 5/6, which is raised to 1 and still passes its gradient.
+    values, gradient = through(losses.nft, [0.5, 1.5], -1, pass_rate=0.25)
+    assert (values, gradient) == (near([-0.75 * math.log(7 / 6), 0], abs=1e-6), near([3 / 28, 0.375]))
+
+
+def test_rl_zvp_shapes_an_equal_group_by_entropy():
+    for reward, expected in [(1, [-0.1, -0.3]), (0, [0.2, 0])]:
+        (sample, _), _ = trained("rl-zvp", group(reward, reward))
+        assert through(sample.objective.token_loss, [1.0, 1.0], 0, entropy=[1.0, 3.0])[1] == near(expected)
+
+
+def test_a_stale_token_may_weigh_less_and_never_more():
+    for behaviour, weight in [(0.8, 0.625), (0.1, 1)]:
+        _, gradient = through(losses.importance_weighted, [1.0], 2, behaviour=behaviour, loss=losses.clipped)
+        assert gradient == near([-2 * weight])
+
+
+@pytest.mark.parametrize(("entropy", "expected"), [(1.5, -0.015), (3.0, -0.01), (0.1, 0.007)])
+def test_entropy_control_gives_a_bonus_within_a_corridor(entropy, expected):
+    options = {"loss": losses.clipped, "average": 1, "strictness": 2}
+    assert through(losses.entropy_controlled, [1.0], 0, entropy=[entropy], **options)[0] == near([expected])
+
+
+@pytest.mark.parametrize("rewards", [(0.35, 0.35), (0.1 + 0.2, 0.3), (1,), (0, 0)])
+@pytest.mark.parametrize("recipe", ["grpo", "dr-grpo", "dapo", "cispo", "lite-ppo", "nft"])
+def test_r4_a_group_with_no_spread_is_dropped(recipe, rewards):
+    assert trained(recipe, group(*rewards)) == ([], len(rewards))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "methods", "fault"),
+    [
+        ("grpo", ["void-filter"], {"has_void_step": True}),
+        ("grpo", ["over-turn-mask"], {"ending": "step_cap"}),
+        ("dapo", [], {"ending": "token_cap"}),
+    ],
+)
+def test_r7_a_masked_episode_stays_in_the_mean_and_leaves_the_divisor(recipe, methods, fault):
+    episodes = [attempt(1, 4), attempt(0, 100, **fault)]
+    (kept,), left_out = trained(recipe, episodes, methods=methods)
+    assert (kept.objective.advantages, left_out) == (near([0.7071] * 4, abs=1e-3), 1)
+    assert kept.weight == recipes.EPISODE_WEIGHT / 4
+    assert len(trained("grpo", episodes)[0]) == 2
+    assert trained(recipe, [attempt(1, **fault), attempt(0, **fault)], methods=methods) == ([], 2)
+
+
+def step(**fields):
+    return Step("", "", "", {}, [], [], **fields)
+
+
+def test_a_void_step_is_neither_a_call_nor_an_answer():
+    sound = [step(content="Done."), step(tool_calls=[{}])]
+    void = [step(content=" "), step(content="<tool_call>{"), step(content="And so", finish_reason="length")]
+    assert list(map(is_void, sound + void)) == [False] * 2 + [True] * 3
+
+
+def test_step_rewards_count_only_behind_the_gate():
+    gated = [shaping.gate_step_rewards(attempt(reward, step_rewards=[0.1, 0.2])).reward for reward in (0, 0.4, 0.5, 1)]
+    assert gated == near([0, 0.4, 0.8, 1.3])
+
+
+def test_branches_give_each_step_the_change_in_mean_reward_across_it():
+    def walk(reward, *moves):
+        return Trajectory(
+            [Completion([0, *moves[:at]], [move]) for at, move in enumerate(moves)], [], reward, reward == 1
+        )
+
+    # The mean is 1/4, and 1/2 after move 1.
+    walks = [walk(1, 1, 3, 9), walk(0, 1, 4), walk(0, 2, 3), walk(0, 5, 3)]
+    assert advantages.along_branches(walks) == [[0.25, 0.5, 0.5], [0.25, -0.5], [-0.25, -0.25], [-0.25, -0.25]]
+
+
+def test_an_episode_forks_after_the_result_that_left_most_doubt():
+    result = [ToolResult("", "", "", False, 0)]
+    steps = [step(logprobs=[each], tool_results=result) for each in (-9, -1, -3, -2)]
+    assert (curriculum.fork_point(steps), curriculum.fork_point(steps[:1])) == (2, 0)
+
+
+def test_a_past_success_rescues_only_a_group_of_its_own_task_that_wholly_failed():
+    successes, passed, rng = Successes(), attempt(1, 3), Random(0)
+    successes.remember("a", [attempt(0), passed])
+    failed, mixed_group = group(0, 0, 0, 0), group(0, 1)
+    assert first_advantages("dr-grpo", successes.rescue("a", failed, rng)) == [-0.25, -0.25, -0.25, 0.75]
+    assert successes.rescue("a", mixed_group, rng) is mixed_group
+    assert successes.rescue("b", failed, rng) is failed
+    reworded = [replace(each, completions=[Completion([7], [1])]) for each in failed]
+    assert successes.rescue("a", reworded, rng) is reworded
+
+
+def test_self_imitation_scores_against_the_recent_median_and_forgets():
+    imitation, rng = Imitation(), Random(0)
+    imitation.remember(0, [group(0, 0.4), group(0, 1), group(0.6, 0.8)])  # The means are 0.2, 0.5 and 0.7.
+    assert sorted(advantage for _, advantage in imitation.draw(9, 8, rng)) == near([0.3, 0.5])
+    assert imitation.draw(10, 8, rng) == []
+    assert [curriculum.ramp(batches) for batches in (0, 16, 32, 99)] == near([0, 0.5, 1, 1])
+
+
+def test_task_choice_updates_its_beliefs_and_prefers_even_odds():
+    difficulty, rng = curriculum.Difficulty(), Random(0)
+    difficulty.observe("even", 3, 8)
+    assert difficulty.beliefs["even"] == near((4, 6))
+    difficulty.observe("even", 5, 8)
+    assert difficulty.beliefs["even"] == near((8.7, 8.5))
+    difficulty.observe("easy", 16, 16)
+    difficulty.observe("hard", 0, 16)
+    assert Counter(difficulty.choose(["easy", "even", "hard"], rng) for _ in range(100))["even"] > 95
+
+
+def test_the_turn_cap_grows_in_stages():
+    assert [curriculum.growing_cap(6, batches) for batches in (0, 7, 8, 16, 99)] == [3, 3, 4, 5, 6]
+
+
+def test_memory_comes_back_from_a_checkpoint(tmp_path):
+    memory = RlState(batches=3)
+    assert (memory.observe_entropy(1), memory.observe_entropy(2)) == near((1, 1.1))
+    memory.difficulty.observe("a", 1, 2)
+    memory.successes.remember("a", [attempt(1, 2)])
+    torch.save(memory.saved(), tmp_path / "state")
+    restored = RlState.restored(torch.load(tmp_path / "state", weights_only=True))
+    assert (restored.batches, restored.entropy, restored.difficulty) == (3, memory.entropy, memory.difficulty)
+    assert [vars(each) for each in restored.successes.by_task["a"]] == [vars(attempt(1, 2))]
+
+
+def test_ratings_and_practice_share_steps_and_nothing_is_lost():
+    def batches(name, count):
+        return [Batch([f"{name}{at}"], at / count) for at in range(count)]
+
+    steps = [each.samples for each in mixed(batches("r", 2), batches("p", 4))]
+    assert steps == [["p0", "r0"], ["p1"], ["p2", "r1"], ["p3"]]
+    for rated in range(7):
+        for practised in range(7):
+            both = batches("r", rated), batches("p", practised)
+            assert sorted(s for each in mixed(*both) for s in each.samples) == sorted(
+                each.samples[0] for kind in both for each in kind
+            )
