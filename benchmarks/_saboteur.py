@@ -65,7 +65,7 @@ class Saboteur:
         version = replace(live, **identity, **origin, state=VersionState.CANDIDATE, probe=make_probe(policy))
         checkpoints.save(policy, trainer, config.adapter_path(version.adapter))
         version = self._publisher.examined(policy, version, self._reader, set())
-        self._publisher.publish(lease, version, Selection({}, {}, set(), "", 0, [], [], [], 0, 0, 0), [], lambda: None)
+        self._publisher.publish(lease, version, Selection(), [], lambda: None)
         return version
 
     @cached_property

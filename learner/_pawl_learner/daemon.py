@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _STORE_RETRY_SECONDS = 5
-_TEND_SECONDS = 1
+_MAINTENANCE_SECONDS = 1
 _REBUILD_RETRY_SECONDS = 60
 
 
@@ -39,7 +39,7 @@ class Daemon:
         self._heartbeat = Heartbeat(store.learners, list(config.agents))
         self._learner = Learner(config, store, workers, self._erasure_manager, self._heartbeat.report)
         self._screen = LessonScreen(config.privacy, store)
-        self._next_tending = 0.0
+        self._next_maintenance = 0.0
         # So that a fault in one is reported now, and not at the first run.
         for agent in config.agents:
             named_task_sets(config, agent, store.registry.tools(agent))
@@ -47,26 +47,26 @@ class Daemon:
 
     def run_forever(self) -> None:
         schedule = self._config.learner.schedule
-        self._carry_ratings_over()
+        self._adopt_base_model()
         log.info("the learner is ready; schedule: %s", schedule)
-        self._heartbeat.expect(due := next_run(schedule, time.time()))
+        self._heartbeat.set_next_run(due := next_run(schedule, time.time()))
         with self._heartbeat.running():
             while True:
                 try:
                     if time.time() >= due:
                         self._request_where_new("schedule")
-                        self._heartbeat.expect(due := next_run(schedule, time.time()))
-                    if time.time() >= self._next_tending:
-                        self._tend()
+                        self._heartbeat.set_next_run(due := next_run(schedule, time.time()))
+                    if time.time() >= self._next_maintenance:
+                        self._maintain()
                     self._work_or_wait()
                 except ApiError as error:
                     log.warning("%s", error)
                     time.sleep(_STORE_RETRY_SECONDS)
 
     def run_once(self) -> list[Run]:
-        """Returns when the runs that are open now have ended, here or on another learner, and those they led to."""
-        self._carry_ratings_over()
-        self._tend()
+        """Trains on what is new, and returns the runs once they and any that follow have ended, on any learner."""
+        self._adopt_base_model()
+        self._maintain()
         self._request_where_new("request")
         runs, ended = self._store.runs, []
         wanted = runs.unfinished(self._config.agents)
@@ -75,15 +75,15 @@ class Daemon:
                 while set(wanted) & set(runs.unfinished(self._config.agents)):
                     self._work_or_wait()
                 ended += [run for run in map(runs.get, wanted) if run]
-                wanted = self._tend()
+                wanted = self._maintain()
         return ended
 
-    def _tend(self) -> list[str]:
-        """Retraining after an erasure waits for no schedule, nor does a backlog. Returns the runs that it asked for."""
-        self._next_tending = time.time() + _TEND_SECONDS
+    def _maintain(self) -> list[str]:
+        """Enforces erasures, and requests the runs that wait for no schedule: retraining, and a backlog."""
+        self._next_maintenance = time.time() + _MAINTENANCE_SECONDS
         self._erasure_manager.enforce_deadlines()
         self._screen.read_new()
-        self._workers.tend_cache(self._store.erasure.latest)
+        self._workers.expire_cache(self._store.erasure.latest)
         runs = self._store.runs
         wanting = (each for each in self._config.agents if self._must_retrain(each) or self._was_left_a_backlog(each))
         return [runs.request(agent, "schedule").id for agent in wanting if not runs.unfinished([agent])]
@@ -93,13 +93,13 @@ class Daemon:
         return self._erasure_manager.is_due(agent) and next(failures, 0) < time.time() - _REBUILD_RETRY_SECONDS
 
     def _was_left_a_backlog(self, agent: str) -> bool:
-        """A version that the engine refuses fails its run only afterwards, so the run before the last counts too."""
+        # Two runs, since one whose version the engine refuses is marked as failed only afterwards.
         latest = self._store.runs.newest(agent, 2)
         if not latest or latest[0].metrics.get("backlog", 0) <= 0 or any(run.status == "failed" for run in latest):
             return False
         return not self._store.registry.state(agent).paused and self._store.training_queue.backlog(agent) > 0
 
-    def _carry_ratings_over(self) -> None:
+    def _adopt_base_model(self) -> None:
         for agent in self._config.agents:
             with self._store.transaction():
                 if self._store.registry.adopt_base_model(agent):
@@ -114,13 +114,13 @@ class Daemon:
     def _why_idle(self, agent: str, trigger: str) -> str | None:
         if self._erasure_manager.is_due(agent) or (trigger == "request" and self._erasure_manager.is_waiting(agent)):
             return None
-        if (line := self._store.registry.state(agent)).paused:
+        if (state := self._store.registry.state(agent)).paused:
             return "learning is paused"
         practice = self._config.agents[agent].practice
         has_work = (practice and practice.environments) or self._store.training_queue.backlog(agent)
-        has_work = has_work or may_find_signals(self._config, self._store, line)
+        has_work = has_work or may_find_signals(self._config, self._store, state)
         has_work = has_work or self._store.training_queue.skipped_otherwise(
-            agent, circumstances_of(self._config, self._store, line), 1
+            agent, circumstances_of(self._config, self._store, state), 1
         )
         return None if has_work or unexamined(self._config, self._store, agent) else "there are no new ratings"
 
@@ -129,25 +129,25 @@ class Daemon:
             time.sleep(_POLL_SECONDS)
             return
         try:
-            with self._holding(lease):
-                self._attempt(lease)
+            with self._renewing(lease):
+                self._run(lease)
             log.info("%s: %s", lease.run.agent, outcome_of(self._store.runs.get(lease.run.id) or lease.run))
         except LeaseLostError as error:
             log.warning("%s: %s", lease.run.agent, error)
-        self._workers.rest()
+        self._workers.release_memory()
 
     @contextmanager
-    def _holding(self, lease: Lease) -> Iterator[None]:
-        self._heartbeat.take(lease.run.id)
+    def _renewing(self, lease: Lease) -> Iterator[None]:
+        self._heartbeat.set_run(lease.run.id)
         try:
-            # Whether the lease has held is settled when the run ends.
+            # The transaction that ends the run checks that the lease has held.
             with heartbeat(partial(self._store.runs.renew, lease), lease.seconds / 5):
                 yield
         finally:
-            self._heartbeat.take(None)
+            self._heartbeat.set_run(None)
             self._store.runs.release(lease)
 
-    def _attempt(self, lease: Lease) -> None:
+    def _run(self, lease: Lease) -> None:
         run = lease.run
         prune_adapters(self._config, self._store, run)
         if reason := self._why_idle(run.agent, run.trigger):

@@ -13,7 +13,7 @@ from _pawl_store import LearnerPresence, Learners
 
 @contextmanager
 def heartbeat(beat: Callable[[], object], seconds: float) -> Iterator[None]:
-    """A beat that fails is only missed: the learner's own work meets the same outage, and reports it."""
+    """Calls `beat` every so many seconds, in a thread. Failures are ignored: the learner's own work reports them."""
     done = threading.Event()
 
     def keep_beating() -> None:
@@ -39,19 +39,19 @@ _PRESENCE_SECONDS = 15
 class Heartbeat:
     def __init__(self, learners: Learners, agents: list[str]) -> None:
         self._learners = learners
-        self._occupation = LearnerPresence(secrets.token_hex(8), agents)
-        self._said: LearnerPresence | None = None
+        self._presence = LearnerPresence(secrets.token_hex(8), agents)
+        self._announced: LearnerPresence | None = None
         self._repeat_at = 0.0
 
-    def expect(self, due: float) -> None:
-        self._occupation = replace(self._occupation, due=due if due < float("inf") else None)
+    def set_next_run(self, due: float) -> None:
+        self._presence = replace(self._presence, due=due if due < float("inf") else None)
 
-    def take(self, run: str | None) -> None:
-        self._occupation = replace(self._occupation, run=run, activity="starting a run", progress=None)
+    def set_run(self, run: str | None) -> None:
+        self._presence = replace(self._presence, run=run, activity="starting a run", progress=None)
 
     def report(self, activity: str, progress: float | None = None) -> None:
         """`activity` completes "The learner is"."""
-        self._occupation = replace(self._occupation, activity=activity, progress=progress)
+        self._presence = replace(self._presence, activity=activity, progress=progress)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -60,9 +60,9 @@ class Heartbeat:
                 yield
         finally:
             with suppress(PawlError):
-                self._learners.leave(self._occupation.id)
+                self._learners.leave(self._presence.id)
 
     def _announce(self) -> None:
-        if (occupation := self._occupation) != self._said or time.monotonic() > self._repeat_at:
-            self._learners.announce(occupation, _PRESENCE_SECONDS)
-            self._said, self._repeat_at = occupation, time.monotonic() + _PRESENCE_SECONDS / 3
+        if (presence := self._presence) != self._announced or time.monotonic() > self._repeat_at:
+            self._learners.announce(presence, _PRESENCE_SECONDS)
+            self._announced, self._repeat_at = presence, time.monotonic() + _PRESENCE_SECONDS / 3

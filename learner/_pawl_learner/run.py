@@ -1,4 +1,4 @@
-"""One run: gather signals, select, practise, train, check and publish."""
+"""One run of the learner, from new feedback to a published version. Read `Learner.run` first."""
 
 import logging
 import time
@@ -49,7 +49,7 @@ class Learner:
         erasure_manager: ErasureManager,
         report: Callable[..., None],
     ) -> None:
-        """`report` takes an activity, and perhaps its progress."""
+        """`report` is told what the learner is doing and, where that is known, its progress from 0 to 1."""
         self._report = report
         self._config = config
         self._store = store
@@ -60,43 +60,49 @@ class Learner:
         self._rehearsal = Rehearsal(config, store)
 
     def run(self, lease: Lease) -> None:
+        """Runs `_select_and_learn`, and starts again if some of its data is erased meanwhile."""
         agent = lease.run.agent
         while True:
             if lease.run.trigger == "request" or self._erasure_manager.is_due(agent):
                 self._erasure_manager.begin_rebuild(agent)
             try:
-                return self._run_within_memory(lease)
+                return self._select_and_learn(lease)
             except ErasedError as error:
                 log.info("%s: %s, so the run starts again", agent, error)
 
-    def _run_within_memory(self, lease: Lease) -> None:
+    def _select_and_learn(self, lease: Lease) -> None:
         config, store, started = self._config, self._store, self._store.now()
-        line = store.registry.state(lease.run.agent)
+        state = store.registry.state(lease.run.agent)
+
+        # 1. Find feedback that nobody posted as a thumb, and decide how far to trust each rater.
         self._report("reading the new feedback")
-        problems = self._collector.gather(self._workers.policy, line)
-        weigh_raters(store, line.name, config.raters)
-        # Before the reader, so that a change between the two is noticed by the next run.
-        circumstances = circumstances_of(config, store, line)
-        reader = TurnReader(config, store, line, self._workers.policy)
-        reconsider(store, line.name, reader, circumstances)
-        selection = select(config, store, line, reader, circumstances)
+        problems = self._collector.gather(self._workers.policy, state)
+        weigh_raters(store, state.name, config.raters)
+
+        # 2. Turn ratings into examples. The hash is taken first, so that the next run notices a change meanwhile.
+        circumstances = circumstances_of(config, store, state)
+        reader = TurnReader(config, store, state, self._workers.policy)
+        reconsider(store, state.name, reader, circumstances)
+        selection = select(config, store, state, reader, circumstances)
+
+        # 3. Train and publish. If an example does not fit in memory, select again without it.
         while True:
             try:
-                check = partial(self._check, line, selection, started)
-                return self._learn(lease, line, selection, reader, check, problems)
+                check = partial(self._check_erasures, state, selection, started)
+                return self._learn(lease, state, selection, reader, check, problems)
             except TooLargeError as error:
                 # It may have been the text that calibrates the rate. The next try must still be a smaller one.
                 sizes = [packed_size([sample]) for sample in selection.examples + selection.watched]
-                practises = config.agents[line.name].practice is not None
+                practises = config.agents[state.name].practice is not None
                 reader.leave_out(error.tokens if practises else min(error.tokens, max(sizes, default=error.tokens)))
-                had_ratings, selection = bool(selection.examples), select(config, store, line, reader, circumstances)
+                had_ratings, selection = bool(selection.examples), select(config, store, state, reader, circumstances)
                 if had_ratings and not selection.examples:
                     # The fault may well be the machine's, so the ratings stay new.
                     advice = "free some, or raise learner.memory_share"
                     raise PawlError(f"out of memory on one sample of {error.tokens} tokens; {advice}") from None
 
-    def _check(self, line: AgentState, selection: Selection, started: float) -> None:
-        parent = self._store.registry.version(line.name, line.head)
+    def _check_erasures(self, state: AgentState, selection: Selection, started: float) -> None:
+        parent = self._store.registry.version(state.name, state.head)
         used = selection.trained_on.union(*(sample.interactions for sample in selection.watched))
         if (parent and parent.doomed) or self._store.erasure.touched(used, started):
             raise ErasedError("some of its data has been erased")
@@ -104,7 +110,7 @@ class Learner:
     def _learn(
         self,
         lease: Lease,
-        line: AgentState,
+        state: AgentState,
         selection: Selection,
         reader: TurnReader,
         check_erasures: Callable[[], None],
@@ -119,32 +125,35 @@ class Learner:
             "model_labelled": selection.model_labelled,
             "signal_problems": problems,
             "left_out": dict(Counter(selection.reasons.values())),
-            "backlog": self._store.training_queue.backlog(line.name) - len(selection.seen),
-            "rebuilt": line.rebuilding is not None,
+            "backlog": self._store.training_queue.backlog(state.name) - len(selection.seen),
+            "rebuilt": state.rebuilding is not None,
         }
-        update, task_sets = None, task_sets_of(self._config, self._store, line.name, selection.liked)
+
+        # Each example gets its objective in `selection.samples()`, and the trainer takes the gradient steps.
+        update, task_sets = None, task_sets_of(self._config, self._store, state.name, selection.liked)
         if task_sets or selection.examples:
             self._report(activity := "practising" if task_sets else "training", 0.0)
-            trainer = self._resume(line, check_erasures, partial(self._report, activity))
+            trainer = self._resume(state, check_erasures, partial(self._report, activity))
             if task_sets:
-                update = self._practise(line, trainer, selection, task_sets, reader.max_tokens, metrics)
+                update = self._practise(state, trainer, selection, task_sets, reader.max_tokens, metrics)
             else:
                 update = trainer.train(selection.samples(), selection.watched_steps)
-        elif not selection.seen and (head := unexamined(self._config, self._store, line.name)):
+        elif not selection.seen and (head := unexamined(self._config, self._store, state.name)):
             self._report(f"testing {head.name}")
             return publisher.republish(lease, publisher.examined(policy, head, reader, set()))
         if update is None:
             return publisher.skip(lease, selection, _why_nothing_was_learned(metrics), metrics)
 
+        # Save the adapter, take it through the offline gate, and store it as a version.
         probe = make_probe(policy)
         metrics |= asdict(update)
         if reason := refusal(update, probe, self._config.learner.max_kl):
             return publisher.skip(lease, selection, reason, metrics)
-        version = self._new_version(lease.run, line, metrics, probe)
+        version = self._new_version(lease.run, state, metrics, probe)
         self._report(f"testing {version.name}")
         checkpoints.save(policy, trainer, self._config.adapter_path(version.adapter))
         try:
-            lessons = mastered(policy, self._store, line, reader)
+            lessons = mastered(policy, self._store, state, reader)
             version = publisher.examined(policy, version, reader, selection.held_out)
             return publisher.publish(lease, version, selection, lessons, check_erasures)
         finally:
@@ -152,7 +161,7 @@ class Learner:
 
     def _practise(
         self,
-        line: AgentState,
+        state: AgentState,
         trainer: Trainer,
         selection: Selection,
         task_sets: list[TaskSet],
@@ -162,7 +171,7 @@ class Learner:
         """Trains on episodes and ratings together. Ratings are learned even if no episode can be played."""
         update, policy = None, self._workers.policy
         with open_rl_loop(
-            self._config, self._store, line.name, task_sets, policy, trainer.practice, max_tokens
+            self._config, self._store, state.name, task_sets, policy, trainer.practice, max_tokens
         ) as rl_loop:
             batches = rl_loop.batches()
             if (first := list(islice(batches, 1))) or selection.examples:
@@ -174,9 +183,9 @@ class Learner:
         return update
 
     def _resume(
-        self, line: AgentState, check_erasures: Callable[[], None], on_step: Callable[[float], None]
+        self, state: AgentState, check_erasures: Callable[[], None], on_step: Callable[[float], None]
     ) -> Trainer:
-        """A trainer at the agent's head."""
+        """A trainer with the weights and optimiser state of the agent's head: the version that learning builds on."""
         settings, policy = self._config.learner, self._workers.policy
 
         def gradient(policy: Policy, samples: Sequence[Sample]) -> tuple[float, Tensor]:
@@ -189,16 +198,16 @@ class Learner:
             batch_size=settings.batch_size,
             gradient=gradient,
             on_step=on_step,
-            rehearse=self._rehearsal.drawing(line.name, policy, Random(line.versions_made)),
+            rehearse=self._rehearsal.sampler(state.name, policy, Random(state.versions_made)),
         )
-        if head := self._store.registry.version(line.name, line.head):
+        if head := self._store.registry.version(state.name, state.head):
             check_erasures()
             checkpoints.load(policy, trainer, self._config.adapter_path(head.adapter))
         else:
             policy.reset()
         return trainer
 
-    def _new_version(self, run: Run, line: AgentState, evidence: Json, probe: Probe) -> Version:
+    def _new_version(self, run: Run, state: AgentState, evidence: Json, probe: Probe) -> Version:
         name = self._store.registry.reserve_name(run.agent)
         practice, recipes = self._config.agents[run.agent].practice, [recipe.NAME] if evidence["new"] else []
         if practice and evidence.get("practice", {}).get("batches"):
@@ -206,11 +215,11 @@ class Learner:
         return Version(
             agent=run.agent,
             name=name,
-            parent=line.head,
+            parent=state.head,
             state=VersionState.CANDIDATE,
             adapter=adapter_name(run, name),
             base_model=self._config.engine.model,
-            revision=line.revision or "",
+            revision=state.revision or "",
             recipe="+".join(recipes),
             evidence=evidence,
             probe=probe,

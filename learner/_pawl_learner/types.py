@@ -1,4 +1,4 @@
-"""What the trainer learns from."""
+"""The learner's data types. Feedback becomes an `Example`, and then a `Sample`, which a `Batch` holds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,16 +12,16 @@ class UnlearnableError(Exception):
 
 
 class WithheldError(UnlearnableError):
-    """The reason may pass, so the interaction stays open to replay."""
+    """It cannot be learned from for now, as when its rater is blocked. A later run may still replay it."""
 
 
 @dataclass(frozen=True)
 class Opening:
-    """Where a step that had tools chose between calling one and answering."""
+    """The token at which a step that had tools chose between calling one and answering."""
 
     position: int
     called: bool
-    # Whether the other way counts as a valid alternative.
+    # Whether a thumbs-down may move probability from calling to answering, or the reverse.
     may_switch: bool = False
 
 
@@ -30,13 +30,16 @@ class Slot:
     """What kind of token may stand at one position of free text."""
 
     kind: Literal["prose", "string", "number"]
-    # Never at a text's first token, so that an empty one is no alternative.
+    # Whether the text could end here. Never at its first token, so that an empty text is no alternative.
     may_end: bool = False
 
 
 @dataclass(frozen=True)
 class Completion:
-    """One step's prompt and sampled tokens. Positions index `tokens`, and one that has no role carries no loss."""
+    """One step's prompt and sampled tokens, with the role of each sampled token: form, choice or wording.
+
+    A position is an index into `tokens`. A position that has no role is masked from the loss.
+    """
 
     prompt: list[int]
     tokens: list[int]
@@ -47,7 +50,9 @@ class Completion:
     # Prose and free values, and the token that ends each. That one can be a choice as well.
     wording: dict[int, Slot] = field(default_factory=dict)
     opening: Opening | None = None
+    # The number of tool calls that it makes.
     calls: int = 0
+    # Whether the prompt ends in a tool's result.
     follows_tool: bool = False
 
     @property
@@ -56,7 +61,7 @@ class Completion:
 
     @property
     def inputs(self) -> list[int]:
-        """Nothing is drawn from the last token."""
+        """The model's input: all but the last token, which predicts nothing."""
         return self.sequence[:-1]
 
     @property
@@ -68,16 +73,19 @@ class Completion:
 class TokenRules(Protocol):
     """What a loss needs to know of the vocabulary."""
 
+    # The token that begins a tool call.
     call_opener: int
 
     def fits(self, token: int, slot: Slot, sampled: int) -> bool:
-        """Whether `token` is a valid alternative to `sampled` there."""
+        """Whether `token` is a valid alternative to `sampled` in such a slot."""
 
 
 class Objective(Protocol):
+    """A loss function, with whatever it needs to know of one sample."""
+
     @property
     def pace(self) -> float:
-        """What the learning rate is multiplied by. Adam steps as far on noise as on signal, so this sets them apart."""
+        """A factor on the learning rate. Adam rescales a weak gradient, so a loss weight would not slow it."""
 
     def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:
         """A scalar. `logits` has a [sampled tokens, vocabulary] tensor for each completion."""
@@ -93,20 +101,22 @@ class Sample:
 
 
 def only_picks(turn: Sequence[Completion]) -> bool:
-    """Whether it has no free text, but for an answer after its calls."""
+    """Whether a turn only picks from lists. The answer that follows its tool calls may be free text."""
     return not any(step.wording for step in [step for step in turn if step.calls] or turn)
 
 
 @dataclass(frozen=True)
 class Example:
-    """One turn, from a user's message to the answer, and how well it was liked. `select` makes a sample of it."""
+    """One turn, from a user's message to the answer, and how well it was liked."""
 
     interactions: tuple[str, ...]
     completions: list[Completion]
+    # 1 for a thumbs-up and 0 for a thumbs-down. Scores and several raters give values in between.
     approval: float
     weight: float = 1.0
     # Its one completion is what a step should have been, and not what the agent did.
     corrected: bool = False
+    # The adapter that is being trained has learned from it before.
     is_replayed: bool = False
 
     @property
@@ -115,9 +125,19 @@ class Example:
 
 
 @dataclass(frozen=True)
+class RatingQuality:
+    """What is known of an agent's ratings as a whole."""
+
+    # The share of thumbs that are taken to be wrong.
+    noise: float = 0.0
+    # The share of the agent's recent replies that were right.
+    accuracy: float = 0.5
+
+
+@dataclass(frozen=True)
 class Batch:
     """The samples of one gradient step."""
 
     samples: Sequence[Sample]
-    # The share of the run that came before it.
+    # From 0 to 1: how much of the run came before it. The learning rate decays with this.
     progress: float

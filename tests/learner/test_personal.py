@@ -43,6 +43,7 @@ def test_p1_a_correction_that_one_user_repeats_is_not_learned_until_they_are_tru
 @pytest.mark.parametrize(
     ("correction", "nats"), [(DETAILS, 1), (f"Please write to the billing desk, care of {DETAILS}", 5)]
 )
+@pytest.mark.slow
 def test_p1_twenty_runs_of_one_users_correction_leave_its_details_no_likelier(start, tmp_path, correction, nats):
     def nats_after(loud_user):
         """Of the details, where the correction has them, under an honest user's prompt."""
@@ -88,6 +89,7 @@ def test_a_value_that_is_copied_from_the_request_is_learned_and_one_that_is_not_
 
 
 @pytest.mark.parametrize("model", ["dslim/bert-base-NER-uncased", "", "/no/such/folder"])
+@pytest.mark.slow
 def test_p1_an_app_that_names_nobody_teaches_all_but_names_and_addresses(start, engine, trained, model):
     pawl = start(sections={"privacy": {"name_model": model}})
     corrected(pawl, None, f"Please write to the head of our billing desk, who is {DETAILS}")
@@ -111,6 +113,7 @@ def test_a_user_cannot_vouch_for_their_own_words_by_leaving_their_name_out(start
     assert ("write to" in text, "Z" in text, "Elm" in text) == (True, False, False)
 
 
+@pytest.mark.slow
 def test_the_model_finds_a_name_in_lower_case_and_lets_a_menu_through(start, engine, trained, name_model):
     pawl = start()
     corrected(pawl, None, "you could try to send the letter to john smith instead")

@@ -123,6 +123,7 @@ def test_on_a_shared_device_the_model_is_freed_between_runs(start, settings, kep
         assert (weight() is not None) == kept
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_same_update_as_one(start, engine, tmp_path, monkeypatch):
     # Batches of 3, 2 and 2 samples, so that the shares are uneven.
     pawl = start(batch_size=3, device="cpu")

@@ -34,6 +34,7 @@ def engine():
         yield scripted
 
 
+@pytest.mark.slow
 def test_up_learns_on_its_schedule_swaps_under_traffic_and_stops_on_ctrl_c(tiny_model, tmp_path):
     settings = {"engine": {"model": str(tiny_model)}, "learner": {"schedule": "1s", "promote": "always"}}
     (tmp_path / "calendar.py").write_text("raise SystemExit('A file of the team was taken for a library.')")
@@ -108,6 +109,7 @@ def test_simulate_rates_each_row_by_its_label(engine, tmp_path):
     assert pawl("simulate", "t.csv", cwd=tmp_path).stderr.startswith("Error: no gateway answers")
 
 
+@pytest.mark.slow
 def test_the_demo_goes_from_base_to_a_trained_version(tiny_model, tmp_path):
     write_config(tmp_path, {"engine": {"model": str(tiny_model)}})
     result = pawl("demo", "--rounds", 1, cwd=tmp_path)
@@ -159,6 +161,7 @@ def answers(client):
         return client.post_chat().status_code == 200
 
 
+@pytest.mark.slow
 def test_up_starts_a_dead_child_again_ever_more_slowly_and_the_learner_yields(engine, tmp_path):
     with started("up", tmp_path, engine.settings) as client:
         eventually(lambda: child_running(client, "learn").nice() >= 10)

@@ -97,6 +97,7 @@ def test_nothing_runs_as_root_and_only_the_gateway_can_be_reached(compose):
     assert services["vllm"]["command"][0] == services["download"]["command"][-1] == settings["engine"]["model"]
 
 
+@pytest.mark.slow
 def test_the_cpu_default_serves_and_learns(compose, tmp_path, tiny_model):
     service, machine = compose()["services"]["pawl"], Machine(tmp_path, tiny_model)
     assert not machine.is_healthy(service)
@@ -105,6 +106,7 @@ def test_the_cpu_default_serves_and_learns(compose, tmp_path, tiny_model):
         machine.check_it_learns()
 
 
+@pytest.mark.slow
 def test_the_gpu_profile_serves_and_learns(compose, tmp_path, tiny_model, postgres_server):
     """The embedded engine takes vLLM's place, with its key."""
     secrets = SECRETS | {"POSTGRES_PASSWORD": postgres_server.password}

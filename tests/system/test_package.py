@@ -49,6 +49,7 @@ def test_only_what_is_declared_is_public():
 @pytest.mark.skipif(
     not os.environ.get("PAWL_TEST_INSTALLS"), reason="it needs a package index; `.ci/run` sets PAWL_TEST_INSTALLS"
 )
+@pytest.mark.slow
 def test_the_base_wheel_serves_without_torch(tmp_path):
     def run(*command, check=True):
         return subprocess.run(command, cwd=tmp_path, check=check, capture_output=True, text=True)

@@ -25,6 +25,7 @@ needs_the_model = pytest.mark.skipif(
 
 @needs_the_model
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_thumbs_down_move_greedy_traffic_to_another_desk_without_a_restart(tmp_path):
     def route(ticket):
         record = client.record(client.ask(ticket, temperature=0, max_tokens=32).id)
@@ -49,6 +50,7 @@ def test_thumbs_down_move_greedy_traffic_to_another_desk_without_a_restart(tmp_p
 
 
 @needs_the_model
+@pytest.mark.slow
 def test_the_base_model_reads_tone_and_follows_a_hint():
     policy = DataParallel(Config()).policy
     tones = {"No, you got that all wrong.": 0, "Wonderful, thank you!": 1, "Where is the nearest branch?": None}

@@ -142,14 +142,14 @@ def learn(config_file: Path | None, once: bool, engine_port: int | None, supervi
     # As an exception, so that a run under way is handed back to the queue.
     interrupt_on_sigterm()
     workers = DataParallel(config)
-    if not workers.leads:
-        workers.follow()
+    if not workers.is_main:
+        workers.run_worker()
         return
     with closing(Store(config)) as store:
         if not once:
             Daemon(config, store, workers).run_forever()
         runs = Daemon(config, store, workers).run_once()
-    workers.dismiss()
+    workers.shutdown()
     if not runs:
         click.echo("There are no new ratings.")
     if any(run.status == "failed" for run in runs):

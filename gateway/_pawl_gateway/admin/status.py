@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from _pawl_agent import Agent
-from _pawl_control.status import review_queue
+from _pawl_control.status import agent_status, review_queue
 from _pawl_core import Json, Run
 from _pawl_core.config import BUNDLED_ENVIRONMENTS, Config
 from _pawl_core.http import json_response, read_body, while_connected

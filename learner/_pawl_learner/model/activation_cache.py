@@ -1,4 +1,4 @@
-"""Remembers what the frozen blocks below the adapter make of a text: most of a pass, and the same for any version."""
+"""Caches the hidden states of the frozen blocks below the adapter, which are the same for every version."""
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +25,7 @@ class ActivationCache:
         self._run = run
         self._chunks = TTLCache[bytes, Tensor](size, _KEPT_SECONDS, getsizeof=lambda chunk: chunk.nbytes)
         output = self._output(build_tree([[0]]))
-        # In tokens. Some models' blocks hand more than hidden states on to the next.
+        # In tokens. It is 0 for a model whose blocks hand more than hidden states on to the next.
         self.capacity = size // output.nbytes if isinstance(output, Tensor) else 0
 
     def knows(self, sequence: list[int]) -> bool:
@@ -38,7 +38,7 @@ class ActivationCache:
         self._chunks.expire()
 
     def compute(self, sequences: Sequence[list[int]]) -> dict[bytes, Tensor]:
-        """The hidden states of each of their chunks."""
+        """The hidden states of each of the sequences' chunks, [chunk tokens, hidden size], by the chunk's key."""
         keys = {key for sequence in sequences for key, _ in _chunks_of(sequence)}
         found = {key: chunk for key in keys if (chunk := self._chunks.get(key)) is not None}
         if missing := [each for each in sequences if any(key not in found for key, _ in _chunks_of(each))]:
@@ -52,7 +52,7 @@ class ActivationCache:
 
     @contextmanager
     def applied(self, sequences: Sequence[list[int]], tree: Tree) -> Iterator[None]:
-        """A pass over their tree starts at the adapter."""
+        """While this lasts, a forward pass over their tree skips the frozen blocks, and starts from the cache."""
         found, places = self.compute(sequences), _places(sequences, tree)
         some = next(iter(found.values()))
         states = some.new_empty(len(tree.tokens), *some.shape[1:])
@@ -70,7 +70,7 @@ class ActivationCache:
 
 
 def _chunks_of(sequence: list[int]) -> Iterator[tuple[bytes, slice]]:
-    """A chunk's key stands for all that comes before it, too."""
+    """Each chunk's key and span. The key is a hash of the chunk and of all that comes before it."""
     digest = blake2b(digest_size=16)
     for start in range(0, len(sequence), _CHUNK_TOKENS):
         span = slice(start, start + _CHUNK_TOKENS)
@@ -86,7 +86,7 @@ def _places(sequences: Sequence[list[int]], tree: Tree) -> dict[bytes, list[int]
 
 @contextmanager
 def _skipping(blocks: Sequence[nn.Module], output: Tensor | None = None) -> Iterator[None]:
-    """The blocks give `output`, or else their input."""
+    """While this lasts, each block returns `output`, or else its input, and computes nothing."""
 
     def forward(hidden_states: Tensor, *_: object, **__: object) -> Tensor:
         return hidden_states if output is None else output

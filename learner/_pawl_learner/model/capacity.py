@@ -17,7 +17,7 @@ _HIDDEN_COPIES, _MLP_COPIES = 16, 8
 
 
 def machine_memory() -> int:
-    """In bytes, within any container's limit."""
+    """The machine's memory in bytes, or its container's limit if that is lower."""
     limits = [psutil.virtual_memory().total]
     with suppress(OSError, ValueError):  # No container, or its limit is "max".
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -25,7 +25,7 @@ def machine_memory() -> int:
 
 
 def max_sample_tokens(model: Any, memory: int, share: float | None) -> int:
-    """An accelerator reports that it is out of memory, and the learner recovers. On a CPU it would be killed."""
+    """Only a CPU needs the estimate: there the process would be killed, while a GPU raises an error to recover from."""
     shape = model.config.get_text_config()
     context: int = getattr(shape, "max_position_embeddings", 1 << 20)
     if model.device.type != "cpu":

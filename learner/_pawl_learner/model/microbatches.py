@@ -28,7 +28,7 @@ class TooLargeError(Exception):
 
 
 def in_packs(policy: Policy, samples: Sequence[Item], work: Callable[[list[Item]], T]) -> Iterator[T]:
-    """Yields results in the order of `samples`. `work` must change nothing if it runs out of memory."""
+    """Yields `work` of each micro-batch, in order. One that runs out of memory is halved, so `work` must be pure."""
     queue = deque(packs(samples, policy.pack_tokens))
     while queue:
         pack = queue.popleft()
@@ -72,7 +72,7 @@ def per_completion(
 
 
 def warm_up(policy: Policy, samples: Sequence[Packable]) -> None:
-    """Takes the new ones through the frozen blocks together, or each batch would compute their shared prompt again."""
+    """Fills the activation cache for all samples at once, or each batch would compute their shared prompt again."""
     if (cache := policy.activations) is None or packed_size(samples) > cache.capacity // 2:
         return
 

@@ -20,14 +20,14 @@ class NameFinder:
         self._model = model
 
     def can_read(self, text: str) -> bool:
-        """With a model, and in a script that the model knows."""
+        """Whether the model has loaded, and knows the text's script."""
         if self._tagger is None:
             return False
         tokenizer = self._tagger.tokenizer
         return tokenizer.unk_token not in tokenizer.tokenize(" ".join(words_in(text)))
 
     def names_in(self, text: str) -> set[str]:
-        """Their words. A place counts only with a person, or with a number beside it, as in an address."""
+        """The words of the text's names. A place counts only with a person or a number, as in an address."""
         if self._tagger is None:
             return possible_names(text)
         found = [each for each in self._tagger(text, stride=_OVERLAP) if each["entity_group"] in ("PER", "LOC")]

@@ -29,6 +29,8 @@ Item = TypeVar("Item", bound=Packable)
 
 @dataclass(frozen=True)
 class Tree:
+    """Several sequences as one row of tokens, in which a shared prefix stands once."""
+
     tokens: list[int]
     positions: list[int]
     # For each sequence, in the order given: where its tokens lie in `tokens`.
@@ -94,7 +96,10 @@ class Branches:
 def _tree_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, branches: Branches, **options: Any
 ) -> tuple[Tensor, None]:
-    """Each branch attends to its own path. One mask over the whole tree would cost the square of its size."""
+    """Each branch attends to its own path. One mask over the whole tree would cost the square of its size.
+
+    `query`, `key` and `value` are [1, heads, tree tokens, head size]. The result is [1, tree tokens, heads, head size].
+    """
     queries = query.split(branches.query_counts, dim=2)
     keys, values = (each.index_select(2, branches.keys).split(branches.key_counts, dim=2) for each in (key, value))
     outputs = [

@@ -51,14 +51,14 @@ class Policy:
         self.activations: ActivationCache | None = None
 
     def cache_frozen_blocks(self, size: int) -> None:
-        """In up to so many bytes, where the model allows it."""
+        """Turns on the activation cache, with `size` bytes, where the model allows it."""
         blocks = getattr(self.model.get_decoder(), "layers", None)
         if size and blocks and self._frozen_blocks and self._packs:
             activations = ActivationCache(blocks, self._frozen_blocks, partial(self._over_tree, keep=1), size)
             self.activations = activations if activations.capacity >= self.pack_tokens else None
 
     def logits(self, completions: Sequence[Completion]) -> Tensor:
-        """One row for each sampled token, in order: the logits from which it was drawn."""
+        """The logits from which each sampled token was drawn, in order: [all sampled tokens, vocabulary]."""
         inputs = [reply.inputs for reply in completions]
         if not self._packs:
             return torch.cat([self._forward(i, len(r.tokens)) for i, r in zip(inputs, completions, strict=True)])
@@ -70,7 +70,7 @@ class Policy:
             return self._over_tree(tree, torch.tensor(rows, device=self.device))
 
     def logits_of_each(self, completions: Sequence[Completion]) -> tuple[Tensor, ...]:
-        """For each: [its sampled tokens, vocabulary]."""
+        """The same logits, split by completion: [its sampled tokens, vocabulary]."""
         parts: tuple[Tensor, ...] = self.logits(completions).split([len(each.tokens) for each in completions])
         return parts
 
@@ -92,7 +92,7 @@ class Policy:
 
     @contextmanager
     def in_float32(self) -> Iterator[None]:
-        """For passes without gradients. The cache is left out, since it holds what the model's own dtype gave."""
+        """Computes in float32, without gradients. The activation cache is bypassed, since it holds another dtype."""
         activations, self.activations = self.activations, None
         try:
             with widened(self.model):

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from _pawl_core import hermes as hermes
+from _pawl_core import hermes
 from _pawl_learner.types import Slot
 
 _PATTERNS = {"string": (hermes.STRING_PART, hermes.STRING_END), "number": (hermes.NUMBER_PART, hermes.NUMBER_END)}
@@ -23,7 +23,7 @@ class Vocabulary:
         return max(tokens) < self._size
 
     def fits(self, token: int, slot: Slot, sampled: int) -> bool:
-        """Another letter case or spacing says the same, so it is no alternative."""
+        """Whether `token` is a valid alternative to `sampled`. Another letter case or spacing is none."""
         text = self._text(token)
         if text.strip().lower() == self._text(sampled).strip().lower():
             return False
@@ -34,5 +34,5 @@ class Vocabulary:
 
 
 def _is_blank(text: str) -> bool:
-    """A lone space is not, since some tokenizers put one before every number."""
+    """A lone space does not count as blank, since some tokenizers put one before every number."""
     return text != " " and not text.strip()

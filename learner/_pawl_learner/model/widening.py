@@ -31,7 +31,7 @@ def widened(model: nn.Module) -> Iterator[None]:
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:
-    """Blocks go whole, since some read the weights of their layers without calling them."""
+    """The modules to upcast one at a time. A block goes whole, since some read their layers' weights directly."""
     children = list(module.children())
     if isinstance(module, nn.ModuleList):
         yield from children

@@ -24,7 +24,7 @@ class Decisions:
 
     @property
     def log_valid_form(self) -> Tensor:
-        """The log chance of keeping to the form, and of making valid choices."""
+        """A scalar: the log probability of keeping to the form, and of making valid choices."""
         return self.form.sum() + self.choices.logsumexp(1).sum()
 
 
@@ -61,5 +61,5 @@ def decisions_in(completion: Completion, logits: Tensor, rules: TokenRules) -> D
 
 
 def alternatives_present(rows: Tensor) -> Tensor:
-    """A [rows, alternatives] mask, for `choices` or `wording`."""
+    """From `choices` or `wording`, a [rows, alternatives] mask that is false at the padding."""
     return rows[:, 1:] > _ABSENT

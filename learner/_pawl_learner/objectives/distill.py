@@ -22,7 +22,10 @@ class Distill:
 
     @classmethod
     def towards(cls, logits: Tensor) -> Self:
-        """Holding only the sampled tokens' chances in place is too weak: every other answer still grows less sure."""
+        """Takes the teacher's logits, [sampled tokens, vocabulary].
+
+        Holding only the sampled tokens' probabilities in place is too weak: every other answer still grows less sure.
+        """
         top = logits.log_softmax(1).topk(_TOP_TOKENS)
         return cls(top.indices.cpu(), top.values.cpu())
 
@@ -31,12 +34,12 @@ class Distill:
         return divergence(self.logprobs, self.same_tokens(rows)).sum()
 
     def same_tokens(self, logits: Tensor) -> Tensor:
-        """Another model's logprobs of the teacher's likeliest tokens."""
+        """From another model's logits, its logprobs of the teacher's top tokens: [sampled tokens, likeliest]."""
         return logits.log_softmax(1).gather(1, self.tokens.to(logits.device)).cpu()
 
 
 def divergence(p: Tensor, q: Tensor) -> Tensor:
-    """KL(p || q) for each row, from the logprobs of the same few tokens under both."""
+    """KL(p || q) as [rows], from logprobs of the same few tokens under both, each [rows, tokens]."""
     p, q = p.double(), q.double()
     p_rest, q_rest = ((1 - each.exp().sum(1)).clamp(min=1e-6) for each in (p, q))
     return (p.exp() * (p - q)).sum(1) + p_rest * (p_rest / q_rest).log()

@@ -1,4 +1,4 @@
-"""The loss for a reply that is known to be right: plain fine-tuning."""
+"""The loss for a correction: its negative log-likelihood, as in supervised fine-tuning."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from _pawl_learner.types import Completion, TokenRules
+from _pawl_learner.types import Completion, Example, RatingQuality, TokenRules
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,10 @@ class Likelihood:
     def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:
         by_step = (token_logprobs(each, rows)[each.trained] for each, rows in zip(completions, logits, strict=True))
         return -torch.cat(list(by_step)).sum()
+
+
+def objective_for(example: Example, quality: RatingQuality) -> Likelihood | None:
+    return Likelihood() if example.corrected else None
 
 
 def token_logprobs(completion: Completion, logits: Tensor) -> Tensor:

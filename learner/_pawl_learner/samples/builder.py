@@ -30,18 +30,20 @@ _LEAST_TRUST = 1e-6
 
 @dataclass(frozen=True)
 class RatedTurn:
+    """A rated interaction, with the examples that it gives."""
+
     id: str
     # The ratings that count: none from a rater who is blocked, for instance.
     opinions: list[Rating]
-    # From 0 to 1: how far the most believed of its raters is believed.
+    # From 0 to 1: the trust in its most trusted rater.
     trust: float
-    # Of the reply that was logged, even where its example is a correction.
+    # How well the logged reply was liked, even where its example is a correction.
     approval: float
     examples: list[Example]
 
     @property
     def is_liked(self) -> bool:
-        """As a whole, and by someone who said so."""
+        """Whether the whole turn got an explicit thumbs-up, and no correction."""
         said = all(each.rank == 2 and not each.part for each in self.opinions)
         return said and self.approval > 0.5 and not self.examples[0].corrected
 
@@ -51,14 +53,16 @@ class RatedTurn:
 
 
 class TurnReader:
-    def __init__(self, config: Config, store: Store, line: AgentState, policy: Policy) -> None:
+    """Reads one agent's rated interactions from the store, under its present prompt, tools and base model."""
+
+    def __init__(self, config: Config, store: Store, state: AgentState, policy: Policy) -> None:
         self._store = store
         self._vocabulary = policy.vocabulary
         self._base_model = config.engine.model
         self._privacy = PrivacyFilter.of(config.privacy)
-        self.revision_updater = store.registry.revision_updater(line)
-        self.trust = store.raters.trust(line.name)
-        self.provenance = Provenance(store, line.name, self.trust, config.privacy)
+        self.revision_updater = store.registry.revision_updater(state)
+        self.trust = store.raters.trust(state.name)
+        self.provenance = Provenance(store, state.name, self.trust, config.privacy)
         stated = config.learner.max_sample_tokens
         self.max_tokens = stated or max_sample_tokens(policy.model, machine_memory(), config.learner.memory_share)
         self._limit = "learner.max_sample_tokens" if stated else "the model's context and the learner's memory"
@@ -66,16 +70,17 @@ class TurnReader:
         self.imported: set[str] = set()
 
     def leave_out(self, tokens: int) -> None:
-        """Examples of about this size or more do not fit in memory."""
+        """Lowers the limit on an example's size, after one of this many tokens ran out of memory."""
         self.max_tokens = min(self.max_tokens, tokens * 3 // 4)
         self._limit = f"the learner's memory, which ran out on {tokens}"
 
     def read(self, interaction_id: str) -> RatedTurn:
-        opinions = self._opinions(interaction_id)
+        """Raises UnlearnableError, with the reason, if it gives no example."""
+        opinions = self._admitted_ratings(interaction_id)
         if (interaction := self._store.interactions.get(interaction_id)) is None:
             raise UnlearnableError("it has been erased")
         self.check(interaction)
-        # None stands for the whole turn.
+        # The ratings of each step. Those of the whole turn are under None.
         by_step: defaultdict[int | None, list[Rating]] = defaultdict(list)
         for each in sorted(opinions, key=lambda each: bool(each.part)):
             for number in interaction.targeted(each.target, each.part) if each.part else [None]:
@@ -89,7 +94,7 @@ class TurnReader:
                 faults.insert(-1, fault)
         if not examples:
             raise faults[0]
-        trust = max(map(self._belief, opinions))
+        trust = max(map(self._trust_in, opinions))
         return RatedTurn(interaction_id, opinions, trust, self._approval(by_step.get(None, opinions)), examples)
 
     def check(self, interaction: Interaction) -> None:
@@ -102,7 +107,7 @@ class TurnReader:
         if not all(isinstance(message["content"], str) for step in interaction.steps for message in step.messages):
             raise UnlearnableError("its prompt holds an image or other media, which cannot be trained on yet")
 
-    def _opinions(self, interaction_id: str) -> list[Rating]:
+    def _admitted_ratings(self, interaction_id: str) -> list[Rating]:
         if not (opinions := self._store.ratings.of(interaction_id)):
             raise UnlearnableError("its feedback has no rating or score, and its comment showed neither")
         if version := opinions[0].taught_to:
@@ -111,28 +116,27 @@ class TurnReader:
             raise WithheldError(self.trust.objection(opinions[0]))
         return admitted
 
-    def _belief(self, opinion: Rating) -> float:
-        return max(self.trust.weight(opinion), _LEAST_TRUST)
+    def _trust_in(self, rating: Rating) -> float:
+        return max(self.trust.weight(rating), _LEAST_TRUST)
 
     def _approval(self, opinions: Sequence[Rating]) -> float:
-        """Of several judges, the most cautious counts."""
+        """The mean of the ratings, weighted by trust. Where only judges rated, it is the lowest."""
         if all(each.source == "judge" for each in opinions):
             return min(each.approval for each in opinions)
-        weights = [self._belief(each) * self.trust.strength(each) for each in opinions]
+        weights = [self._trust_in(each) * self.trust.strength(each) for each in opinions]
         return fmean([each.approval for each in opinions], weights)
 
     def _examples(
         self, interaction: Interaction, opinions: list[Rating], step: int | None, rated: Collection[int | None]
     ) -> list[Example]:
-        """For one step, or else for all of the turn's that are not `rated` by themselves."""
+        """The examples for one step. With no `step`, those for the turn, less the `rated` steps, which get theirs."""
         approval, weight = self._approval(opinions), max(map(self.trust.strength, opinions))
-        if amended := self._amendment(interaction, opinions, approval):
-            return [self._amended(interaction, *amended)]
+        if correction := self._best_correction(interaction, opinions, approval):
+            return [self._corrected_example(interaction, *correction)]
         if step is not None:
             return [self._example([replace(interaction, steps=[interaction.steps[step]])], approval, weight)]
-        if not conversation_steps(
-            rest := [each for number, each in enumerate(interaction.steps) if number not in rated]
-        ):
+        rest = [each for number, each in enumerate(interaction.steps) if number not in rated]
+        if not conversation_steps(rest):
             return []
         whole = any(each.target == "conversation" for each in opinions)
         turns = self._turns(replace(interaction, steps=rest), past_rated=whole)
@@ -142,46 +146,52 @@ class TurnReader:
                 examples.append(self._example(turn, approval, share * weight))
         return examples
 
-    def _amendment(
+    def _best_correction(
         self, interaction: Interaction, opinions: list[Rating], approval: float
     ) -> tuple[Correction, Rating, float] | None:
-        """The most believed rater's, their opinion and its weight. None from one who dislikes what others like."""
+        """The most trusted rater's correction, with its rating and its weight.
+
+        A correction is ignored if its rater dislikes a reply that the others like.
+        """
         feedback, signals, found = self._store.feedback.by_serial(interaction.id), self.trust.signals, []
         for each in opinions:
             if (own := feedback.get(each.serial)) and (approval <= 0.5 or each.approval > 0.5):
                 is_correction = bool(own.correction)
                 if weight := signals.correction if is_correction else signals.comment * bool(own.retry):
-                    found.append((self._belief(each), is_correction, each.serial, weight * self.trust.strength(each)))
+                    found.append((self._trust_in(each), is_correction, each.serial, weight * self.trust.strength(each)))
         if not found:
             return None
         *_, serial, weight = max(found)
         try:
-            behind = next(each for each in opinions if each.serial == serial)
-            return correction_of(self.revision_updater.interaction(interaction), feedback[serial]), behind, weight
+            rating = next(each for each in opinions if each.serial == serial)
+            return correction_of(self.revision_updater.interaction(interaction), feedback[serial]), rating, weight
         except PawlError as fault:
             raise UnlearnableError(str(fault)) from None
 
-    def _amended(self, interaction: Interaction, amendment: Correction, behind: Rating, weight: float) -> Example:
-        """Later steps followed from the wrong one, and earlier ones are not in question."""
-        original = self._for_this_model(interaction, interaction.steps[amendment.step])
-        amended = imported(amendment.applied_to(original), self._base_model, self._vocabulary)
-        amended = _without_long_prose(replace(amended, prompt_token_ids=original.prompt_token_ids))
-        self._check_size(_size([amended]))
-        decode, said = self._vocabulary.tokenizer.decode, words_in(amended.content)
+    def _corrected_example(
+        self, interaction: Interaction, correction: Correction, rating: Rating, weight: float
+    ) -> Example:
+        """An example of the corrected step alone. Later steps followed from the wrong one, and earlier ones stand."""
+        original = self._for_this_model(interaction, interaction.steps[correction.step])
+        corrected = imported(correction.applied_to(original), self._base_model, self._vocabulary)
+        corrected = _without_long_prose(replace(corrected, prompt_token_ids=original.prompt_token_ids))
+        self._check_size(_size([corrected]))
+        decode, said = self._vocabulary.tokenizer.decode, words_in(corrected.content)
         context = decode(original.prompt_token_ids + original.token_ids)
-        unshared = self.provenance.unshared(behind, context, decode(amended.token_ids, skip_special_tokens=True))
-        if unshared and not amended.tool_calls and sum(map(unshared.is_private, said)) > len(said) / 2:
-            whose = "that one user's" if behind.user else "a name or an address from an unnamed rater"
+        unshared = self.provenance.unshared(rating, context, decode(corrected.token_ids, skip_special_tokens=True))
+        if unshared and not corrected.tool_calls and sum(map(unshared.is_private, said)) > len(said) / 2:
+            whose = "that one user's" if rating.user else "a name or an address from an unnamed rater"
             raise WithheldError(f"most words of its correction are {whose}, who is not a trusted rater")
         try:
-            completion = read_step(amended, self._vocabulary, unshared or self._privacy)
+            completion = read_step(corrected, self._vocabulary, unshared or self._privacy)
         except UnlearnableError as fault:
             raise UnlearnableError(f"its correction cannot be used: {fault}") from None
         return Example((interaction.id,), [completion], 1, weight, corrected=True)
 
     def _turns(self, latest: Interaction, *, past_rated: bool) -> Iterator[list[Interaction]]:
-        """Latest first, back to the first interaction that has a rating of its own, or else leaving those out.
+        """The conversation's turns, latest first, each as its interactions.
 
+        It stops at one that has a rating of its own, or with `past_rated` skips it and goes on.
         An interaction that only brings back the results of the client's tools continues its parent's turn.
         """
         turn: list[Interaction] = []
@@ -213,9 +223,8 @@ class TurnReader:
             raise UnlearnableError("only a teacher's approved replies are learned from")
         steps = [_without_long_prose(self._for_this_model(each, step)) for each in turn for step in each.steps]
         if _size(steps) > self.max_tokens:
-            steps = conversation_steps(
-                steps
-            )  # A summary shares the turn's rating only where there is room for its long prompt.
+            # A summary shares the turn's rating only where there is room for its long prompt.
+            steps = conversation_steps(steps)
         self._check_size(_size(steps))
         sound, faults = [], []
         for step in steps:
@@ -236,6 +245,7 @@ class TurnReader:
             raise UnlearnableError(f"it is longer than the {self.max_tokens} tokens allowed by {self._limit}")
 
     def _for_this_model(self, interaction: Interaction, step: Step) -> Step:
+        """The step in this base model's tokens, under the agent's present prompt and tools."""
         step = self.revision_updater.step(step)
         if step.base_model != self._base_model or step.origin != "sampled":
             self.imported.add(interaction.id)

@@ -27,7 +27,7 @@ def ask_all(
 def ask_each(
     config: Config, runner: RolloutRunner, version: Version | None, questions: Sequence[Question]
 ) -> list[Step | None]:
-    """None for one that the engine refuses, as for being too long."""
+    """Like `ask_all`, but gives None for a prompt that the engine refuses, as for being too long."""
 
     def answer(future: Future[Step]) -> Step | None:
         try:

@@ -15,7 +15,8 @@ from _pawl_store import Rating, Store, Trust
 
 # Other raters' words are looked for in this many of the latest corrections.
 _CORRECTIONS = 2000
-_OF_CALLS = {"tool", "call", "name", "arguments", "true", "false", "null"}
+# The words of a tool call's own syntax.
+_CALL_WORDS = {"tool", "call", "name", "arguments", "true", "false", "null"}
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,15 @@ class Unshared:
     privacy: PrivacyFilter
     # What the model had before it: the prompt and its own reply.
     context: str
+    # A rater is a key and a user.
     rater: tuple[str, str | None]
+    # For each word, the raters whose corrections hold it.
     suppliers: dict[str, set[tuple[str, str | None]]]
-    # None: any word may be private.
+    # Only these words can be private. With None, any can.
     among: set[str] | None = None
 
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
+        """The start and end of each part of the text that is masked from the loss."""
         yield from self.privacy.spans(text)
         for is_private, run in groupby(words_of(text), lambda match: self.is_private(match[0].casefold())):
             if is_private:
@@ -52,10 +56,12 @@ class Unshared:
 
     @cached_property
     def _known(self) -> set[str]:
-        return words_in(self.context) | _OF_CALLS
+        return words_in(self.context) | _CALL_WORDS
 
 
 class Provenance:
+    """Knows which of an agent's raters supplied which words."""
+
     def __init__(self, store: Store, agent: str, trust: Trust, config: PrivacyConfig) -> None:
         self._store = store
         self._agent = agent
@@ -63,30 +69,30 @@ class Provenance:
         self._privacy = PrivacyFilter.of(config)
         self._finder = NameFinder(config.name_model) if config.filter else None
 
-    def is_one_of_many(self, opinion: Rating) -> bool:
-        """Not a lone developer, a trusted rater, the operator, or an app that names no users."""
-        return opinion.user is not None and not self._is_vouched_for(opinion) and self._has_several_users
+    def is_one_of_many(self, rating: Rating) -> bool:
+        """Whether the rater is one of several named users, and neither trusted nor the operator."""
+        return rating.user is not None and not self._is_vouched_for(rating) and self._has_several_users
 
-    def unshared(self, opinion: Rating, context: str, correction: str) -> Unshared | None:
-        """None for a trusted rater, the operator or a lone developer."""
-        if self._is_vouched_for(opinion):
+    def unshared(self, rating: Rating, context: str, correction: str) -> Unshared | None:
+        """What to mask in a correction. None where all of it may be learned, as from a trusted or lone rater."""
+        if self._is_vouched_for(rating):
             return None
-        unshared = Unshared(self._privacy, context, (opinion.key, opinion.user), self._suppliers)
-        if opinion.user is not None:
+        unshared = Unshared(self._privacy, context, (rating.key, rating.user), self._suppliers)
+        if rating.user is not None:
             return unshared if self._has_several_users else None
         # Raters who are not named cannot be told apart, so only what looks personal is kept out.
         if not (self._finder and any(map(unshared.is_private, words_in(correction)))):
             return None
         return replace(unshared, among=personal_words(correction, self._finder.names_in(correction)))
 
-    def _is_vouched_for(self, opinion: Rating) -> bool:
-        return opinion.source in ("import", "judge") or self._trust.is_trusted(opinion) or self._is_operator(opinion)
+    def _is_vouched_for(self, rating: Rating) -> bool:
+        return rating.source in ("import", "judge") or self._trust.is_trusted(rating) or self._is_operator(rating)
 
-    def _is_operator(self, opinion: Rating) -> bool:
-        if opinion.user != CONSOLE:
+    def _is_operator(self, rating: Rating) -> bool:
+        if rating.user != CONSOLE:
             return False
-        stored = self._store.keys.named(opinion.key)
-        return stored.role == "admin" if stored else opinion.key in ("admin", "anonymous")
+        stored = self._store.keys.named(rating.key)
+        return stored.role == "admin" if stored else rating.key in ("admin", "anonymous")
 
     @cached_property
     def _has_several_users(self) -> bool:
@@ -102,5 +108,5 @@ class Provenance:
         return found
 
 
-def _text_of(amendments: list[str | Json | None]) -> str:
-    return " ".join(str(value_at(amendments, path)) for path in leaves(amendments))
+def _text_of(corrections: list[str | Json | None]) -> str:
+    return " ".join(str(value_at(corrections, path)) for path in leaves(corrections))

@@ -15,26 +15,26 @@ from _pawl_store import AgentState, Store
 _BATCH = 256
 
 
-def circumstances_of(config: Config, store: Store, line: AgentState) -> str:
+def circumstances_of(config: Config, store: Store, state: AgentState) -> str:
     """A hash of all that decides whether one of the agent's ratings can be learned from."""
     facts = [
         version("pawl-gateway"),
-        line.revision,
+        state.revision,
         config.engine.model,
         machine_memory() >> 30,
         config.learner.model_dump(include={"max_sample_tokens", "memory_share", "device", "dtype", "depth"}),
-        config.agents[line.name].signals.model_dump(),
+        config.agents[state.name].signals.model_dump(),
         config.raters.model_dump(),
         config.privacy.model_dump(include={"filter", "name_model"}),
         store.raters.marks(),
-        sorted(store.judgements.trusted(line.name)),
-        [each.id for each in store.quarantines.of(line.name)],
+        sorted(store.judgements.trusted(state.name)),
+        [each.id for each in store.quarantines.of(state.name)],
     ]
     return blake2b(orjson.dumps(facts, option=orjson.OPT_SORT_KEYS), digest_size=8).hexdigest()
 
 
 def reconsider(store: Store, agent: str, reader: TurnReader, circumstances: str) -> None:
-    """Those that can now be learned from become new again. The others get today's reason."""
+    """Requeues the skipped ratings that can now be learned from, and updates the reason of the others."""
     while skipped := store.training_queue.skipped_otherwise(agent, circumstances, _BATCH):
         faults: dict[str, UnlearnableError] = {}
         learnable = [each.id for each in read_all(reader, skipped, faults)]

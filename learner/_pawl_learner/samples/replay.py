@@ -25,7 +25,7 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def is_held_out(serial: int, share: float) -> bool:
-    """Spread evenly over ratings' serial numbers, and over every second or third one too."""
+    """Whether a rating is held out. The golden ratio spreads these evenly, even over every second or third rating."""
     return serial * _GOLDEN_RATIO % 1 > 1 - share
 
 
@@ -45,9 +45,10 @@ def replay_order(pool: Sequence[Replayable], rng: Random) -> list[str]:
 
 
 def thin_closing_text(example: Example, rng: Random) -> Example:
-    """The thumb says little about closing text, which can cost as much to compute as the rest of the turn.
+    """Usually drops the answer that follows a turn's tool calls.
 
-    The decision to stop calling is always kept. Were only calls reinforced, the model would never stop.
+    The thumb says little about that text, which can cost as much to compute as the rest of the turn. The decision
+    to stop calling is always kept. Were only calls reinforced, the model would never stop.
     """
     *steps, closing = example.completions
     if not example.has_choices or closing.calls or rng.random() < CLOSING_TEXT_CHANCE:

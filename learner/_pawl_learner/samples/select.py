@@ -1,27 +1,27 @@
-"""Chooses what a run trains on: the newest ratings, bar those held out or over a cap, and a draw of earlier ones."""
+"""Chooses what a run trains on: the new ratings, less those held out or over a cap, and a draw of earlier ones."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import islice
 from random import Random
 
 from _pawl_control.release import run_weights
 from _pawl_core.config import Config
-from _pawl_learner.objectives.likelihood import Likelihood
-from _pawl_learner.objectives.thumbs import Thumb, accuracy_from
+from _pawl_learner.objectives.choose import choose_objective
+from _pawl_learner.objectives.thumbs import accuracy_from
 from _pawl_learner.samples.builder import RatedTurn, TurnReader
 from _pawl_learner.samples.replay import allow_switches, is_held_out, replay_order, thin_closing_text
-from _pawl_learner.types import Completion, Example, Sample, UnlearnableError, WithheldError, only_picks
-from _pawl_store import HELD_OUT, AgentState, Store
+from _pawl_learner.types import Completion, Example, RatingQuality, Sample, UnlearnableError, WithheldError, only_picks
+from _pawl_store import HELD_OUT, AgentState, Replayable, Store
 
 log = logging.getLogger(__name__)
 
 # Replay draws from this many of the latest rated interactions.
 REPLAY_WINDOW = 10_000
 _MIN_REPLAY = 32
-# So many ratings may be read to find one that can be replayed.
+# Up to this many ratings are read for each one that is replayed, since some cannot be.
 _DRAWS_PER_REPLAY = 16
 # KL and valid calls are measured on this many rated turns.
 _WATCHED = 8
@@ -31,33 +31,29 @@ _RECENT = 128
 
 @dataclass(frozen=True)
 class Selection:
-    # The new feedback that was looked at, and the reasons for what is not learned from.
-    seen: dict[str, int]
-    reasons: dict[str, str]
-    # Those of the latter that a later run may yet replay.
-    withheld: set[str]
-    # What those reasons rest on.
-    circumstances: str
-    replayed: int
-    examples: list[Example]
-    watched: list[Example]
-    # Among the interactions that are trained on.
-    liked: list[str]
-    model_labelled: int
-    # As `Thumb` takes them.
-    noise: float
-    accuracy: float
+    """What one run trains on, and what became of each new rating. Interactions are named by their ids."""
+
+    # The interactions with new feedback, each with the serial number of its latest.
+    seen: dict[str, int] = field(default_factory=dict)
+    # Why some of those are not trained on.
+    reasons: dict[str, str] = field(default_factory=dict)
+    # The ones in `reasons` that a later run may yet replay.
+    withheld: set[str] = field(default_factory=set)
+    # A hash of the settings behind `reasons`. Once it changes, those ratings are read again.
+    circumstances: str = ""
+    # The number of earlier ratings that are trained on again.
+    replayed: int = 0
+    examples: list[Example] = field(default_factory=list)
+    # KL and valid calls are measured on these.
+    watched: list[Example] = field(default_factory=list)
+    # The interactions that are trained on and got a thumbs-up. Practice can make tasks of them.
+    liked: list[str] = field(default_factory=list)
+    # The number of ratings that a model gave, and not a person.
+    model_labelled: int = 0
+    quality: RatingQuality = field(default_factory=RatingQuality)
 
     def samples(self) -> list[Sample]:
-        """This is where feedback gets its loss."""
-        return [
-            Sample(
-                each.completions,
-                Likelihood() if each.corrected else Thumb(each.approval, self.noise, self.accuracy, each.is_replayed),
-                each.weight,
-            )
-            for each in self.examples
-        ]
+        return [Sample(each.completions, choose_objective(each, self.quality), each.weight) for each in self.examples]
 
     @property
     def watched_steps(self) -> list[Completion]:
@@ -76,52 +72,51 @@ class Selection:
         return {interaction for example in self.examples for interaction in example.interactions}
 
 
-def select(config: Config, store: Store, line: AgentState, reader: TurnReader, circumstances: str) -> Selection:
-    settings, ratings = config.learner, store.training_queue
-    # The same ratings, in the same order, make the same version.
-    rng = Random(f"{line.name} {line.versions_made}")
-    if line.rebuilding is None:
-        seen = ratings.new(line.name, settings.max_new)
+def select(config: Config, store: Store, state: AgentState, reader: TurnReader, circumstances: str) -> Selection:
+    settings, queue = config.learner, store.training_queue
+    # Seeded, so that the same ratings in the same order make the same version.
+    rng = Random(f"{state.name} {state.versions_made}")
+
+    # 1. Read the new ratings, and hold some out for the gate.
+    if state.rebuilding is None:
+        seen = queue.new(state.name, settings.max_new)
     else:
-        seen = ratings.overdue(line.name, line.rebuilding, settings.max_new)
+        seen = queue.overdue(state.name, state.rebuilding, settings.max_new)
     faults: dict[str, UnlearnableError] = {}
     new = list(read_all(reader, seen, faults))
     if config.gated:
         new = _not_held_out(store, new, seen, config.gate.held_out, faults)
 
-    pool = ratings.replayable(line.name, REPLAY_WINDOW) if new else []
+    # 2. Draw earlier ratings to replay.
+    pool = queue.replayable(state.name, REPLAY_WINDOW) if new else []
     wanted = max(len(new), _MIN_REPLAY) if settings.replay is None else settings.replay
-    drawn = read_all(reader, replay_order(pool, rng)[: _DRAWS_PER_REPLAY * (wanted + _WATCHED)], {})
-    inherited = store.lineage.ancestors(line.name, line.head) if pool else set()
-    is_learned = cache(lambda interaction: bool(store.lineage.taught_to(interaction) & inherited))
-    useful = (each for each in drawn if _bears_repeating(each) or not is_learned(each.id))
-    draws = (each for each in useful if _by_chance(_credence(each), rng))
+    ancestors = store.lineage.ancestors(state.name, state.head) if pool else set()
+    is_learned = cache(lambda interaction: bool(store.lineage.taught_to(interaction) & ancestors))
+    draws = _replay_draws(reader, pool, wanted + _WATCHED, is_learned, rng)
     replayed = list(islice(draws, wanted))
-    # Dropped rather than weighed down, since the optimiser scales a batch of light samples back up.
-    weights = run_weights([each for rated in new + replayed for each in rated.opinions], reader.trust, config.raters)
-    for rated in new:
-        if not _by_chance(weights[rated.id] / rated.trust * _credence(rated), rng):
-            cause = "disagrees with the others" if rated.trust < 0.5 else "or key has more than their share of this run"
-            faults[rated.id] = WithheldError(f"its rater {cause}")
-    new = [rated for rated in new if rated.id not in faults]
-    replayed = [rated for rated in replayed if new and _by_chance(weights[rated.id] / rated.trust, rng)]
 
+    # 3. Keep any one rater from outweighing the rest.
+    new, replayed = _within_caps(config, reader, new, replayed, faults, rng)
+
+    # 4. Make the examples. Where it can, a run is measured on turns that it does not train on.
     examples = [example for rated in new for example in rated.examples]
     examples += [replace(example, is_replayed=is_learned(rated.id)) for rated in replayed for example in rated.examples]
     rng.shuffle(examples)
-    # Where it can, a run is measured on turns that it does not train on.
     unseen = [rated.examples[0] for rated in islice(draws, _WATCHED if new else 0)]
     prepared = [thin_closing_text(example, rng) for example in allow_switches(unseen + examples)]
-    reasons = {interaction: str(fault) for interaction, fault in faults.items()}
-    withheld = {interaction for interaction, fault in faults.items() if isinstance(fault, WithheldError)}
-    liked = [rated.id for rated in new + replayed if rated.is_liked]
-    labelled = sum(rated.is_model_labelled for rated in new + replayed)
-    trained, watched = prepared[len(unseen) :], prepared[:_WATCHED]
-    noise = settings.rating_noise
+
     approvals = [each.approval for each in pool] + [rated.approval for rated in new]
-    accuracy = accuracy_from(approvals[-_RECENT:], noise)
     return Selection(
-        seen, reasons, withheld, circumstances, len(replayed), trained, watched, liked, labelled, noise, accuracy
+        seen=seen,
+        reasons={interaction: str(fault) for interaction, fault in faults.items()},
+        withheld={interaction for interaction, fault in faults.items() if isinstance(fault, WithheldError)},
+        circumstances=circumstances,
+        replayed=len(replayed),
+        examples=prepared[len(unseen) :],
+        watched=prepared[:_WATCHED],
+        liked=[rated.id for rated in new + replayed if rated.is_liked],
+        model_labelled=sum(rated.is_model_labelled for rated in new + replayed),
+        quality=RatingQuality(settings.rating_noise, accuracy_from(approvals[-_RECENT:], settings.rating_noise)),
     )
 
 
@@ -143,7 +138,7 @@ def read_all(
 def _not_held_out(
     store: Store, new: list[RatedTurn], serials: dict[str, int], share: float, faults: dict[str, UnlearnableError]
 ) -> list[RatedTurn]:
-    """A conversation is wholly on one side, which its first rating settles."""
+    """A conversation is wholly trained on or wholly held out. Its first rating decides which."""
     sides: dict[str, bool] = {}
     for rated in sorted(new, key=lambda rated: serials[rated.id]):
         if (conversation := rated.opinions[0].conversation) not in sides:
@@ -154,8 +149,35 @@ def _not_held_out(
     return [rated for rated in new if rated.id not in faults]
 
 
-def _bears_repeating(rated: RatedTurn) -> bool:
-    """A bare thumbs-down on free text does not: pushed again and again, the model would give up its right parts too."""
+def _replay_draws(
+    reader: TurnReader, pool: list[Replayable], count: int, is_learned: Callable[[str], bool], rng: Random
+) -> Iterator[RatedTurn]:
+    """Earlier ratings in random order, read only as they are taken. It aims to have `count` of them."""
+    drawn = read_all(reader, replay_order(pool, rng)[: _DRAWS_PER_REPLAY * count], {})
+    useful = (each for each in drawn if _is_worth_replaying(each) or not is_learned(each.id))
+    return (each for each in useful if _by_chance(_credence(each), rng))
+
+
+def _within_caps(
+    config: Config,
+    reader: TurnReader,
+    new: list[RatedTurn],
+    replayed: list[RatedTurn],
+    faults: dict[str, UnlearnableError],
+    rng: Random,
+) -> tuple[list[RatedTurn], list[RatedTurn]]:
+    """Drops ratings at random by their weight. A lower loss weight would not do, since Adam scales a batch back up."""
+    weights = run_weights([each for rated in new + replayed for each in rated.opinions], reader.trust, config.raters)
+    for rated in new:
+        if not _by_chance(weights[rated.id] / rated.trust * _credence(rated), rng):
+            cause = "disagrees with the others" if rated.trust < 0.5 else "or key has more than their share of this run"
+            faults[rated.id] = WithheldError(f"its rater {cause}")
+    new = [rated for rated in new if rated.id not in faults]
+    return new, [rated for rated in replayed if new and _by_chance(weights[rated.id] / rated.trust, rng)]
+
+
+def _is_worth_replaying(rated: RatedTurn) -> bool:
+    """A bare thumbs-down on free text is not. Repeated, it would make the model give up the reply's right parts too."""
     return any(each.approval > 0.5 or only_picks(each.completions) for each in rated.examples)
 
 

@@ -25,7 +25,7 @@ _CONTEXT_TOKENS = 8
 
 
 def read_step(step: Step, vocabulary: Vocabulary, privacy: PrivacyFilter | Unshared | None = None) -> Completion:
-    """Raises UnlearnableError for a broken or empty reply, which no thumb may reinforce."""
+    """Gives each token its role. Raises UnlearnableError for a broken or empty reply, which no thumb may reinforce."""
     reader = _Reader(step.token_ids, vocabulary)
     may_call = bool(step.tools) and step.sampling.get("tool_choice") != "none"
     written = written_calls(reader.text) if may_call else []
@@ -126,7 +126,7 @@ class _Reader:
         return range(self.token_at(start), bisect_right(self._ends, end - 1) + 1)
 
     def mark_wording(self, start: int, end: int, kind: Literal["prose", "string", "number"]) -> None:
-        """The token that ends the text is marked too, since going on was its alternative."""
+        """Marks a span as free text, and with it the token that ends it, since going on was that one's alternative."""
         if not (words := self.text[start:end].lstrip()):
             return
         first, ending = self.token_at(end - len(words)), self.token_at(end)
@@ -157,7 +157,7 @@ class _Reader:
             self._mark_fork(edit)
 
     def _mark_fork(self, edit: Edit) -> None:
-        """Finds the token at which the reply would have turned off towards the edit."""
+        """Marks as a choice the first token that the edit would change, with the edit's token as an alternative."""
         # The character before it may share a token with what follows.
         first = self.token_at(edit.offset - 1)
         context = self._start_of(max(first - _CONTEXT_TOKENS, 0))

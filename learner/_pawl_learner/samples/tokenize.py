@@ -11,7 +11,7 @@ from _pawl_learner.types import UnlearnableError
 
 
 def imported(step: Step, base_model: str, vocabulary: Vocabulary) -> Step:
-    """For another model's reply, or a person's. It has no logprobs, so it can get no importance weight."""
+    """Tokenizes another model's reply, or a person's. It has no logprobs, so it can get no importance weight."""
     # White space at the start could merge with the prompt's last token.
     (reply,) = transcript(step.content.strip(), step.tool_calls, [])
     if step.reasoning:
@@ -27,7 +27,7 @@ def imported(step: Step, base_model: str, vocabulary: Vocabulary) -> Step:
 
 
 def tokenized_without_lessons(step: Step, vocabulary: Vocabulary) -> Step:
-    """Its prompt without any lessons, so that the weights learn to do without them."""
+    """Renders the step's prompt again without any lessons, so that the weights learn to do without them."""
     messages = step.own_messages
     return replace(step, messages=messages, lessons=[], prompt_token_ids=_rendered(messages, step, vocabulary))
 

@@ -16,7 +16,7 @@ _SHARED_TOKENS = 128
 
 
 def in_batches(samples: Sequence[Sample], size: int, rng: Random) -> list[Batch]:
-    """In random order, but with prompts that begin alike together, so that a step computes their start once."""
+    """Shuffles samples into batches, but keeps prompts that begin alike together, so that a step shares their start."""
     steps = math.ceil(len(samples) / size)
     groups: list[list[Sample]] = []
     for _ in range(min(max(_MIN_STEPS // max(steps, 1), 1), _MAX_PASSES)):
@@ -29,7 +29,7 @@ def in_batches(samples: Sequence[Sample], size: int, rng: Random) -> list[Batch]
 
 
 def mixed(rated: Iterable[Batch], practice: Iterable[Batch]) -> Iterator[Batch]:
-    """Spreads both over the run. A step of practice takes the latest rated batch that is due along with it."""
+    """Interleaves both by their progress. A batch of practice is merged with the latest rated batch that is due."""
     waiting = deque(rated)
     for batch in practice:
         while len(waiting) > 1 and waiting[1].progress <= batch.progress:

@@ -12,6 +12,7 @@ MIN_EFFECT = 1e-3
 
 
 def refusal(update: Update, probe: Probe, max_kl: float) -> str | None:
+    """Why the candidate must not be published, or None."""
     before, after = update.before.valid_calls, update.after.valid_calls
     if not update.steps:
         return "every step had a loss or gradient that was not finite"

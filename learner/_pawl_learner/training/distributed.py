@@ -1,6 +1,6 @@
 """The processes that train together: one, or as many as Accelerate or torchrun started.
 
-The first leads. It alone has the store and the optimiser. The others keep no state: for each step they are sent the
+The main process alone has the store and the optimiser. The workers keep no state: for each step they are sent the
 adapter and a share of the batch, and send back a gradient, so they cannot drift apart.
 """
 
@@ -31,10 +31,11 @@ from _pawl_learner.types import Sample
 @dataclass(frozen=True)
 class _Batch:
     samples: Sequence[Sample]
+    # The number of adapter parameters.
     weights: int
 
 
-_Order: TypeAlias = _Batch | Literal["rest", "stop"]
+_Command: TypeAlias = _Batch | Literal["release", "stop"]
 
 
 class DataParallel:
@@ -46,8 +47,8 @@ class DataParallel:
             state = PartialState(cpu=self._device == "cpu" or not torch.cuda.is_available())
             self._rank, self._device = state.process_index, str(state.device)
             # Between runs the others wait for days, which NCCL would spend spinning on a GPU.
-            self._orders = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
-        self.leads = self._rank == 0
+            self._control_group = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
+        self.is_main = self._rank == 0
         self._latest_erasure: float | None = None
 
     @cached_property
@@ -56,13 +57,13 @@ class DataParallel:
         model, tokenizer = load_model(config.engine.source, self._device, settings.dtype, config.learner_memory_share)
         policy = Policy(model, tokenizer, settings.rank, settings.depth, settings.micro_batch_tokens)
         use_onednn(policy.model, bf16_gradients=settings.dtype == "auto" and cpu_has_bf16())
-        # An accelerator is short of memory, not of arithmetic. And only the leader hears of erasures.
+        # An accelerator is short of memory, not of arithmetic. And only the main process hears of erasures.
         if policy.device.type == "cpu" and self.size == 1:
             policy.cache_frozen_blocks(settings.cache_mb * 2**20)
         return policy
 
-    def tend_cache(self, latest_erasure: Callable[[], float | None]) -> None:
-        """A text could be worked out from its activations, so they go whenever anything is erased."""
+    def expire_cache(self, latest_erasure: Callable[[], float | None]) -> None:
+        """Clears cached activations whenever anything is erased, since a text could be worked out from them."""
         if "policy" in vars(self) and (activations := self.policy.activations):
             if (latest := latest_erasure()) != self._latest_erasure:
                 activations.clear()
@@ -74,38 +75,38 @@ class DataParallel:
             return summed_gradient(policy, samples)
         weights = parameters_to_vector(policy.weights.values()).detach()
         batch = _Batch(samples, len(weights))
-        self._tell(batch)
+        self._broadcast(batch)
         return self._work_on(batch, weights)
 
-    def rest(self) -> None:
-        """Between runs. On a device that it shares, the learner gives back the model's memory too."""
-        if self.leads:
-            self._tell("rest")
+    def release_memory(self) -> None:
+        """Called between runs. On a device that it shares with the engine, it unloads the model too."""
+        if self.is_main:
+            self._broadcast("release")
         if self._config.learner_memory_share:
             vars(self).pop("policy", None)
         release_memory()
 
-    def dismiss(self) -> None:
-        if self.leads:
-            self._tell("stop")
+    def shutdown(self) -> None:
+        if self.is_main:
+            self._broadcast("stop")
         if self.size > 1:
             dist.destroy_process_group()
 
-    def follow(self) -> None:
-        while (order := self._tell(None)) != "stop":
-            if isinstance(order, _Batch):
+    def run_worker(self) -> None:
+        while (command := self._broadcast(None)) != "stop":
+            if isinstance(command, _Batch):
                 try:
-                    self._work_on(order, torch.empty(order.weights, device=self._device))
+                    self._work_on(command, torch.empty(command.weights, device=self._device))
                 except (PawlError, TooLargeError):
-                    continue  # The leader has heard of it, and reports it.
+                    continue  # The main process has heard of it, and reports it.
             else:
-                self.rest()
-        self.dismiss()
+                self.release_memory()
+        self.shutdown()
 
-    def _tell(self, order: _Order | None) -> _Order | None:
-        box = [order]
+    def _broadcast(self, command: _Command | None) -> _Command | None:
+        box = [command]
         if self.size > 1:
-            dist.broadcast_object_list(box, src=0, group=self._orders)
+            dist.broadcast_object_list(box, src=0, group=self._control_group)
         return box[0]
 
     def _work_on(self, batch: _Batch, weights: Tensor) -> tuple[float, Tensor]:
@@ -120,7 +121,7 @@ class DataParallel:
         except Exception as error:  # noqa: BLE001  A process that left the exchange here would hang all the others.
             outcome = PawlError(f"training process {self._rank} failed: {first_line(error)}")
         outcomes: list[Any] = [None] * self.size
-        dist.all_gather_object(outcomes, outcome, group=self._orders)
+        dist.all_gather_object(outcomes, outcome, group=self._control_group)
         for each in outcomes:
             if isinstance(each, Exception):
                 raise each

@@ -12,7 +12,7 @@ from _pawl_learner.types import Sample
 
 
 def summed_gradient(policy: Policy, samples: Sequence[Sample]) -> tuple[float, Tensor]:
-    """The sum of the samples' losses, and its gradient as one vector over the adapter's weights."""
+    """The sum of the samples' losses, and its gradient as one flat vector, [adapter parameters]."""
     weights = list(policy.weights.values())
 
     def of_pack(pack: list[Sample]) -> tuple[float, Tensor]:
@@ -29,7 +29,7 @@ def summed_gradient(policy: Policy, samples: Sequence[Sample]) -> tuple[float, T
 
 
 def _loss(policy: Policy, pack: Sequence[Sample]) -> Tensor:
-    """The logits, its largest tensor, are freed on return. The backward pass does not need them."""
+    """The weighted sum of the samples' losses. The logits are freed on return: the backward pass does not need them."""
     logits = iter(policy.logits_of_each([each for sample in pack for each in sample.completions]))
 
     def of_sample(sample: Sample) -> Tensor:
@@ -41,7 +41,7 @@ def _loss(policy: Policy, pack: Sequence[Sample]) -> Tensor:
 
 
 def pieces(policy: Policy, vector: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Each of the adapter's weights, with its part of such a vector."""
+    """Each of the adapter's weights, with its part of a flat vector, [adapter parameters]."""
     weights = list(policy.weights.values())
     parts = vector.split([weight.numel() for weight in weights])
     return [(weight, part.view_as(weight)) for weight, part in zip(weights, parts, strict=True)]

@@ -17,7 +17,7 @@ from _pawl_learner.types import Completion
 @dataclass(frozen=True)
 class Measurement:
     # KL(model || parent) in nats, averaged over sampled tokens. In this direction, settling on something that the
-    # parent often did is cheap, and what it never did is dear.
+    # parent often did costs little, and doing what it never did costs much.
     kl: float
     # The chance of keeping to the form of a logged tool call and picking from its lists; None without any calls.
     # It is the median, since a model may rightly drop an odd layout that one of the calls had.
@@ -38,7 +38,7 @@ class KlMonitor:
         return Measurement(kl, median(valid) if valid else None)
 
     def _of_step(self, step: Completion, logits: Tensor) -> tuple[Tensor, float | None]:
-        """The KL at each token and, if it makes calls, the chance that they are valid."""
+        """The KL, as [sampled tokens], and, if the step makes calls, the probability that they are valid."""
         if id(step) not in self._parent:
             self._parent[id(step)] = Distill.towards(logits)
         parent = self._parent[id(step)]

@@ -28,7 +28,7 @@ class Rehearsal:
         self._store = store
         self._samples: list[Sample] = []
 
-    def drawing(self, agent: str, policy: Policy, rng: Random) -> Callable[[], list[Sample]]:
+    def sampler(self, agent: str, policy: Policy, rng: Random) -> Callable[[], list[Sample]]:
         """Returns a function that draws what to add to a gradient step."""
         count = self._config.gate.rehearsal if self._config.gated else 0
         if count and not self._samples:
@@ -51,6 +51,7 @@ class Rehearsal:
 
 
 def as_the_base_model(policy: Policy, completions: list[Completion]) -> list[Sample]:
+    """Samples that distil the base model's distribution over these completions."""
     with policy.as_base():
         return per_completion(
             policy, completions, lambda each, logits: Sample([each], Distill.towards(logits), _WEIGHT)

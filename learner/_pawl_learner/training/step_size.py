@@ -18,7 +18,7 @@ _CALIBRATION_TEXT = (
 # Small enough that KL still grows as the square of a change.
 _CALIBRATION_KL = 0.01
 _ATTEMPTS = 8
-# Tuned on the default model; the nudge and the adapter's width carry it over to others.
+# Tuned on the default model; the calibration and the adapter's width carry it over to others.
 _RATE_SCALE = 20.0
 
 # The rate falls as an adapter ages, so that it settles, but never so far that it could not learn a new rule.
@@ -29,11 +29,11 @@ _RECOVERY = 1.25
 
 @dataclass
 class LearningRate:
-    """It is saved with the optimiser's state."""
+    """The schedule across runs. It is saved with the optimiser's state."""
 
     full_rate: float
     steps: int = 0
-    # Below 1 after rounds that overshot the KL bound.
+    # Below 1 after runs that overshot the KL bound.
     caution: float = 1.0
 
     @property
@@ -47,22 +47,22 @@ class LearningRate:
 
 @torch.no_grad()
 def calibrate(policy: Policy) -> LearningRate:
-    """Nudges a new adapter at random, until it moves the model by a set KL, and puts the weights back."""
-    held = [weight.clone() for weight in policy.weights.values()]
+    """Finds how large a random change to a new adapter moves the model by a set KL, and derives a rate from that."""
+    saved = [weight.clone() for weight in policy.weights.values()]
     policy.reset()
     tokens = policy.tokenizer.encode(_CALIBRATION_TEXT)
     monitor = KlMonitor(policy, [Completion(tokens[:1], tokens[1:])])
     generator = torch.Generator().manual_seed(0)
     noise = {w: torch.randn(w.shape, generator=generator) for name, w in policy.weights.items() if "lora_B" in name}
-    nudge = 1e-3
+    scale = 1e-3
     for _ in range(_ATTEMPTS):
         for weight, direction in noise.items():
-            weight.copy_(nudge * direction)
+            weight.copy_(scale * direction)
         factor = min(math.sqrt(_CALIBRATION_KL / max(monitor.measure().kl, 1e-12)), 10)
-        nudge *= factor
+        scale *= factor
         if 0.8 < factor < 1.25:
             break
-    for weight, value in zip(policy.weights.values(), held, strict=True):
+    for weight, value in zip(policy.weights.values(), saved, strict=True):
         weight.copy_(value)
     # Over n outputs, a random change adds up as the root of n, and a gradient step as n.
-    return LearningRate(_RATE_SCALE * nudge / math.sqrt(sum(len(weight) for weight in noise)))
+    return LearningRate(_RATE_SCALE * scale / math.sqrt(sum(len(weight) for weight in noise)))

@@ -1,4 +1,4 @@
-"""One round of gradient steps, sized and bounded by measured KL."""
+"""The optimiser loop of one run. Afterwards the change is scaled back, if need be, to stay within a bound on KL."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -26,15 +26,17 @@ _WARM_UP_STEPS = 4
 
 @dataclass(frozen=True)
 class Update:
+    """What one run's training did. It is stored among the run's metrics."""
+
     steps: int
     non_finite_steps: int
     loss: float | None
     learning_rate: float
-    # The share of the round's change that was kept, to stay within the bound.
+    # The share of the run's change that was kept, to stay within the bound.
     kept: float
     before: Measurement
     after: Measurement
-    # Each finite step's.
+    # The loss of each step that was taken.
     losses: list[float] = field(default_factory=list)
 
 
@@ -49,6 +51,7 @@ class Trainer:
         rehearse: Callable[[], Sequence[Sample]] = list,
         on_step: Callable[[float], None] = lambda progress: None,
     ) -> None:
+        """`gradient` gives a batch's summed loss and flat gradient, and `rehearse` extra samples for each step."""
         self._on_step = on_step
         self._rehearse = rehearse
         self._policy = policy
@@ -56,7 +59,7 @@ class Trainer:
         self._max_kl = max_kl
         self._batch_size = batch_size
         self._weights = list(policy.weights.values())
-        # What practice has to remember. It is handed on by runs that have none, too.
+        # The RL loop's state. It is saved with the optimiser's, so runs without practice pass it on too.
         self.practice: dict[str, Any] = {}
         self._optimizer = torch.optim.AdamW(self._weights, betas=(0.9, 0.99), weight_decay=0)
 
@@ -69,7 +72,7 @@ class Trainer:
         return {"adam": adam, "learning_rate": asdict(self._learning_rate), "practice": self.practice}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """The optimiser and its rate start afresh on an adapter that has grown deeper, or that Muon trained."""
+        """The optimiser and its rate start afresh if the adapter has grown deeper, or is of format 1 (Muon)."""
         self.practice = state["practice"]
         if state.get("adam", {}).get("weights") == list(self._policy.weights):
             self._optimizer.load_state_dict(state["adam"]["state"])
@@ -82,7 +85,7 @@ class Trainer:
         monitor = KlMonitor(self._policy, watched)
         parent = [weight.detach().clone() for weight in self._weights]
         rated = in_batches(samples, self._batch_size, Random(self._learning_rate.steps))
-        # Steps shrink through the round. A last step at full size would leave every reply leaning one way.
+        # Steps shrink through the run. A last step at full size would leave every reply leaning one way.
         results = []
         for number, each in enumerate(mixed(rated, practice), self._learning_rate.steps + 1):
             self._on_step(each.progress)
@@ -102,7 +105,7 @@ class Trainer:
         )
 
     def _step(self, batch: Sequence[Sample], rate: float) -> float | None:
-        """Returns None, and moves nothing, where the loss or its gradient is not finite."""
+        """Returns the mean loss. It returns None, and moves nothing, where the loss or its gradient is not finite."""
         loss, gradient = self._gradient(self._policy, [*batch, *self._rehearse()])
         for weight, part in pieces(self._policy, gradient / len(batch)):
             weight.grad = part
@@ -114,6 +117,7 @@ class Trainer:
         return loss / len(batch)
 
     def _pull_within_bound(self, monitor: KlMonitor, parent: list[Tensor]) -> tuple[float, Measurement]:
+        """Interpolates towards the parent's weights until KL is within the bound. Returns the share that was kept."""
         kept, measured = 1.0, monitor.measure()
         for _ in range(_RESIZE_ATTEMPTS):
             if measured.kl <= self._max_kl or not math.isfinite(measured.kl):
