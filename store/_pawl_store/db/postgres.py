@@ -15,7 +15,7 @@ from psycopg_pool import ConnectionPool
 
 from _pawl_core import Json, PawlError, StoreUnavailableError, first_line
 from _pawl_store.db.base import Database, Parameters, quoted
-from _pawl_store.db.postgres_migrations import migrate
+from _pawl_store.db.schema import POSTGRES
 
 MAX_CONNECTIONS = 8
 
@@ -48,10 +48,17 @@ class Postgres(Database):
             open=True,
         )
         try:
-            migrate(self)
+            self._migrate()
         except (psycopg.Error, PawlError) as error:
             self.close()
             raise PawlError(f"store.url: {first_line(error)}") from error
+
+    def _migrate(self) -> None:
+        with self.transaction("migrations"):
+            self.write("create table if not exists pawl_migrations (name text primary key)")
+            for name in POSTGRES.pending([row["name"] for row in self.rows("select name from pawl_migrations")]):
+                POSTGRES.apply(name, self.write)
+                self.insert("pawl_migrations", {"name": name})
 
     @contextmanager
     def _cursor(self) -> Iterator[psycopg.Cursor[Json]]:

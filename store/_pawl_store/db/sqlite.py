@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from _pawl_core import Json, PawlError, StoreUnavailableError
 from _pawl_store.db.base import Database, Parameters, SqlRow, quoted
-from _pawl_store.db.sqlite_migrations import migrate
+from _pawl_store.db.schema import SQLITE
 
 SQLITE_FILE = "pawl.db"
 
@@ -62,10 +62,13 @@ class Sqlite(Database):
             with FileLock(folder / "migrate.lock"):
                 db = sqlite_utils.Database(self._connection, execute_plugins=False)
                 db.enable_wal()
-                migrate(db)
+                _migrate(db)
         except (OSError, sqlite3.Error) as error:
             self.close()
             raise PawlError(f"data_dir: cannot open {self._path}: {error}") from error
+        except PawlError as error:
+            self.close()
+            raise PawlError(f"data_dir: {error}") from error
 
     @property
     def _connection(self) -> sqlite3.Connection:
@@ -178,6 +181,17 @@ class Sqlite(Database):
             with suppress(ValueError):  # Another thread came first.
                 self._connections.remove(pair)
                 pair[1].close()
+
+
+def _migrate(db: sqlite_utils.Database) -> None:
+    migrations = sqlite_utils.Migrations("pawl")
+    for name in SQLITE.pending([each.name for each in migrations.applied(db)]):
+
+        @migrations(name=name)
+        def run(db: sqlite_utils.Database, name: str = name) -> None:
+            SQLITE.apply(name, db.execute)
+
+    migrations.apply(db)
 
 
 @contextmanager
