@@ -12,7 +12,7 @@ from _pawl_store.store import Store
 
 
 def why_move_first(config: Config, store: Store) -> str | None:
-    """Once an empty database has been served from, it is too late."""
+    """Returns why Pawl must not start on an empty Postgres yet: once that has data, nothing can be moved into it."""
     file = Path(config.data_dir) / SQLITE_FILE
     if config.store.url and file.exists() and is_empty(store._db):
         return f"store.url is an empty database, and {file} is an earlier store; run `pawl move-store`, or remove it"
@@ -20,7 +20,7 @@ def why_move_first(config: Config, store: Store) -> str | None:
 
 
 def move_to_postgres(folder: Path, url: str) -> dict[str, int]:
-    """All or nothing, and the SQLite file stays. Returns the number of rows in each table."""
+    """Copies in one transaction, and leaves the SQLite file. Returns the number of rows in each table."""
     from _pawl_store.db.postgres import Postgres
 
     if not (folder / SQLITE_FILE).exists():
@@ -39,7 +39,7 @@ def move_to_postgres(folder: Path, url: str) -> dict[str, int]:
 
 
 def copy_tables(source: Database, target: Database, tables: dict[str, list[str]]) -> dict[str, int]:
-    """In place of the target's rows. Returns how many each table has."""
+    """Replaces the target's rows with the source's. Returns the number of rows in each table."""
     for table in tables:
         target.write(f"delete from {table}")
     return {table: target.load(table, columns, source.scan(table, columns)) for table, columns in tables.items()}

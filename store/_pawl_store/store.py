@@ -86,5 +86,5 @@ class Store:
         return Ledger(path, state_folder() / "ledgers" / f"{self.subjects.of('store')}.jsonl")
 
     def transaction(self) -> AbstractContextManager[None]:
-        """No version or run changes elsewhere while it lasts."""
+        """Opens a transaction during which no other thread or process can change a version or a run."""
         return self._db.transaction(CONTROL)

@@ -1,4 +1,4 @@
-"""Who gave which order. An entry is written before the order is carried out, and its outcome afterwards."""
+"""The audit log of admin commands. An entry is written before its command runs, and its outcome afterwards."""
 
 import os
 import secrets
@@ -12,7 +12,7 @@ from _pawl_store.access.keys import BUILT_IN, SECRET, Keys
 from _pawl_store.db.base import Database, decoded
 from _pawl_store.privacy.subjects import Subjects
 
-# No erasure reaches this log, so only these are kept as they were given. None can hold a user's name or words.
+# No erasure reaches this log, so only these fields keep their values. None can hold a user's name or words.
 _KEPT = {"agent", "agents", "version", "canary", "keep_ratings", "since", "until", "tool", "key", "revision", "lift"}
 _KEPT |= {"if_live", "rated_before", "everywhere", "unmasked"}
 _KEPT |= {"standing", "interaction", "now", "name", "role", "requests_per_minute", "tokens_per_day", "expires_in"}

@@ -18,10 +18,10 @@ from _pawl_store.privacy.ledger import Ledger
 Role: TypeAlias = Literal["client", "reader", "admin"]
 Unit: TypeAlias = Literal["requests", "tokens"]
 
-# A gateway goes by what it last read of a key for no longer than this.
+# How long a gateway may cache a key.
 CACHE_SECONDS = 0.25
 SECRET = re.compile(r"pawl_[0-9a-f]{48}")
-# The two from the environment, and what stands for a key where there is none.
+# Reserved names: the two keys from the environment, and the names logged for keyless requests and for imports.
 BUILT_IN = ("client", "admin", "anonymous", "import")
 PERIOD_SECONDS: dict[Unit, int] = {"requests": 60, "tokens": 86_400}
 
@@ -32,7 +32,7 @@ _BORROWED_SECONDS = 600
 class Key:
     name: str
     role: Role = "client"
-    # Empty: all.
+    # The agents that it may use. Empty means all.
     agents: tuple[str, ...] = ()
     requests_per_minute: int | None = None
     tokens_per_day: int | None = None
@@ -47,7 +47,7 @@ class Key:
 
     @property
     def sees_only(self) -> str | None:
-        """The key whose interactions it may read, continue and rate under `/v1`. None: every key's."""
+        """The key whose interactions it may read, continue and rate under `/v1`. None means every key's."""
         return None if self.role == "admin" and not self.agents else self.name
 
     def covers(self, agent: str | None) -> bool:
@@ -55,7 +55,7 @@ class Key:
 
 
 class UsageWindow(NamedTuple):
-    """What is counted: a key's requests in one minute, or its tokens in one day."""
+    """A rate limit's window: a key's requests in one minute, or its tokens in one day."""
 
     key: str
     unit: Unit
@@ -85,7 +85,7 @@ class Keys:
             return self._add(key)
 
     def add_revoked(self, entry: str) -> None:
-        """For a key that only the ledger knows. It keeps the name taken, and the gateway closed."""
+        """Restores a key from the ledger as revoked, so that its name stays taken and the gateway requires keys."""
         key = Key(**orjson.loads(entry))
         if not self.named(key.name):
             self._add(replace(key, revoked=time.time()))
@@ -111,7 +111,7 @@ class Keys:
 
     @contextmanager
     def borrowed(self) -> Iterator[str]:
-        """An admin key's secret, for a command that has the store anyway."""
+        """Yields the secret of a temporary admin key, for a command that can already write to the store."""
         now, name = time.time(), f"command line {secrets.token_hex(4)}"
         try:
             yield self._add(Key(name, "admin", created=now, expires=now + _BORROWED_SECONDS))
@@ -119,7 +119,7 @@ class Keys:
             self._db.write("delete from api_keys where name = ?", [name])
 
     def exist(self) -> bool:
-        """Revoked ones count, so that revoking the last key opens nothing."""
+        """Revoked keys count, so that revoking the last one does not turn authentication off."""
         return bool(self._db.rows("select 1 from api_keys limit 1"))
 
     def all(self) -> list[Key]:
@@ -140,10 +140,10 @@ class Keys:
             where key_usage.period <= excluded.period
         """
         with self._db.transaction():
-            self._db.write_many(sql, [(*tally, amount) for tally, amount in sorted(used.items())])
+            self._db.write_many(sql, [(*window, amount) for window, amount in sorted(used.items())])
 
     def usage(self) -> dict[UsageWindow, int]:
-        """In this minute and on this day."""
+        """Returns each key's requests in the current minute and tokens on the current day."""
         sql = "select key, unit, period, amount from key_usage where (unit, period) in ((?, ?), (?, ?))"
         rows = self._db.rows(sql, [*UsageWindow.now("", "requests")[1:], *UsageWindow.now("", "tokens")[1:]])
         return {UsageWindow(row["key"], row["unit"], row["period"]): row["amount"] for row in rows}

@@ -1,4 +1,4 @@
-"""What the store needs of a database. Its SQL is what SQLite and Postgres share, with `?` or `:name` for values."""
+"""The interface to a database. Queries use SQL that both SQLite and Postgres accept, with `?` or `:name` values."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,12 +14,12 @@ Parameters: TypeAlias = Sequence[Any] | Json
 SqlRow: TypeAlias = Sequence[Any]
 T = TypeVar("T")
 
-# The lock for versions, runs and what a run has seen. They change seldom, and often together.
+# The lock for versions, runs and the training queue. They change seldom, and often together.
 CONTROL = "control"
-# Those who log share this lock. An erasure takes it alone, so that it never deletes a link that is being reused.
+# Log writers share this lock. An erasure takes it exclusively, so that it never deletes a link that is being reused.
 LOG = "log"
 
-# SQL: whether a process's announcement holds at `:now`. One far ahead was made before the clock stepped back.
+# SQL: whether a process's heartbeat is valid at `:now`. One that expires far ahead predates a backward clock step.
 PRESENT = "expires > :now and expires <= :now + 60"
 
 _VALUES_PER_QUERY = 500
@@ -43,23 +43,23 @@ class Database(ABC):
 
     @abstractmethod
     def now(self) -> float:
-        """Unix seconds on the database's clock, so that leases do not depend on machines agreeing."""
+        """Returns Unix seconds on the database's clock, so that leases do not depend on machines agreeing."""
 
     @abstractmethod
-    def scrub(self, *, at_length: bool = False) -> None:
-        """Clears deleted rows out of the database's files. What would hold up writers is done only `at_length`."""
+    def scrub(self, *, full: bool = False) -> None:
+        """Removes traces of deleted rows from the database's files. Only a `full` scrub may block writers for long."""
 
     def unscrubbed_since(self) -> float | None:
-        """When a scrub first left something to be done at length."""
+        """Returns the time since which a full scrub has been due, if one is."""
         return None
 
     @abstractmethod
     def snapshot(self) -> AbstractContextManager[None]:
-        """This thread's reads see one moment, and hold up no writer."""
+        """Gives this thread's reads a consistent snapshot, without blocking writers."""
 
     @abstractmethod
     def scan(self, table: str, columns: Sequence[str]) -> Iterator[Sequence[Any]]:
-        """All its rows, a few in memory at a time."""
+        """Streams all of a table's rows."""
 
     @abstractmethod
     def load(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> int:
@@ -69,31 +69,31 @@ class Database(ABC):
     def close(self) -> None: ...
 
     def rows_in(self, sql: str, values: Iterable[Any]) -> list[Json]:
-        """`sql` has `{}` where a list of the values goes. They are sent a few hundred at a time."""
-        return [row for some in _batches(values) for row in self.rows(sql.format(_marks(some)), some)]
+        """Runs a query that has `in ({})` for the values, on a few hundred of them at a time."""
+        return [row for some in _batches(values) for row in self.rows(sql.format(_placeholders(some)), some)]
 
     def write_in(self, sql: str, values: Iterable[Any]) -> int:
-        return sum(self.write(sql.format(_marks(some)), some) for some in _batches(values))
+        return sum(self.write(sql.format(_placeholders(some)), some) for some in _batches(values))
 
     def insert(self, table: str, row: Json, *, replacing: str | None = None) -> None:
-        """Lists, dicts and records are stored as JSON. The row replaces one with the same `replacing` column."""
+        """Lists, dicts and records are stored as JSON. With `replacing`, it is an upsert on that column."""
         values = [value if isinstance(value, _PLAIN) else as_json(value) for value in row.values()]
-        sql = f"insert into {table} ({quoted(row)}) values ({_marks(values)})"
+        sql = f"insert into {table} ({quoted(row)}) values ({_placeholders(values)})"
         if replacing:
             updates = ", ".join(f'"{column}" = excluded."{column}"' for column in row)
             sql += f" on conflict ({replacing}) do update set {updates}"
         self.write(sql, values)
 
     def insert_many(
-        self, table: str, columns: Sequence[str], rows: Sequence[SqlRow], *, unless_there: bool = False
+        self, table: str, columns: Sequence[str], rows: Sequence[SqlRow], *, ignore_duplicates: bool = False
     ) -> None:
         if rows:
-            sql = f"insert into {table} ({quoted(columns)}) values {{}}{' on conflict do nothing' * unless_there}"
-            self._insert_rows(sql, f"({_marks(columns)})", rows)
+            sql = f"insert into {table} ({quoted(columns)}) values {{}}{' on conflict do nothing' * ignore_duplicates}"
+            self._insert_rows(sql, f"({_placeholders(columns)})", rows)
 
-    def _insert_rows(self, sql: str, marks: str, rows: Sequence[SqlRow]) -> None:
-        """`sql` has `{}` where the marks of one or more rows go."""
-        self.write_many(sql.format(marks), rows)
+    def _insert_rows(self, sql: str, placeholders: str, rows: Sequence[SqlRow]) -> None:
+        """`sql` has `{}` where the placeholders of one or more rows go."""
+        self.write_many(sql.format(placeholders), rows)
 
 
 def as_json(value: Any) -> str:
@@ -106,12 +106,12 @@ def _batches(values: Iterable[T]) -> Iterator[list[T]]:
         yield some
 
 
-def _marks(values: Sequence[Any]) -> str:
+def _placeholders(values: Sequence[Any]) -> str:
     return ", ".join("?" * len(values))
 
 
 def by_age(interaction_id: str) -> str:
-    """SQL: a key that sorts ids by time, whatever their prefix. The indexes are on exactly this."""
+    """Returns SQL that sorts interaction ids by time, whatever their prefix. The indexes are on this expression."""
     return f"replace({interaction_id}, '{RESPONSE}', '{COMPLETION}')"
 
 
@@ -124,5 +124,5 @@ def decoded(row: Json, *columns: str) -> Json:
 
 
 def flagged(row: Json, *columns: str) -> Json:
-    """SQLite has no booleans."""
+    """Turns those columns into booleans, which SQLite stores as integers."""
     return row | {column: bool(row[column]) for column in columns}

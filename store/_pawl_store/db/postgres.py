@@ -1,4 +1,4 @@
-"""The store that several machines share."""
+"""The Postgres back end, for a store that several machines share."""
 
 import re
 import threading
@@ -62,7 +62,7 @@ class Postgres(Database):
 
     @contextmanager
     def _cursor(self) -> Iterator[psycopg.Cursor[Json]]:
-        """The one in this thread's transaction, or else a new one."""
+        """Yields the cursor of this thread's transaction, or else one on a connection from the pool."""
         if cursor := getattr(self._local, "cursor", None):
             yield cursor
             return
@@ -81,9 +81,9 @@ class Postgres(Database):
             try:
                 if not outer:
                     cursor.execute(f"set local idle_in_transaction_session_timeout = '{_IDLE_IN_TRANSACTION}'")
-                for name, take in ((lock, "pg_advisory_xact_lock"), (sharing, "pg_advisory_xact_lock_shared")):
+                for name, function in ((lock, "pg_advisory_xact_lock"), (sharing, "pg_advisory_xact_lock_shared")):
                     if name:
-                        cursor.execute(f"select {take}(hashtextextended(%s, 0))", [f"pawl {name}"])
+                        cursor.execute(f"select {function}(hashtextextended(%s, 0))", [f"pawl {name}"])
                 yield
             finally:
                 self._local.cursor = outer
@@ -104,8 +104,8 @@ class Postgres(Database):
     def now(self) -> float:
         return float(self.rows("select extract(epoch from clock_timestamp()) as now")[0]["now"])
 
-    def scrub(self, *, at_length: bool = False) -> None:
-        """Dead rows, the write-ahead log and backups are the server's."""
+    def scrub(self, *, full: bool = False) -> None:
+        """Does nothing: dead rows, the write-ahead log and backups are left to the server."""
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:

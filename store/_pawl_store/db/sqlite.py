@@ -1,4 +1,4 @@
-"""The store on one machine."""
+"""The SQLite back end, for a store on one machine."""
 
 import sqlite3
 import threading
@@ -19,7 +19,7 @@ from _pawl_store.db.schema import SQLITE
 SQLITE_FILE = "pawl.db"
 
 _BUSY_SECONDS = 30
-# Rewriting the file holds up every writer: at the first size for a third of a second, and at the second for a few.
+# A vacuum blocks every writer: for a third of a second at the first size, and for a few seconds at the second.
 REWRITTEN_AT_ONCE_BYTES, MAX_REWRITTEN_BYTES = 2**24, 2**28
 _MAX_ROWS_PER_INSERT = 256
 _PRAGMAS = (
@@ -32,7 +32,7 @@ _PRAGMAS = (
     "temp_store = memory",
     "cache_size = -8000",
 )
-_SCRUBBED = "delete from settings where name = 'unscrubbed_since'"
+_MARK_SCRUBBED = "delete from settings where name = 'unscrubbed_since'"
 _OUTAGES = {
     sqlite3.SQLITE_FULL: "Free some space on the disk of data_dir.",
     sqlite3.SQLITE_IOERR: "Check the disk of data_dir, and its free space.",
@@ -43,7 +43,7 @@ _OUTAGES = {
     sqlite3.SQLITE_NOTADB: "Restore a backup.",
 }
 
-# These change no value. Without one, the module searches for an adapter each time that it binds such a value.
+# These change no value. They save sqlite3 a slow search for an adapter each time that it binds one of these types.
 sqlite3.register_adapter(bytes, bytes)
 sqlite3.register_adapter(bool, int)
 sqlite3.register_adapter(type(None), {None: None}.get)
@@ -78,20 +78,20 @@ class Sqlite(Database):
             for pragma in _PRAGMAS:
                 connection.execute(f"pragma {pragma}")
             self._local.connection = connection
-            self._close_those_of_ended_threads()
+            self._close_connections_of_dead_threads()
         return connection
 
     @contextmanager
     def transaction(self, lock: str | None = None, *, sharing: str | None = None) -> Iterator[None]:
-        """SQLite's one write lock stands for every named one, so it is taken at once."""
-        with self._writing, self._begun("immediate"):
+        """SQLite has a single write lock, which serves for every named lock and is taken up front."""
+        with self._writing, self._transaction("immediate"):
             yield
 
     def snapshot(self) -> AbstractContextManager[None]:
-        return self._begun("deferred")
+        return self._transaction("deferred")
 
     def rows(self, sql: str, parameters: Parameters = ()) -> list[Json]:
-        with _as_outage():
+        with _reporting_outages():
             cursor = self._connection.execute(sql, parameters)
             names = [column[0] for column in cursor.description]
             return [dict(zip(names, row, strict=True)) for row in cursor]
@@ -107,16 +107,16 @@ class Sqlite(Database):
     def now(self) -> float:
         return time.time()
 
-    def scrub(self, *, at_length: bool = False) -> None:
-        """Deleted rows are zeroed, but copies stay in the write-ahead log, and in pages that the rows once left."""
-        with self._writing, _as_outage():
+    def scrub(self, *, full: bool = False) -> None:
+        """Deleted rows are zeroed, but copies stay in the write-ahead log, and in pages they were moved from."""
+        with self._writing, _reporting_outages():
             size = self._path.stat().st_size
-            if size <= (MAX_REWRITTEN_BYTES if at_length else REWRITTEN_AT_ONCE_BYTES):
+            if size <= (MAX_REWRITTEN_BYTES if full else REWRITTEN_AT_ONCE_BYTES):
                 self._rewrite()
             elif size <= MAX_REWRITTEN_BYTES:
                 self.write("insert or ignore into settings values ('unscrubbed_since', ?)", [b"%d" % self.now()])
             else:
-                self.write(_SCRUBBED)
+                self.write(_MARK_SCRUBBED)
             if self._connection.execute("pragma wal_checkpoint(truncate)").fetchone()[0]:
                 raise PawlError(f"the data is deleted, but a long read keeps a copy in {SQLITE_FILE}-wal; try again")
 
@@ -125,12 +125,12 @@ class Sqlite(Database):
         return float(rows[0]["value"]) if rows else None
 
     def tables(self) -> dict[str, list[str]]:
-        """The columns of each table that holds Pawl's data."""
+        """Returns the columns of each table that holds Pawl's data."""
         tables = sqlite_utils.Database(self._connection, execute_plugins=False).tables
         return {table.name: list(table.columns_dict) for table in tables if "sqlite_" not in table.name}
 
     def scan(self, table: str, columns: Sequence[str]) -> Iterator[Sequence[Any]]:
-        with _as_outage():
+        with _reporting_outages():
             yield from self._connection.execute(f"select {quoted(columns)} from {table}")
 
     def load(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> int:
@@ -144,28 +144,28 @@ class Sqlite(Database):
                 connection.close()
 
     def _rewrite(self) -> None:
-        # Or the whole copy would be made in memory.
+        # Otherwise the vacuum would build its whole copy in memory.
         self._connection.execute("pragma temp_store = file")
         try:
             self._connection.execute("vacuum")
         finally:
             self._connection.execute("pragma temp_store = memory")
-        self.write(_SCRUBBED)
+        self.write(_MARK_SCRUBBED)
 
-    def _insert_rows(self, sql: str, marks: str, rows: Sequence[SqlRow]) -> None:
-        """Many in one statement, since each statement waits for the interpreter's lock again."""
-        # A failure rolls the transaction back, so the statement need not keep copies of pages to undo itself by.
+    def _insert_rows(self, sql: str, placeholders: str, rows: Sequence[SqlRow]) -> None:
+        """Inserts many rows with each statement, since every statement has to take the GIL again."""
+        # A failure rolls the whole transaction back, so `or fail` can spare SQLite its statement journal.
         sql = sql.replace("insert", "insert or fail", 1)
         with self.transaction():
             while rows:
                 # A power of two, so that a few prepared statements serve groups of every size.
                 count = min(1 << len(rows).bit_length() - 1, _MAX_ROWS_PER_INSERT)
                 some, rows = rows[:count], rows[count:]
-                self._connection.execute(sql.format(", ".join([marks] * count)), list(chain.from_iterable(some)))
+                self._connection.execute(sql.format(", ".join([placeholders] * count)), list(chain.from_iterable(some)))
 
     @contextmanager
-    def _begun(self, mode: str) -> Iterator[None]:
-        with _as_outage():
+    def _transaction(self, mode: str) -> Iterator[None]:
+        with _reporting_outages():
             if (connection := self._connection).in_transaction:
                 yield
                 return
@@ -176,7 +176,7 @@ class Sqlite(Database):
             finally:
                 connection.rollback()
 
-    def _close_those_of_ended_threads(self) -> None:
+    def _close_connections_of_dead_threads(self) -> None:
         for pair in [pair for pair in self._connections if not pair[0].is_alive()]:
             with suppress(ValueError):  # Another thread came first.
                 self._connections.remove(pair)
@@ -195,7 +195,7 @@ def _migrate(db: sqlite_utils.Database) -> None:
 
 
 @contextmanager
-def _as_outage() -> Iterator[None]:
+def _reporting_outages() -> Iterator[None]:
     try:
         yield
     except sqlite3.DatabaseError as error:
@@ -205,7 +205,7 @@ def _as_outage() -> Iterator[None]:
 
 
 def _make_private(database: Path) -> None:
-    """Whatever the folder's mode. SQLite gives its other files the mode of the first."""
+    """Lets only the owner read the database, whatever the folder's mode. SQLite gives new side files the same mode."""
     # Only if it is new: closing a descriptor of the file would drop this process's locks on it.
     with suppress(FileExistsError):
         database.touch(0o600, exist_ok=False)

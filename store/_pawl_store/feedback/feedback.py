@@ -1,23 +1,21 @@
-"""Raters' current opinions."""
+"""Feedback as it was posted or inferred. A rater has at most one row for each target, source and signal."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from operator import attrgetter
 
-import orjson
-
 from _pawl_core import Feedback, Json
-from _pawl_store.db.base import LOG, Database, Parameters, decoded, quoted
-from _pawl_store.feedback.ratings import SEARCHED
+from _pawl_store.db.base import LOG, Database, Parameters, as_json, decoded, quoted
+from _pawl_store.feedback.ratings import MAX_SCANNED_RATINGS
 from _pawl_store.privacy.subjects import Subjects
 
 _COLUMNS = ", ".join(f"feedback.{quoted([field.name])}" for field in fields(Feedback))
-_SAME_OPINION = """
+_SAME_RATER_AND_TARGET = """
     target = :target and part = :part and key = :key and coalesce("user", '') = coalesce(:user, '')
     and source = :source and coalesce(signal, '') = coalesce(:signal, '')
 """
 _RATER_AND_TARGET = ("target", "part", "key", "user", "source", "signal")
-_whose = attrgetter(*_RATER_AND_TARGET)
+_rater_and_target = attrgetter(*_RATER_AND_TARGET)
 
 
 class FeedbackLog:
@@ -26,41 +24,40 @@ class FeedbackLog:
         self._subjects = subjects
 
     def put(self, feedback: Feedback, earlier: Collection[str] = ()) -> int | None:
-        """Wholly replaces the rater's last opinion of this target, and is new to the learner again.
+        """Replaces the rater's previous feedback on this target, and queues it for training.
 
-        Returns its serial number, or None for the same opinion again, which changes nothing. The interaction need not
-        be logged yet: a reply can be rated while it streams. An opinion of a conversation is kept with its latest
-        interaction, so the last one may be with any of the `earlier`.
+        Returns its serial number, or None if it only repeats what is stored. The interaction need not be logged yet:
+        a reply can be rated while it streams. Feedback on a conversation is stored with its latest interaction, so
+        the row to replace may belong to any of the `earlier` interactions.
         """
-        row = vars(feedback) | {name: _json(getattr(feedback, name)) for name in ("correction", "retry")}
+        row = vars(feedback) | {name: as_json(getattr(feedback, name)) for name in ("correction", "retry")}
         # Under the lock, one interaction's feedback is committed in the order of its serial numbers.
         with self._db.transaction(feedback.interaction):
             if feedback in [replace(each, created=feedback.created) for each in self.of(feedback.interaction)]:
                 if feedback.copied_from:
-                    own = f"interaction = :interaction and {_SAME_OPINION}"
+                    own = f"interaction = :interaction and {_SAME_RATER_AND_TARGET}"
                     self._db.write(f"update feedback set copied_from = :copied_from where {own}", row)
                 return None
             self._delete(feedback, earlier)
             self._db.insert("feedback", row)
-            sql = f"select serial from feedback where interaction = :interaction and {_SAME_OPINION}"
+            sql = f"select serial from feedback where interaction = :interaction and {_SAME_RATER_AND_TARGET}"
             return int(self._db.rows(sql, row)[0]["serial"])
 
     def amend(self, posted: Feedback, earlier: Collection[str] = ()) -> tuple[Feedback, int | None]:
-        """As `put`, but what `posted` does not name stays as it was. Returns the whole opinion too."""
+        """Like `put`, but fields that `posted` leaves out keep their values. Also returns the merged feedback."""
         with self._db.transaction(posted.interaction):
             stored = (each for interaction in (posted.interaction, *earlier) for each in self.of(interaction))
-            whole = _merged(posted, next((each for each in stored if _whose(each) == _whose(posted)), None))
-            if whole.approval is None and whole.comment is None:
-                self._delete(whole, earlier)
-                self._remember_rater(whole.interaction, whole.user)
-                return whole, None
-            return whole, self.put(whole, earlier)
+            merged = _merged(
+                posted, next((each for each in stored if _rater_and_target(each) == _rater_and_target(posted)), None)
+            )
+            if merged.approval is None and merged.comment is None:
+                self._delete(merged, earlier)
+                self._remember_rater(merged.interaction, merged.user)
+                return merged, None
+            return merged, self.put(merged, earlier)
 
     def take_back(self, interaction_id: str, key: str, user: str | None, copied_from: str | None) -> list[int]:
-        """All that the rater posted of it, or else their copies from that system. Returns the serial numbers.
-
-        What others said is new to the learner again.
-        """
+        """Deletes what the rater posted, or only what was `copied_from` that system. Returns the serial numbers."""
         with self._db.transaction(interaction_id):
             serials = [
                 serial
@@ -68,9 +65,7 @@ class FeedbackLog:
                 if (each.key, each.user) == (key, user) and (each.source == "user" or each.signal == "outcome")
                 if copied_from in (None, each.copied_from)
             ]
-            if self._db.write_in("delete from feedback where serial in ({})", serials):
-                self._db.write("update feedback set run = null where interaction = ?", [interaction_id])
-                self._db.write("delete from outcomes where interaction = ?", [interaction_id])
+            if withdraw_feedback(self._db, dict.fromkeys(serials, interaction_id)):
                 self._remember_rater(interaction_id, user)
         return serials
 
@@ -82,7 +77,7 @@ class FeedbackLog:
         return self._db.rows(sql, [key, system])
 
     def infer(self, feedback: Feedback) -> None:
-        """For the learner, which must not bring back a user whom an erasure has just removed."""
+        """Stores the learner's inferred feedback, unless the interaction has just been erased."""
         with self._db.transaction(sharing=LOG):
             if self._db.rows("select 1 from interactions where id = ?", [feedback.interaction]):
                 self.put(feedback)
@@ -94,7 +89,7 @@ class FeedbackLog:
         return self._find("feedback where interaction = ? order by serial", [interaction_id])
 
     def new_comments(self, agent: str, limit: int) -> dict[int, Feedback]:
-        """The latest that no run has seen, and that have no correction to make them needless."""
+        """Returns the latest comments that no run has read and that have no correction or retry, by serial number."""
         sql = """
             feedback cross join interactions where id = interaction and run is null and agent = ? and not opted_out
             and comment != '' and correction = 'null' and retry = 'null' order by serial desc limit ?
@@ -102,27 +97,27 @@ class FeedbackLog:
         return self._find(sql, [agent, limit])
 
     def latest_amendments(self, agent: str, limit: int) -> list[Feedback]:
-        """Those with a correction or a retry. One that names nobody gets the user of its conversation."""
+        """Returns the latest feedback with a correction or a retry. Its user defaults to the interaction's."""
         sql = """
             feedback cross join interactions where id = interaction and agent = ? and not opted_out
             and (correction != 'null' or retry != 'null') and serial > (select max(serial) from feedback) - ?
             order by serial desc limit ?
         """
         columns = _COLUMNS.replace('feedback."user"', 'coalesce(feedback."user", interactions."user") as "user"')
-        return list(self._find(sql, [agent, SEARCHED, limit], columns).values())
+        return list(self._find(sql, [agent, MAX_SCANNED_RATINGS, limit], columns).values())
 
     def note(self, serial: int, tone: float | None, retry: Json | None) -> None:
-        self._db.write("update feedback set tone = ?, retry = ? where serial = ?", [tone, _json(retry), serial])
+        self._db.write("update feedback set tone = ?, retry = ? where serial = ?", [tone, as_json(retry), serial])
 
     def _remember_rater(self, interaction_id: str, user: str | None) -> None:
-        """By a hash, so that their erasure still finds the versions that learned from what they took back."""
+        """Keeps a hash of the user, so that erasing them still finds versions trained on feedback they deleted."""
         if user:
             sql = "insert into expired values (?, ?) on conflict do nothing"
             self._db.write(sql, [self._subjects.user(user), interaction_id])
 
     def _delete(self, feedback: Feedback, earlier: Collection[str]) -> None:
         for each in (*earlier, feedback.interaction):
-            sql = f"delete from feedback where interaction = :of and {_SAME_OPINION}"
+            sql = f"delete from feedback where interaction = :of and {_SAME_RATER_AND_TARGET}"
             self._db.write(sql, {name: getattr(feedback, name) for name in _RATER_AND_TARGET} | {"of": each})
 
     def _find(self, source: str, parameters: Parameters, columns: str = _COLUMNS) -> dict[int, Feedback]:
@@ -130,26 +125,31 @@ class FeedbackLog:
         return {row.pop("serial"): Feedback(**decoded(row, "correction", "retry")) for row in rows}
 
 
+def withdraw_feedback(db: Database, interaction_by_serial: Mapping[int, str]) -> int:
+    """Deletes feedback, and requeues the rest of the feedback on those interactions. Returns how many rows went."""
+    interactions = set(interaction_by_serial.values())
+    count = db.write_in("delete from feedback where serial in ({})", interaction_by_serial)
+    db.write_in("update feedback set run = null where interaction in ({})", interactions)
+    db.write_in("delete from outcomes where interaction in ({})", interactions)
+    return count
+
+
 def _merged(posted: Feedback, last: Feedback | None) -> Feedback:
-    """Empty text takes a comment or a correction back. So does liking the reply for a correction, and the reverse."""
-    whole = posted
+    """Empty text clears a comment or a correction. A like clears an earlier correction, and a correction a like."""
+    merged = posted
     if last:
         is_rated = posted.rating is not None or posted.score is not None
         if not (is_rated or (posted.correction and _is_liked(last))):
-            whole = replace(whole, rating=last.rating, score=last.score)
+            merged = replace(merged, rating=last.rating, score=last.score)
         if posted.correction is None and not _is_liked(posted):
-            whole = replace(whole, correction=last.correction)
+            merged = replace(merged, correction=last.correction)
         if posted.comment is None:
-            whole = replace(whole, comment=last.comment)
+            merged = replace(merged, comment=last.comment)
         if not (is_rated or posted.correction) and last.approval is not None:
-            # Or a comment would carry a verdict from before a rule changed to after it.
-            whole = replace(whole, created=last.created)
-    return replace(whole, comment=whole.comment or None, correction=whole.correction or None)
+            # Otherwise adding a comment would move an old rating past a quarantine's `rated_before`.
+            merged = replace(merged, created=last.created)
+    return replace(merged, comment=merged.comment or None, correction=merged.correction or None)
 
 
 def _is_liked(feedback: Feedback) -> bool:
     return feedback.rating == "up" if feedback.score is None else feedback.score > 0.5
-
-
-def _json(value: object) -> str:
-    return orjson.dumps(value).decode()

@@ -1,4 +1,4 @@
-"""What each judge has said and spent, and how well it agrees with users."""
+"""Each LLM judge's scores and daily calls, and how well it agrees with users."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from _pawl_store.db.base import Database, by_age
 from _pawl_store.feedback.ratings import APPROVAL
 from _pawl_store.feedback.signal_scan import RECENT
 
-# A judge is measured on its latest so many comparisons, once they have this many liked and as many disliked replies.
-_COMPARED, _OF_EACH = 200, 10
+# Agreement is measured on a judge's latest 200 replies that users rated too, given 10 liked and 10 disliked ones.
+_COMPARED, _MIN_OF_EACH = 200, 10
 MIN_AGREEMENT = 0.6
 _DAY = 86_400
 
@@ -23,7 +23,7 @@ _RATED = f"from feedback where source in ('user', 'import') and target = 'intera
 @dataclass(frozen=True)
 class JudgeStanding:
     name: str
-    # Of its model, the agent and the rubric. With a change in any of them, its record starts afresh.
+    # A hash of its name, its model, the agent and the rubric. If any of them changes, it is measured afresh.
     hash: str
     compared: int
     agreement: float | None
@@ -32,9 +32,9 @@ class JudgeStanding:
 
 
 def agreement(pairs: Sequence[tuple[float, float]]) -> float | None:
-    """From its scores and users' approval: how often it puts a liked reply above a disliked one. Chance is a half."""
+    """Returns the AUC of (judge's score, users' approval) pairs: how often a liked reply outscores a disliked one."""
     liked, disliked = ([score for score, approval in pairs if (approval > 0.5) is side] for side in (True, False))
-    if min(len(liked), len(disliked)) < _OF_EACH:
+    if min(len(liked), len(disliked)) < _MIN_OF_EACH:
         return None
     return fmean((good > bad) + (good == bad) / 2 for good in liked for bad in disliked)
 
@@ -52,7 +52,7 @@ class Judgements:
         return {judge.hash for judge in self.standings(agent) if judge.trusted}
 
     def spend(self, name: str) -> bool:
-        """Takes one call from its budget for the day, if that has one left."""
+        """Takes one call from the judge's daily budget. Returns False if none is left."""
         sql = """
             insert into spending select :name, :day, 1 where :budget > 0
             on conflict (judge, day) do update set calls = spending.calls + 1 where spending.calls < :budget
@@ -61,7 +61,7 @@ class Judgements:
         return bool(self._db.write(sql, {"name": name, "day": self._today(), "budget": budget}))
 
     def unjudged(self, agent: str, judge: JudgeStanding, limit: int, *, rated: bool) -> list[str]:
-        """The latest first. A reply that waits for the client's tools is judged with the rest of its turn."""
+        """Returns ids, latest first. A reply that waits for the client's tools is judged with the rest of its turn."""
         sql = f"""
             select id from {RECENT} join interactions using (id)
             where coalesce(finish_reason, '') != 'tool_calls' and not outage
@@ -77,7 +77,7 @@ class Judgements:
         return {row["judge"]: row["score"] for row in rows}
 
     def add(self, interaction_id: str, judge: JudgeStanding, score: float | None) -> None:
-        """None: it gave no verdict that can be used, and is not asked again."""
+        """A score of None records that the judge's answer was unusable, so that it is not asked again."""
         sql = "insert into judgements select id, ?, ?, ? from interactions where id = ? on conflict do nothing"
         self._db.write(sql, [judge.hash, self._db.now(), score, interaction_id])
 

@@ -9,7 +9,7 @@ from _pawl_store.db.base import LOG, Database, flagged
 from _pawl_store.log.interactions import InteractionLog
 from _pawl_store.privacy.ledger import Ledger
 
-# An agent uses this many of its latest from feedback, beside the operator's own.
+# How many of its latest lessons from feedback an agent uses, beside those that the operator wrote or edited.
 MAX_LESSONS = 1000
 
 
@@ -20,7 +20,7 @@ class Lessons:
         self._log = log
 
     def add(self, lesson: Lesson) -> None:
-        """Not if its feedback has been erased or replaced meanwhile."""
+        """Stores the lesson, unless its feedback has been erased or replaced meanwhile."""
         with self._db.transaction(sharing=LOG):
             if not lesson.feedback or self._db.rows("select 1 from feedback where serial = ?", [lesson.feedback]):
                 self._db.insert("lessons", vars(lesson))
@@ -29,14 +29,14 @@ class Lessons:
         return next(iter(self._find("agent = ? and id = ? and text is not null", agent, lesson_id)), None)
 
     def of(self, agent: str) -> list[Lesson]:
-        """The latest first. Not those whose feedback has been replaced, unless the operator has made them their own."""
+        """Returns lessons, latest first. One whose feedback was replaced is left out, unless the operator edited it."""
         current = "exists (select 1 from feedback where serial = lessons.feedback)"
         drawn = self._find(f"agent = ? and not edited and {current} order by changed desc limit ?", agent, MAX_LESSONS)
         written = self._find("agent = ? and edited", agent)
         return sorted(drawn + written, key=lambda lesson: lesson.created, reverse=True)
 
     def unwritten(self) -> list[Lesson]:
-        """Those whose interaction has been logged by now."""
+        """Returns the lessons that have no text yet, and whose interaction has now been logged."""
         return self._find("text is null and exists (select 1 from interactions where id = lessons.interaction)")
 
     def without_details(self) -> list[Lesson]:
@@ -66,7 +66,7 @@ class Lessons:
         self.erase(lesson.id)
 
     def erase_those_from(self, feedback: Collection[int]) -> None:
-        """But for those that the operator has made their own."""
+        """Erases the lessons drawn from the feedback with these serial numbers, unless the operator edited them."""
         for row in self._db.rows_in("select id from lessons where feedback in ({}) and not edited", feedback):
             self.erase(row["id"])
 

@@ -9,8 +9,9 @@ from _pawl_store.db.base import CONTROL, Database, flagged
 from _pawl_store.versions.lineage import ancestry
 
 
-def calls(tool: str) -> str:
-    """SQL: whether the row of `interactions` called the tool that this SQL names. In arguments, quotes are escaped."""
+def called_tool(tool: str) -> str:
+    """Returns SQL for whether a row of `interactions` called `tool`, an SQL expression for a tool's name."""
+    # Quotes inside a call's arguments are escaped, so only a real name matches.
     return f"""exists (
         select 1 from steps where steps.interaction = interactions.id
         and replace(tool_calls, '"name":"' || {tool} || '"', '') != tool_calls
@@ -21,20 +22,21 @@ def _within(moment: str) -> str:
     return f"{moment} between coalesce(rule.since, {moment}) and coalesce(rule.until, {moment})"
 
 
-# SQL: whether `rule` covers a row of `feedback` and `interactions`. An outage is timed by replies, a raid by ratings.
+# SQL: whether the quarantine `rule` covers a row of `feedback` and `interactions`. Its time span matches either the
+# reply (as for an outage) or the rating (as for a burst of bad ratings).
 COVERS = f"""
     rule.agent = interactions.agent and rule.version is null
     and ({_within("interactions.created")} or {_within("feedback.created")})
     and (rule.rated_before is null or feedback.created <= rule.rated_before)
     and (rule.key is null or rule.key in (feedback.key, interactions.key))
     and (rule.revision is null or rule.revision = interactions.revision)
-    and (rule.tool is null or {calls("rule.tool")})
+    and (rule.tool is null or {called_tool("rule.tool")})
 """
 
 
 @dataclass(frozen=True)
 class Quarantine:
-    """It covers the ratings that meet all of its conditions."""
+    """A rule that excludes the ratings which meet all of its conditions."""
 
     agent: str
     since: float | None = None
@@ -42,12 +44,12 @@ class Quarantine:
     tool: str | None = None
     key: str | None = None
     revision: str | None = None
-    # When a rule changed. A later rating counts, even of an earlier reply.
+    # Covers only ratings given by this time, such as when a policy changed. A later rating of an earlier reply counts.
     rated_before: float | None = None
-    # In place of conditions: what this version was taught before it was rolled back. Those ratings still count as
+    # Set in place of conditions: covers what this rolled-back version was trained on. Those ratings still count as
     # evidence on the versions that they rated.
     version: str | None = None
-    # The gate only suspects them, so this ends with the next promotion.
+    # The gate made it, on suspicion only, so it ends with the next promotion.
     by_gate: bool = False
     reason: str | None = None
     id: str = field(default_factory=lambda: f"q_{secrets.token_hex(4)}")
@@ -68,7 +70,7 @@ class Quarantines:
         return [Quarantine(**flagged(row, "by_gate")) for row in rows]
 
     def covered(self, quarantine_id: str) -> set[str]:
-        """The interactions."""
+        """Returns the ids of the interactions that a quarantine covers."""
         sql = f"""
             select interaction from set_aside where quarantine = :id
             union select interaction from quarantines as rule cross join feedback cross join interactions
@@ -77,7 +79,7 @@ class Quarantines:
         return {row["interaction"] for row in self._db.rows(sql, {"id": quarantine_id})}
 
     def end_with_promotion(self, agent: str, version: str) -> None:
-        """Of what rollbacks set aside, frees all that the gate did, and whatever that version has learned."""
+        """Lifts the quarantines from the gate's rollbacks, and frees from the others what `version` was trained on."""
         named = {"agent": agent, "tip": version}
         rollbacks = "select id from quarantines where agent = :agent and version is not null"
         taught = f"""

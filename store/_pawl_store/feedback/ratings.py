@@ -9,13 +9,13 @@ from _pawl_store.feedback.quarantines import COVERS
 APPROVAL = """coalesce(
     feedback.score, case rating when 'up' then 1 when 'down' then 0 end, case when correction != 'null' then 0 end, tone
 )"""
-# The learner infers these. Any other opinion of the same target overrules them.
-GUESSES = ("regenerated", "next_message", "tool_error")
+# The learner infers these. A rating that was posted for the same target overrules them.
+_INFERRED_SIGNALS = ("regenerated", "next_message", "tool_error")
 
-# An agent's latest ratings are looked for among this many of all agents'.
-SEARCHED = 200_000
+# A query for an agent's latest ratings scans at most this many rows of feedback, across all agents.
+MAX_SCANNED_RATINGS = 200_000
 # A version is trained to please its judges, so only users decide whether it is better.
-_OF_TRAFFIC = "source in ('user', 'implicit')"
+_FROM_USERS = "source in ('user', 'implicit')"
 _COLUMNS = f"""
     feedback.interaction, feedback.created, feedback.key, coalesce(feedback."user", interactions."user") as "user",
     conversation, interactions.version, interactions.revision, pinned, outage,
@@ -42,7 +42,7 @@ class Rating:
     pinned: bool
     outage: bool
     quarantine: str | None
-    # A version that learned it, and was rolled back.
+    # A version that was trained on it, and then rolled back.
     taught_to: str | None
     serial: int = 0
     source: str = "user"
@@ -52,12 +52,12 @@ class Rating:
 
     @property
     def rank(self) -> int:
-        """Among opinions of one target, only the highest count: what was said, then what was done, then a judge's."""
-        return 0 if self.source == "judge" else 1 if self.signal in GUESSES else 2
+        """Only a target's highest-ranked ratings count: posted ones, then inferred ones, then a judge's."""
+        return 0 if self.source == "judge" else 1 if self.signal in _INFERRED_SIGNALS else 2
 
     @property
     def rater(self) -> tuple[str, str | None, str | None]:
-        """Where an app names no users, each conversation counts as one."""
+        """Identifies the rater. Where an app names no users, each conversation counts as one rater."""
         return self.key, self.user, None if self.user else self.conversation
 
 
@@ -69,20 +69,20 @@ class RatingLog:
         return self._find("feedback cross join interactions", "feedback.interaction = ?", [interaction_id])
 
     def in_canary(self, canary_id: str) -> list[Rating]:
-        return self._find("interactions cross join feedback", f"canary = ? and {_OF_TRAFFIC}", [canary_id])
+        return self._find("interactions cross join feedback", f"canary = ? and {_FROM_USERS}", [canary_id])
 
     def latest(self, agent: str, limit: int) -> list[Rating]:
         recent = "serial > (select max(serial) from feedback) - ? order by serial desc limit ?"
-        condition = f"agent = ? and {_OF_TRAFFIC} and {recent}"
-        return self._find("feedback cross join interactions", condition, [agent, SEARCHED, limit])
+        condition = f"agent = ? and {_FROM_USERS} and {recent}"
+        return self._find("feedback cross join interactions", condition, [agent, MAX_SCANNED_RATINGS, limit])
 
     def behind_lessons(self, agent: str, since: float) -> list[Rating]:
-        """With those that are only a comment, as thumbs-down."""
+        """Returns the ratings behind the lessons changed since then. A bare comment counts as a thumbs-down."""
         condition = "serial in (select feedback from lessons where agent = ? and changed >= ?)"
         return self._find("feedback cross join interactions", condition, [agent, since], f"coalesce({APPROVAL}, 0)")
 
     def _find(self, tables: str, condition: str, parameters: Parameters, approval: str = APPROVAL) -> list[Rating]:
-        """SQLite starts from the first table of a cross join."""
+        """The order of `tables` matters: SQLite starts from the first table of a cross join."""
         sql = f"""
             select {_COLUMNS}, {approval} as approval from {tables}
             where interactions.id = feedback.interaction and {approval} is not null and {condition}

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from _pawl_core import Interaction
 from _pawl_store.db.base import Database, by_age
 
-# SQL: the agent's latest interactions that could be learned from. Older ones are let go.
+# SQL: the agent's latest interactions that could be learned from. Older ones are never scanned.
 RECENT = f"""(
     select id from (
         select id, status, opted_out from interactions where agent = :agent
@@ -21,7 +21,7 @@ class SignalScan:
         self._db = db
 
     def unscanned(self, agent: str, limit: int) -> list[str]:
-        """The latest first."""
+        """Returns the ids of recent interactions that have not been scanned, latest first."""
         sql = f"""
             select id from {RECENT} where not exists (select 1 from heard where interaction = id)
             order by {by_age("id")} desc limit :limit
@@ -32,7 +32,7 @@ class SignalScan:
         self._db.write_in("insert into heard select id from interactions where id in ({}) on conflict do nothing", ids)
 
     def replaced_by(self, again: Interaction) -> str | None:
-        """The reply that the same person had just been given to the same request."""
+        """Returns the id of the reply that `again` regenerates: the same sender's to the same request, just before."""
         named_conversation = again.conversation if again.conversation != again.id else None
         if not (again.user or named_conversation) or again.choice_of or again.pinned:
             return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from _pawl_core import Json
 from _pawl_store.db.base import CONTROL, Database, by_age
-from _pawl_store.feedback.ratings import APPROVAL, SEARCHED
+from _pawl_store.feedback.ratings import APPROVAL, MAX_SCANNED_RATINGS
 
 # The cross join makes SQLite start from the few new ratings, not from the agent's many interactions.
 _NEW = """
@@ -37,12 +37,12 @@ class TrainingQueue:
         return int(self._db.rows(f"select count(distinct interaction) as count {_NEW}", [agent])[0]["count"])
 
     def new(self, agent: str, limit: int) -> dict[str, int]:
-        """The latest interactions with unseen feedback, each with the serial number of its latest."""
+        """Returns the latest interactions with unconsumed feedback, each with its highest serial number."""
         sql = f"select interaction, max(serial) as latest {_NEW} group by interaction order by latest desc limit ?"
         return {row["interaction"]: row["latest"] for row in self._db.rows(sql, [agent, limit])}
 
     def overdue(self, agent: str, up_to: int, limit: int) -> dict[str, int]:
-        """Likewise the earliest, among feedback up to that serial number."""
+        """Like `new`, but returns the earliest, and only for feedback up to the serial number `up_to`."""
         sql = f"select interaction, max(serial) as latest {_NEW} and serial <= ? group by interaction order by latest"
         return {row["interaction"]: row["latest"] for row in self._db.rows(f"{sql} limit ?", [agent, up_to, limit])}
 
@@ -50,13 +50,13 @@ class TrainingQueue:
         return int(self._db.rows("select coalesce(max(serial), 0) as last from feedback")[0]["last"])
 
     def held_out(self, agent: str) -> list[str]:
-        """The latest first."""
+        """Returns the ids of the held-out interactions, latest first."""
         sql = "select interaction from outcomes where agent = ? and held_out"
         rows = self._db.rows(f"{sql} order by {by_age('interaction')} desc", [agent])
         return [row["interaction"] for row in rows]
 
     def release(self, held_out: Collection[str]) -> None:
-        """Newer ratings have taken their place in the test."""
+        """Opens held-out interactions to replay, once newer ones have replaced them in the held-out set."""
         sql = """
             update outcomes set held_out = false, replayable = true, reason = 'it was held out, and is open to replay'
             where interaction in ({})
@@ -64,7 +64,7 @@ class TrainingQueue:
         self._db.write_in(sql, held_out)
 
     def side_of(self, conversation: str) -> bool | None:
-        """Whether the conversation is held out. None while no part of it is either that or open to training."""
+        """Returns True if the conversation is held out, False if any of it is open to training, and otherwise None."""
         sql = """
             select held_out, coalesce(replayable, false) or exists (
                 select 1 from trained_on where interaction = part.id
@@ -98,9 +98,9 @@ class TrainingQueue:
         replayable: set[str],
         circumstances: Mapping[str, str],
     ) -> None:
-        """Records that a run has seen this feedback. What was posted after it looked stays new.
+        """Records that a run consumed each interaction's feedback, up to its serial number in `seen`.
 
-        One that has `circumstances` was skipped under them, and is read again under any others.
+        `circumstances` identifies the setup under which an interaction was skipped. It is read again if that changes.
         """
         sql = """
             insert into outcomes (interaction, agent, run, reason, replayable, held_out, circumstances)
@@ -118,14 +118,15 @@ class TrainingQueue:
                 self._db.write(sql, [*outcome, each])
 
     def skipped_otherwise(self, agent: str, circumstances: str, limit: int) -> list[str]:
-        """Interactions that were skipped under other circumstances than these."""
-        # Two ranges of the index, since nearly all of the skipped lie between them.
+        """Returns the interactions that were skipped under a different setup than `circumstances`."""
+        # Two range scans use the index, where `!=` would read every skipped row.
         each = "select interaction from outcomes where agent = :agent and circumstances {} :now"
         sql = f"{each.format('<')} union all {each.format('>')} limit :limit"
         rows = self._db.rows(sql, {"agent": agent, "now": circumstances, "limit": limit})
         return [row["interaction"] for row in rows]
 
     def reconsidered(self, learnable: Collection[str], reasons: Mapping[str, str], circumstances: str) -> None:
+        """Requeues the skipped interactions that are now `learnable`, and gives the others their new `reasons`."""
         with self._db.transaction(CONTROL):
             self.requeue(learnable)
             self._db.write_in("delete from outcomes where interaction in ({})", learnable)
@@ -135,7 +136,7 @@ class TrainingQueue:
             )
 
     def latest_skips(self, agent: str, limit: int) -> list[str | None]:
-        """For each of the latest rated interactions: why it is skipped, if it is. An opt-out shows before any run."""
+        """Returns why each recently rated interaction is skipped, or None. An opt-out shows before any run."""
         sql = """
             select opted_out, stored, background, case when circumstances is not null then reason end as reason
             from (
@@ -148,7 +149,7 @@ class TrainingQueue:
         """
         return [
             why_opted_out(stored=row["stored"], background=row["background"]) if row["opted_out"] else row["reason"]
-            for row in self._db.rows(sql, [agent, SEARCHED, limit])
+            for row in self._db.rows(sql, [agent, MAX_SCANNED_RATINGS, limit])
         ]
 
     def requeue(self, interactions: Collection[str]) -> None:
@@ -164,7 +165,7 @@ class TrainingQueue:
         return self._db.write(sql, [agent])
 
     def outcome(self, interaction: str) -> Json:
-        """Whether it was learned from, and why not."""
+        """Returns whether the interaction was learned from and by which versions, or else why not."""
         versions = self._db.rows(
             """select version from trained_on join versions on (versions.agent, name) = (trained_on.agent, version)
             where interaction = ? and state not in ('refused', 'rejected') order by created""",
@@ -185,7 +186,7 @@ class TrainingQueue:
         return {"status": status, **outcome, "versions": [row["version"] for row in versions]}
 
     def outcomes(self, interactions: Collection[str]) -> dict[str, Json]:
-        """Likewise. Most are unrated, and cost no query of their own."""
+        """Returns the `outcome` of each. Most are unrated, and cost no query of their own."""
         rated = self._db.rows_in("select interaction from feedback where interaction in ({})", interactions)
         rated += self._db.rows_in("select interaction from trained_on where interaction in ({})", interactions)
         unrated: Json = {"status": "unrated", "run": None, "reason": None, "versions": []}

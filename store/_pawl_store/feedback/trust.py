@@ -1,4 +1,4 @@
-"""How far each rater is believed: by the operator's word, or by agreement with the others."""
+"""How much each rating counts, by its rater's standing and their agreement with other raters."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 from _pawl_core.config import SignalsConfig
 from _pawl_store.feedback.ratings import Rating
-from _pawl_store.privacy.subjects import Subjects, Tenant, within
+from _pawl_store.privacy.subjects import Subjects, Tenant, with_tenant
 
 Standing: TypeAlias = Literal["trusted", "blocked", "normal"]
 
@@ -15,14 +15,14 @@ Standing: TypeAlias = Literal["trusted", "blocked", "normal"]
 @dataclass(frozen=True)
 class Agreement:
     key: str
-    # None: all of the key's ratings that name nobody.
+    # None stands for all of the key's ratings that have no user.
     user: str | None
     ratings: int
     weight: float
 
 
 class Trust:
-    """As it stood when it was read."""
+    """A snapshot of one agent's standings, agreement and signal weights."""
 
     def __init__(
         self,
@@ -44,42 +44,42 @@ class Trust:
         """Blocking either the key or the user blocks the rater. Trusting a key covers only ratings that name nobody."""
         if not self._standings:
             return "normal"
-        of_key = self._mark(self._subjects.of("key", key), Tenant(self._agent))
+        of_key = self._standing_of(self._subjects.of("key", key), Tenant(self._agent))
         if not user or of_key == "blocked":
             return of_key
-        return self._mark(self._subjects.user(user), Tenant(self._agent, key))
+        return self._standing_of(self._subjects.user(user), Tenant(self._agent, key))
 
-    def is_trusted(self, opinion: Rating) -> bool:
-        return self.standing(opinion.key, opinion.user) == "trusted"
+    def is_trusted(self, rating: Rating) -> bool:
+        return self.standing(rating.key, rating.user) == "trusted"
 
-    def weight(self, opinion: Rating) -> float:
-        return 1.0 if self.is_trusted(opinion) else self._weights.get((opinion.key, opinion.user), 1.0)
+    def weight(self, rating: Rating) -> float:
+        return 1.0 if self.is_trusted(rating) else self._weights.get((rating.key, rating.user), 1.0)
 
-    def strength(self, opinion: Rating) -> float:
-        """The weight of its kind of signal."""
-        if opinion.source == "judge":
+    def strength(self, rating: Rating) -> float:
+        """Returns the configured weight of the rating's kind of signal."""
+        if rating.source == "judge":
             return self.signals.judge
-        return float(getattr(self.signals, opinion.signal)) if opinion.signal else 1
+        return float(getattr(self.signals, rating.signal)) if rating.signal else 1
 
-    def objection(self, opinion: Rating) -> str | None:
-        """Why it counts for nothing, in learning and in decisions."""
-        if self.standing(opinion.key, opinion.user) == "blocked":
+    def objection(self, rating: Rating) -> str | None:
+        """Returns why the rating is excluded from training and from release decisions, if it is."""
+        if self.standing(rating.key, rating.user) == "blocked":
             return "its rater is blocked"
-        if not self.strength(opinion):
-            return f"signals.{'judge' if opinion.source == 'judge' else opinion.signal} is off"
-        if opinion.source == "judge" and opinion.signal not in self._trusted_judges():
+        if not self.strength(rating):
+            return f"signals.{'judge' if rating.source == 'judge' else rating.signal} is off"
+        if rating.source == "judge" and rating.signal not in self._trusted_judges():
             return "its judge disagrees with the users, or the judge or the rubric has changed"
-        if opinion.quarantine:
-            return f"it is in the quarantine {opinion.quarantine}"
-        return "the engine or a tool's server was down" if opinion.outage else None
+        if rating.quarantine:
+            return f"it is in the quarantine {rating.quarantine}"
+        return "the engine or a tool's server was down" if rating.outage else None
 
-    def admitted(self, opinions: Iterable[Rating]) -> list[Rating]:
-        """Without those that another of the same target overrules."""
-        sound = [each for each in opinions if not self.objection(each)]
-        best = {(each.interaction, each.target, each.part): each.rank for each in sorted(sound, key=lambda o: o.rank)}
-        return [each for each in sound if each.rank == best[each.interaction, each.target, each.part]]
+    def admitted(self, ratings: Iterable[Rating]) -> list[Rating]:
+        """Returns the ratings that count: those neither excluded nor outranked by another of the same target."""
+        valid = [each for each in ratings if not self.objection(each)]
+        best = {(each.interaction, each.target, each.part): each.rank for each in sorted(valid, key=lambda o: o.rank)}
+        return [each for each in valid if each.rank == best[each.interaction, each.target, each.part]]
 
-    def _mark(self, subject: str, tenant: Tenant) -> Standing:
-        """The narrowest that applies."""
-        marks = (self._standings.get(within(subject, each)) for each in tenant.and_wider())
+    def _standing_of(self, subject: str, tenant: Tenant) -> Standing:
+        """Returns the subject's standing for the narrowest tenant that has one."""
+        marks = (self._standings.get(with_tenant(subject, each)) for each in tenant.enclosing())
         return next(filter(None, marks), "normal")

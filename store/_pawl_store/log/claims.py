@@ -1,4 +1,4 @@
-"""Requests that have begun to run tools and have not been answered. One stays if it failed, or its gateway died."""
+"""A claim marks an unanswered request that has begun to run tools. It stays if the request or its gateway fails."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ _ABANDONED = "Its gateway stopped. A call that has no result may still have run.
 
 
 class Claims:
-    """Each has a draft of its interaction, which is logged in place of one that its gateway never finishes."""
+    """Each claim holds a draft of its interaction, which is logged if the gateway never finishes the request."""
 
     def __init__(self, db: Database, log: InteractionLog) -> None:
         self._db = db
@@ -27,7 +27,7 @@ class Claims:
             self._db.insert("claims", row | {"created": now}, replacing="interaction")
 
     def latest(self, digest: str) -> Json | None:
-        """Its `interaction`, and when it was last `created` or renewed."""
+        """Returns the latest claim on a request: its `interaction`, and when it was `created` or last renewed."""
         sql = "select interaction, created from claims where digest = ? order by created desc"
         return next(iter(self._db.rows(sql, [digest])), None)
 
@@ -35,7 +35,7 @@ class Claims:
         self._db.write("delete from claims where interaction = ?", [interaction_id])
 
     def gateways(self) -> set[str]:
-        """Those that have drafts."""
+        """Returns the ids of the gateways that have drafts."""
         return {row["gateway"] for row in self._db.rows("select distinct gateway from claims where draft is not null")}
 
     def log_abandoned(self, gateway: str) -> None:
@@ -46,7 +46,7 @@ class Claims:
             self._db.write("update claims set draft = null where gateway = ?", [gateway])
 
     def drop_needless_drafts(self) -> None:
-        """Of interactions that have been logged or erased."""
+        """Drops the drafts of interactions that have been logged or erased."""
         rows = self._db.rows("""
             select interaction, draft, exists (select 1 from interactions where id = claims.interaction)
                 or exists (select 1 from erased where erased.interaction = claims.interaction) as is_settled
@@ -58,7 +58,7 @@ class Claims:
 
 
 def _draft_of(interaction: Interaction) -> str:
-    """Without prompts and tokens, which are most of its size, and which nothing learns from once it has broken off."""
+    """Returns it as JSON without prompts and tokens, which are large, and of no use to training once it is aborted."""
     steps = [
         replace(step, messages=[], tools=[], prompt_token_ids=[], token_ids=[], logprobs=[], lessons=[], covers=None)
         for step in interaction.steps

@@ -1,4 +1,4 @@
-"""What a request needs from the interactions before it."""
+"""Finds the logged interactions that a request continues, from the history that its client sends."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from _pawl_store.log.interactions import read_results
 from _pawl_store.privacy.subjects import Subjects
 
 _MATCH = "id, conversation, version, canary, opted_out, stored, approved"
-# Joining nothing to the agent keeps SQLite off that index, by which it would read all of the agent's interactions.
+# `|| ''` stops SQLite from choosing the index on `agent`, by which it would read all of the agent's interactions.
 _OWN = """agent || '' = :agent and key = :key and coalesce("user", '') = coalesce(:user, '')"""
 
 
@@ -27,14 +27,14 @@ class Match:
     opted_out: bool
     # Every message behind that reply, the server's tool steps included. Empty if they were not stored.
     transcript: list[Json]
-    # Where the conversation is likely to be cached.
+    # The replica whose prefix cache is likely to hold the conversation.
     replica: str | None
-    # Of its last step, prompt and reply.
+    # The prompt and completion tokens of its last step.
     tokens: int
 
 
 class HistoryKey(NamedTuple):
-    """A reply in a client's history."""
+    """What identifies a reply in a client's history. `Interaction` explains the two hashes."""
 
     fingerprint: str
     anchor: str | None
@@ -55,32 +55,32 @@ class Conversations:
         self._db = db
         self._subjects = subjects
 
-    def match(self, sought: HistoryKey, asker: ConversationOwner) -> Match | None:
-        """None where several fit. With an id it holds even when a forwarded token has been renewed."""
-        if sought.named:
+    def match(self, history_key: HistoryKey, owner: ConversationOwner) -> Match | None:
+        """Returns None unless exactly one fits. A match by id survives the renewal of a forwarded token."""
+        if history_key.named:
             conditions = [f"id = :named and {_OWN} and (fingerprint = :fingerprint or anchor = :anchor)"]
         else:
-            columns = ["fingerprint", "anchor"] if sought.anchor else ["fingerprint"]
-            caller = "caller = :caller" if asker.caller else "caller is null"
+            columns = ["fingerprint", "anchor"] if history_key.anchor else ["fingerprint"]
+            caller = "caller = :caller" if owner.caller else "caller is null"
             conditions = [f"{each} = :{each} and {caller}" for each in columns]
         for condition in conditions:
             sql = f"select {_MATCH} from interactions where {condition} limit 2"
-            if rows := self._db.rows(sql, sought._asdict() | asker._asdict()):
+            if rows := self._db.rows(sql, history_key._asdict() | owner._asdict()):
                 return self._match(flagged(rows[0], "opted_out")) if len(rows) == 1 else None
         return None
 
-    def opted_out(self, asker: ConversationOwner, unmatched: Collection[HistoryKey]) -> bool:
-        """Whether a turn of the named conversation did, or one that may be behind a reply that has no one match."""
+    def opted_out(self, owner: ConversationOwner, unmatched: Collection[HistoryKey]) -> bool:
+        """Returns whether a turn opted out, in the named conversation or else behind any `unmatched` reply."""
         sql = "select 1 from interactions where opted_out and not background and {} limit 1"
-        if asker.conversation:
+        if owner.conversation:
             in_it = f"conversation != id and conversation = :conversation and {_OWN}"
-            gone = self._subjects.conversation(asker.agent, asker.key, asker.user, asker.conversation)
+            gone = self._subjects.conversation(owner.agent, owner.key, owner.user, owner.conversation)
             return bool(
-                self._db.rows(sql.format(in_it), asker._asdict())
+                self._db.rows(sql.format(in_it), owner._asdict())
                 or self._db.rows("select 1 from opt_outs where conversation = ?", [gone])
             )
-        # Strangers greet alike, and one of them must not opt all the others out.
-        if not (asker.user or asker.caller):
+        # Anonymous users can have identical histories, and one of them must not opt all the others out.
+        if not (owner.user or owner.caller):
             return False
         return bool(
             self._db.rows_in(sql.format("fingerprint in ({})"), [each.fingerprint for each in unmatched])

@@ -20,7 +20,7 @@ class Exports:
         self._db = db
 
     def entries(self, agent: str) -> Iterator[ExportEntry]:
-        """The earliest first."""
+        """Yields the agent's interactions, earliest first."""
         sql = f"""
             select id, exists (select 1 from feedback where interaction = id) as has_feedback from interactions
             where agent = :agent and {by_age("id")} > {by_age(":after")} order by {by_age("id")} limit :limit
@@ -31,7 +31,7 @@ class Exports:
             after = rows[-1]["id"]
 
     def is_quarantined(self, interaction_id: str) -> bool:
-        """Whether a rule covers any feedback on it, or would cover the first."""
+        """Returns whether a quarantine covers any feedback on it, or would do so if it had some."""
         sql = f"""
             select 1 from interactions left join feedback on feedback.interaction = interactions.id
             cross join quarantines as rule where interactions.id = ? and {COVERS} limit 1

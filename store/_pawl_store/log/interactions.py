@@ -9,7 +9,7 @@ from _pawl_core import Interaction, Json, ResponseItems, Step, ToolResult, text_
 from _pawl_store.db.base import LOG, Database, by_age, decoded, flagged
 from _pawl_store.log.prefix_chains import Chains, NewLinks, unpack
 from _pawl_store.log.rows import LogEntry, Rows
-from _pawl_store.privacy.subjects import Subjects, Tenant, within
+from _pawl_store.privacy.subjects import Subjects, Tenant, with_tenant
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Gist:
     """An interaction in brief: the last message that it was sent, and what the agent did."""
 
     request: str
-    # Names and arguments.
+    # Each tool call's name and arguments.
     calls: list[tuple[str, str]]
     answer: str
 
@@ -32,10 +32,10 @@ class InteractionLog:
         self.add_many([(interaction, items)])
 
     def add_many(self, entries: Sequence[LogEntry]) -> None:
-        """Each takes its idempotency key over from any that has it. One erased while under way is dropped."""
+        """Logs them, except any erased while in flight. Each takes its idempotency key from any earlier holder."""
         rows = Rows(entries)
         with self._db.transaction(sharing=LOG):
-            if (kept := self._in_force(entries, rows.lessons)) is not None:
+            if (kept := self._without_erased(entries, rows.lessons)) is not None:
                 rows = Rows(kept)
             for key in sorted(rows.idempotency_keys):
                 with self._db.transaction(key):
@@ -43,7 +43,7 @@ class InteractionLog:
             rows.save(self._db)
 
     def delete(self, ids: Collection[str]) -> int:
-        """With their steps, and all that only they held. The caller has the lock LOG."""
+        """Deletes interactions with their steps, feedback and unshared links. The caller must hold the lock LOG."""
         db = self._db
         self.erase_lessons([row["id"] for row in db.rows_in("select id from lessons where interaction in ({})", ids)])
         # A conversation that opted out stays so, though the turn that said it is gone.
@@ -63,7 +63,7 @@ class InteractionLog:
         return count
 
     def erase_lessons(self, ids: Collection[str]) -> int:
-        """From every logged prompt that carried them, too. The caller has the lock LOG."""
+        """Deletes lessons, also from every logged prompt that carried them. The caller must hold the lock LOG."""
         db = self._db
         carriers = db.rows_in("select distinct interaction from lesson_uses where lesson in ({})", ids)
         for carrier in (row["interaction"] for row in carriers):
@@ -94,12 +94,12 @@ class InteractionLog:
         return [choice for row in rows if (choice := self.get(row["id"]))]
 
     def with_external_id(self, external_id: str, key: str | None) -> list[Json]:
-        """The id, agent, key and user of each, the latest first. No key: any key's."""
+        """Returns the id, agent, key and user of each match, latest first. A `key` of None matches every key."""
         sql = 'select id, agent, key, "user" from interactions where external_id = ? and key = coalesce(?, key)'
         return self._db.rows(f"{sql} order by created desc", [external_id, key])
 
     def conversation(self, name: str, key: str | None) -> list[Json]:
-        """The id, key, agent and user of each finished interaction, the earliest first. Any of the ids names it too."""
+        """Returns the id, key, agent and user of each completed turn, earliest first. `name` may be any turn's id."""
         sql = f"""
             with named as (
                 select conversation from interactions where id = :name union select cast(:name as text)
@@ -145,22 +145,22 @@ class InteractionLog:
             gists[row["id"]] = Gist(text_of(orjson.loads(row["data"])), earlier + calls, row["content"])
         return gists
 
-    def _in_force(self, entries: Sequence[LogEntry], lessons: set[str]) -> list[LogEntry] | None:
-        """Without what has been erased meanwhile, if anything has. Prompts lose their lessons if one of those has."""
+    def _without_erased(self, entries: Sequence[LogEntry], lessons: set[str]) -> list[LogEntry] | None:
+        """Returns the entries without the interactions and lessons erased meanwhile, or None if there are none."""
         erased = self.erased_meanwhile([interaction for interaction, _ in entries])
         lost = lessons - {row["id"] for row in self._db.rows_in("select id from lessons where id in ({})", lessons)}
         if not (erased or lost):
             return None
-        return [(_unbriefed(each, lost), items) for each, items in entries if each.id not in erased]
+        return [(_without_erased_lessons(each, lost), items) for each, items in entries if each.id not in erased]
 
     def erased_meanwhile(self, interactions: Sequence[Interaction]) -> set[str]:
         subjects = {
-            each.id: [within(subject, wider) for wider in Tenant(each.agent, each.key).and_wider()]
+            each.id: [with_tenant(subject, wider) for wider in Tenant(each.agent, each.key).enclosing()]
             for each in interactions
             if (subject := each.user and self._subjects.user(each.user))
         }
         rows = self._db.rows_in("select * from forgotten where subject in ({})", set().union(*subjects.values()))
-        # One that seems to lie in the future was done before the clock stepped back, and so before these began.
+        # An erasure dated in the future was done before the clock stepped back, and so before these requests began.
         forgotten = {row["subject"]: row["at"] for row in rows if row["at"] <= self._db.now()}
         parents = {each.parent for each in interactions if each.parent}
         rows = self._db.rows_in("select interaction from erased where interaction in ({}) and whole", parents)
@@ -198,7 +198,7 @@ def _owner(row: Json) -> tuple[str, str, str | None]:
     return row["key"], row["agent"], row["user"]
 
 
-def _unbriefed(interaction: Interaction, lost: set[str]) -> Interaction:
+def _without_erased_lessons(interaction: Interaction, lost: set[str]) -> Interaction:
     if lost.isdisjoint(lesson for step in interaction.steps for lesson in step.lessons):
         return interaction
     steps = [

@@ -1,4 +1,4 @@
-"""Stores lists that begin alike only once.
+"""Stores lists (messages, tools, token ids) so that a common prefix is stored only once.
 
 A list is a chain of links, each named by a hash of itself and all before it. System prompts and the earlier turns
 of a conversation are therefore shared, while a user's own links are reached only from that user's steps, and can be
@@ -46,7 +46,7 @@ def pack(code: str, numbers: Sequence[float]) -> bytes:
 
 
 def packed_view(code: Literal["I", "f"], numbers: Sequence[float]) -> Any:
-    """Reads like the list, in a tenth of its memory, and is packed already."""
+    """Returns a view that reads like the list, takes a tenth of its memory, and needs no packing later."""
     return memoryview(pack(code, numbers)).cast(code)
 
 
@@ -55,6 +55,7 @@ def unpack(code: str, data: bytes) -> list[Any]:
 
 
 def undated(tip: bytes | None) -> bytes | None:
+    """Returns a link's hash, without the time that its name may begin with."""
     return tip and tip[-_HASH_BYTES:]
 
 
@@ -62,12 +63,12 @@ def _hash(previous: bytes | None, data: bytes) -> bytes:
     return blake2b(data, digest_size=_HASH_BYTES, salt=previous or b"").digest()
 
 
-def _names_in(link: bytes) -> list[bytes]:
+def _image_names(link: bytes) -> list[bytes]:
     return _IMAGE_NAME.findall(link)
 
 
 class NewLinks:
-    """Collects an interaction's lists. Each method returns the tip by which its list is found again."""
+    """Collects an interaction's lists. Each method returns its list's tip, which is the name of the last link."""
 
     def __init__(self) -> None:
         self._links: dict[bytes, tuple[bytes, bytes | None, bytes]] = {}
@@ -84,7 +85,7 @@ class NewLinks:
         return self._prompt(self._encoded(messages))
 
     def tokens(self, tokens: Sequence[int]) -> bytes | None:
-        """The last link takes the odd tokens too."""
+        """Each link holds 64 tokens, and the last also holds the remainder."""
         packed, size = pack("I", tokens), 4 * _TOKENS_PER_LINK
         last = max(len(packed) // size - 1, 0) * size
         parts = [packed[start : start + size] for start in range(0, last, size)]
@@ -94,14 +95,16 @@ class NewLinks:
         stored = {row["hash"] for row in db.rows_in("select hash from links where hash in ({})", self._links)}
         # In one order everywhere, so that two writers of the same links cannot deadlock.
         missing = [self._links[link] for link in sorted(self._links.keys() - stored)] + sorted(self._dated.values())
-        db.insert_many("links", ("hash", "previous", "data"), missing, unless_there=True)
+        db.insert_many("links", ("hash", "previous", "data"), missing, ignore_duplicates=True)
         if self._images:
-            self._save_images(db, [(link, name.decode()) for link, _, data in missing for name in _names_in(data)])
+            self._save_images(db, [(link, name.decode()) for link, _, data in missing for name in _image_names(data)])
 
     def _encoded(self, objects: Sequence[Json]) -> list[bytes]:
-        return [_IMAGE.sub(self._set_apart, data) if b'"data:' in data else data for data in map(orjson.dumps, objects)]
+        return [
+            _IMAGE.sub(self._extract_image, data) if b'"data:' in data else data for data in map(orjson.dumps, objects)
+        ]
 
-    def _set_apart(self, image: re.Match[bytes]) -> bytes:
+    def _extract_image(self, image: re.Match[bytes]) -> bytes:
         name = blake2b(image[1], digest_size=16).hexdigest()
         self._images[name] = image[1]
         return f'url":"pawl-image:{name}"'.encode()
@@ -135,14 +138,14 @@ class Chains:
         return [orjson.loads(link) for link in self._get(tip)]
 
     def get_objects_with_images(self, tip: bytes | None) -> list[Json]:
-        def put_back(name: re.Match[bytes]) -> bytes:
+        def inline(name: re.Match[bytes]) -> bytes:
             image = self.get_image(name[1].decode())
             return b'url":"%b"' % image if image else name[0]
 
-        return [orjson.loads(_IMAGE_NAME.sub(put_back, link)) for link in self._get(tip)]
+        return [orjson.loads(_IMAGE_NAME.sub(inline, link)) for link in self._get(tip)]
 
     def get_image(self, name: str) -> bytes | None:
-        """As a data URL."""
+        """Returns the image as a data URL."""
         return next((row["data"] for row in self._db.rows("select data from images where hash = ?", [name])), None)
 
     def get_tokens(self, tip: bytes | None) -> list[int]:

@@ -1,4 +1,4 @@
-"""Interactions as the tables hold them."""
+"""Turns interactions into table rows."""
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -12,25 +12,27 @@ from _pawl_store.log.prefix_chains import NewLinks, pack, packed_view
 LogEntry: TypeAlias = tuple[Interaction, ResponseItems | None]
 
 # A row has these columns first, and then its record's other fields as they are.
-_MADE_FOR_INTERACTION = ("idempotency_key", "messages", "metadata", "reply", "approved", "tokens", "outage", "faulty")
-_MADE_FOR_STEP = (
+_ENCODED_IN_INTERACTION = ("idempotency_key", "messages", "metadata", "reply", "approved", "tokens", "outage", "faulty")
+_ENCODED_IN_STEP = (
     *("interaction", "number", "messages", "tools", "prompt_token_ids", "token_ids", "logprobs"),
     *("sampling", "usage", "tool_calls", "tool_results", "lessons"),
 )
-_KEPT_OF_INTERACTION = [each.name for each in fields(Interaction) if each.name not in (*_MADE_FOR_INTERACTION, "steps")]
-_KEPT_OF_STEP = [each.name for each in fields(Step) if each.name not in _MADE_FOR_STEP]
-_kept_of_interaction, _kept_of_step = attrgetter(*_KEPT_OF_INTERACTION), attrgetter(*_KEPT_OF_STEP)
+_PLAIN_IN_INTERACTION = [
+    each.name for each in fields(Interaction) if each.name not in (*_ENCODED_IN_INTERACTION, "steps")
+]
+_PLAIN_IN_STEP = [each.name for each in fields(Step) if each.name not in _ENCODED_IN_STEP]
+_plain_in_interaction, _plain_in_step = attrgetter(*_PLAIN_IN_INTERACTION), attrgetter(*_PLAIN_IN_STEP)
 
 
 def compact(step: Step) -> None:
-    """For a finished step that waits for its commit. Its numbers cost less to pack and free while they are new."""
+    """Packs a finished step's tokens and logprobs in place. That costs less now than at its commit."""
     step.prompt_token_ids = packed_view("I", step.prompt_token_ids)
     step.token_ids, step.logprobs = packed_view("I", step.token_ids), packed_view("f", step.logprobs)
 
 
 class Rows:
     def __init__(self, entries: Sequence[LogEntry]) -> None:
-        # Of several with one key, the last gets it.
+        # If several interactions have the same key, the last keeps it.
         self.idempotency_keys = {each.idempotency_key: each for each, _ in entries if each.idempotency_key}
         self._links = NewLinks()
         self._interactions: list[SqlRow] = []
@@ -46,8 +48,8 @@ class Rows:
 
     def save(self, db: Database) -> None:
         self._links.save(db)
-        db.insert_many("interactions", [*_MADE_FOR_INTERACTION, *_KEPT_OF_INTERACTION], self._interactions)
-        db.insert_many("steps", [*_MADE_FOR_STEP, *_KEPT_OF_STEP], self._steps)
+        db.insert_many("interactions", [*_ENCODED_IN_INTERACTION, *_PLAIN_IN_INTERACTION], self._interactions)
+        db.insert_many("steps", [*_ENCODED_IN_STEP, *_PLAIN_IN_STEP], self._steps)
         db.insert_many("responses", ("interaction", "outputs", "settings", "items"), self._responses)
         db.insert_many("lesson_uses", ("lesson", "interaction"), list(self._lesson_uses))
 
@@ -69,13 +71,13 @@ class Rows:
             interaction.outage,
             interaction.faulty,
         )
-        self._interactions.append(row + _kept_of_interaction(kept))
+        self._interactions.append(row + _plain_in_interaction(kept))
         if items and interaction.stored:
             tips = links.objects([items.settings]), links.objects(items.input + items.output)
             self._responses.append((kept.id, len(items.output), *tips))
 
     def _add_step(self, interaction_id: str, number: int, step: Step, messages: bytes | None) -> None:
-        """`messages` is their tip, if that is known."""
+        """`messages` is the tip of the step's messages, if that is already known."""
         row = (
             interaction_id,
             number,
@@ -90,13 +92,13 @@ class Rows:
             as_json(step.tool_results) if step.tool_results else "[]",
             as_json(step.lessons) if step.lessons else "[]",
         )
-        self._steps.append(row + _kept_of_step(step))
+        self._steps.append(row + _plain_in_step(step))
         for lesson in step.lessons:
             self._lesson_uses.add((lesson, interaction_id))
 
 
 def usage_only(interaction: Interaction) -> Interaction:
-    """With the names of the tools that it called, by which guardrails count."""
+    """Returns it without content. Token usage stays, and so do the names of called tools, which guardrails count."""
     steps = [
         Step(
             *(step.base_model, step.version, step.revision, {}, [], []),

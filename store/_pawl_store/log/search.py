@@ -24,7 +24,7 @@ _APPROVAL = f"(select avg({APPROVAL}) from feedback where interaction = id and s
 @dataclass(frozen=True)
 class LogQuery:
     agent: str | None = None
-    # Words, all of which are in the last message, the tool calls or the answer.
+    # Words that must all occur in the last message, the tool calls or the answer.
     q: str | None = None
     user: str | None = None
     conversation: str | None = None
@@ -32,22 +32,22 @@ class LogQuery:
     status: Literal["completed", "aborted", "failed"] | None = None
     rating: Literal["up", "down", "none"] | None = None
 
-    def admits(self, row: Json) -> bool:
+    def matches_row(self, row: Json) -> bool:
         rating = "none" if row["approval"] is None else "up" if row["approval"] > 0.5 else "down"
         pairs = ((self.version, row["version"]), (self.status, row["status"]), (self.rating, rating))
         return all(not wanted or wanted == found for wanted, found in pairs)
 
-    def finds(self, gist: Gist | None) -> bool:
+    def matches_text(self, gist: Gist | None) -> bool:
         if not (words := (self.q or "").casefold().split()) or gist is None:
             return not words
-        text = " ".join([gist.request, gist.answer, *(f"{name} {_legible(given)}" for name, given in gist.calls)])
+        text = " ".join([gist.request, gist.answer, *(f"{name} {_unescaped(given)}" for name, given in gist.calls)])
         return all(map(text.casefold().__contains__, words))
 
 
 @dataclass(frozen=True)
 class Unrated:
     id: str
-    # The same for the same request.
+    # A hash of the request's messages.
     request: bytes | None
     faulty: bool
     logprobs: list[float]
@@ -59,7 +59,7 @@ class LogSearch:
         self._log = log
 
     def page(self, search: LogQuery, before: str | None, limit: int) -> tuple[list[Json], str | None]:
-        """What it found, and the `before` of the next page, which may have more though this one is short."""
+        """Returns the matches and the next page's `before`. A short page is the last only if that is None."""
         found: list[str] = []
         for searched, (each, matches) in enumerate(self._scan(search, before, limit + 1)):
             if len(found) == limit or searched == MAX_SEARCHED:
@@ -75,10 +75,10 @@ class LogSearch:
                 seconds, {_APPROVAL} from interactions where id in ({{}})
         """
         rows, gists = {row["id"]: decoded(row, "reply") for row in self._db.rows_in(sql, ids)}, self._log.gists(ids)
-        return [rows[each] | _in_brief(gists.get(each)) for each in ids if each in rows]
+        return [rows[each] | _truncated(gists.get(each)) for each in ids if each in rows]
 
     def unrated(self, agent: str, among: int) -> list[Unrated]:
-        """Those of the agent's latest interactions that a rating would teach something."""
+        """Returns those of the agent's latest `among` interactions that are unrated and could be trained on."""
         sql = f"""
             select id, latest.messages as request, faulty, logprobs from (
                 select * from interactions where agent = ? order by {by_age("id")} desc limit ?
@@ -107,21 +107,23 @@ class LogSearch:
             where = " and ".join(condition for condition, given in conditions.items() if given) or "true"
             sql = f"select id, version, status, {_APPROVAL} from interactions where {where} order by {by_age('id')}"
             rows = self._db.rows(f"{sql} desc limit :size", vars(search) | {"before": before, "size": size})
-            admitted = {row["id"] for row in rows if search.admits(row)}
+            admitted = {row["id"] for row in rows if search.matches_row(row)}
             gists = self._log.gists(admitted) if search.q else {}
-            yield from ((row["id"], row["id"] in admitted and search.finds(gists.get(row["id"]))) for row in rows)
+            yield from (
+                (row["id"], row["id"] in admitted and search.matches_text(gists.get(row["id"]))) for row in rows
+            )
             if len(rows) < size:
                 return
             before, size = rows[-1]["id"], _BATCH
 
 
-def _legible(arguments: str) -> str:
-    """A model may write é as an escape."""
+def _unescaped(arguments: str) -> str:
+    """Decodes Unicode escapes in a call's JSON arguments, so that a search for é finds them."""
     with suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
         return orjson.dumps(orjson.loads(arguments)).decode() if "\\u" in arguments else arguments
     return arguments
 
 
-def _in_brief(gist: Gist | None) -> Json:
+def _truncated(gist: Gist | None) -> Json:
     calls = [{"name": name, "arguments": given[:_SHOWN_CHARACTERS]} for name, given in gist.calls] if gist else []
     return {"request": gist.request[:_SHOWN_CHARACTERS] if gist else "", "calls": calls}

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from _pawl_core import COMPLETION, CONSOLE, PLAYGROUND, RESPONSE
 from _pawl_store.db.base import Database, by_age
-from _pawl_store.feedback.ratings import APPROVAL, SEARCHED
+from _pawl_store.feedback.ratings import APPROVAL, MAX_SCANNED_RATINGS
 
-# So that a busy span costs little more than a quiet one.
+# Latencies and ratings are capped, so that a busy span costs little more than a quiet one.
 MAX_TIMED, MAX_RATINGS = 500, 2000
 
 _WITHIN = f"from interactions where agent = ? and {by_age('id')} >= ? and {by_age('id')} < ?"
@@ -15,7 +15,7 @@ _WITHIN = f"from interactions where agent = ? and {by_age('id')} >= ? and {by_ag
 @dataclass(frozen=True)
 class Period:
     requests: int
-    # Of its latest requests.
+    # The latencies of its latest requests.
     seconds: list[float]
     failed_share: float | None
     # Users' ratings of its latest replies, whenever they were given.
@@ -36,7 +36,7 @@ class Trends:
             where id = interaction and agent = ? and source != 'judge'
             and serial > (select max(serial) from feedback) - ? order by serial desc limit 1
         """
-        return next((row["created"] for row in self._db.rows(sql, [agent, SEARCHED])), None)
+        return next((row["created"] for row in self._db.rows(sql, [agent, MAX_SCANNED_RATINGS])), None)
 
     def period(self, agent: str, start: float, end: float) -> Period:
         span = [agent, *_ids(COMPLETION, start, end)]

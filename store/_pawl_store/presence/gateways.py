@@ -17,7 +17,7 @@ class GatewayPresence:
     # Adapters with requests under way, and when adapters were last asked for.
     busy: list[str]
     last_used: dict[str, float]
-    # By replica: the adapters whose probes this gateway has seen it reproduce.
+    # For each replica, the adapters that have passed this gateway's probe there.
     proven: dict[str, list[str]]
 
 
@@ -26,7 +26,7 @@ class Gateways:
         self._db = db
 
     def announce(self, presence: GatewayPresence, seconds: float) -> None:
-        """A gateway that stays silent for `seconds` is taken to be gone, and joins again as the youngest."""
+        """Records a heartbeat. A gateway that sends none for `seconds` is dropped, and rejoins as the youngest."""
         now = self._db.now()
         self._db.write(f"delete from gateways where not ({PRESENT})", {"now": now})
         self._db.write(
@@ -36,7 +36,7 @@ class Gateways:
         )
 
     def present(self) -> list[GatewayPresence]:
-        """The oldest first."""
+        """Returns the running gateways, oldest first."""
         sql = f"select presence from gateways where {PRESENT} order by joined, id"
         rows = self._db.rows(sql, {"now": self._db.now()})
         return [GatewayPresence(**orjson.loads(row["presence"])) for row in rows]

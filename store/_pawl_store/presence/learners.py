@@ -1,4 +1,4 @@
-"""The learners that are running, and what each is doing. It is only shown: leases decide who trains."""
+"""The learners that are running, and what each is doing. This is for display: leases decide who trains."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ class LearnerPresence:
     due: float | None = None
     run: str | None = None
     activity: str | None = None
-    # Of the activity, from 0 to 1.
+    # How far the activity is, from 0 to 1.
     progress: float | None = None
 
 
@@ -23,10 +23,10 @@ class Learners:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def announce(self, occupation: LearnerPresence, seconds: float) -> None:
+    def announce(self, presence: LearnerPresence, seconds: float) -> None:
         with self._db.transaction():
             self._db.write(f"delete from learners where not ({PRESENT})", {"now": (now := self._db.now())})
-            row = {"id": occupation.id, "expires": now + seconds, "occupation": occupation}
+            row = {"id": presence.id, "expires": now + seconds, "occupation": presence}
             self._db.insert("learners", row, replacing="id")
 
     def of(self, agent: str) -> list[LearnerPresence]:

@@ -1,7 +1,7 @@
-"""What a restore must not undo. It is a file, so that it outlives the store, with a copy that outlives `data_dir`.
+"""An append-only record of what a restore must not undo, such as erasures and revoked keys.
 
-Each line is a JSON list: a kind, and then hashes, ids, numbers or a key's name, role and limits. It has no user's name
-or words.
+It is a file, so that it outlives the store, with a copy that outlives `data_dir`. Each line is a JSON list: a kind,
+and then hashes, ids, numbers or a key's name, role and limits. It has no user's name or words.
 """
 
 import logging
@@ -26,7 +26,7 @@ class Ledger:
         self._copy = copy
 
     def add(self, kind: Kind, *facts: str | int) -> None:
-        """A ledger that cannot be written must not stop an erasure or a revocation."""
+        """Like `write`, but only warns on failure, which must not stop an erasure or a revocation."""
         try:
             self.write(kind, *facts)
         except OSError as error:
@@ -42,7 +42,7 @@ class Ledger:
         _append(self.path, line)
 
     def since(self, backup: str) -> list[LedgerEntry] | None:
-        """The earliest first. None if neither file knows of that backup."""
+        """Returns the entries that follow a backup's, earliest first, or None if neither file records that backup."""
         for path in (self.path, self._copy):
             entries = _entries(path)
             if ("backup", backup) in entries:

@@ -9,18 +9,18 @@ from _pawl_core import Json
 
 
 class Tenant(NamedTuple):
-    """What a mark or an erasure is held to. None stands for all."""
+    """The agent and key to which a standing or an erasure is limited. None stands for all."""
 
     agent: str | None = None
     key: str | None = None
 
-    def and_wider(self) -> list[Self]:
-        """The narrowest first."""
+    def enclosing(self) -> list[Self]:
+        """Returns this tenant and each wider one that contains it, narrowest first."""
         scopes = (self, self._replace(key=None), self._replace(agent=None), self._replace(agent=None, key=None))
         return list(dict.fromkeys(scopes))
 
-    def holds(self, agent: str, key: str) -> str:
-        """SQL: whether those columns are within it. The values are in `parameters`."""
+    def sql_filter(self, agent: str, key: str) -> str:
+        """Returns SQL for whether those columns fall within this tenant. Its values are in `parameters`."""
         return f"{agent} = coalesce(:agent, {agent}) and {key} = coalesce(:key, {key})"
 
     @property
@@ -45,11 +45,11 @@ class Subjects:
         return blake2b(orjson.dumps([kind, *names]), key=self._secret, digest_size=16).hexdigest()
 
 
-def within(subject: str, tenant: Tenant) -> str:
-    """The tenant stays readable, so that an order can be repeated from the ledger."""
+def with_tenant(subject: str, tenant: Tenant) -> str:
+    """Appends the tenant to a subject's hash. It stays readable, so that a command can be replayed from the ledger."""
     return subject if tenant == EVERYWHERE else f"{subject} {orjson.dumps([*tenant]).decode()}"
 
 
-def parts_of(scoped: str) -> tuple[str, Tenant]:
+def split_scoped(scoped: str) -> tuple[str, Tenant]:
     subject, _, tenant = scoped.partition(" ")
     return subject, Tenant(*orjson.loads(tenant or "[]"))

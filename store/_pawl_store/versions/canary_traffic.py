@@ -1,4 +1,4 @@
-"""What a canary's two arms did, rated or not, and the record that the live version is held to."""
+"""The requests in a canary's two arms, rated or not, and the baseline that the live version is compared with."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,16 +7,16 @@ import orjson
 
 from _pawl_core import Json
 from _pawl_store.db.base import Database, by_age
-from _pawl_store.feedback.quarantines import calls
+from _pawl_store.feedback.quarantines import called_tool
 
-# The first this many replies settle every rate to a fraction of a point.
+# This many replies give every rate to within a fraction of a percentage point, so later ones are not read.
 _MAX_REPLIES = 50_000
 
 
 @dataclass(frozen=True)
 class TrafficRow:
     version: str
-    # The user, or else the conversation.
+    # The key, with the user or else the conversation.
     asker: tuple[str, str]
     faulty: bool
     seconds: float
@@ -26,9 +26,11 @@ class TrafficRow:
 
 @dataclass(frozen=True)
 class Watch:
+    """The baseline for noticing that an agent's live version has become worse, under one revision."""
+
     agent: str
     revision: str
-    # Earlier ratings are not compared with.
+    # Ratings before this time are ignored.
     since: float = 0.0
     best: Json | None = None
 
@@ -38,8 +40,8 @@ class CanaryTraffic:
         self._db = db
 
     def in_canary(self, canary_id: str, tools: Sequence[str]) -> list[TrafficRow]:
-        """`called` holds only those of `tools`."""
-        called = "".join(f", {calls('?')} as tool_{number}" for number in range(len(tools)))
+        """Returns the canary's requests, earliest first. A row's `called` is limited to `tools`."""
+        called = "".join(f", {called_tool('?')} as tool_{number}" for number in range(len(tools)))
         sql = f"""
             select version, key, coalesce("user", conversation) as asker, faulty, seconds, tokens {called}
             from interactions where canary = ? order by {by_age("id")} limit ?

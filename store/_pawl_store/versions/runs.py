@@ -11,7 +11,7 @@ import orjson
 from _pawl_core import Json, PawlError, Run
 from _pawl_store.db.base import CONTROL, Database, decoded
 
-# A run has not had its effect on traffic while its version waits for its proof, or for the referee's first look.
+# A run has not had its effect on traffic while its version waits for its probe or for the release controller.
 _SELECT = """
     select id, runs.agent, trigger, runs.created, finished, version, metrics,
         case when status = 'done' and (state = 'staged' or state = 'passed' and versions.reason is null)
@@ -44,7 +44,7 @@ class Runs:
         self._db = db
 
     def request(self, agent: str, trigger: Literal["request", "schedule"]) -> Run:
-        """A run that is still queued will see the same ratings, so it serves for this request too."""
+        """Queues a run. If the agent has one queued already, it will see the same ratings, and is returned instead."""
         with self._db.transaction(CONTROL):
             if queued := self._find("status = 'queued' and runs.agent = ?", agent):
                 return queued[0]
@@ -53,7 +53,7 @@ class Runs:
         return run
 
     def take(self, agents: Collection[str], seconds: float) -> Lease | None:
-        """A run changes nothing until the one transaction that ends it, so a lapsed one can simply start again."""
+        """Leases the next run. One whose lease lapsed starts again, since only its last transaction has an effect."""
         if not self._next_free(agents):
             return None  # Idle learners look often, and need no lock to find nothing.
         with self._db.transaction(CONTROL):
@@ -100,7 +100,7 @@ class Runs:
         return int(self._db.rows("select count(*) as count from runs where agent = ?", [agent])[0]["count"])
 
     def tally(self, agent: str) -> dict[str, tuple[int, float]]:
-        """By status: how many have ended so, and when the last did."""
+        """Returns, for each status, the number of runs and when the last one finished."""
         sql = "select status, count(*) as count, max(finished) as latest from runs where agent = ? group by status"
         return {row["status"]: (row["count"], row["latest"] or 0) for row in self._db.rows(sql, [agent])}
 
