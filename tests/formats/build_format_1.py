@@ -8,18 +8,18 @@ the scripted engine's.
 """
 
 import json
-import sqlite3
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
+from tests.formats.store_format_1 import write_store
 from tests.support import tiny
 
 ADMIN_KEY = "pawl_" + "0" * 48
 
+_ADAPTER = "support-v1-df2728b5be5588cd"
 _CONFIG = """\
 [engine]
 model = "model"
@@ -44,16 +44,14 @@ _LAYERS = {
 }
 
 
-def build(folder):
+def build(folder, store_url=""):
     (data := folder / "data").mkdir(parents=True)
     (folder / "pawl.toml").write_text(_CONFIG)
     key = r'"{\"name\":\"ops\",\"role\":\"admin\",\"agents\":[],\"created\":1798369125.9}"'
     (data / "ledger.jsonl").write_text(f'\n["version","support",1]\n["key",{key}]')
-    with closing(sqlite3.connect(data / "pawl.db")) as db:
-        db.executescript(Path(__file__).with_name("format_1.sql").read_text(encoding="utf-8"))
-        (adapter,) = db.execute("select adapter from versions").fetchone()
+    write_store(data, store_url)
     tiny.build_model(folder / "model")
-    _write_adapter(data / "adapters" / adapter)
+    _write_adapter(data / "adapters" / _ADAPTER)
 
 
 def _write_adapter(folder):

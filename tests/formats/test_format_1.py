@@ -11,10 +11,10 @@ from tests.support.serving import running
 from tests.support.wire import user
 
 
-def test_a_folder_in_format_1_is_read_served_continued_and_trained_on(tmp_path):
-    build(tmp_path)
+def test_a_folder_in_format_1_is_read_served_continued_and_trained_on(tmp_path, store_url):
+    build(tmp_path, store_url)
     engine = ScriptedEngine("model", tiny.load(tmp_path / "model")[1])
-    settings = tomllib.loads((tmp_path / "pawl.toml").read_text())
+    settings = tomllib.loads((tmp_path / "pawl.toml").read_text()) | {"store": {"url": store_url}}
     with (
         running(engine.app) as url,
         gateway(tmp_path, settings | {"engine": {"model": "model", "urls": [url]}}) as pawl,

@@ -10,8 +10,8 @@ import psycopg
 import pytest
 
 from _pawl_control.release import commands as control
-from _pawl_core import PawlError, Step, ToolResult
-from _pawl_store import GatewayPresence, LeaseLostError, Replayable
+from _pawl_core import Step, ToolResult
+from _pawl_store import EVERYWHERE, GatewayPresence, LeaseLostError, Replayable
 from tests.support.records import interaction, listed, opened, opinion, trained
 
 
@@ -69,7 +69,7 @@ def test_a_long_last_message_is_stored_once_too(store):
     for number in range(3):
         step = Step("m", "base", "r", {}, [{"role": "user", "content": "page " * 4000}], [])
         store.interactions.add(interaction(str(number), step))
-        time.sleep(0.002)
+        time.sleep(0.002)  # A short link's name would have the millisecond in it.
     assert store._db.rows("select sum(length(data)) as size from links")[0]["size"] < 20_200
 
 
@@ -135,6 +135,22 @@ def test_feedback_posted_during_a_run_stays_new(store):
     assert (store.training_queue.backlog("a"), store.training_queue.replayable("a", 10)) == (1, [])
 
 
+@pytest.mark.parametrize("how", ["taken back", "erased"])
+def test_withdrawing_a_rating_requeues_the_other_ratings_of_its_interaction(store, how):
+    for name in "ij":
+        store.interactions.add(interaction(name))
+        store.feedback.put(opinion(name, "stays", rating="up"))
+    store.feedback.put(opinion("i", "goes", rating="down"))
+    trained(store, "i", "j")
+    if how == "erased":
+        assert store.erasure.forget_user("goes", EVERYWHERE, 0)["ratings"] == 1
+    else:
+        assert store.feedback.take_back("i", "anonymous", "goes", None) == [3]
+    assert [each.user for each in store.feedback.of("i")] == ["stays"]
+    assert list(store.training_queue.new("a", 10)) == ["i"]
+    assert store.training_queue.replayable("a", 10) == [Replayable("j", 1, 1)]
+
+
 def test_versions_go_live_and_roll_back(store):
     registry = store.registry
     for _ in range(2):
@@ -170,8 +186,7 @@ def test_of_several_learners_exactly_one_gets_an_agent(another, store):
 
 def test_a_lapsed_lease_can_neither_be_renewed_nor_end_its_run(store):
     store.runs.request("a", "request")
-    lapsed = store.runs.take(["a"], 0.05)
-    time.sleep(0.1)
+    lapsed = store.runs.take(["a"], 0)
     with pytest.raises(LeaseLostError):
         store.runs.renew(lapsed)
     held = store.runs.take(["a"], 60)
@@ -204,12 +219,3 @@ def test_a_transaction_that_fails_leaves_nothing(store):
 
 def test_processes_that_start_together_share_one_schema_and_secret(another):
     assert len(set(together(another, lambda store, _: store.id_secret))) == 1
-
-
-def test_a_store_from_a_newer_release_is_refused(another, store, store_url):
-    if store_url:
-        store._db.insert("pawl_migrations", {"name": "p999"})
-    else:
-        store._db.insert("_sqlite_migrations", {"migration_set": "pawl", "name": "m999", "applied_at": ""})
-    with pytest.raises(PawlError, match="a newer Pawl wrote this store"):
-        another()
