@@ -17,12 +17,12 @@ from _pawl_store import Store, why_move_first
 from pawl_environments._tasks import load_task_set
 
 _ENGINE_SECONDS = 300
-# Below the adapters' own folder, so that no gateway takes a trial adapter for a stale version and unloads it.
+# Trial adapters go in a subfolder, so that no gateway takes one for a stale version and unloads it.
 _TRIALS = ".doctor"
 
 
-async def examine(config: Config) -> AsyncIterator[tuple[str, Finding]]:
-    """Yields each finding with the name of what it is about."""
+async def run_checks(config: Config) -> AsyncIterator[tuple[str, Finding]]:
+    """Runs every check, and yields each finding with the heading that it goes under."""
     urls = config.engine.replicas
     try:
         with closing(Store(config)) as store:
@@ -31,8 +31,8 @@ async def examine(config: Config) -> AsyncIterator[tuple[str, Finding]]:
             yield "Pawl", _adapter_files(config, store)
             for agent in config.agents:
                 if (skips := unlearned_feedback(store, agent))["rated"]:
-                    fine = f"{skips['share']:.0%} of the last {skips['rated']} rated replies are skipped"
-                    yield "Pawl", finding(f"feedback on {agent}", skips["summary"], fine)
+                    detail = f"{skips['share']:.0%} of the last {skips['rated']} rated replies are skipped"
+                    yield "Pawl", finding(f"feedback on {agent}", skips["summary"], detail)
             if not config.engine.urls and (gateways := store.gateways.present()):
                 urls = [f"http://{name}" for name in gateways[0].proven]  # `pawl up` picks its engine's port.
     except PawlError as error:
@@ -51,7 +51,7 @@ async def examine(config: Config) -> AsyncIterator[tuple[str, Finding]]:
         renderer, adapter = None, None
         try:
             if find_spec("peft"):
-                renderer, adapter = _learner_parts(config, stack)
+                renderer, adapter = _renderer_and_trial_adapter(config, stack)
         except PawlError as error:
             yield "Pawl", finding("model", str(error))
         except OSError as error:
@@ -76,22 +76,22 @@ def _adapter_files(config: Config, store: Store) -> Finding:
 
 async def _mcp_servers(config: Config) -> list[Finding]:
     try:
-        hub = McpHub(load_mcp_servers(config), config.mcp.call_timeout)
+        mcp = McpHub(load_mcp_servers(config), config.mcp.call_timeout)
     except PawlError as error:
         return [finding("MCP servers", str(error))]
-    async with hub.running():
-        await hub.ready.wait()
+    async with mcp.running():
+        await mcp.ready.wait()
         findings = [
             finding(
                 f"MCP server {name}",
                 server.error and f"{server.error}; check its entry in {config.mcp.config}",
                 "; ".join([f"tools: {len(server.tools)}", *server.left_out[:3]]),
             )
-            for name, server in hub.connections.items()
+            for name, server in mcp.connections.items()
         ]
         for name, agent in config.agents.items():
             findings += [
-                finding("tool rules", each) for each in idle_patterns(name, agent, hub.listed(agent.mcp_servers))
+                finding("tool rules", each) for each in idle_patterns(name, agent, mcp.listed(agent.mcp_servers))
             ]
         return findings
 
@@ -103,24 +103,23 @@ def _practised(config: Config) -> list[str]:
 async def _environment(config: Config, name: str) -> Finding:
     try:
         task_set = load_task_set(config, name, [])
-        hub = McpHub(task_set.servers, config.mcp.call_timeout)
-        async with hub.running():
-            await hub.require_all()
+        mcp = McpHub(task_set.servers, config.mcp.call_timeout)
+        async with mcp.running():
+            await mcp.require_all()
     except PawlError as error:
         return finding(f"environment {name}", str(error))
-    return finding(
-        f"environment {name}", None, f"training tasks: {len(task_set.train)}, test tasks: {len(task_set.test)}"
-    )
+    sizes = f"training tasks: {len(task_set.train)}, test tasks: {len(task_set.test)}"
+    return finding(f"environment {name}", None, sizes)
 
 
-def _learner_parts(config: Config, stack: ExitStack) -> tuple[Callable[[list[Json]], list[int]], PurePath]:
+def _renderer_and_trial_adapter(config: Config, stack: ExitStack) -> tuple[Callable[[list[Json]], list[int]], PurePath]:
     from _pawl_core.models import load_tokenizer
     from _pawl_learner import write_trial_adapter
 
     tokenizer = load_tokenizer(config.engine.source)
     config.adapter_path(_TRIALS).mkdir(parents=True, exist_ok=True)
     folder = Path(stack.enter_context(TemporaryDirectory(prefix="trial-", dir=config.adapter_path(_TRIALS))))
-    # A temporary folder is private, where a version's is not.
+    # A temporary folder is private, but the engine must be able to read this one.
     folder.chmod(folder.parent.stat().st_mode)
     write_trial_adapter(config, folder)
     return partial(render_prompt, tokenizer, tools=[]), config.adapter_path_on_engine(_TRIALS) / folder.name

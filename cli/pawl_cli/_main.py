@@ -1,4 +1,4 @@
-"""The `pawl` command. Each subcommand imports what it needs when it runs, so that help is quick."""
+"""The `pawl` command. A subcommand imports slow libraries only when it runs, so that `--help` is quick."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,13 +7,12 @@ from typing import Any
 import click
 
 from _pawl_core import PawlError
-from pawl_cli._commands.clients import chat, sync_open_webui
+from pawl_cli._commands.clients import chat, mcp, sync_open_webui
 from pawl_cli._commands.data import export, import_
 from pawl_cli._commands.evaluation import evaluate
 from pawl_cli._commands.init import init
 from pawl_cli._commands.keys import audit, keys
 from pawl_cli._commands.lessons import lessons
-from pawl_cli._commands.mcp import mcp
 from pawl_cli._commands.operations import backup, doctor, move_store, restore
 from pawl_cli._commands.processes import engine, learn, serve, up
 from pawl_cli._commands.ratings import forget, quarantine, raters, rule_changed
@@ -31,36 +30,36 @@ _GROUPS = {
 }
 
 
-class _Misuse(click.ClickException):
+class _ShortUsageError(click.ClickException):
     exit_code = click.UsageError.exit_code
 
 
 @contextmanager
-def _in_one_line() -> Iterator[None]:
-    """Click would print the usage, a hint and an empty line before the error."""
+def _short_usage_errors() -> Iterator[None]:
+    """Shows a usage error in one line. Click would print the usage, a hint and an empty line before it."""
     try:
         yield
     except click.exceptions.NoArgsIsHelpError:
         raise
     except click.UsageError as error:
         hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
-        said = " ".join(error.format_message().split())
-        raise _Misuse(said + "." * (said[-1] not in ".?)") + hint) from error
+        message = " ".join(error.format_message().split())
+        raise _ShortUsageError(message + "." * (message[-1] not in ".?)") + hint) from error
 
 
-class _Pawl(click.Group):
+class _PawlGroup(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, group in _GROUPS.items():
             with formatter.section(title):
                 formatter.write_dl([(f"{each.name:<15}", each.get_short_help_str(200)) for each in group])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _in_one_line():
+        with _short_usage_errors():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with _in_one_line():
+            with _short_usage_errors():
                 return super().invoke(ctx)
         except PawlError as error:
             raise click.ClickException(str(error)) from error
@@ -72,7 +71,7 @@ class _Pawl(click.Group):
             ctx.exit(130)
 
 
-@click.group(cls=_Pawl, commands=[command for group in _GROUPS.values() for command in group])
+@click.group(cls=_PawlGroup, commands=[command for group in _GROUPS.values() for command in group])
 @click.version_option(package_name="pawl-gateway")
 def main() -> None:
     """Serve an agent behind the OpenAI API, and train it on its users' thumbs.

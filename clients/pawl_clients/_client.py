@@ -63,12 +63,12 @@ class Pawl(openai.OpenAI):
         step: int | None = None,
         call: str | None = None,
     ) -> Feedback:
-        """Takes a completion's, a response's or an external id. What is not given stays as this rater left it."""
-        body = _given(id=reply_id, rating=rating, score=score, comment=comment, correction=correction, user=user)
-        return self.post("/feedback", cast_to=Feedback, body=body | _given(step=step, call=call))
+        """Rates a reply by its completion, response or external id. Fields not given keep this rater's last values."""
+        body = _without_none(id=reply_id, rating=rating, score=score, comment=comment, correction=correction, user=user)
+        return self.post("/feedback", cast_to=Feedback, body=body | _without_none(step=step, call=call))
 
     def rate_many(self, opinions: Sequence[Json]) -> list[Json]:
-        """Up to 1,000 bodies of `POST /v1/feedback`. Each result, in order, is the feedback or has an `error`."""
+        """Posts up to 1,000 bodies of `POST /v1/feedback`. Each result, in order, is the feedback or has an `error`."""
         return self.post("/feedback/batch", cast_to=Results, body={"data": list(opinions)}).data
 
     def interaction(self, reply_id: str) -> Interaction:
@@ -76,23 +76,23 @@ class Pawl(openai.OpenAI):
         return self._read(Interaction, _path("interactions", reply_id))
 
     def agents(self) -> list[Agent]:
-        """Where each agent stands."""
+        """Lists the agents, each with its live version and its canary."""
         return self._read(Agents, "/agents").data
 
     def agent(self, agent: str) -> Agent:
-        """Its live version, its canary, and the ratings that wait."""
+        """Returns the agent's live version, its canary, and how many ratings wait to be trained on."""
         return self._read(Agent, _path("agents", agent))
 
     def versions(self, agent: str) -> list[Version]:
-        """The oldest first."""
+        """Lists the agent's versions, the oldest first."""
         return self._read(Versions, _path("agents", agent, "versions")).data
 
     def runs(self, agent: str, *, limit: int = 50) -> list[Run]:
-        """The newest first."""
+        """Lists the agent's training runs, the newest first."""
         return self._read(Runs, _path("agents", agent, "runs"), limit=limit).data
 
     def run(self, run_id: str) -> Run:
-        """Once it is `done`, any change to traffic is in effect."""
+        """Returns a training run. Once its status is `done`, any change to traffic is in effect."""
         return self._read(Run, _path("runs", run_id))
 
     def train(self, agent: str, *, wait: bool = True, timeout: float | None = None) -> Run:
@@ -100,35 +100,35 @@ class Pawl(openai.OpenAI):
 
         After `timeout` seconds this raises `TimeoutError`, and the run goes on.
         """
-        run = self._order(Run, _path("agents", agent, "train"))
-        return self._ended(run.id, timeout) if wait else run
+        run = self._command(Run, _path("agents", agent, "train"))
+        return self._wait_for_run(run.id, timeout) if wait else run
 
     def promote(self, agent: str, version: str | None = None, *, canary: bool = False) -> Agent:
         """Makes a version live, or the canary; by default the newest."""
-        return self._order(Agent, _path("agents", agent, "promote"), version=version, canary=canary)
+        return self._command(Agent, _path("agents", agent, "promote"), version=version, canary=canary)
 
     def rollback(
         self, agent: str, version: str | None = None, *, keep_ratings: bool = False, if_live: str | None = None
     ) -> Agent:
         """Goes back to a version; by default the one before the live one. With `if_live`, only from that one."""
         path = _path("agents", agent, "rollback")
-        return self._order(Agent, path, version=version, keep_ratings=keep_ratings, if_live=if_live)
+        return self._command(Agent, path, version=version, keep_ratings=keep_ratings, if_live=if_live)
 
     def pin(self, agent: str, version: str | None = None) -> Agent:
         """Keeps a version live until `unpin`; by default the live one."""
-        return self._order(Agent, _path("agents", agent, "pin"), version=version)
+        return self._command(Agent, _path("agents", agent, "pin"), version=version)
 
     def unpin(self, agent: str) -> Agent:
         """Lets new versions have traffic again."""
-        return self._order(Agent, _path("agents", agent, "unpin"))
+        return self._command(Agent, _path("agents", agent, "unpin"))
 
     def pause(self, agent: str) -> Agent:
         """Stops learning until `resume`."""
-        return self._order(Agent, _path("agents", agent, "pause"))
+        return self._command(Agent, _path("agents", agent, "pause"))
 
     def resume(self, agent: str) -> Agent:
         """Starts learning again."""
-        return self._order(Agent, _path("agents", agent, "resume"))
+        return self._command(Agent, _path("agents", agent, "resume"))
 
     def forget(
         self,
@@ -145,20 +145,20 @@ class Pawl(openai.OpenAI):
         A name that several agents or keys know needs `agent`, `key` or `everywhere`.
         """
         tenant = {"agent": agent, "key": key, "everywhere": everywhere}
-        return self._order(Erasure, "/forget", user=user, interaction=interaction, now=now, **tenant)
+        return self._command(Erasure, "/forget", user=user, interaction=interaction, now=now, **tenant)
 
     def _read(self, kind: type[T], path: str, /, **query: Any) -> T:
         options: openai.RequestOptions = {"headers": _admin_headers(self), "params": query}
         return self.get(_admin_url(self, path), cast_to=kind, options=options)
 
-    def _order(self, kind: type[T], path: str, /, **fields: Any) -> T:
+    def _command(self, kind: type[T], path: str, /, **fields: Any) -> T:
         # Never sent twice: if only the answer was lost, a second rollback would go back two versions.
         options: openai.RequestOptions = {"headers": _admin_headers(self), "max_retries": 0}
-        return self.post(_admin_url(self, path), cast_to=kind, body=_given(**fields), options=options)
+        return self.post(_admin_url(self, path), cast_to=kind, body=_without_none(**fields), options=options)
 
-    def _ended(self, run_id: str, seconds: float | None = None) -> Run:
+    def _wait_for_run(self, run_id: str, seconds: float | None = None) -> Run:
         started = time.monotonic()
-        while _worth_waiting(run := self.run(run_id), started, seconds):
+        while _should_keep_waiting(run := self.run(run_id), started, seconds):
             time.sleep(_POLL_SECONDS)
         return run
 
@@ -188,8 +188,8 @@ class AsyncPawl(openai.AsyncOpenAI):
         step: int | None = None,
         call: str | None = None,
     ) -> Feedback:
-        body = _given(id=reply_id, rating=rating, score=score, comment=comment, correction=correction, user=user)
-        return await self.post("/feedback", cast_to=Feedback, body=body | _given(step=step, call=call))
+        body = _without_none(id=reply_id, rating=rating, score=score, comment=comment, correction=correction, user=user)
+        return await self.post("/feedback", cast_to=Feedback, body=body | _without_none(step=step, call=call))
 
     async def rate_many(self, opinions: Sequence[Json]) -> list[Json]:
         return (await self.post("/feedback/batch", cast_to=Results, body={"data": list(opinions)})).data
@@ -213,29 +213,29 @@ class AsyncPawl(openai.AsyncOpenAI):
         return await self._read(Run, _path("runs", run_id))
 
     async def train(self, agent: str, *, wait: bool = True, timeout: float | None = None) -> Run:  # noqa: ASYNC109
-        run = await self._order(Run, _path("agents", agent, "train"))
-        return await self._ended(run.id, timeout) if wait else run
+        run = await self._command(Run, _path("agents", agent, "train"))
+        return await self._wait_for_run(run.id, timeout) if wait else run
 
     async def promote(self, agent: str, version: str | None = None, *, canary: bool = False) -> Agent:
-        return await self._order(Agent, _path("agents", agent, "promote"), version=version, canary=canary)
+        return await self._command(Agent, _path("agents", agent, "promote"), version=version, canary=canary)
 
     async def rollback(
         self, agent: str, version: str | None = None, *, keep_ratings: bool = False, if_live: str | None = None
     ) -> Agent:
         path = _path("agents", agent, "rollback")
-        return await self._order(Agent, path, version=version, keep_ratings=keep_ratings, if_live=if_live)
+        return await self._command(Agent, path, version=version, keep_ratings=keep_ratings, if_live=if_live)
 
     async def pin(self, agent: str, version: str | None = None) -> Agent:
-        return await self._order(Agent, _path("agents", agent, "pin"), version=version)
+        return await self._command(Agent, _path("agents", agent, "pin"), version=version)
 
     async def unpin(self, agent: str) -> Agent:
-        return await self._order(Agent, _path("agents", agent, "unpin"))
+        return await self._command(Agent, _path("agents", agent, "unpin"))
 
     async def pause(self, agent: str) -> Agent:
-        return await self._order(Agent, _path("agents", agent, "pause"))
+        return await self._command(Agent, _path("agents", agent, "pause"))
 
     async def resume(self, agent: str) -> Agent:
-        return await self._order(Agent, _path("agents", agent, "resume"))
+        return await self._command(Agent, _path("agents", agent, "resume"))
 
     async def forget(
         self,
@@ -248,20 +248,20 @@ class AsyncPawl(openai.AsyncOpenAI):
         everywhere: bool = False,
     ) -> Erasure:
         tenant = {"agent": agent, "key": key, "everywhere": everywhere}
-        return await self._order(Erasure, "/forget", user=user, interaction=interaction, now=now, **tenant)
+        return await self._command(Erasure, "/forget", user=user, interaction=interaction, now=now, **tenant)
 
     async def _read(self, kind: type[T], path: str, /, **query: Any) -> T:
         options: openai.RequestOptions = {"headers": _admin_headers(self), "params": query}
         return await self.get(_admin_url(self, path), cast_to=kind, options=options)
 
-    async def _order(self, kind: type[T], path: str, /, **fields: Any) -> T:
+    async def _command(self, kind: type[T], path: str, /, **fields: Any) -> T:
         # Never sent twice: if only the answer was lost, a second rollback would go back two versions.
         options: openai.RequestOptions = {"headers": _admin_headers(self), "max_retries": 0}
-        return await self.post(_admin_url(self, path), cast_to=kind, body=_given(**fields), options=options)
+        return await self.post(_admin_url(self, path), cast_to=kind, body=_without_none(**fields), options=options)
 
-    async def _ended(self, run_id: str, seconds: float | None = None) -> Run:
+    async def _wait_for_run(self, run_id: str, seconds: float | None = None) -> Run:
         started = time.monotonic()
-        while _worth_waiting(run := await self.run(run_id), started, seconds):  # noqa: ASYNC110
+        while _should_keep_waiting(run := await self.run(run_id), started, seconds):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         return run
 
@@ -283,14 +283,14 @@ def _admin_url(client: Pawl | AsyncPawl, path: str) -> str:
 
 
 def _admin_headers(client: Pawl | AsyncPawl) -> dict[str, str]:
-    """Without an admin key the other one is sent, and the gateway says which it needs."""
+    """Without an admin key the API key is sent, and the gateway's error says which key it needs."""
     is_stored_key = client.api_key.startswith("pawl_")
     key = client.admin_api_key or (None if is_stored_key else _local_key(client.base_url))
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 def _local_key(url: httpx2.URL) -> str | None:
-    """Read each time, since the gateway may start after the client."""
+    """Reads the admin key that a local gateway made. It is not cached, as the gateway may start after the client."""
     folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "pawl"
     with suppress(OSError):
         return (folder / f"admin-key-{url.port}").read_text().strip() if url.host in _THIS_MACHINE else None
@@ -304,11 +304,11 @@ def _path(*parts: str) -> str:
     return "".join(f"/{quote(part, safe='')}" for part in parts)
 
 
-def _given(**fields: Any) -> Json:
+def _without_none(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _worth_waiting(run: Run, started: float, seconds: float | None) -> bool:
+def _should_keep_waiting(run: Run, started: float, seconds: float | None) -> bool:
     if run.status not in ("queued", "running"):
         return False
     if seconds is not None and time.monotonic() - started >= seconds:

@@ -1,4 +1,4 @@
-"""What Pawl's own routes answer. As in the SDK, fields that are not named here are kept, and nothing is validated."""
+"""The responses of Pawl's own routes. As in OpenAI's SDK, unknown fields are kept and nothing is validated."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -8,7 +8,7 @@ Json: TypeAlias = dict[str, Any]
 Rating: TypeAlias = Literal["up", "down"]
 
 
-class Opinion(BaseModel):
+class FeedbackFields(BaseModel):
     rating: Rating | None = None
     score: float | None = None
     comment: str | None = None
@@ -16,7 +16,7 @@ class Opinion(BaseModel):
     user: str | None = None
 
 
-class Feedback(Opinion):
+class Feedback(FeedbackFields):
     id: str
     note: str | None = None
 
@@ -40,7 +40,7 @@ class Interaction(BaseModel):
     messages: list[Json]
     reply: Json
     steps: list[Json]
-    feedback: list[Opinion]
+    feedback: list[FeedbackFields]
     learning: Learning
 
 

@@ -6,7 +6,7 @@ from _pawl_core.files import flush, make_writable, put_in_place, remove_folder, 
 from _pawl_core.ids import DIGITS, SIGNATURE_DIGITS, InteractionIds
 from _pawl_core.interrupts import interrupt_on_sigterm
 from _pawl_core.intervals import Z_95, wilson_interval
-from _pawl_core.json import JsonPath, loads_exact, loads_shallow
+from _pawl_core.json import Json, JsonPath, loads_exact, loads_shallow
 from _pawl_core.lesson_prompt import last_request, quoted, with_lessons, without_lessons
 from _pawl_core.logs import logged_interaction, requests_log, start_logging
 from _pawl_core.records import (
@@ -21,7 +21,6 @@ from _pawl_core.records import (
     Decision,
     Feedback,
     Interaction,
-    Json,
     Lesson,
     Probe,
     ResponseItems,

@@ -11,12 +11,12 @@ from _pawl_core.files import state_folder
 
 
 def local_key_path(port: int) -> Path:
-    """The Python client looks here too. It goes by the port, so that no other local server is sent this key."""
+    """The Python client reads this path too. It names the port, so that no other local server is sent the key."""
     return state_folder() / f"admin-key-{port}"
 
 
 def local_key(port: int) -> str:
-    """Made on first use and then kept, so that a console link or a script outlives a restart."""
+    """Returns the key, which is made on first use and then kept, so that a console link outlives a restart."""
     path = local_key_path(port)
     try:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)

@@ -24,21 +24,21 @@ class ApiError(PawlError):
 
 
 class StoreUnavailableError(ApiError):
-    """What was being written was not acknowledged. The store may come back by itself."""
+    """The store did not acknowledge a write. It may recover by itself, so the client can retry."""
 
     def __init__(self, message: str) -> None:
         super().__init__(503, message, code="store_unavailable")
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error in one line, looking through the groups that task groups wrap it in."""
+    """The first line of an error's message. Of an exception group, it takes the first exception inside."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def describe_invalid(errors: Sequence[Any]) -> tuple[str, str]:
-    """The key that Pydantic's first complaint is about, and a sentence that names it."""
+    """Returns the dotted key of Pydantic's first error, and a message that names that key."""
     error = errors[0]
     key = ".".join(map(str, error["loc"]))
     problem = "unknown key" if error["type"] == "extra_forbidden" else error["msg"].removeprefix("Value error, ")

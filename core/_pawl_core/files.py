@@ -1,4 +1,4 @@
-"""Where files are kept, how they outlive a power cut, and how they are deleted."""
+"""File helpers: the user's state folder, writes that survive a power cut, and deletion."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def state_folder() -> Path:
-    """The user's own, outside any `data_dir`."""
+    """The user's XDG state folder for Pawl, which is outside any `data_dir`."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "pawl"
 
 
@@ -22,14 +22,14 @@ def flush(*paths: Path) -> None:
 
 
 def put_in_place(unfinished: Path, folder: Path) -> None:
-    """The folder appears whole or not at all."""
+    """Syncs a finished folder to disk and renames it, so that it appears whole or not at all."""
     flush(*unfinished.rglob("*"), unfinished)
     unfinished.rename(folder)
     flush(folder.parent)
 
 
 def make_writable(folder: Path) -> None:
-    """For its owner. A copy of a write-protected folder is write-protected too."""
+    """Lets the owner write to all of it. A copy of a write-protected folder is write-protected too."""
     for path in (folder, *folder.rglob("*")):
         if not (mode := path.lstat().st_mode) & stat.S_IWUSR:
             path.chmod(mode | stat.S_IWUSR)

@@ -9,7 +9,7 @@ import orjson
 
 from _pawl_core.records import COMPLETION
 
-# What follows the prefix.
+# The pattern of an id after its prefix.
 DIGITS = "[0-9a-f]{40}"
 SIGNATURE_DIGITS = 16
 
@@ -25,13 +25,13 @@ class InteractionIds:
         self._last = 0
 
     def new(self, key: str, prefix: str = COMPLETION, *, stored: bool = True) -> str:
-        """After the prefix come the time, by which ids sort, this process's mark, the key's, and the signature."""
+        """An id is the prefix, the time (by which ids sort), a process tag, a hash of the key, and a signature."""
         self._last = max(time.time_ns() // 1000, self._last + 1)
         unsigned = self._with_key(f"{prefix}{self._last:014x}{self._process}", key)
         return unsigned + self._signature(unsigned if stored else _UNSTORED + unsigned)
 
     def was_made_for(self, interaction_id: str, key: str) -> bool:
-        """For one of ours that is not stored yet. Once it is, the store says for sure."""
+        """Whether the id was issued to this API key. The hash is short, so ask the store once the id is there."""
         unsigned = interaction_id[:-SIGNATURE_DIGITS]
         return unsigned == self._with_key(unsigned[:-_KEY_DIGITS], key)
 
@@ -41,8 +41,9 @@ class InteractionIds:
     def is_unstored(self, interaction_id: str) -> bool:
         return self._is_signed(_UNSTORED + interaction_id)
 
-    def seal(self, *facts: object) -> str:
-        return self._signature(orjson.dumps(facts).decode())
+    def seal(self, *values: object) -> str:
+        """Signs any JSON values with the same secret."""
+        return self._signature(orjson.dumps(values).decode())
 
     def _with_key(self, start: str, key: str) -> str:
         return start + blake2b(f"{start} {key}".encode(), key=self._secret, digest_size=_KEY_DIGITS // 2).hexdigest()

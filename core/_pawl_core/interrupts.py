@@ -1,4 +1,4 @@
-"""Signals to stop as a KeyboardInterrupt, so that a process cleans up on its way out."""
+"""Turns stop signals into KeyboardInterrupt, so that a process cleans up as it exits."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-# Long enough for the finaliser to have returned.
+# By then the finaliser has returned.
 _RESEND_SECONDS = 0.2
 
 

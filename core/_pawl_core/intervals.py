@@ -8,7 +8,7 @@ Z_95 = NormalDist().inv_cdf(0.975)
 
 
 def wilson_interval(rates: Sequence[float]) -> tuple[float, float, float]:
-    """The mean, and its lower and upper bounds."""
+    """Returns the mean, and its lower and upper bounds."""
     mean, spread = fmean(rates), Z_95**2 / len(rates)
     centre = (mean + spread / 2) / (1 + spread)
     margin = math.sqrt(spread * mean * (1 - mean) + spread**2 / 4) / (1 + spread)

@@ -1,4 +1,4 @@
-"""Reads JSON from outside, within a depth: orjson reads 1,024 levels but writes only 255, and recursion fails too."""
+"""Parses untrusted JSON with a depth limit, since orjson reads 1,024 levels but can write only 255."""
 
 import json
 from itertools import chain
@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import orjson
 
+Json: TypeAlias = dict[str, Any]
 # The keys and indexes that lead to a value within another.
 JsonPath: TypeAlias = tuple[str | int, ...]
 
@@ -13,14 +14,14 @@ MAX_DEPTH = 128
 
 
 def loads_shallow(text: str) -> Any:
-    """What is too deep counts as malformed."""
+    """JSON that is nested more than `MAX_DEPTH` levels counts as malformed."""
     if is_too_deep(value := orjson.loads(text)):
         raise orjson.JSONDecodeError("nested too deeply", text, 0)
     return value
 
 
 def loads_exact(text: str) -> Any:
-    """For a tool's arguments. orjson would round an integer beyond 64 bits, such as a SIM card's number."""
+    """Parses a tool's arguments. orjson would round an integer beyond 64 bits, such as a SIM card's number."""
     loads_shallow(text)
     return json.loads(text)
 

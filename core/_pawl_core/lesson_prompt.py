@@ -5,15 +5,14 @@ authority than a user has.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
 
 import orjson
 
-Json: TypeAlias = dict[str, Any]
+from _pawl_core.json import Json
 
 _OPENING = "Lessons from earlier requests:"
 _CLOSING = "Now the new request:"
-# No line of a briefing is empty, so this ends it.
+# The block of lessons has no empty line, so the first one marks its end.
 _GAP = "\n\n"
 
 
@@ -27,16 +26,20 @@ def last_request(messages: Sequence[Json]) -> str:
 
 
 def with_lessons(messages: list[Json], lessons: Sequence[str]) -> list[Json]:
-    briefing = "\n".join([_OPENING, *(" ".join(["-", *each.split()]) for each in lessons), _CLOSING]) + _GAP
-    return _changed(messages, lambda text: briefing + text, lambda parts: [{"type": "text", "text": briefing}, *parts])
+    block = "\n".join([_OPENING, *(" ".join(["-", *each.split()]) for each in lessons), _CLOSING]) + _GAP
+    return _edit_last_request(
+        messages, lambda text: block + text, lambda parts: [{"type": "text", "text": block}, *parts]
+    )
 
 
 def without_lessons(messages: list[Json]) -> list[Json]:
-    """Only for messages that have some."""
-    return _changed(messages, lambda text: text.partition(_GAP)[2], lambda parts: parts[1:])
+    """Undoes `with_lessons`. The messages must have lessons, or the user's own text is cut."""
+    return _edit_last_request(messages, lambda text: text.partition(_GAP)[2], lambda parts: parts[1:])
 
 
-def _changed(messages: list[Json], text: Callable[[str], str], parts: Callable[[list[Json]], list[Json]]) -> list[Json]:
+def _edit_last_request(
+    messages: list[Json], text: Callable[[str], str], parts: Callable[[list[Json]], list[Json]]
+) -> list[Json]:
     at = max(at for at, each in enumerate(messages) if each["role"] == "user")
     content = messages[at]["content"]
     changed = messages[at] | {"content": text(content) if isinstance(content, str) else parts(content)}

@@ -7,9 +7,9 @@ from typing import Literal
 
 import orjson
 
-# Of the request that the present task serves.
+# The id of the interaction that the current task is serving.
 logged_interaction: ContextVar[str | None] = ContextVar("logged_interaction", default=None)
-# A line for each interaction, which only a JSON log has.
+# This logs a line for each interaction, but only in the JSON format.
 requests_log = logging.getLogger("pawl_requests")
 
 _PACKAGES = (
@@ -23,7 +23,7 @@ _PACKAGES = (
 )
 
 
-class _AsJson(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def __init__(self, process: str) -> None:
         super().__init__()
         self._process = process
@@ -43,11 +43,11 @@ class _AsJson(logging.Formatter):
 
 def start_logging(process: str, style: Literal["text", "json"]) -> None:
     handler, text = logging.StreamHandler(), logging.Formatter(f"%(asctime)s {process:<7} %(message)s", "%H:%M:%S")
-    handler.setFormatter(_AsJson(process) if style == "json" else text)
+    handler.setFormatter(_JsonFormatter(process) if style == "json" else text)
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(style == "json")
     requests_log.setLevel(logging.INFO if style == "json" else logging.WARNING)
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
-    # The SDK logs whatever a server sent, and URLs with their secrets. Pawl reports each failure itself.
+    # The MCP SDK logs whatever a server sent, and URLs with their secrets. Pawl reports each failure itself.
     logging.getLogger("mcp.client").setLevel(logging.CRITICAL)

@@ -18,7 +18,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def load_model(name: str, device: str, dtype: str = "float32", memory_share: float | None = None) -> tuple[Any, Any]:
-    """The model and its tokenizer. The dtype "auto" is bf16 on a CUDA device that has it, and otherwise float32."""
+    """Returns the frozen model and its tokenizer. "auto" is bf16 on a CUDA device that has it, else float32."""
     tokenizer, target = load_tokenizer(name), _pick_device(device)
     if dtype == "auto":
         dtype = "bfloat16" if target.type == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
@@ -80,7 +80,7 @@ def has_plain_attention(model: Any) -> bool:
 
 
 def adaptable_layers(model: Any) -> dict[str, torch.nn.Linear]:
-    """Linear layers, bar the output head and those of recurrent mixers, whose kernels read the weights directly."""
+    """The linear layers that can take LoRA: not the head, nor a recurrent mixer's, whose kernels read weights."""
     head = model.get_output_embeddings()
     return {
         f"{parent_name}.{name}".lstrip("."): layer
@@ -109,7 +109,7 @@ def reuse_freed_memory() -> None:
 
 
 def release_memory() -> None:
-    """Hands freed tensors' memory back, which the allocators would otherwise keep from the other processes."""
+    """Returns freed tensors' memory to the system, so that the other processes can use it."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,87 +1,91 @@
-"""The records that the gateway and the learner share. `docs/architecture.md` defines the words."""
+"""The records that the gateway and the learner share through the store. All times are Unix seconds.
+
+A request is logged as an `Interaction`, with a `Step` for each engine call. Raters give `Feedback` on it. A `Run` of
+the learner trains a `Version` from that feedback, which is tried as a `Canary`; each move is logged as a `Decision`.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from operator import attrgetter
 from statistics import fmean
-from typing import Any, Literal, TypeAlias
+from typing import Literal
 
+from _pawl_core.json import Json
 from _pawl_core.lesson_prompt import quoted, without_lessons
 
-Json: TypeAlias = dict[str, Any]
-
+# The version name of the base model, with no adapter.
 BASE = "base"
-# In place of a version's name, for replies that no weights of Pawl's gave.
+# These stand in for a version name where a reply came from a teacher model, or from `pawl import`.
 TEACHER, IMPORTED = "teacher", "imported"
-# The user as whom the console rates.
+# The user name under which the console posts ratings.
 CONSOLE = "pawl-console"
-# How its playground's conversations are named. There it rates as a user would, and elsewhere as a reviewer.
+# The prefix of the console's own conversations. In those it rates as a user would, and in others as a reviewer.
 PLAYGROUND = "playground-"
-# How an interaction's id begins, in each dialect.
+# The prefixes of an interaction's id in the Chat Completions API and in the Responses API.
 COMPLETION, RESPONSE = "chatcmpl-", "resp_"
 
 
 @dataclass(frozen=True)
 class ToolResult:
+    """What an MCP server returned for one tool call."""
+
     call_id: str
     name: str
     content: str
     failed: bool
     seconds: float
-    # Its server was gone or too slow, which is no fault of the model's.
-    outage: bool = False
+    outage: bool = False  # The server was down or too slow, so the failure is not the model's fault.
 
 
 @dataclass
 class Step:
-    """One engine call, and the server tools that it led to."""
+    """One engine call: its prompt, the tokens that it sampled, and the results of the MCP tools that it called."""
 
     base_model: str
     version: str
-    revision: str
-    sampling: Json
+    revision: str  # A hash of the agent's system prompt, tool schemas and sampling defaults at the time.
+    sampling: Json  # The sampling parameters that the engine was sent.
     messages: list[Json]
     tools: list[Json]
     origin: Literal["sampled", "teacher", "imported"] = "sampled"
-    constrained: bool = False
-    logprobs_mode: Literal["raw", "processed"] = "raw"
+    constrained: bool = False  # A grammar may have masked the logits, which renormalises the logprobs.
+    logprobs_mode: Literal["raw", "processed"] = "raw"  # Raw ones are from before temperature, penalties and top-p.
     prompt_token_ids: list[int] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)  # The sampled tokens, each of which has an entry in `logprobs`.
     logprobs: list[float] = field(default_factory=list)
-    # The engine's own counts, against which the ids above are checked.
-    usage: Json = field(default_factory=dict)
+    usage: Json = field(default_factory=dict)  # The engine's own token counts.
     content: str = ""
     reasoning: str = ""
     tool_calls: list[Json] = field(default_factory=list)
     tool_results: list[ToolResult] = field(default_factory=list)
     finish_reason: str | None = None
-    # The engine's address, without any user or password.
-    replica: str | None = None
-    purpose: Literal["act", "summary"] = "act"
-    # For a finished summary: a hash of the messages that it stands for.
-    covers: str | None = None
-    # The ids of those that its last user message begins with.
-    lessons: list[str] = field(default_factory=list)
+    replica: str | None = None  # The engine's address, without any user or password.
+    purpose: Literal["act", "summary"] = "act"  # A summary step shortens a history that is too long for the context.
+    covers: str | None = None  # A finished summary has a hash of the messages that it replaces.
+    lessons: list[str] = field(default_factory=list)  # The ids of the lessons put before the last user message.
 
     @property
     def own_messages(self) -> list[Json]:
-        """Without the lessons, which are other users' words."""
+        """The prompt's messages without the lessons, which hold other users' words."""
         return without_lessons(self.messages) if self.lessons else self.messages
 
     @property
     def schemas(self) -> dict[str, Json]:
-        """Of the arguments of each tool that was offered, by its name."""
+        """The JSON Schema of each offered tool's arguments, by the tool's name."""
         return {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in self.tools}
 
+    @property
+    def has_output(self) -> bool:
+        return bool(self.content.strip() or self.tool_calls)
+
     def tokens_are_complete(self) -> bool:
-        return 0 < len(self.prompt_token_ids) == self.usage.get("prompt_tokens") and len(self.token_ids) == len(
-            self.logprobs
-        ) == self.usage.get("completion_tokens")
+        """Whether as many token ids and logprobs were logged as the engine counted."""
+        has_prompt = 0 < len(self.prompt_token_ids) == self.usage.get("prompt_tokens")
+        return has_prompt and len(self.token_ids) == len(self.logprobs) == self.usage.get("completion_tokens")
 
 
 def transcript(content: str, tool_calls: list[Json], results: list[ToolResult]) -> list[Json]:
-    """The messages that a step adds to the next prompt."""
+    """The assistant message and the tool messages that a step adds to the next prompt."""
     reply: Json = {"role": "assistant", "content": content}
     if tool_calls:
         reply["tool_calls"] = tool_calls
@@ -93,18 +97,18 @@ def tool_message(call_id: str, content: str) -> Json:
 
 
 def text_of(message: Json) -> str:
-    """With each image or other part as its kind in brackets."""
-    said = message["content"] or ""
-    return said if isinstance(said, str) else "\n".join(part.get("text") or f"[{part['type']}]" for part in said)
+    """A message's text. An image or another part appears as its type in brackets."""
+    parts = message["content"] or ""
+    return parts if isinstance(parts, str) else "\n".join(part.get("text") or f"[{part['type']}]" for part in parts)
 
 
 def conversation_steps(steps: list[Step]) -> list[Step]:
-    """The steps that are part of the conversation, which a summary is not."""
+    """The steps without those that wrote summaries."""
     return [step for step in steps if step.purpose == "act"]
 
 
 def tokens_of(steps: Iterable[Step]) -> tuple[int, int]:
-    """Of their prompts and of their replies, by the engine's count."""
+    """The total prompt tokens and completion tokens, as the engine counted them."""
     prompt = completion = 0
     for step in steps:
         prompt += step.usage.get("prompt_tokens", 0)
@@ -114,50 +118,42 @@ def tokens_of(steps: Iterable[Step]) -> tuple[int, int]:
 
 @dataclass
 class Interaction:
-    """One API request and its reply."""
+    """One API request and its reply. Its id is the one that the client sees on the completion or the response."""
 
     id: str
     created: float
     agent: str
     version: str
     revision: str
-    key: str
+    key: str  # The name of the API key, never its secret.
     user: str | None
     conversation: str
-    parent: str | None = None
-    # The client's messages since the parent's reply; all of them where there is no parent.
+    parent: str | None = None  # The id of the interaction that this one continues.
+    # The client's messages since the parent's reply, or all of them if there is no parent.
     messages: list[Json] = field(default_factory=list)
     metadata: Json = field(default_factory=dict)
-    reply: Json = field(default_factory=dict)
+    reply: Json = field(default_factory=dict)  # The assistant message that the client got.
     finish_reason: str | None = None
     status: Literal["completed", "aborted", "failed"] = "aborted"
     error: str | None = None
     seconds: float = 0.0
-    # A hash of the history that a client will send to continue from this reply.
-    fingerprint: str | None = None
-    # A looser one, which holds where that history is trimmed or its system prompt changes.
-    anchor: str | None = None
-    # A keyed hash of the headers that its request had for MCP servers.
-    caller: str | None = None
+    fingerprint: str | None = None  # A hash of the history up to this reply, by which the next request finds it.
+    anchor: str | None = None  # A looser hash, which survives a trimmed history or a changed system prompt.
+    caller: str | None = None  # A keyed hash of the request's headers that are forwarded to MCP servers.
     idempotency_key: str | None = None
-    # The client named the version.
-    pinned: bool = False
-    # The canary in which its conversation was drawn for one arm or the other.
-    canary: str | None = None
-    opted_out: bool = False
-    # False: only its usage is kept.
-    stored: bool = True
-    # A front end's own job, such as a title for the chat.
-    background: bool = False
-    external_id: str | None = None
-    # Where a request asked for several choices: the first, of which this is another.
-    choice_of: str | None = None
-    # The results of calls that an earlier interaction made, and this request approved.
+    pinned: bool = False  # The client named the version, as in `support@v3`.
+    canary: str | None = None  # The id of the canary that this conversation is part of, on either arm.
+    opted_out: bool = False  # It must not be trained on.
+    stored: bool = True  # If false, only its token usage is kept.
+    background: bool = False  # A front end sent it for a job of its own, such as writing a title for the chat.
+    external_id: str | None = None  # The front end's own id for the reply, by which it can be rated too.
+    choice_of: str | None = None  # With `n` above 1, each further choice has the id of the first.
+    # The results of tool calls that an earlier interaction made, and that this request approved.
     approved: list[ToolResult] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
 
     def targeted(self, target: str, part: str) -> dict[int, Step]:
-        """By number, the steps that such feedback is about."""
+        """The steps, by index, that feedback with this `target` and `part` is about."""
         return {
             number: step
             for number, step in enumerate(self.steps)
@@ -168,10 +164,7 @@ class Interaction:
 
     @property
     def results(self) -> list[ToolResult]:
-        results = list(self.approved)
-        for step in self.steps:
-            results += step.tool_results
-        return results
+        return self.approved + [result for step in self.steps for result in step.tool_results]
 
     @property
     def ran_tools(self) -> bool:
@@ -179,37 +172,30 @@ class Interaction:
 
     @property
     def outage(self) -> bool:
-        return self.status == "failed" or any(map(_is_outage, self.results))
+        """Whether the request itself failed, or an MCP server was down or too slow."""
+        return self.status == "failed" or any(result.outage for result in self.results)
 
     @property
     def faulty(self) -> bool:
-        """It failed, was cut off or came out empty, or one of its tool calls failed."""
-        if self.status == "failed" or self.finish_reason == "length" or any(map(_has_failed, self.results)):
+        """Whether it failed, was cut off or came out empty, or one of its tool calls failed."""
+        if self.status == "failed" or self.finish_reason == "length" or any(result.failed for result in self.results):
             return True
-        return self.status == "completed" and not any(map(_did_something, conversation_steps(self.steps)))
-
-
-_is_outage, _has_failed = attrgetter("outage"), attrgetter("failed")
-
-
-def _did_something(step: Step) -> bool:
-    return bool(step.content.strip() or step.tool_calls)
+        return self.status == "completed" and not any(step.has_output for step in conversation_steps(self.steps))
 
 
 @dataclass(frozen=True)
 class ResponseItems:
-    """An interaction as the Responses API shows it."""
+    """An interaction's input and output items, as the Responses API shows them."""
 
     settings: Json
-    # With those of the responses before it.
-    input: list[Json]
+    input: list[Json]  # This includes the items of the responses before it.
     output: list[Json]
     user: str | None
 
 
 @dataclass(frozen=True)
 class Feedback:
-    """One rater's opinion of one target. The rater is a key and a user."""
+    """What one rater said about one target. A rater is an API key's name together with a user."""
 
     interaction: str
     key: str
@@ -217,22 +203,21 @@ class Feedback:
     created: float
     source: Literal["user", "implicit", "judge", "import"] = "user"
     target: Literal["conversation", "interaction", "step", "call"] = "interaction"
-    # The step's number or the call's id, for those targets.
-    part: str = ""
+    part: str = ""  # The step's index or the tool call's id, if the target is a step or a call.
     rating: Literal["up", "down"] | None = None
-    score: float | None = None
+    score: float | None = None  # From 0 to 1.
     comment: str | None = None
-    correction: str | Json | None = None
-    # For an implicit one, its name in `signals`. For a judge's, a hash of the judge and the rubric.
-    signal: str | None = None
-    # The system that it is a copy from, and whose deletions it follows.
+    correction: str | Json | None = None  # What the reply should have been, as text or as an assistant message.
+    signal: str | None = None  # An implicit signal's name in the config, or a hash of a judge and its rubric.
+    # The system that this was copied from, such as Open WebUI. A deletion there is repeated here.
     copied_from: str | None = field(default=None, compare=False)
-    # The learner's notes on the comment: the approval that its tone shows, and what the model did with it as a hint.
+    # The learner adds these two: the comment's sentiment from 0 to 1, and the model's new reply given it as a hint.
     tone: float | None = field(default=None, compare=False)
     retry: Json | None = field(default=None, compare=False)
 
     @property
     def approval(self) -> float | None:
+        """A number from 0 to 1: the score, or else the thumb, or else 0 for a correction, or else the sentiment."""
         if self.score is not None:
             return self.score
         if self.rating:
@@ -246,25 +231,23 @@ class Feedback:
 
 @dataclass(frozen=True)
 class Lesson:
+    """A right answer or a written rule, which is added to an agent's prompts until its weights have learned it."""
+
     id: str
     agent: str
     created: float
     changed: float
-    # It is shown with requests like this one; without one, with all.
-    request: str | None = None
-    # None until its interaction has been logged.
-    text: str | None = None
-    # Where it comes from, unless the operator wrote it: the feedback's serial number, and its rater.
+    request: str | None = None  # The lesson is shown with requests like this one. If None, it is shown with all.
+    text: str | None = None  # This is None until the rated interaction has been logged.
+    # Its source, unless the operator wrote it: the interaction, the feedback's serial number, and the rater.
     interaction: str | None = None
     feedback: int | None = None
     user: str | None = None
-    edited: bool = False
-    # A version that does as it says without being told.
-    learned_by: str | None = None
-    # The words of its text that a reader sees only if they have them already, and whether a model looked for names.
-    # None in a lesson that is all the operator's.
+    edited: bool = False  # The operator chose its words, so it is never retired.
+    learned_by: str | None = None  # A version that follows the lesson without being shown it.
+    # Personal words in `text`, shown only in a prompt that has them already. None if the operator wrote it all.
     details: str | None = None
-    screened: bool = False
+    screened: bool = False  # The learner has searched it for people's names.
 
     @property
     def as_shown(self) -> str:
@@ -272,21 +255,24 @@ class Lesson:
 
 
 class VersionState(StrEnum):
-    CANDIDATE = "candidate"  # trained, and not on its way to traffic
-    REJECTED = "rejected"  # by the offline gate
-    PASSED = "passed"  # the offline gate, and is next in line for traffic
-    STAGED = "staged"  # gets traffic once an engine has reproduced its probe
-    CANARY = "canary"
-    LIVE = "live"
-    RETIRED = "retired"
-    ROLLED_BACK = "rolled_back"
-    REFUSED = "refused"  # by the engine
-    ERASED = "erased"
+    CANDIDATE = "candidate"  # It is trained, but not on its way to traffic.
+    REJECTED = "rejected"  # It failed the offline gate.
+    PASSED = "passed"  # It passed the offline gate, and is next in line for traffic.
+    STAGED = "staged"  # It gets traffic once an engine has reproduced its probe.
+    CANARY = "canary"  # It answers a share of conversations, beside the live version.
+    LIVE = "live"  # It answers the agent's requests.
+    RETIRED = "retired"  # It had traffic, and gave way to another version.
+    ROLLED_BACK = "rolled_back"  # It had traffic, and the gate or the operator withdrew it.
+    REFUSED = "refused"  # No engine could load it and reproduce its probe.
+    ERASED = "erased"  # It descended from erased data, and its files are gone.
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A fixed prompt, and the highest logprobs of its first reply token with and without the adapter."""
+    """A fixed prompt, and the top logprobs of the first reply token with the adapter and with the base model alone.
+
+    An engine must reproduce `logprobs` before it serves a version, which shows that it really applies the adapter.
+    """
 
     messages: list[Json]
     prompt_token_ids: list[int]
@@ -304,31 +290,27 @@ def logprob_distance(logprobs: list[float], others: list[float]) -> float:
 
 @dataclass(frozen=True)
 class Version:
+    """One trained LoRA adapter of an agent. Its name (`v1`, `v2`, ...) is never reused, nor its weights changed."""
+
     agent: str
     name: str
-    parent: str
+    parent: str  # The version whose weights its training started from.
     state: VersionState
-    # The adapter's folder and its name on an engine. Random in part, so no engine can have cached another under it.
+    # The name of its folder, and of the LoRA on an engine. It is partly random, so it never meets a stale cache.
     adapter: str
     base_model: str
     revision: str
-    recipe: str
-    evidence: Json
+    recipe: str  # The name of the training recipe, such as "thumbs".
+    evidence: Json  # What was measured in training and by the offline gate.
     probe: Probe
-    run: str
+    run: str  # The id of the run that trained it.
     created: float
-    # Why it is not live.
-    reason: str | None = None
-    # The version that it took over from, which a rollback returns to.
-    replaced: str | None = None
-    # It descends from erased data, and is deleted by then.
-    erase_by: float | None = None
-    # A clean successor is being trained, and it is deleted as soon as it is not live.
-    doomed: bool = False
-    # Its files were deleted for their age.
-    pruned: bool = False
-    # About when it was last asked for by name.
-    asked_for: float | None = None
+    reason: str | None = None  # Why it is not live.
+    replaced: str | None = None  # The version that was live before it, which a rollback returns to.
+    erase_by: float | None = None  # It descends from erased data, and must be deleted by this time.
+    doomed: bool = False  # A successor is being trained without that data, and this is deleted once it is not live.
+    pruned: bool = False  # Its files were deleted because of its age.
+    asked_for: float | None = None  # Roughly when a client last named it, which puts off pruning.
 
     @property
     def has_files(self) -> bool:
@@ -337,19 +319,20 @@ class Version:
 
 @dataclass(frozen=True)
 class Canary:
-    """A version's trial beside the live one."""
+    """A trial in which a version answers a `share` of conversations, and the live version answers the rest."""
 
     id: str
     agent: str
     version: str
     share: float
     started: float
-    # The version is an earlier one, which the live version seems to have fallen behind.
-    challenge: bool = False
+    challenge: bool = False  # The version is an earlier one, tried again because the live one seems to be worse.
 
 
 @dataclass(frozen=True)
 class Decision:
+    """A log entry for what the gate or the operator did with a version, such as "promoted" or "rolled_back"."""
+
     id: str
     created: float
     agent: str
@@ -365,6 +348,8 @@ class Decision:
 
 @dataclass(frozen=True)
 class Run:
+    """One training job for one agent. It ends with a new `version`, or with the `reason` why there is none."""
+
     id: str
     agent: str
     status: Literal["queued", "running", "done", "skipped", "failed"]

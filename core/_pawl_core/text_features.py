@@ -4,6 +4,6 @@ CHARACTERS = 400
 
 
 def character_ngrams(text: str) -> set[str]:
-    """Runs of characters serve for any language, and for any ending of a word."""
+    """The 4-grams of the text's start. Unlike words, they work in any language and with any word ending."""
     text = f" {' '.join(text[:CHARACTERS].casefold().split())} "
     return {text[at : at + 4] for at in range(len(text) - 3)}

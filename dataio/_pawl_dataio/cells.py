@@ -1,4 +1,4 @@
-"""Keeps text as text in a spreadsheet, by a leading apostrophe that an import takes off again."""
+"""Escapes CSV cells with a leading apostrophe, so that a spreadsheet keeps them as text. An import removes it."""
 
 import re
 import unicodedata
@@ -12,18 +12,18 @@ _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _VALUE = re.compile(rf"true|false|(?=\D*\d)(?>[\W\det]|[ap]m|{_MONTH})+")
 
 
-def guarded(text: str) -> str:
-    return f"'{text}" if _needs_guard(text) else text
+def escape_cell(text: str) -> str:
+    return f"'{text}" if _needs_escape(text) else text
 
 
-def unguarded(cell: str) -> str:
-    """A guarded cell is exact. In others, white space at the ends and the kind of line break are accidents."""
-    if cell.startswith("'") and _needs_guard(cell[1:]):
+def unescape_cell(cell: str) -> str:
+    """An escaped cell is returned exactly. Any other is stripped, and its line breaks are normalised."""
+    if cell.startswith("'") and _needs_escape(cell[1:]):
         return cell[1:]
     return cell.strip().replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _needs_guard(text: str) -> bool:
+def _needs_escape(text: str) -> bool:
     if text != text.strip() or "\r" in text or not text[:1].isprintable():
         return True
     # Some spreadsheets take a full-width sign for the plain one.

@@ -5,15 +5,15 @@ import io
 from pathlib import Path
 
 from _pawl_core import PawlError
-from _pawl_dataio.tables import Header, find_header, rows_below, simplified
-from pawl_clients._apps import Ticket
+from _pawl_dataio.tables import Header, find_header, normalise_name, rows_below
 
 TEXT_COLUMNS = ("text", "ticket", "message", "query", "prompt")
 LABEL_COLUMNS = ("label", "desk", "category", "answer", "expected")
 MAX_FILE_BYTES = 64 * 2**20
 
 
-def read_tickets(path: Path, text_column: str | None = None, label_column: str | None = None) -> list[Ticket]:
+def read_tickets(path: Path, text_column: str | None = None, label_column: str | None = None) -> list[tuple[str, str]]:
+    """Returns each row's text and label."""
     wanted = ((text_column,) if text_column else TEXT_COLUMNS, (label_column,) if label_column else LABEL_COLUMNS)
     lines = io.StringIO(_read_text(path), newline=None).readlines()
     header = _find_header(path, lines, wanted)
@@ -26,7 +26,7 @@ def read_tickets(path: Path, text_column: str | None = None, label_column: str |
         text, label = row[text_at].strip(), row[label_at].strip()
         if not (text and label):
             raise PawlError(f"{path}, line {line}: the {header.names[label_at if text else text_at]} is missing")
-        tickets.append(Ticket(text, label))
+        tickets.append((text, label))
     if not tickets:
         raise PawlError(f"{path}: no rows below the header")
     return tickets
@@ -44,7 +44,7 @@ def _read_text(path: Path) -> str:
 
 
 def _find_header(path: Path, lines: list[str], wanted: tuple[tuple[str, ...], ...]) -> Header:
-    if header := find_header(iter(lines), lambda found: all(set(found) & set(map(simplified, n)) for n in wanted)):
+    if header := find_header(iter(lines), lambda found: all(set(found) & set(map(normalise_name, n)) for n in wanted)):
         return header
     text, label = (" or ".join(names) for names in wanted)
     raise PawlError(
@@ -54,7 +54,7 @@ def _find_header(path: Path, lines: list[str], wanted: tuple[tuple[str, ...], ..
 
 
 def _column(path: Path, header: list[str], names: tuple[str, ...]) -> int:
-    found = [at for at, name in enumerate(header) if name in map(simplified, names)]
+    found = [at for at, name in enumerate(header) if name in map(normalise_name, names)]
     if len(found) > 1:
         clash = " and ".join(header[at] for at in found)
         raise PawlError(f"{path}: the columns {clash} could both be meant; use --text-column or --label-column")

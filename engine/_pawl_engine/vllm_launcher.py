@@ -14,14 +14,14 @@ log = logging.getLogger(__name__)
 
 # The only values that vLLM takes for --max-lora-rank.
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-# Left for CUDA's own needs in both processes, which neither limit counts.
+# This share of GPU memory is left for both processes' CUDA contexts, which neither limit counts.
 _SPARE_MEMORY = 0.05
 # Kills a process group once its input closes, which happens however this process ends.
 _REAPER = ["sh", "-c", 'read -r _; kill -s KILL -- "-$0" 2> /dev/null']
 
 
 def command_line(config: Config) -> list[str]:
-    """A flag that `engine.vllm_command` sets itself is left as it is."""
+    """The command with the flags that Pawl needs. A flag that `engine.vllm_command` sets is left as it is."""
     engine = config.engine
     flags = {
         "--served-model-name": engine.model,
@@ -48,12 +48,12 @@ def command_line(config: Config) -> list[str]:
 def _model_argument(engine: EngineConfig) -> list[str]:
     if any(word.partition("=")[0] in ("--model", engine.model) for word in engine.vllm_command):
         return []
-    # `vllm serve` means to drop the flag; vLLM's other entry points know nothing else.
+    # `vllm serve` has deprecated the flag, but vLLM's other entry points need it.
     return [engine.source] if engine.vllm_command[-1] == "serve" else ["--model", engine.source]
 
 
 def run_vllm(config: Config) -> None:
-    """Until it ends or this process is told to stop. None of its workers outlives it."""
+    """Runs vLLM until it exits or this process is told to stop. None of its workers outlives this process."""
     command = command_line(config)
     environment = {"VLLM_NO_USAGE_STATS": "1", **os.environ, "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}
     environment.pop(ENGINE_KEY, None)
@@ -67,7 +67,7 @@ def run_vllm(config: Config) -> None:
         raise PawlError(f"engine.vllm_command: cannot start {command[0]!r}: {error.strerror}") from error
     reaper = subprocess.Popen([*_REAPER, str(vllm.pid)], stdin=subprocess.PIPE, env={}, start_new_session=True)
     try:
-        # Whatever the status: vLLM exits with 0 after a worker crashes.
+        # Any exit is an error, since vLLM exits with 0 after a worker crashes.
         raise PawlError(f"engine.vllm_command: vLLM stopped (exit status {vllm.wait()}); see its output")
     finally:
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):

@@ -31,6 +31,16 @@ def test_every_command_has_an_example_and_help_loads_no_library(run):
     assert not {"pydantic", "rich", "fastapi", "torch", "sqlite_utils", "asyncio"}.intersection(loaded)
 
 
+@pytest.mark.parametrize("line", ["status", "export --format csv out.csv"])
+def test_a_command_that_only_reads_the_store_loads_no_server_or_sdk(run, line):
+    Path("pawl.toml").write_text("[agents.a]")
+    Path("in.jsonl").write_text('{"prompt": "Hi", "response": "Hello"}')
+    run("import in.jsonl")
+    script = "import sys, pawl_cli._main as m; m.main(standalone_mode=False); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script, *line.split()], text=True).split()
+    assert not {"fastapi", "mcp", "openai", "torch"}.intersection(loaded)
+
+
 @pytest.mark.parametrize(
     "line", ["stats", "--nope", "export x", "status --hours 0", "status --hours nan", "keys revoke"]
 )

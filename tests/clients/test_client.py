@@ -86,8 +86,8 @@ def test_the_operator_moves_traffic(pawl, client):
     assert client.promote("support").live == "v2"
     assert client.rollback("support").live == "v1"
     assert [(each.name, each.state) for each in client.versions("support")] == [("v1", "live"), ("v2", "rolled_back")]
-    orders = (client.pin, client.pause, client.unpin, client.resume)
-    states = [(agent.pinned, agent.paused) for agent in (order("support") for order in orders)]
+    commands = (client.pin, client.pause, client.unpin, client.resume)
+    states = [(agent.pinned, agent.paused) for agent in (command("support") for command in commands)]
     assert states == [(True, False), (True, True), (False, True), (False, False)]
     assert [run.version for run in client.runs("support", limit=1)] == ["v2"]
 
@@ -147,7 +147,7 @@ def test_each_key_goes_to_its_own_routes(start, connect, monkeypatch):
     assert client.interaction(ask(client).id).key == "admin"
 
 
-def test_openais_keys_are_never_sent_and_an_order_is_never_repeated(monkeypatch):
+def test_openais_keys_are_never_sent_and_an_admin_command_is_never_repeated(monkeypatch):
     for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY"):
         monkeypatch.setenv(name, "sk-secret")
     sent = []

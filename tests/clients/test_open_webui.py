@@ -39,7 +39,7 @@ def ask(pawl, message, task=""):
     return pawl.post_chat(headers).raise_for_status().json()["id"]
 
 
-def opinions(pawl, reply):
+def feedback_on(pawl, reply):
     return sorted((each["user"], each["rating"], each.get("comment")) for each in pawl.record(reply)["feedback"])
 
 
@@ -49,9 +49,9 @@ def test_ratings_reach_their_replies_and_not_the_title_jobs(pawl, webui, sync):
     webui.rate("m1", "-1", user="bob")
     webui.rate("m2", -1, model="my-workspace-model", reason="too_verbose", comment="Get to the point.")
     assert sync() == "Ratings in step with Open WebUI: 3\n"
-    assert opinions(pawl, first) == [("ann", "up", None), ("bob", "down", None)]
-    assert opinions(pawl, second) == [("ann", "down", "too_verbose: Get to the point.")]
-    assert (opinions(pawl, title), pawl.record(first)["user"]) == ([], "ann")
+    assert feedback_on(pawl, first) == [("ann", "up", None), ("bob", "down", None)]
+    assert feedback_on(pawl, second) == [("ann", "down", "too_verbose: Get to the point.")]
+    assert (feedback_on(pawl, title), pawl.record(first)["user"]) == ([], "ann")
 
 
 def test_a_second_sync_changes_nothing_and_a_changed_rating_is_updated(pawl, webui, sync):
@@ -62,10 +62,10 @@ def test_a_second_sync_changes_nothing_and_a_changed_rating_is_updated(pawl, web
     before = pawl.record(reply), pawl.store.training_queue.last_serial()
     sync()
     assert (pawl.record(reply), pawl.store.training_queue.last_serial()) == before
-    assert opinions(pawl, reply) == [("ann", "up", None)]
+    assert feedback_on(pawl, reply) == [("ann", "up", None)]
     webui.change(record, rating=-1)
     sync()
-    assert opinions(pawl, reply) == [("ann", "down", None)]
+    assert feedback_on(pawl, reply) == [("ann", "down", None)]
 
 
 def test_the_rest_are_counted_and_skipped(pawl, webui, sync):
@@ -99,7 +99,7 @@ def test_p12_a_deleted_rating_goes_and_one_that_was_posted_directly_stays(pawl, 
     sync()
     webui.records.remove(deleted)
     assert "Deleted here too: 1" in sync()
-    assert opinions(pawl, reply) == [("bob", "up", None), ("direct", "up", None)]
+    assert feedback_on(pawl, reply) == [("bob", "up", None), ("direct", "up", None)]
 
 
 def test_a_sync_takes_over_an_earlier_copy_and_keeps_one_whose_record_it_cannot_read(pawl, webui, sync):
@@ -109,11 +109,11 @@ def test_a_sync_takes_over_an_earlier_copy_and_keeps_one_whose_record_it_cannot_
     sync()
     webui.change(record, reason=["odd"])
     sync()
-    assert (opinions(pawl, reply), pawl.store.training_queue.last_serial()) == ([("ann", "up", None)], serial)
+    assert (feedback_on(pawl, reply), pawl.store.training_queue.last_serial()) == ([("ann", "up", None)], serial)
     pawl.rate(reply, "down", user="ann", step=0)
     webui.records.clear()
     sync()
-    assert opinions(pawl, reply) == [("ann", "down", None)]
+    assert feedback_on(pawl, reply) == [("ann", "down", None)]
 
 
 def test_an_open_webui_that_was_set_up_anew_does_not_wipe_the_ratings(pawl, webui, sync):
@@ -122,8 +122,8 @@ def test_an_open_webui_that_was_set_up_anew_does_not_wipe_the_ratings(pawl, webu
         webui.rate("m1", 1, user=f"user-{number}")
     sync()
     webui.records.clear()
-    assert ("--force" in sync(), len(opinions(pawl, reply))) == (True, 11)
-    assert ("Deleted here too: 11" in sync(webui.url, "--force"), opinions(pawl, reply)) == (True, [])
+    assert ("--force" in sync(), len(feedback_on(pawl, reply))) == (True, 11)
+    assert ("Deleted here too: 11" in sync(webui.url, "--force"), feedback_on(pawl, reply)) == (True, [])
 
 
 def test_p12_a_thumb_on_an_edited_reply_does_not_approve_the_original(pawl, engine, webui, sync):
@@ -133,7 +133,7 @@ def test_p12_a_thumb_on_an_edited_reply_does_not_approve_the_original(pawl, engi
     webui.rate("m1", 1, user="bob", shown="It ships on Monday. Or not.")
     webui.rate("m1", -1, user="cy", shown="<details>Thought</details>\nIt ships on Monday. ")
     assert "refused by Pawl: 2 (" in sync()
-    assert opinions(pawl, reply) == [("cy", "down", None)]
+    assert feedback_on(pawl, reply) == [("cy", "down", None)]
 
 
 def test_a_connection_without_the_headers_is_pointed_out(pawl, webui, sync):
@@ -162,4 +162,4 @@ def test_p12_a_sync_does_not_bring_a_forgotten_rater_back(pawl, webui, sync):
     sync()
     pawl.http.post("/admin/forget", json={"user": "bob"}).raise_for_status()
     assert "Its rater has been erased" in sync()
-    assert opinions(pawl, reply) == []
+    assert feedback_on(pawl, reply) == []

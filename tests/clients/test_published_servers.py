@@ -13,6 +13,8 @@ from tests.clients.recorded import checked, recorded_gateway
 from tests.support.scripted import call
 from tests.support.serving import eventually
 
+pytestmark = pytest.mark.slow
+
 TRANSPORTS = ["stdio", "http", "http-untyped", "sse", "sse-untyped"]
 
 

@@ -15,7 +15,7 @@ DESK = {"type": "object", "properties": {"desk": {"enum": ["cards", "fraud"]}}, 
 ROUTE = {"type": "function", "function": {"name": "route_ticket", "parameters": DESK}}
 
 
-def said(role, content, **more):
+def message(role, content, **more):
     return {"role": role, "content": content, **more}
 
 
@@ -25,13 +25,13 @@ def routed(desk):
         "type": "function",
         "function": {"name": "route_ticket", "arguments": json.dumps({"desk": desk})},
     }
-    return said("assistant", "", tool_calls=[call])
+    return message("assistant", "", tool_calls=[call])
 
 
 def ticket(text, desk, **more):
-    result = said("tool", "queued", tool_call_id="c1")
+    result = message("tool", "queued", tool_call_id="c1")
     return {
-        "messages": [said("user", text), routed(desk), result, said("assistant", "Sent.")],
+        "messages": [message("user", text), routed(desk), result, message("assistant", "Sent.")],
         "tools": [ROUTE],
         **more,
     }
@@ -72,7 +72,7 @@ class Site:
             (path := self.folder / "in.csv").write_bytes(content.encode() if isinstance(content, str) else content)
         return path
 
-    def take(self, content, *options):
+    def import_(self, content, *options):
         """Imports it, and returns what is not zero or empty in the report."""
         path = self.write(content) if isinstance(content, list | str | bytes) else content
         result = self.run("import", path, "--json", *options)

@@ -5,9 +5,9 @@ import pytest
 
 from _pawl_core import InteractionIds
 from _pawl_dataio.importing.files import MAX_ROW_CHARACTERS
-from tests.dataio.conftest import ROUTE, SYSTEM, chat, routed, said, ticket
+from tests.dataio.conftest import ROUTE, SYSTEM, chat, message, routed, ticket
 
-ASKED, ANSWER = said("user", "Lost, café"), said("assistant", "Sorry.")
+ASKED, ANSWER = message("user", "Lost, café"), message("assistant", "Sorry.")
 COMPLETION = {"id": "chatcmpl-old", "choices": [{"message": ANSWER, "finish_reason": "stop"}]}
 
 
@@ -19,7 +19,7 @@ def quoted(value):
     ("content", "approvals"),
     [
         ([{"messages": [ASKED, ANSWER]}], []),
-        ([{"messages": [said("system", SYSTEM), ASKED, ANSWER], "feedback": {"rating": "👍🏽"}}], [1]),
+        ([{"messages": [message("system", SYSTEM), ASKED, ANSWER], "feedback": {"rating": "👍🏽"}}], [1]),
         ([{"request": {"messages": [ASKED]}, "response": COMPLETION, "score": 0.25}], [0.25]),
         ([{"request": {"body": {"messages": [ASKED]}}, "response": {"body": COMPLETION}}], []),
         ([{"prompt": [ASKED], "completion": [ANSWER], "label": False, "tools": "[]"}], [0]),
@@ -29,10 +29,10 @@ def quoted(value):
     ],
 )
 def test_each_shape_gives_the_same_step(site, content, approvals):
-    assert site.take(content)["added"] == 1
+    assert site.import_(content)["added"] == 1
     (interaction,) = site.interactions()
     (step,) = interaction.steps
-    assert (step.messages, step.content) == ([said("system", SYSTEM), ASKED], "Sorry.")
+    assert (step.messages, step.content) == ([message("system", SYSTEM), ASKED], "Sorry.")
     assert (interaction.version, step.origin, step.token_ids, step.logprobs) == ("imported", "imported", [], [])
     assert site.approvals() == [approvals]
     assert not any(each.correction for each in site.store.feedback.of(interaction.id))
@@ -48,7 +48,7 @@ def test_each_shape_gives_the_same_step(site, content, approvals):
     ],
 )
 def test_a_preference_is_a_correction(site, row):
-    site.take([row])
+    site.import_([row])
     (interaction,) = site.interactions()
     (feedback,) = site.store.feedback.of(interaction.id)
     assert (interaction.messages, interaction.reply) == ([ASKED], ANSWER)
@@ -57,8 +57,8 @@ def test_a_preference_is_a_correction(site, row):
 
 def test_a_conversation_is_split_into_turns_and_steps(site):
     row = ticket("My card is lost.", "cards")
-    row["messages"] += [said("user", "And?"), said("assistant", "No.", weight=0), ASKED, ANSWER]
-    site.take([row | {"rating": "down"}])
+    row["messages"] += [message("user", "And?"), message("assistant", "No.", weight=0), ASKED, ANSWER]
+    site.import_([row | {"rating": "down"}])
     first, last = site.interactions()
     assert [(step.tool_calls, [r.content for r in step.tool_results]) for step in first.steps] == [
         (routed("cards")["tool_calls"], ["queued"]),
@@ -67,38 +67,38 @@ def test_a_conversation_is_split_into_turns_and_steps(site):
     assert (last.parent, last.conversation, [step.content for step in last.steps]) == (first.id, first.id, ["Sorry."])
     assert (len(last.steps[0].messages), last.steps[0].tools) == (8, [ROUTE])
     assert site.approvals() == [[], [0]]
-    assert site.take([row], "--approve") == {"updated": 1}
+    assert site.import_([row], "--approve") == {"updated": 1}
     assert site.approvals() == [[1], [1]]
 
 
 def test_importing_again_changes_only_what_has_changed(site, store_url):
     site.configure(store={"url": store_url})
     rows = [chat("Hi", rating="up"), chat("Hi"), ticket("Lost\0", "cards", user="ann", rating="up")]
-    assert site.take(rows) == {"added": 3, "unrated": 1}
+    assert site.import_(rows) == {"added": 3, "unrated": 1}
     before = site.interactions(), site.store.training_queue.last_serial()
-    assert site.take(rows) == {"unchanged": 3}
+    assert site.import_(rows) == {"unchanged": 3}
     assert (site.interactions(), site.store.training_queue.last_serial()) == before
 
     rows[0]["rating"] = "down"
-    assert site.take([*rows, chat("Hi")]) == {"added": 1, "unrated": 1, "updated": 1, "unchanged": 2}
+    assert site.import_([*rows, chat("Hi")]) == {"added": 1, "unrated": 1, "updated": 1, "unchanged": 2}
     assert site.approvals() == [[0], [], [1], []]
     assert [row["label"] for row in site.exported("kto")] == [False, True, True]
 
     site.configure({"system": "Be brief."}, store={"url": store_url})
-    assert site.take(rows) == {"unchanged": 3}
+    assert site.import_(rows) == {"unchanged": 3}
 
 
 def test_nothing_erased_or_expired_comes_back(site):
     rows = [chat("Mine", user="ann", rating="up"), chat("New"), chat("Old", created="2020-01-02T03:04:05+01:00")]
-    site.take(rows)
+    site.import_(rows)
     assert next((each.messages[0]["content"], each.created) for each in site.interactions()) == ("Old", 1577930645)
     table = site.export("csv")
     assert site.run("forget", "--user", "ann").exit_code == 0
     assert site.store.erasure.expire(time.time() - 3600) == 1
 
-    assert site.take(rows) == site.take(table) == {"erased": 2, "unchanged": 1}
+    assert site.import_(rows) == site.import_(table) == {"erased": 2, "unchanged": 1}
     site.configure(privacy={"retention": "90d"})
-    assert site.take([chat("Also mine", user="ann"), chat("Older", created=1.5e12)]) == {"erased": 1, "expired": 1}
+    assert site.import_([chat("Also mine", user="ann"), chat("Older", created=1.5e12)]) == {"erased": 1, "expired": 1}
     assert [each.messages[0]["content"] for each in site.interactions()] == ["New"]
     assert site.store.training_queue.last_serial() == 0
 
@@ -108,7 +108,7 @@ def test_bad_lines_are_reported_and_the_rest_are_kept(site):
         '{"messages": [': "not JSON",
         "[1]": "not a JSON object",
         json.dumps({"messages": [ASKED]}): "no reply",
-        json.dumps({"messages": [ASKED, said("robot", "Hi")]}): "message 2: role",
+        json.dumps({"messages": [ASKED, message("robot", "Hi")]}): "message 2: role",
         json.dumps(chat("")): "the prompt is missing",
         json.dumps(chat("Hi", {"error": {"message": "busy"}})): "is an error",
         json.dumps(chat("Hi", rating="\x1b[2Jmeh")): "the rating '\\x1b[2Jmeh'",
@@ -128,7 +128,7 @@ def test_bad_lines_are_reported_and_the_rest_are_kept(site):
 
 
 def test_a_broken_csv_row_costs_only_itself(site):
-    report = site.take(
+    report = site.import_(
         b'prompt,response,mood\n"two\nlines",a,\n"open,b,\nkept,c,\ncaf\xe9,d,\ne,,\nf,g,h,i\n"last",j,\n'
     )
     causes = {4: "quote", 6: "UTF-8", 7: "response is missing", 8: "more cells"}
@@ -139,7 +139,7 @@ def test_a_broken_csv_row_costs_only_itself(site):
 
 
 def test_rows_that_each_leave_a_quote_open_are_not_each_read_to_the_end(site):
-    report = site.take(b"prompt,response\nfirst,a\n" + b'a","\n' * 50_000 + b"last,b\n")
+    report = site.import_(b"prompt,response\nfirst,a\n" + b'a","\n' * 50_000 + b"last,b\n")
     assert (report["added"], report["bad"]) == (2, 50_000)
 
 
@@ -147,8 +147,8 @@ def test_one_star_is_not_a_thumbs_up(site):
     table = "User,Bot,Stars,Day\na,b,1,01/02/2024\nc,d,5,02/02/2024\ne,f,4,03/02/2024\n"
     options = ["--column=prompt=User", "--column=response=Bot", "--column=rating=Stars", "--column=created=Day"]
     options += ["--date-format", "%d/%m/%Y"]
-    assert "could be the best or the worst" in site.take(table, *options)["errors"][0]["cause"]
-    assert site.take(table, *options, "--scale", 1, 5) == {"added": 3}
+    assert "could be the best or the worst" in site.import_(table, *options)["errors"][0]["cause"]
+    assert site.import_(table, *options, "--scale", 1, 5) == {"added": 3}
     assert site.approvals() == [[0], [1], [0.75]]
     assert (site.interactions()[0].created, site.interactions()[0].user) == (1706745600, None)
 
@@ -177,15 +177,15 @@ def test_nothing_is_stored_without_the_agents_tools(site):
 
 
 def test_among_votes_of_one_and_minus_one_a_zero_is_no_vote(site, sites):
-    site.take("prompt,response,vote\nQ1,A,1\nQ2,A,0\nQ3,A,-1\n")
-    (binary := sites("binary")).take("prompt,response,vote\nQ1,A,1\nQ2,A,0\n")
+    site.import_("prompt,response,vote\nQ1,A,1\nQ2,A,0\nQ3,A,-1\n")
+    (binary := sites("binary")).import_("prompt,response,vote\nQ1,A,1\nQ2,A,0\n")
     assert (site.approvals(), binary.approvals()) == ([[1], [], [0]], [[1], [0]])
 
 
 def test_a_thumb_and_a_score_that_disagree_are_named(site):
     table = "prompt,response,thumb,score\nQ1,A,down,0.97\n"
-    assert "the rating 'down' and the score '0.97' disagree" in site.take(table)["errors"][0]["cause"]
-    site.take(table, "--column", "score=")
+    assert "the rating 'down' and the score '0.97' disagree" in site.import_(table)["errors"][0]["cause"]
+    site.import_(table, "--column", "score=")
     assert site.approvals() == [[0]]
 
 
@@ -195,11 +195,11 @@ def test_a_thumb_and_a_score_that_disagree_are_named(site):
         ("user_id,prompt,response\n1042.0,Q1,A1\n,Q2,A2\n", "1042"),
         ([chat("Q1", user=1042.0)], "1042"),
         ("user,prompt,response\nNan,Q1,A1\nNaN,Q2,A2\n", "Nan"),
-        ([{"request": {"safety_identifier": "u-17", "messages": [said("user", "Q1")]}, "response": "A1"}], "u-17"),
+        ([{"request": {"safety_identifier": "u-17", "messages": [message("user", "Q1")]}, "response": "A1"}], "u-17"),
     ],
 )
 def test_an_imported_user_can_be_forgotten(site, content, name):
-    site.take(content)
+    site.import_(content)
     assert json.loads(site.run("forget", "--user", name, "--json").stdout)["interactions"] == 1
     assert not any(each.user for each in site.interactions())
 
@@ -218,12 +218,12 @@ def test_an_imported_user_can_be_forgotten(site, content, name):
 )
 def test_the_usual_layouts_of_chat_data_are_read(site, name, text, prompt):
     (path := site.folder / name).write_text(text)
-    assert site.take(path)["added"] == 1
+    assert site.import_(path)["added"] == 1
     (row,) = site.interactions()
-    assert (row.messages, row.reply["content"]) == ([said("user", prompt)], "A")
+    assert (row.messages, row.reply["content"]) == ([message("user", prompt)], "A")
 
 
 def test_a_bad_item_of_an_array_is_reported_with_its_line(site):
     (path := site.folder / "array.json").write_text('[\n"text",\n{"prompt": "Q",\n"response": "A"},\n{"prompt": "Q2')
-    report = site.take(path)
+    report = site.import_(path)
     assert (report["added"], [each["line"] for each in report["errors"]]) == (1, [2, 5])

@@ -7,7 +7,6 @@ import pytest
 
 from _pawl_core import PawlError
 from _pawl_dataio import read_tickets
-from pawl_clients._apps import Ticket
 from pawl_clients._apps.demo_job import demo_tickets
 from pawl_clients._apps.simulator import TicketOutcome, judge
 
@@ -27,7 +26,7 @@ def read(folder, data, *columns):
     ],
 )
 def test_files_as_people_save_them(tmp_path, text):
-    assert read(tmp_path, text) == [Ticket("Lost, café", "cards")]
+    assert read(tmp_path, text) == [("Lost, café", "cards")]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +47,7 @@ def test_a_file_that_is_unclear_names_the_cause(tmp_path, data, cause):
 
 
 def test_columns_can_be_named(tmp_path):
-    assert read(tmp_path, "Body text,desk,category\na,b,c\n", "body_text", "Desk") == [Ticket("a", "b")]
+    assert read(tmp_path, "Body text,desk,category\na,b,c\n", "body_text", "Desk") == [("a", "b")]
 
 
 def step(*desks, failed=False, content=""):

@@ -22,7 +22,7 @@ from tests.support.toolbox import create_toolbox
 def test_trl_trains_a_step(site, tiny_model, kind):
     # Calls come only after the part of the file from which `datasets` takes its types.
     rows = [chat(f"Hi {number}", rating="down", correction="Hello!") for number in range(3)]
-    site.take([*rows, ticket("Lost", "cards", correction="fraud"), ticket("Gone", "cards", rating="up")])
+    site.import_([*rows, ticket("Lost", "cards", correction="fraud"), ticket("Gone", "cards", rating="up")])
     file = str(site.export(kind.lower()))
     data = datasets.Dataset.from_json(file, cache_dir=str(site.folder / "cache"), chunksize=1000)
     settings = getattr(trl, f"{kind}Config")(
@@ -45,11 +45,13 @@ def test_imports_become_a_version_that_peft_loads(site, tiny_model):
         servers = {"toolbox": {"url": f"{url}/mcp"}}
         settings = {"engine": {"model": engine.model, "urls": [engine_url]}, "learner": {"promote": "manual"}}
         site.configure({"mcp_servers": ["toolbox"]}, servers, **settings)
-        assert site.take([ticket("Lost", "cards", user="ann"), chat("Hi", correction="Hello!")], "--approve")["added"]
+        assert site.import_([ticket("Lost", "cards", user="ann"), chat("Hi", correction="Hello!")], "--approve")[
+            "added"
+        ]
         settings["agents"] = {"support": site.config.agents["support"].model_dump(include={"system", "mcp_servers"})}
         with gateway(site.folder, settings, servers) as pawl:
             pawl.ask()
-            assert site.take([chat("Later"), chat("Unrated")])["added"] == 2
+            assert site.import_([chat("Later"), chat("Unrated")])["added"] == 2
             pawl.rate(site.interactions()[-2].id, "up")
             run = learn(pawl)
     assert (run.version, run.metrics["new"], run.metrics["imported"]) == ("v1", 3, 3), run.reason

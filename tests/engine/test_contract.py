@@ -21,7 +21,7 @@ from tests.support.processes import PAWL, serving
 from tests.support.scripted import call
 from tests.support.wire import ROUTE, user
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 KEY = "engine-secret"
 TICKET = user("My card is lost.")

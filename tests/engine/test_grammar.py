@@ -14,9 +14,9 @@ import torch
 from openai.lib._parsing import type_to_response_format_param
 from pydantic import BaseModel, Field
 
-from _pawl_engine.embedded.matcher import Compiler, Matcher
+from _pawl_engine.embedded.matcher import GrammarCompiler, Matcher
 from _pawl_engine.embedded.protocol import EngineRequest
-from _pawl_engine.embedded.stream_parsers import ThoughtParser
+from _pawl_engine.embedded.stream_parsers import ReasoningParser
 from tests.engine.served import content, serve, tokens
 from tests.support import tiny
 from tests.support.wire import ROUTE, events, function, user
@@ -212,10 +212,10 @@ def allows(request, tmp_path_factory):
     tokenizer = tiny.load(folder)[1]
     # Many models have more logits than tokens.
     size = len(tokenizer) + 7
-    compiler = Compiler(tokenizer, size, [tokenizer.eos_token_id])
+    compiler = GrammarCompiler(tokenizer, size, [tokenizer.eos_token_id])
 
     def check(text, thinking=None, **fields):
-        thoughts = None if thinking is None else ThoughtParser(thinking=thinking)
+        thoughts = None if thinking is None else ReasoningParser(thinking=thinking)
         matcher = compiler.matcher(EngineRequest(model="m", messages=user("Hi"), **fields), thoughts)
         assert not matcher.mask(torch.zeros(size))[-7:].isfinite().any()
         wanted = [*tokenizer.encode(text), tokenizer.eos_token_id]

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from _pawl_engine.embedded.stream_parsers import CallParser, Detokenizer, ThoughtParser
+from _pawl_engine.embedded.stream_parsers import Detokenizer, ReasoningParser, ToolCallParser
 from tests.support import tiny
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'
@@ -28,7 +28,7 @@ def test_calls_are_found_however_the_text_is_cut(text, content, calls):
     rng = Random(0)
     for _ in range(50):
         cuts = [0, *sorted(rng.sample(range(len(text)), rng.randrange(len(text)))), len(text)]
-        parser = CallParser()
+        parser = ToolCallParser()
         parts = [parser.add(text[cuts[i] : end], last=end == len(text)) for i, end in enumerate(cuts[1:])]
         assert "".join(shown for shown, _ in parts) == content
         assert [tuple(call["function"].values()) for _, found in parts for call in found] == calls
@@ -46,7 +46,7 @@ def test_calls_are_found_however_the_text_is_cut(text, content, calls):
 )
 def test_reasoning_is_found_however_the_text_is_cut(text, opened, reasoning, rest):
     for size in range(1, len(text) + 1):
-        parser = ThoughtParser(thinking=opened)
+        parser = ReasoningParser(thinking=opened)
         parts = [parser.add(text[at : at + size], last=at + size >= len(text)) for at in range(0, len(text), size)]
         assert list(map("".join, zip(*parts, strict=True))) == [reasoning, rest]
 

@@ -1,10 +1,9 @@
-"""The commands that bring real users' messages and ratings to a running gateway."""
+"""The commands that connect to a running gateway as its client."""
 
 from pathlib import Path
 
 import click
 
-from pawl_cli._client_errors import one_line_errors
 from pawl_cli._options import config_option, examples
 
 _url_option = click.option("--url", "gateway", metavar="URL", help="The gateway. [default: the one in the config]")
@@ -23,7 +22,7 @@ def chat(agent: str | None, config_file: Path | None, gateway: str | None, user:
     """
     from pawl_clients._apps import TerminalChat, connected
 
-    with one_line_errors(), connected(gateway or _configured_url(config_file)) as pawl:
+    with connected(gateway or _configured_url(config_file)) as pawl:
         TerminalChat(pawl, agent, user).run()
 
 
@@ -40,8 +39,20 @@ def sync_open_webui(url: str, force: bool, config_file: Path | None, gateway: st
     """
     from pawl_clients._apps import connected, sync_ratings
 
-    with one_line_errors(), connected(gateway or _configured_url(config_file)) as pawl:
+    with connected(gateway or _configured_url(config_file)) as pawl:
         click.echo("\n".join(sync_ratings(url, pawl, force=force).lines()))
+
+
+@click.command(epilog=examples("mcp --url http://127.0.0.1:8400"))
+@config_option
+@click.option("--url", help="The gateway's. [default: from the config]")
+def mcp(config_file: Path | None, url: str | None) -> None:
+    """Offer a running gateway's agents to an MCP host, over stdio."""
+    import asyncio
+
+    from pawl_clients._mcp_bridge import serve_stdio
+
+    asyncio.run(serve_stdio((url or _configured_url(config_file)).rstrip("/").removesuffix("/mcp").removesuffix("/v1")))
 
 
 def _configured_url(config_file: Path | None) -> str:

@@ -1,14 +1,18 @@
 """`pawl import` and `pawl export`."""
 
 import json
+import logging
 import sys
 from pathlib import Path
 
 import click
 
+from pawl_cli._deployment import open_deployment
 from pawl_cli._options import agent_option, config_option, examples, json_option
+from pawl_cli._output.progress import progress_bar
+from pawl_cli._output.text import as_line
 
-_FATES = {
+_OUTCOMES = {
     "added": "added",
     "updated": "updated",
     "unchanged": "already there",
@@ -57,12 +61,8 @@ def import_(
     A row that is already there is not added again. A bad row is reported and passed over, and the exit status is then
     1. A row may have 4,000,000 characters and 500 messages.
     """
-    import logging
 
-    from _pawl_dataio import ColumnNames, InputFile, RowReader, import_rows
-    from pawl_cli._deployment import open_deployment
-    from pawl_cli._output.progress import progress_bar
-    from pawl_clients._apps import as_line
+    from _pawl_dataio.importing import ColumnNames, InputFile, RowReader, import_rows
 
     if not all("=" in each for each in columns):
         raise click.UsageError("--column takes FIELD=NAME, such as response=Bot.")
@@ -71,7 +71,7 @@ def import_(
     names = ColumnNames({field: name for field, _, name in (each.partition("=") for each in columns)})
     reader = RowReader(InputFile(file, kind, names), scale, date_format)
 
-    def complain(line: int, cause: str) -> None:
+    def on_bad_row(line: int, cause: str) -> None:
         click.echo(as_line(f"{file}, line {line}: {cause}"), err=True)
 
     logging.disable(logging.WARNING)  # The error says what an MCP server's warning would.
@@ -80,14 +80,16 @@ def import_(
         open_deployment(config_file, audited=True, may_create=True) as deployment,
         progress_bar("Importing") as advance,
     ):
-        agent = deployment.agent(agent)
-        report = vars(
-            import_rows(deployment.config, deployment.store, agent, reader, complain, approve=approve, advance=advance)
-        )
+        config, store, agent = deployment.config, deployment.store, deployment.agent(agent)
+        report = vars(import_rows(config, store, agent, reader, on_bad_row, approve=approve, advance=advance))
     if as_json:
         click.echo(json.dumps({"agent": agent} | report))
     else:
-        counts = (f"{report[fate]} {words}" for fate, words in _FATES.items() if report[fate] or fate == "added")
+        counts = (
+            f"{report[outcome]} {words}"
+            for outcome, words in _OUTCOMES.items()
+            if report[outcome] or outcome == "added"
+        )
         click.echo(f"Rows for {agent}: {', '.join(counts)}.")
         if report["unrated"]:
             click.echo(f"Unrated, and so not learned from yet: {report['unrated']}. --approve gives them a thumbs-up.")
@@ -132,31 +134,22 @@ def export(
 
     What opted out, or is blocked or quarantined, is left out.
     """
-    from _pawl_dataio import export_adapter, export_data
-    from pawl_cli._deployment import open_deployment
-    from pawl_cli._output.progress import progress_bar
+    from _pawl_dataio.exporting import export_adapter, export_data
 
     if version and kind != "adapter":
         raise click.UsageError("--version goes with --format adapter.")
     with open_deployment(config_file, audited=True) as deployment:
         agent, version = deployment.agent_and_version(agent, version)
+        config, store = deployment.config, deployment.store
         if kind == "adapter":
-            result = export_adapter(deployment.config, deployment.store, agent, version, path, force=force)
+            result = export_adapter(config, store, agent, version, path, force=force)
             lines = [f"Wrote {agent}@{result['version']} to {path}: rank {result['rank']}, for {result['base_model']}."]
         else:
             with progress_bar("Exporting") as advance:
                 result = export_data(
-                    deployment.config,
-                    deployment.store,
-                    agent,
-                    kind,
-                    path,
-                    force=force,
-                    masked=not unmasked,
-                    advance=advance,
+                    config, store, agent, kind, path, force=force, masked=not unmasked, advance=advance
                 )
             lines = [f"Wrote {result['rows']} row{'s' * (result['rows'] != 1)} to {path}."]
             lines += [f"Interactions left out, since {why}: {count}." for why, count in result["left_out"].items()]
-    click.echo(
-        json.dumps({"agent": agent, "format": kind, "path": str(path)} | result) if as_json else "\n".join(lines)
-    )
+    result = {"agent": agent, "format": kind, "path": str(path)} | result
+    click.echo(json.dumps(result) if as_json else "\n".join(lines))

@@ -1,11 +1,13 @@
 """`pawl eval`."""
 
+from contextlib import closing
 from pathlib import Path
 
 import click
 
 from _pawl_core import PawlError
 from pawl_cli._options import config_option, examples
+from pawl_cli._output.progress import progress_bar
 
 
 @click.command("eval", epilog=examples("eval helpdesk", "eval cases.jsonl base v3 -k 4"))
@@ -36,27 +38,27 @@ def evaluate(
     TARGET is an environment's name, or a .jsonl or .py file. VERSIONS are such as `base v3`, and by default the base
     model and the live version. No live tool is called.
     """
-    from contextlib import closing
 
     from _pawl_core.config import load_config
     from _pawl_store import Store
-    from pawl_cli._output.progress import progress_bar
-    from pawl_cli._output.scoreboard import show
+    from pawl_cli._output.eval_report import print_eval_report
     from pawl_cli._supervision.supervisor import some_engine
     from pawl_environments._rollouts import attempt_all, compare, open_rollout_runner, plan_eval
 
     config = load_config(config_file)
-    pupils = [name for name, each in config.agents.items() if each.practice and target in each.practice.environments]
-    agent = agent or next(iter(pupils or config.agents))
+    practising = [
+        name for name, each in config.agents.items() if each.practice and target in each.practice.environments
+    ]
+    agent = agent or next(iter(practising or config.agents))
     if agent not in config.agents:
         raise PawlError(f"--agent: there is no agent {agent!r}; there are {', '.join(config.agents)}")
     temperature = float(k > 1) if temperature is None else temperature
     with closing(Store(config)) as store:
-        exam = plan_eval(config, store.registry, agent, target, versions, split, tasks)
+        plan = plan_eval(config, store.registry, agent, target, versions, split, tasks)
         with some_engine(config, config_file, store), open_rollout_runner(config, store, agent, concurrency) as runner:
             results = {}
-            for name in exam.versions:
-                with progress_bar(name, len(exam.tasks) * k) as advance:
-                    results[name] = attempt_all(runner, exam.assignments(name, temperature), k, advance)
-    heading = {"agent": agent, "target": target, "tasks": len(exam.tasks), "k": k, "temperature": temperature}
-    show(heading | {"versions": compare(results, k)}, as_json)
+            for name in plan.versions:
+                with progress_bar(name, len(plan.tasks) * k) as advance:
+                    results[name] = attempt_all(runner, plan.assignments(name, temperature), k, advance)
+    heading = {"agent": agent, "target": target, "tasks": len(plan.tasks), "k": k, "temperature": temperature}
+    print_eval_report(heading | {"versions": compare(results, k)}, as_json)

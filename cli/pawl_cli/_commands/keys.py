@@ -7,7 +7,9 @@ from typing import Any
 
 import click
 
+from pawl_cli._deployment import open_deployment, parse_options
 from pawl_cli._options import config_option, examples, json_option
+from pawl_cli._output.text import local_time, print_table
 
 _name_argument = click.argument("name")
 
@@ -30,7 +32,6 @@ def keys(context: click.Context, config_file: Path | None, as_json: bool) -> Non
 def list_keys(config_file: Path | None, as_json: bool) -> None:
     """List the stored keys."""
     from _pawl_control import describe_keys
-    from pawl_cli._deployment import open_deployment, print_table
 
     with open_deployment(config_file) as deployment:
         found = describe_keys(deployment.store)
@@ -55,18 +56,16 @@ def list_keys(config_file: Path | None, as_json: bool) -> None:
 def create(config_file: Path | None, as_json: bool, **fields: Any) -> None:
     """Make a key, and print its secret, this once. From the first key on, every request needs one."""
     from _pawl_control import CreateKey
-    from pawl_cli._deployment import checked, open_deployment
 
-    order = checked(CreateKey, **fields)
+    command = parse_options(CreateKey, **fields)
     # A gateway that is open to other machines needs a key before its first start, so there may be no store yet.
-    with open_deployment(
-        config_file, audited=True, may_create=bool(config_file) or Path("pawl.toml").exists()
-    ) as deployment:
+    has_config = bool(config_file) or Path("pawl.toml").exists()
+    with open_deployment(config_file, audited=True, may_create=has_config) as deployment:
         is_first = not deployment.store.keys.exist()
-        _show_secret(order.execute(deployment.config, deployment.store), as_json)
+        _show_secret(command.execute(deployment.config, deployment.store), as_json)
     if is_first and not as_json:
         click.echo("Every request now needs a key. Pawl's own commands read PAWL_API_KEY and PAWL_ADMIN_KEY.", err=True)
-        if order.role != "admin":
+        if command.role != "admin":
             click.echo("For the console and /admin, make one more: pawl keys create ops --role admin", err=True)
 
 
@@ -80,7 +79,6 @@ def rotate(name: str, config_file: Path | None, as_json: bool) -> None:
     The old secret stops working, and so do the feedback tokens that were made with it.
     """
     from _pawl_control import rotate_key
-    from pawl_cli._deployment import open_deployment
 
     with open_deployment(config_file, audited=True) as deployment:
         _show_secret(rotate_key(deployment.store, name), as_json)
@@ -93,7 +91,6 @@ def rotate(name: str, config_file: Path | None, as_json: bool) -> None:
 def revoke(name: str, config_file: Path | None, as_json: bool) -> None:
     """Stop a key and its feedback tokens, on every gateway. Replies under way finish."""
     from _pawl_control import revoke_key
-    from pawl_cli._deployment import open_deployment
 
     with open_deployment(config_file, audited=True) as deployment:
         key = revoke_key(deployment.store, name)
@@ -106,7 +103,6 @@ def revoke(name: str, config_file: Path | None, as_json: bool) -> None:
 @json_option
 def audit(config_file: Path | None, limit: int, as_json: bool) -> None:
     """List the orders that operators gave, by command or by route, the newest first."""
-    from pawl_cli._deployment import local_time, open_deployment, print_table
 
     with open_deployment(config_file) as deployment:
         entries = deployment.store.audit.newest(limit)
@@ -127,9 +123,8 @@ def _pairs(fields: dict[str, Any]) -> str:
 def _row(key: dict[str, Any]) -> tuple[object, ...]:
     tokens = f"{key['tokens_today']}" + (f" of {key['tokens_per_day']}" if key["tokens_per_day"] else "")
     limit = key["requests_per_minute"] or "any"
-    until = (
-        f" until {datetime.fromtimestamp(key['expires']).date()}" if key["expires"] and key["state"] == "active" else ""
-    )
+    expires = key["state"] == "active" and key["expires"]
+    until = f" until {datetime.fromtimestamp(expires).date()}" if expires else ""
     return key["name"], key["role"], ", ".join(key["agents"]) or "all", limit, tokens, key["state"] + until
 
 

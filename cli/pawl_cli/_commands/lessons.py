@@ -5,7 +5,9 @@ from pathlib import Path
 
 import click
 
+from pawl_cli._deployment import open_deployment, parse_options
 from pawl_cli._options import agent_option, config_option, examples, json_option
+from pawl_cli._output.text import print_table
 
 
 @click.command(
@@ -26,15 +28,14 @@ def lessons(
     edit: str | None,
     forget: str | None,
     as_json: bool,
-    **wording: str | None,
+    **fields: str | None,
 ) -> None:
     """List the lessons that go into an agent's prompts until its weights have learned them, or change one."""
     from _pawl_control.lessons import WriteLesson, describe_lessons, find_lesson, write_pending
-    from pawl_cli._deployment import checked, open_deployment, print_table
 
     if sum(map(bool, (adds, edit, forget))) > 1:
         raise click.UsageError("Give only one of --add, --edit and --forget.")
-    if bool(adds or edit) != (wording["text"] is not None) or (wording["request"] and not (adds or edit)):
+    if bool(adds or edit) != (fields["text"] is not None) or (fields["request"] and not (adds or edit)):
         raise click.UsageError("--add and --edit need --text, and only they take --text and --request.")
     with open_deployment(config_file, audited=bool(adds or edit or forget)) as deployment:
         agent, store = deployment.agent(agent), deployment.store
@@ -42,8 +43,8 @@ def lessons(
             store.lessons.forget(find_lesson(store, agent, forget))
             return click.echo(json.dumps({"id": forget, "deleted": True}) if as_json else f"Forgot {forget}.")
         if adds or edit:
-            writing = checked(WriteLesson, **wording)
-            lesson = writing.edit(store, agent, edit) if edit else writing.add(store, agent)
+            command = parse_options(WriteLesson, **fields)
+            lesson = command.edit(store, agent, edit) if edit else command.add(store, agent)
             return click.echo(json.dumps(vars(lesson)) if as_json else f"Saved {lesson.id}.")
         write_pending(deployment.config, store)
         found = describe_lessons(deployment.config, store, agent)

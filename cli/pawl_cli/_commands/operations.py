@@ -1,16 +1,20 @@
 """The commands that look after a deployment."""
 
 import json
+import logging
 import sys
 from pathlib import Path
 
 import click
 
 from _pawl_core import PawlError
+from pawl_cli._deployment import open_deployment
 from pawl_cli._options import config_option, examples, json_option
+from pawl_cli._output.progress import progress_bar
+from pawl_cli._output.text import local_time
 
 _COLOURS = {"ok": "green", "failed": "red", "skipped": "yellow"}
-_HOLDS = "Interactions: {interactions}. Ratings: {ratings}. Adapters: {adapters}."
+_BACKUP_COUNTS = "Interactions: {interactions}. Ratings: {ratings}. Adapters: {adapters}."
 
 
 @click.command(epilog=examples("doctor", "doctor --json"))
@@ -19,14 +23,13 @@ _HOLDS = "Interactions: {interactions}. Ratings: {ratings}. Adapters: {adapters}
 def doctor(config_file: Path | None, as_json: bool) -> None:
     """Check the store, MCP servers, environments, judges, teachers and engines, and say how to fix what fails."""
     import asyncio
-    import logging
 
     from _pawl_core.config import load_config
-    from pawl_cli._doctor import examine
+    from pawl_cli._doctor import run_checks
 
     async def report() -> list[dict[str, str]]:
         found: list[dict[str, str]] = []
-        async for subject, finding in examine(load_config(config_file)):
+        async for subject, finding in run_checks(load_config(config_file)):
             if not as_json:
                 if not found or subject != found[-1]["subject"]:
                     click.secho(subject, bold=True)
@@ -53,7 +56,6 @@ def move_store(config_file: Path | None) -> None:
     """
     from _pawl_core.config import load_config
     from _pawl_store import move_to_postgres
-    from pawl_cli._output.progress import progress_bar
 
     config = load_config(config_file)
     if not config.store.url:
@@ -71,13 +73,11 @@ def move_store(config_file: Path | None) -> None:
 def backup(folder: Path, config_file: Path | None, as_json: bool) -> None:
     """Copy the store and the adapters, as of one moment, into the new FOLDER. Pawl can go on running."""
     from _pawl_control import back_up
-    from pawl_cli._deployment import open_deployment
-    from pawl_cli._output.progress import progress_bar
 
     with open_deployment(config_file, audited=True) as deployment, progress_bar("Backing up", counts=False):
         made = back_up(deployment.config, deployment.store, folder)
     advice = f"A restore also needs the config, and {deployment.config.ledger_path} as it is by then."
-    click.echo(json.dumps(made) if as_json else f"Backed up to {folder}. {_HOLDS.format_map(made)}\n{advice}")
+    click.echo(json.dumps(made) if as_json else f"Backed up to {folder}. {_BACKUP_COUNTS.format_map(made)}\n{advice}")
 
 
 @click.command(epilog=examples("restore backups/monday --replace"))
@@ -93,17 +93,17 @@ def restore(folder: Path, config_file: Path | None, replace: bool, without_ledge
     """
     from _pawl_control import restore_backup
     from _pawl_core.config import load_config
-    from pawl_cli._deployment import local_time
-    from pawl_cli._output.progress import progress_bar
 
     with progress_bar("Restoring", counts=False):
         done = restore_backup(load_config(config_file), folder, replace=replace, without_ledger=without_ledger)
-    said = f"Restored the backup of {local_time(done['created'])}. "
-    said += "Interactions: {interactions}. Left out, having been erased since: {erased}.".format_map(done)
+    message = f"Restored the backup of {local_time(done['created'])}. "
+    message += "Interactions: {interactions}. Left out, having been erased since: {erased}.".format_map(done)
     if revoked := [name for name, state in done["keys"].items() if state == "revoked"]:
-        said += f"\nKeys that are revoked: {', '.join(revoked)}. `pawl keys rotate` brings one back, with a new secret."
+        message += (
+            f"\nKeys that are revoked: {', '.join(revoked)}. `pawl keys rotate` brings one back, with a new secret."
+        )
     if agents := done["agents_not_in_config"]:
-        said += f"\nIt holds agents that the config lacks, which are served once it has them: {', '.join(agents)}."
+        message += f"\nIt holds agents that the config lacks, which are served once it has them: {', '.join(agents)}."
     if without_ledger:
-        said += "\nRepeat each erasure and revocation since then, and check `pawl keys` before you serve."
-    click.echo(json.dumps(done) if as_json else said)
+        message += "\nRepeat each erasure and revocation since then, and check `pawl keys` before you serve."
+    click.echo(json.dumps(done) if as_json else message)

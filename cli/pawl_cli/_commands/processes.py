@@ -10,15 +10,18 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import click
 
-from _pawl_core import PawlError, interrupt_on_sigterm
+from _pawl_core import PawlError, interrupt_on_sigterm, start_logging
 from pawl_cli._options import config_option, examples
 
 if TYPE_CHECKING:
     from _pawl_core.config import Config
+
+log = logging.getLogger(__name__)
 
 _supervised_option = click.option("--supervised", is_flag=True, hidden=True)
 _engine_port_option = click.option("--engine-port", type=click.IntRange(1, 65535), help="Overrides engine.port.")
@@ -50,13 +53,13 @@ def up(config_file: Path | None) -> None:
 def serve(config_file: Path | None, engine_port: int | None, supervised: bool, descriptor: int | None) -> None:
     """Run the gateway alone."""
     # sqlite-utils imports these where they are installed, which would double the gateway's memory.
-    with _hidden("numpy", "pandas"), _collector_paused():
+    with _imports_blocked("numpy", "pandas"), _gc_paused():
         from _pawl_core.config import load_mcp_servers
         from _pawl_core.http import listen, run_server
-        from _pawl_gateway import GivenKeys
+        from _pawl_gateway import GivenKeys, create_app
         from _pawl_store import Store, why_move_first
 
-    config = _start("gateway", config_file, supervised)
+    config = _set_up_process("gateway", config_file, supervised)
     config.engine.port = engine_port or config.engine.port
     servers, settings = load_mcp_servers(config), config.gateway
     with closing(Store(config)) as store:
@@ -64,26 +67,23 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool, d
             GivenKeys.require_for(settings.host, store.keys)
             listener = listen(settings.host, settings.port, "gateway.port")
             if warning := why_move_first(config, store):
-                logging.getLogger(__name__).warning("%s", warning)
-            logging.getLogger(__name__).info("listening on %s", config.url)
+                log.warning("%s", warning)
+            log.info("listening on %s", config.url)
         else:
             listener = socket.socket(fileno=descriptor)
             listener.set_inheritable(False)
-        # Only once the port is this gateway's, since the local admin key goes by it.
+        # The local admin key is named after the port, so it is read only once this gateway holds the port.
         keys = GivenKeys.from_environment(settings.host, settings.port, store.keys)
         if descriptor is None and settings.workers > 1:
             _run_workers(config, config_file, listener)
         else:
-            with _collector_paused():
-                from _pawl_gateway import create_app
-
+            with _gc_paused():
                 app = create_app(config, servers, store, keys)
             run_server(app, listener, settings)
 
 
 def _run_workers(config: "Config", config_file: Path | None, listener: socket.socket) -> None:
-    """Each is a whole gateway, and they share the port."""
-    from tempfile import TemporaryDirectory
+    """Starts and watches the workers. Each is a whole gateway, and they share the listening socket."""
 
     from _pawl_gateway import SHARED_FOLDER
     from pawl_cli._supervision.children import ChildGroup
@@ -91,18 +91,19 @@ def _run_workers(config: "Config", config_file: Path | None, listener: socket.so
     arguments = ["serve", "--engine-port", str(config.engine.port), "--listener", str(listener.fileno())]
     with (
         suppress(KeyboardInterrupt),
-        TemporaryDirectory() as counts,
-        ChildGroup(config, config_file) as family,
+        TemporaryDirectory() as metrics_folder,
+        ChildGroup(config, config_file) as group,
         listener,
     ):
-        os.environ[SHARED_FOLDER] = counts
+        os.environ[SHARED_FOLDER] = metrics_folder
         for number in range(1, config.gateway.workers + 1):
-            family.start(f"gateway's worker {number}", *arguments, descriptors=[listener.fileno()])
-        family.watch()
+            group.start(f"gateway's worker {number}", *arguments, descriptors=[listener.fileno()])
+        group.watch()
 
 
 @contextmanager
-def _hidden(*modules: str) -> Iterator[None]:
+def _imports_blocked(*modules: str) -> Iterator[None]:
+    """Makes importing these modules fail for a while, unless they are loaded already."""
     absent = [name for name in modules if name not in sys.modules]
     sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
     try:
@@ -113,8 +114,8 @@ def _hidden(*modules: str) -> Iterator[None]:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Imports leave almost no garbage, and looking for it slows the gateway's start."""
+def _gc_paused() -> Iterator[None]:
+    """Pauses the garbage collector. Imports leave almost no garbage, and looking for it slows the start."""
     gc.disable()
     try:
         yield
@@ -130,16 +131,16 @@ def _collector_paused() -> Iterator[None]:
 @_supervised_option
 def learn(config_file: Path | None, once: bool, engine_port: int | None, supervised: bool) -> None:
     """Run a learner alone. To train on several GPUs, start it with `accelerate launch` or `torchrun`."""
-    config = _start("learner", config_file, supervised)
+    config = _set_up_process("learner", config_file, supervised)
     config.engine.port = engine_port or config.engine.port
-    # Before torch starts its threads, which take it from this one.
+    # This comes before torch starts its threads, which inherit the niceness.
     os.nice(max(config.learner.nice - os.nice(0), 0))
     from _pawl_core.models import reuse_freed_memory
     from _pawl_learner import Daemon, DataParallel
     from _pawl_store import Store
 
     reuse_freed_memory()
-    # As an exception, so that a run under way is handed back to the queue.
+    # SIGTERM raises an exception, so that a run under way is handed back to the queue.
     interrupt_on_sigterm()
     workers = DataParallel(config)
     if not workers.is_main:
@@ -166,12 +167,12 @@ def engine(config_file: Path | None, port: int | None, supervised: bool) -> None
     from _pawl_core.http import is_loopback, listen, run_server
     from _pawl_engine.vllm_launcher import run_vllm
 
-    config = _start("engine", config_file, supervised)
+    config = _set_up_process("engine", config_file, supervised)
     settings = config.engine
     settings.port = port or settings.port
     if not (engine_key() or is_loopback(settings.host)):
         raise PawlError(f"engine.host: {settings.host} is open to other machines, so set {ENGINE_KEY}")
-    # Checked now and taken later: a port that accepts while the model loads would keep callers hanging.
+    # The port is only checked now. If it accepted connections while the model loads, callers would hang.
     listen(settings.host, settings.port, "engine.port").close()
     if settings.vllm_command:
         run_vllm(config)
@@ -180,15 +181,14 @@ def engine(config_file: Path | None, port: int | None, supervised: bool) -> None
 
     app = create_app(Engine(settings), engine_key())
     listener = listen(settings.host, settings.port, "engine.port")
-    logging.getLogger(__name__).info("serving %s on port %d", settings.model, settings.port)
+    log.info("serving %s on port %d", settings.model, settings.port)
     run_server(app, listener, config.gateway)
 
 
-def _start(process: str, config_file: Path | None, supervised: bool) -> "Config":
-    from _pawl_core import start_logging
+def _set_up_process(process: str, config_file: Path | None, supervised: bool) -> "Config":
     from _pawl_core.config import load_config
 
-    # Read when torch loads. Its idle threads spin by default, and a learner then slows the engine tenfold.
+    # OpenMP reads this when torch loads. Its idle threads spin by default, and a learner then slows the engine tenfold.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     config = load_config(config_file)
     start_logging(process, config.telemetry.log_format)

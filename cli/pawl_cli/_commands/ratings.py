@@ -6,7 +6,9 @@ from typing import Any
 
 import click
 
+from pawl_cli._deployment import open_deployment, parse_options
 from pawl_cli._options import agent_option, config_option, examples, json_option
+from pawl_cli._output.text import local_time, print_table
 
 _UNKNOWN_USER = "The store holds nothing of that user's; names are matched exactly."
 _everywhere_option = click.option(
@@ -33,7 +35,6 @@ def quarantine(
     What a version has already learned stays in it, until you roll it back.
     """
     from _pawl_control.release import AddQuarantine, lift_quarantine
-    from pawl_cli._deployment import checked, local_time, open_deployment, print_table
 
     adds = any(value is not None for value in conditions.values())
     if adds and lift:
@@ -42,15 +43,14 @@ def quarantine(
         agent = deployment.agent(agent)
         if lift:
             count = lift_quarantine(deployment.store, agent, lift)
-            said = f"Lifted. Rated interactions that are new to the learner again: {count}."
-            return click.echo(json.dumps({"id": lift, "interactions": count}) if as_json else said)
+            message = f"Lifted. Rated interactions that are new to the learner again: {count}."
+            return click.echo(json.dumps({"id": lift, "interactions": count}) if as_json else message)
         if adds:
-            made = checked(AddQuarantine, **conditions).execute(deployment.store, agent)
-            said = f"Made the quarantine {made['id']}. Rated interactions in it so far: {made['interactions']}."
-            said += (
-                "" if made["interactions"] else f" If that is a mistake: {deployment.lift_command(agent, made['id'])}"
-            )
-            return click.echo(json.dumps(made) if as_json else said)
+            made = parse_options(AddQuarantine, **conditions).execute(deployment.store, agent)
+            message = f"Made the quarantine {made['id']}. Rated interactions in it so far: {made['interactions']}."
+            if not made["interactions"]:
+                message += f" If that is a mistake: {deployment.lift_command(agent, made['id'])}"
+            return click.echo(json.dumps(made) if as_json else message)
         rules = [vars(each) for each in deployment.store.quarantines.of(agent)]
     if as_json or not rules:
         return click.echo(json.dumps(rules) if as_json else f"{agent} has no quarantines.")
@@ -76,13 +76,12 @@ def rule_changed(config_file: Path | None, agent: str | None, as_json: bool, **c
     The live version keeps what it has learned, until newer ratings teach it otherwise.
     """
     from _pawl_control.release import AddQuarantine
-    from pawl_cli._deployment import checked, open_deployment
 
     with open_deployment(config_file, audited=True) as deployment:
-        made = checked(AddQuarantine, **conditions).execute(deployment.store, agent := deployment.agent(agent))
+        made = parse_options(AddQuarantine, **conditions).execute(deployment.store, agent := deployment.agent(agent))
         undo = deployment.lift_command(agent, made["id"])
-    said = f"Rated interactions that are set aside: {made['interactions']}. To undo that: {undo}"
-    click.echo(json.dumps(made) if as_json else said)
+    message = f"Rated interactions that are set aside: {made['interactions']}. To undo that: {undo}"
+    click.echo(json.dumps(made) if as_json else message)
 
 
 @click.command(epilog=examples("raters", "raters --user u-17 --trust", "raters --agent shop --user 42 --block"))
@@ -109,19 +108,22 @@ def raters(
     """List the raters, the least believed first, or mark one."""
     from _pawl_control.release import MarkRater
     from _pawl_control.status import rater_report
-    from pawl_cli._deployment import checked, open_deployment, print_table
 
     standings = [standing for standing, given in marks.items() if given]
     if len(standings) != bool(user or key):
         raise click.UsageError("To mark a rater, give --user or --key, and one of --trust, --block and --clear.")
     with open_deployment(config_file, audited=bool(standings)) as deployment:
         for standing in standings:
-            order = checked(MarkRater, user=user, key=key, agent=agent, everywhere=everywhere, standing=standing)
-            order.execute(deployment.config, deployment.store)
-            said = f"The {'user' if user else 'key'} {order.user or key!r} is now {standing}"
-            said += f" for {agent}." if agent else "."
-            said += f" {_UNKNOWN_USER}" if order.user and not deployment.store.raters.is_known(order.user) else ""
-            return click.echo(order.model_dump_json(exclude_defaults=True) if as_json else said)
+            command = parse_options(
+                MarkRater, user=user, key=key, agent=agent, everywhere=everywhere, standing=standing
+            )
+            command.execute(deployment.config, deployment.store)
+            message = f"The {'user' if user else 'key'} {command.user or key!r} is now {standing}"
+            message += f" for {agent}." if agent else "."
+            message += (
+                f" {_UNKNOWN_USER}" if command.user and not deployment.store.raters.is_known(command.user) else ""
+            )
+            return click.echo(command.model_dump_json(exclude_defaults=True) if as_json else message)
         report = rater_report(deployment.store, deployment.agent(agent))
     if as_json:
         return click.echo(json.dumps(report))
@@ -159,14 +161,12 @@ def forget(config_file: Path | None, user: str | None, now: bool, as_json: bool,
     """Erase a user's data from the store at once, and from the weights within privacy.erase_within."""
     from _pawl_control import ErasureManager
     from _pawl_control.release import Forget
-    from pawl_cli._deployment import checked, local_time, open_deployment
 
-    order = checked(Forget, user=user, now=now, **more)
+    command = parse_options(Forget, user=user, now=now, **more)
     with open_deployment(config_file, audited=True) as deployment:
-        receipt = order.execute(
-            deployment.config, deployment.store, ErasureManager(deployment.config, deployment.store)
-        )
-        deployment.wait_until_unserved(deployment.store.registry.erased_adapters())
+        config, store = deployment.config, deployment.store
+        receipt = command.execute(config, store, ErasureManager(config, store))
+        deployment.wait_until_unserved(store.registry.erased_adapters())
     if as_json:
         return click.echo(json.dumps(receipt))
     erased = "Erased. Interactions: {interactions}. Ratings: {ratings}.".format_map(receipt)
@@ -175,9 +175,7 @@ def forget(config_file: Path | None, user: str | None, now: bool, as_json: bool,
         click.echo(receipt["left"])
     if not (names := ", ".join(receipt["versions"])):
         return click.echo("No version has learned from erased data.")
-    fate = (
-        "deleted, and will be trained again" if now else f"replaced and deleted by {local_time(receipt['deleted_by'])}"
-    )
-    return click.echo(
-        f"Versions that descend from this or an earlier erasure {'are' if now else 'will be'} {fate}: {names}."
-    )
+    subject = "Versions that descend from this or an earlier erasure"
+    if now:
+        return click.echo(f"{subject} are deleted, and will be trained again: {names}.")
+    return click.echo(f"{subject} will be replaced and deleted by {local_time(receipt['deleted_by'])}: {names}.")

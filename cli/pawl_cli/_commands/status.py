@@ -7,7 +7,9 @@ from typing import Any
 
 import click
 
+from pawl_cli._deployment import open_deployment
 from pawl_cli._options import config_option, examples, json_option
+from pawl_cli._output.text import as_line, local_time
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
 
@@ -20,8 +22,6 @@ _BLOCKS = "▁▂▃▄▅▆▇█"
 def status(config_file: Path | None, agent: str | None, hours: float | None, as_json: bool) -> None:
     """Say whether each agent is learning, and if not, why."""
     from _pawl_control.status import agent_status
-    from pawl_cli._deployment import open_deployment
-    from pawl_clients._apps import as_line
 
     if hours is not None and not hours > 0:
         raise click.BadParameter("it is not a number.", param_hint="'--hours'")
@@ -42,7 +42,6 @@ def status(config_file: Path | None, agent: str | None, hours: float | None, as_
 
 
 def _lines(agent: dict[str, Any]) -> list[tuple[str, str]]:
-    from pawl_cli._deployment import local_time
 
     learner, periods = agent["learner"], agent["periods"]
     lines = [("Learning", agent["approval"]["summary"])]
@@ -61,15 +60,11 @@ def _lines(agent: dict[str, Any]) -> list[tuple[str, str]]:
         since += f"; {failed:,} failed"
     lines += [("Traffic", f"{_sparkline([count or None for count in requests], max(requests))}  {since}")]
     if timed := [each["seconds"] for each in periods if each["seconds"]]:
-        lines += [
-            (
-                "Latency",
-                "lately {p50:.3g} s at the median, and {p95:.3g} s at the 95th percentile".format_map(timed[-1]),
-            )
-        ]
+        latency = "lately {p50:.3g} s at the median, and {p95:.3g} s at the 95th percentile".format_map(timed[-1])
+        lines += [("Latency", latency)]
     for number, each in enumerate(agent["decisions"][:3]):
-        said = f"{local_time(each['created'])}  {each['version']}, {each['action'].replace('_', ' ')}: {each['reason']}"
-        lines += [("" if number else "Changes", said)]
+        text = f"{local_time(each['created'])}  {each['version']}, {each['action'].replace('_', ' ')}: {each['reason']}"
+        lines += [("" if number else "Changes", text)]
     return lines
 
 

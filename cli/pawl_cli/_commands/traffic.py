@@ -1,4 +1,4 @@
-"""The commands that play users."""
+"""The commands that simulate users."""
 
 from pathlib import Path
 from random import Random
@@ -6,7 +6,6 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from pawl_cli._client_errors import one_line_errors
 from pawl_cli._options import config_option, examples
 
 _noise_option = click.option(
@@ -51,14 +50,13 @@ def simulate(
 
     from _pawl_core.config import load_config
     from _pawl_dataio import read_tickets
-    from pawl_clients._apps import GatewayClient, Simulator, simulation
+    from pawl_clients._apps import GatewayClient, Simulator, Ticket, simulation
 
     config, rng = load_config(config_file), Random(seed)
-    with one_line_errors():
-        tickets = read_tickets(file, text_column, label_column)
-        rng.shuffle(tickets)
-        simulator = Simulator(GatewayClient(url or config.url), agent or next(iter(config.agents)), rng, concurrency)
-        asyncio.run(simulation(simulator, tickets[:limit], temperature, noise, train_every))
+    tickets = [Ticket(*row) for row in read_tickets(file, text_column, label_column)]
+    rng.shuffle(tickets)
+    simulator = Simulator(GatewayClient(url or config.url), agent or next(iter(config.agents)), rng, concurrency)
+    asyncio.run(simulation(simulator, tickets[:limit], temperature, noise, train_every))
 
 
 @click.command(epilog=examples("demo", "demo --rounds 6 --noise 0.1"))
@@ -84,10 +82,6 @@ def demo(config_file: Path | None, rounds: int, noise: float, seed: int) -> None
     settings["engine"]["model"] = config.engine.source
     settings["agents"] = {"shop": {"system": DEMO_SYSTEM}}
     click.echo(starting(config))
-    with (
-        one_line_errors(),
-        TemporaryDirectory(prefix="pawl-demo-") as folder,
-        scratch_pawl(Path(folder), settings) as pawl,
-    ):
+    with TemporaryDirectory(prefix="pawl-demo-") as folder, scratch_pawl(Path(folder), settings) as pawl:
         simulator = Shopkeepers(GatewayClient(pawl.config.url), "shop", Random(seed), max_tokens=48)
         run_watched(pawl, demonstration(simulator, rounds, noise))

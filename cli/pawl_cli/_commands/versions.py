@@ -2,15 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from _pawl_core import PawlError, Version
+from pawl_cli._deployment import Deployment, open_deployment
 from pawl_cli._options import agent_option, config_option, examples, json_option
-
-if TYPE_CHECKING:
-    from _pawl_core import Version
-    from pawl_cli._deployment import Deployment
+from pawl_cli._output.text import local_time, print_table
 
 _version_argument = click.argument("version", required=False)
 
@@ -24,11 +22,10 @@ _version_argument = click.argument("version", required=False)
 def versions(version: str | None, config_file: Path | None, agent: str | None, limit: int, as_json: bool) -> None:
     """List the versions. With VERSION, show each decision about it and the evidence."""
     from _pawl_control.status import version_overview, without_probe
-    from pawl_cli._deployment import local_time, open_deployment, print_table
 
     with open_deployment(config_file) as deployment:
         if version:
-            return _explain(deployment, *deployment.agent_and_version(agent, version), as_json)
+            return _print_version(deployment, *deployment.agent_and_version(agent, version), as_json)
         report = []
         for name in [deployment.agent(agent)] if agent else deployment.config.agents:
             made = deployment.store.registry.versions(name)
@@ -38,9 +35,9 @@ def versions(version: str | None, config_file: Path | None, agent: str | None, l
                 | {"versions": list(map(without_probe, shown))}
             )
             if not as_json:
-                _say_where(deployment, name)
+                _print_serving_state(deployment, name)
             if shown and not as_json:
-                rows = [(v.name, v.state, v.parent, local_time(v.created), _why(deployment, v)) for v in shown]
+                rows = [(v.name, v.state, v.parent, local_time(v.created), _reason(deployment, v)) for v in shown]
                 print_table(("version", "state", "parent", "made", "why"), rows)
     return click.echo(json.dumps(report)) if as_json else None
 
@@ -53,12 +50,11 @@ def versions(version: str | None, config_file: Path | None, agent: str | None, l
 def promote(version: str | None, config_file: Path | None, agent: str | None, canary: bool) -> None:
     """Make VERSION live, or else the newest, whatever the gate has found."""
     from _pawl_control.release import Promote
-    from pawl_cli._deployment import open_deployment
 
     with open_deployment(config_file, audited=True) as deployment:
         agent, version = deployment.agent_and_version(agent, version)
         deployment.move_traffic(agent, "promote", Promote(version=version, canary=canary))
-        _say_where(deployment, agent)
+        _print_serving_state(deployment, agent)
 
 
 @click.command(epilog=examples("rollback", "rollback v2 --keep-ratings"))
@@ -75,19 +71,17 @@ def rollback(
     The ratings that taught the faulty version are quarantined, so that it is not built again.
     """
     from _pawl_control.release import Rollback
-    from pawl_cli._deployment import open_deployment
 
     with open_deployment(config_file, audited=True) as deployment:
         agent, version = deployment.agent_and_version(agent, version)
         before = deployment.store.quarantines.of(agent)
         decided = deployment.store.decisions.newest(agent, 5)
-        deployment.move_traffic(
-            agent, "rollback", Rollback(version=version, keep_ratings=keep_ratings, if_live=if_live)
-        )
+        command = Rollback(version=version, keep_ratings=keep_ratings, if_live=if_live)
+        deployment.move_traffic(agent, "rollback", command)
         for each in deployment.store.decisions.newest(agent, 5):
             if each.action == "rolled_back" and each not in decided:
                 click.echo(f"Rolled {each.version} back.")
-        _say_where(deployment, agent)
+        _print_serving_state(deployment, agent)
         for new in (each for each in deployment.store.quarantines.of(agent) if each not in before):
             undo = deployment.lift_command(agent, new.id)
             click.echo(f"What {new.version} was taught is quarantined. To undo that: {undo}")
@@ -100,12 +94,11 @@ def rollback(
 def pin(version: str | None, config_file: Path | None, agent: str | None) -> None:
     """Serve VERSION, or else the live one, and no other until `pawl unpin`. Learning goes on."""
     from _pawl_control.release import Pin
-    from pawl_cli._deployment import open_deployment
 
     with open_deployment(config_file, audited=True) as deployment:
         agent, version = deployment.agent_and_version(agent, version)
         deployment.move_traffic(agent, "pin", Pin(version=version))
-        _say_where(deployment, agent)
+        _print_serving_state(deployment, agent)
 
 
 @click.command(epilog=examples("unpin --agent support"))
@@ -114,11 +107,10 @@ def pin(version: str | None, config_file: Path | None, agent: str | None) -> Non
 def unpin(config_file: Path | None, agent: str | None) -> None:
     """Let new versions have traffic again."""
     from _pawl_control.release import set_pinned
-    from pawl_cli._deployment import open_deployment
 
     with open_deployment(config_file, audited=True) as deployment:
         set_pinned(deployment.store, agent := deployment.agent(agent), pinned=False)
-        _say_where(deployment, agent)
+        _print_serving_state(deployment, agent)
 
 
 @click.command(epilog=examples("pause --agent support"))
@@ -139,36 +131,32 @@ def resume(config_file: Path | None, agent: str | None) -> None:
 
 def _set_paused(config_file: Path | None, agent: str | None, *, paused: bool) -> None:
     from _pawl_control.release import set_paused
-    from pawl_cli._deployment import open_deployment
 
     with open_deployment(config_file, audited=True) as deployment:
         set_paused(deployment.store, agent := deployment.agent(agent), paused=paused)
-        _say_where(deployment, agent)
+        _print_serving_state(deployment, agent)
 
 
-def _why(deployment: "Deployment", version: "Version") -> str:
-    promotions = [
-        each for each in deployment.store.decisions.about(version.agent, version.name) if each.action == "promoted"
-    ]
+def _reason(deployment: Deployment, version: Version) -> str:
+    decisions = deployment.store.decisions.about(version.agent, version.name)
+    promotions = [each for each in decisions if each.action == "promoted"]
     return version.reason or (promotions[-1].reason if promotions else "")
 
 
-def _say_where(deployment: "Deployment", agent: str) -> None:
+def _print_serving_state(deployment: Deployment, agent: str) -> None:
     from _pawl_control.status import version_overview
 
     state = version_overview(deployment.config, deployment.store, agent)
     notes = {"pinned": "pinned", "paused": "learning is paused", "rebuilding": "retraining after an erasure"}
-    said = "; ".join(note for key, note in notes.items() if state[key])
+    flags = "; ".join(note for key, note in notes.items() if state[key])
     serving = "its teacher" if state["teacher_serves"] else state["live"]
-    click.echo(f"{agent} serves {serving}{f' ({said})' * bool(said)}.")
+    click.echo(f"{agent} serves {serving}{f' ({flags})' * bool(flags)}.")
     if canary := state["canary"]:
         click.echo(f"{canary['version']} has {canary['share']:.0%} of conversations: {canary['standing']}.")
 
 
-def _explain(deployment: "Deployment", agent: str, name: str | None, as_json: bool) -> None:
+def _print_version(deployment: Deployment, agent: str, name: str | None, as_json: bool) -> None:
     from _pawl_control.status import without_probe
-    from _pawl_core import PawlError
-    from pawl_cli._deployment import local_time
 
     if (version := deployment.store.registry.version(agent, name or "")) is None:
         raise PawlError(f"{agent} has no trained version {name!r}")
@@ -176,8 +164,8 @@ def _explain(deployment: "Deployment", agent: str, name: str | None, as_json: bo
     if as_json:
         click.echo(json.dumps(without_probe(version) | {"decisions": list(map(vars, decisions))}))
         return
-    taught = len(deployment.store.lineage.trained_on(agent, version.name))
-    click.echo(f"{agent}@{name}: {version.state}, trained from {version.parent} on {taught} interactions.")
+    trained_on = len(deployment.store.lineage.trained_on(agent, version.name))
+    click.echo(f"{agent}@{name}: {version.state}, trained from {version.parent} on {trained_on} interactions.")
     if version.erase_by:
         click.echo(f"It descends from erased data, and will be deleted by {local_time(version.erase_by)}.")
     for check in version.evidence.get("gate", {}).get("checks", []):

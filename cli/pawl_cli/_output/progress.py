@@ -1,16 +1,16 @@
-"""A bar on standard error, for work that can take long. It leaves nothing behind, and nothing in a pipe."""
+"""A progress bar on standard error. It is cleared at the end, and is not drawn in a pipe."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
 
 @contextmanager
 def progress_bar(name: str, total: int | None = None, *, counts: bool = True) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each item."""
+    """Yields a function to call after each item."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
     console = Console(stderr=True)
     columns = [TextColumn("{task.description}", markup=False), BarColumn(), *[MofNCompleteColumn()] * counts]
     with Progress(

@@ -8,12 +8,12 @@ from _pawl_core.config import STARTER_AGENT, Config
 
 def starting(config: Config) -> str:
     engine = config.engine
-    from_a_hub = not (engine.urls or Path(engine.source).is_dir())
-    return f"Starting Pawl with {engine.model}." + " A first start downloads it." * from_a_hub
+    may_download = not (engine.urls or Path(engine.source).is_dir())
+    return f"Starting Pawl with {engine.model}." + " A first start downloads it." * may_download
 
 
 def welcome(config: Config, local_key: str) -> str:
-    """`local_key` is empty where any key is set."""
+    """`local_key` is the admin key that the gateway made for itself. It is empty if any key was set."""
     agent = next(iter(config.agents))
     question = "My card has not arrived." if config.agents[agent] == STARTER_AGENT else "What can you do?"
     given = (name for name in ("PAWL_API_KEY", "PAWL_ADMIN_KEY") if os.environ.get(name))

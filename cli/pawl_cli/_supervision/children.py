@@ -22,7 +22,7 @@ _WITHHELD = {
     "engine": ("PAWL_API_KEY", "PAWL_ADMIN_KEY", "PGPASSWORD", USER_KEY, WEBHOOK_SECRET),
 }
 _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.5, 60
-# Beyond gateway.drain_seconds, for the log's last commit and for MCP servers to end.
+# A child gets this long beyond gateway.drain_seconds, for the log's last commit and for MCP servers to end.
 _CLOSING_SECONDS = 5
 
 
@@ -30,7 +30,7 @@ class Child:
     def __init__(self, arguments: Sequence[str], log: IO[bytes] | None = None, descriptors: Sequence[int] = ()) -> None:
         self._arguments, self._log, self._descriptors = arguments, log, descriptors
         self._backoff = _FIRST_BACKOFF_SECONDS
-        self._due: float | None = None
+        self._restart_at: float | None = None
         self._start()
 
     @property
@@ -42,16 +42,16 @@ class Child:
             raise PawlError(f"the {name} stopped (exit status {self.process.returncode})")
 
     def keep_running(self, name: str) -> None:
-        """The wait doubles each time that it dies young."""
+        """Restarts the process if it has died. The delay doubles each time that it dies within a minute."""
         now = time.monotonic()
-        if self._due is not None and now >= self._due:
+        if self._restart_at is not None and now >= self._restart_at:
             self.await_end(0)
             self._start()
-        elif self._due is None and (status := self.process.poll()) is not None:
+        elif self._restart_at is None and (status := self.process.poll()) is not None:
             if now - self._started > _MAX_BACKOFF_SECONDS:
                 self._backoff = _FIRST_BACKOFF_SECONDS
             print(f"The {name} stopped (exit status {status}); it restarts in {self._backoff:g} s.", file=sys.stderr)
-            self._due, self._backoff = now + self._backoff, min(2 * self._backoff, _MAX_BACKOFF_SECONDS)
+            self._restart_at, self._backoff = now + self._backoff, min(2 * self._backoff, _MAX_BACKOFF_SECONDS)
 
     def await_end(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):
@@ -61,7 +61,7 @@ class Child:
 
     def _start(self) -> None:
         withheld = _WITHHELD[self._arguments[0]]
-        self._due, self._started = None, time.monotonic()
+        self._restart_at, self._started = None, time.monotonic()
         self.process = subprocess.Popen(
             # -P, or a team's own calendar.py in the working folder would be imported for Python's.
             [sys.executable, "-P", "-m", "pawl_cli", *self._arguments, "--supervised"],
@@ -70,13 +70,13 @@ class Child:
             stderr=self._log,
             env={key: value for key, value in os.environ.items() if key not in withheld},
             pass_fds=self._descriptors,
-            # So that Ctrl-C reaches only the parent. Not a session: Linux weighs `nice` only within one.
+            # A process group, so that Ctrl-C reaches only the parent. Not a session: `nice` works only within one.
             process_group=0,
         )
 
 
 class ChildGroup:
-    """While it is open, a signal to stop is a KeyboardInterrupt."""
+    """Stops its children on exit. While it is open, a stop signal raises KeyboardInterrupt."""
 
     def __init__(self, config: Config, config_file: Path | None, log: IO[bytes] | None = None) -> None:
         self.config = config
@@ -91,7 +91,7 @@ class ChildGroup:
     def __exit__(self, *_: object) -> None:
         for number in self._handlers:
             signal.signal(number, signal.SIG_IGN)
-        # The engine last, so that it can finish the replies that the gateway waits for.
+        # The engine stops last, so that it can finish the replies that the gateway waits for.
         others = [child for name, child in self.children.items() if name != "engine"]
         for group in (others, [child for child in self.children.values() if child not in others]):
             for child in group:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @contextmanager
 def scratch_pawl(folder: Path, settings: Json, *, gated: bool = False) -> Iterator[Supervisor]:
-    """Trains on request only. The processes' output goes to `pawl.log` in the folder."""
+    """Runs Pawl in the folder, training only on request. The processes' output goes to `pawl.log` there."""
     learner = settings.get("learner", {}) | {"schedule": "manual", "promote": "gated" if gated else "always"}
     config_file, log_file = folder / "pawl.toml", folder / "pawl.log"
     config_file.write_text(tomli_w.dumps(settings | {"gateway": {"port": free_port()}, "learner": learner}))
@@ -26,14 +26,14 @@ def scratch_pawl(folder: Path, settings: Json, *, gated: bool = False) -> Iterat
             supervisor.wait_until_ready()
             yield supervisor
         except PawlError as error:
-            said = [line for line in log_file.read_text(errors="replace").splitlines() if line.startswith("Error: ")]
-            raise PawlError(said[-1].removeprefix("Error: ") if said else str(error)) from error
+            errors = [line for line in log_file.read_text(errors="replace").splitlines() if line.startswith("Error: ")]
+            raise PawlError(errors[-1].removeprefix("Error: ") if errors else str(error)) from error
         finally:
             local_key_path(supervisor.config.gateway.port).unlink(missing_ok=True)
 
 
 def run_watched(processes: ChildGroup, work: Coroutine[Any, Any, T]) -> T:
-    """Gives up if a process dies, rather than waiting for a run that will never end."""
+    """Runs the coroutine, but raises if a process dies, since a training run would then never end."""
 
     async def watched() -> T:
         task = asyncio.create_task(work)

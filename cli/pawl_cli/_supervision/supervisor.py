@@ -19,11 +19,11 @@ from _pawl_store import Store
 from pawl_cli._supervision.children import POLL_SECONDS, ChildGroup
 from pawl_environments._tasks import named_task_sets, practice_copies
 
-_PATIENCE_SECONDS = 15
+_WARN_AFTER_SECONDS = 15
 
 
 def free_port() -> int:
-    """A closed connection keeps it in TIME_WAIT, so that for a minute it goes only to whoever asks for it by number."""
+    """Returns a port that is left in TIME_WAIT, so that for a minute the system assigns it to nobody else."""
     with listen("127.0.0.1", 0, "the network") as listener, socket.create_connection(listener.getsockname()):
         listener.accept()[0].close()
         return int(listener.getsockname()[1])
@@ -32,7 +32,7 @@ def free_port() -> int:
 class Supervisor(ChildGroup):
     def __init__(self, config_file: Path | None, log: IO[bytes] | None = None) -> None:
         super().__init__(config := load_config(config_file), config_file, log)
-        # What would stop a child at once is found here, and said once.
+        # Errors that would stop a child at once are raised here, so that they are reported only once.
         load_mcp_servers(config)
         with closing(Store(config)) as store:
             store.registry.require_pins_servable(config.agents)
@@ -56,12 +56,12 @@ class Supervisor(ChildGroup):
 
     def wait_until_ready(self) -> Json:
         """Returns what `/health` said."""
-        complain_at = time.monotonic() + _PATIENCE_SECONDS if self.config.engine.urls else float("inf")
+        warn_at = time.monotonic() + _WARN_AFTER_SECONDS if self.config.engine.urls else float("inf")
         while (health := _health(self.config.url)) is None:
             self.check()
-            if time.monotonic() > complain_at:
+            if time.monotonic() > warn_at:
                 print("Still waiting for the engine in engine.urls to answer.", file=sys.stderr)
-                complain_at = float("inf")
+                warn_at = float("inf")
             time.sleep(POLL_SECONDS)
         return dict(json.loads(health))
 
@@ -78,15 +78,15 @@ def some_engine(config: Config, config_file: Path | None, store: Store) -> Itera
         yield
         return
     engine.port = own_port
-    with ChildGroup(config, config_file) as family:
-        family.start("engine", "engine", "--port", str(engine.port))
-        wait_for_engine(family)
+    with ChildGroup(config, config_file) as group:
+        group.start("engine", "engine", "--port", str(engine.port))
+        wait_for_engine(group)
         yield
 
 
-def wait_for_engine(family: ChildGroup) -> None:
-    while _health(family.config.engine.replicas[0]) is None:
-        family.check()
+def wait_for_engine(group: ChildGroup) -> None:
+    while _health(group.config.engine.replicas[0]) is None:
+        group.check()
         time.sleep(POLL_SECONDS)
 
 
@@ -95,7 +95,7 @@ def _own_port(engine: EngineConfig) -> int:
 
 
 def _health(url: str) -> bytes | None:
-    """The body of its `/health`, once that is 200."""
+    """Returns the body of the server's `/health`, or None unless the status is 200."""
     connection = HTTPConnection(urlsplit(url).netloc, timeout=10)
     try:
         connection.request("GET", "/health")

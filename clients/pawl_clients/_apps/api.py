@@ -1,17 +1,21 @@
-"""The client as the commands and the benchmarks use it: patient, without retries, and with any admin route."""
+"""The client as the commands and the benchmarks use it: with a long timeout, no retries, and any admin route."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
+import click
 import httpx2
 import openai
 
-from pawl_clients._apps.errors import ClientError
 from pawl_clients._client import AsyncPawl, Pawl, root_of
 
 # No retries, so that every failure is seen and counted. A busy laptop answers a full batch slowly.
 _OPTIONS: dict[str, Any] = {"max_retries": 0, "timeout": 1800}
+
+
+class ClientError(click.ClickException):
+    """A failure whose message names the cause. The `pawl` command shows it without a traceback."""
 
 
 class GatewayClient:
@@ -29,7 +33,7 @@ class GatewayClient:
         await self.openai.rate(reply_id, "up" if up else "down")
 
     async def order(self, path: str, **fields: Any) -> Any:
-        return await self.openai._order(object, path, **fields)
+        return await self.openai._command(object, path, **fields)
 
     async def admin(self, path: str) -> Any:
         return await self.openai._read(object, path)
@@ -39,7 +43,7 @@ class GatewayClient:
         return (await self.openai.train(agent)).to_dict()
 
     async def ended(self, run_id: str) -> dict[str, Any]:
-        return (await self.openai._ended(run_id)).to_dict()
+        return (await self.openai._wait_for_run(run_id)).to_dict()
 
     def plain_errors(self) -> AbstractContextManager[None]:
         return plain_errors(self.url)
@@ -47,7 +51,7 @@ class GatewayClient:
 
 @contextmanager
 def connected(url: str) -> Iterator[Pawl]:
-    """For a command that does one thing at a time."""
+    """Yields a synchronous client, and turns its errors into `ClientError`."""
     with plain_errors(web_address(url)), Pawl(url, **_OPTIONS) as pawl:
         yield pawl
 

@@ -1,8 +1,7 @@
 """`pawl chat`: each line is a message or a command."""
 
-from pawl_clients._apps.api import plain_errors
+from pawl_clients._apps.api import ClientError, plain_errors
 from pawl_clients._apps.conversation import ApprovalAnswer, ApprovalRequest, Conversation
-from pawl_clients._apps.errors import ClientError
 from pawl_clients._apps.terminal import Terminal, as_line
 from pawl_clients._client import Pawl
 from pawl_clients._records import Json
@@ -20,22 +19,22 @@ _HELP = (
 class TerminalChat:
     def __init__(self, pawl: Pawl, model: str | None, user: str | None) -> None:
         self._pawl, self._user, self._terminal = pawl, user, Terminal()
-        # Asked now, so that a wrong name or key is found before anything is typed.
+        # This is checked now, so that a wrong name or key is found before anything is typed.
         self._model = pawl.models.retrieve(model).id if model else pawl.models.list().data[0].id
-        self._conversation = Conversation(pawl, self._model, user, self._terminal.stream, self._decide)
+        self._conversation = Conversation(pawl, self._model, user, self._terminal.stream, self._ask_approval)
         self._reply_id: str | None = None
-        # All that has been said of that reply, since each post replaces the one before.
-        self._opinion: Json = {}
+        # All the feedback given on that reply so far, since each post replaces the one before.
+        self._feedback: Json = {}
 
     def run(self) -> None:
-        """A person can go on after a failure. A script stops, since its next lines count on this one."""
+        """After an error an interactive chat goes on. Piped input stops, since its later lines depend on this one."""
         terminal = self._terminal
         if terminal.interactive:
             terminal.note(f"Chatting with {self._model}. Rate a reply with /up or /down; /help lists the rest.")
         while (line := terminal.read("> ")) not in (None, "/quit"):
             try:
                 with plain_errors(self._pawl.base_url):
-                    self._follow(line or "")
+                    self._handle_line(line or "")
             except ClientError as error:
                 if not terminal.interactive:
                     raise ClientError(as_line(str(error))) from error
@@ -47,22 +46,22 @@ class TerminalChat:
             finally:
                 terminal.end_line()
 
-    def _follow(self, line: str) -> None:
+    def _handle_line(self, line: str) -> None:
         command, text = _first_word(line)
         match command:
             case "":
                 pass
             case "/up" | "/down":
                 rating = command.removeprefix("/")
-                # What was said for the other thumb no longer holds.
-                kept = self._opinion if self._opinion.get("rating", rating) == rating else {}
+                # A comment or correction that went with the opposite thumb is dropped.
+                kept = self._feedback if self._feedback.get("rating", rating) == rating else {}
                 self._post(kept | {"rating": rating} | ({"comment": text} if text else {}))
             case "/comment" | "/fix" if not text:
                 raise ClientError(f"{command} needs text after it")
             case "/comment":
-                self._post(self._opinion | {"comment": text})
+                self._post(self._feedback | {"comment": text})
             case "/fix":
-                self._post(self._opinion | {"correction": text})
+                self._post(self._feedback | {"correction": text})
             case "/new" | "/quit" if text:
                 raise ClientError(f"{command} takes nothing after it")
             case "/new":
@@ -73,27 +72,27 @@ class TerminalChat:
             case _ if command.startswith("/") and not command.startswith("//"):
                 raise ClientError(f"there is no command {command}; /help lists them, and // sends a leading /")
             case _:
-                self._say(line.removeprefix("/"))
+                self._send(line.removeprefix("/"))
 
-    def _say(self, text: str) -> None:
+    def _send(self, text: str) -> None:
         # If this turn fails, a thumb that is meant for it must not land on the one before.
-        self._reply_id, self._opinion = None, {}
-        reply = self._conversation.say(text)
+        self._reply_id, self._feedback = None, {}
+        reply = self._conversation.send(text)
         self._reply_id = reply.id
         cut_off = ", cut off" if reply.finish_reason == "length" else ""
         self._terminal.note(f"[{self._model.partition('@')[0]}@{reply.version}{cut_off}]")
 
-    def _post(self, opinion: Json) -> None:
+    def _post(self, feedback: Json) -> None:
         if self._reply_id is None:
             raise ClientError("there is no reply to rate")
-        # Empty text takes back whatever is no longer part of it.
-        whole: Json = {"comment": "", "correction": ""} | opinion
-        feedback = self._pawl.rate(self._reply_id, **whole, user=self._user)
-        self._opinion = opinion
-        saved = ", ".join(f"thumbs {value}" if name == "rating" else name for name, value in opinion.items())
-        self._terminal.note(f"[saved: {saved}]", *filter(None, [feedback.note]))
+        # Empty text clears a comment or correction that was posted before.
+        fields: Json = {"comment": "", "correction": ""} | feedback
+        receipt = self._pawl.rate(self._reply_id, **fields, user=self._user)
+        self._feedback = feedback
+        saved = ", ".join(f"thumbs {value}" if name == "rating" else name for name, value in feedback.items())
+        self._terminal.note(f"[saved: {saved}]", *filter(None, [receipt.note]))
 
-    def _decide(self, request: ApprovalRequest) -> ApprovalAnswer:
+    def _ask_approval(self, request: ApprovalRequest) -> ApprovalAnswer:
         terminal = self._terminal
         terminal.note(f"The agent asks to run {request.tool} on {request.server}, with {request.arguments}")
         while True:

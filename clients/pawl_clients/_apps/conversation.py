@@ -9,7 +9,7 @@ import httpx2
 import openai
 from openai.types.chat import ChatCompletionChunk
 
-from pawl_clients._apps.errors import ClientError
+from pawl_clients._apps.api import ClientError
 from pawl_clients._client import Pawl
 from pawl_clients._records import Json
 
@@ -51,11 +51,11 @@ class Conversation:
     model: str
     user: str | None
     on_text: Callable[[str], None]
-    decide: Callable[[ApprovalRequest], ApprovalAnswer]
+    ask_approval: Callable[[ApprovalRequest], ApprovalAnswer]
     messages: list[Json] = field(default_factory=list)
 
-    def say(self, text: str) -> StreamedReply:
-        """The turn's last reply. A turn that fails leaves the history as it was."""
+    def send(self, text: str) -> StreamedReply:
+        """Sends a message and returns the turn's last reply. A turn that fails leaves the history as it was."""
         messages = [*self.messages, {"role": "user", "content": text}]
         while True:
             reply = self._stream(messages)
@@ -64,7 +64,7 @@ class Conversation:
                 self.messages = messages
                 return reply
             for call in reply.calls.values():
-                approval = self.decide(_approval_request(call["function"]))
+                approval = self.ask_approval(_approval_request(call["function"]))
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": approval.content()})
 
     def _stream(self, messages: list[Any]) -> StreamedReply:
@@ -74,14 +74,14 @@ class Conversation:
             reply = StreamedReply(chunks.response.headers.get("x-pawl-version", "unknown"))
             try:
                 for chunk in chunks:
-                    self._take(chunk, reply)
+                    self._add_chunk(chunk, reply)
             except (httpx2.TransportError, openai.APIConnectionError):
                 reply.finish_reason = None
         if reply.finish_reason is None:
             raise ClientError("the connection to the gateway broke before the reply ended")
         return reply
 
-    def _take(self, chunk: ChatCompletionChunk, reply: StreamedReply) -> None:
+    def _add_chunk(self, chunk: ChatCompletionChunk, reply: StreamedReply) -> None:
         reply.id = chunk.id
         for choice in chunk.choices:
             reply.finish_reason = choice.finish_reason or reply.finish_reason

@@ -41,7 +41,7 @@ _UNSEEN_PRODUCTS, _UNSEEN_WORDINGS = 4, 2
 
 
 def demo_tickets(rng: Random, training: int, testing: int) -> tuple[list[Ticket], list[Ticket]]:
-    """Each one's label is the right arguments, as JSON."""
+    """Returns the training tickets and the test tickets. Each label is the right tool arguments, as JSON."""
 
     def draw(products: list[str], wordings: list[str]) -> Ticket:
         product, shelf = rng.choice(products), rng.randrange(1, 100)
@@ -55,15 +55,15 @@ def demo_tickets(rng: Random, training: int, testing: int) -> tuple[list[Ticket]
 
 
 def arguments_in(reply: dict[str, Any]) -> Any:
-    """Those of its one call of the tool, if it made just that."""
+    """The arguments of the reply's tool call, or None unless it made exactly one call, of `restock`."""
     calls = [call["function"] for call in reply.get("tool_calls") or []]
     return json.loads(calls[0]["arguments"]) if [call["name"] for call in calls] == ["restock"] else None
 
 
 class Shopkeepers(Simulator):
-    """They run the tool themselves, and correct a call that they dislike."""
+    """Simulated users who offer the `restock` tool themselves, and correct the calls that they dislike."""
 
-    async def _ask(
+    async def _run_ticket(
         self, ticket: Ticket, model: str, temperature: float | None, seed: int, flip: bool | None
     ) -> TicketOutcome:
         reply = await self._complete(ticket, model, temperature, seed, tools=[_TOOL])

@@ -9,13 +9,12 @@ from typing import Any, Literal
 import httpx2
 from pydantic import BaseModel, Field, ValidationError
 
-from pawl_clients._apps.api import web_address, without_password
-from pawl_clients._apps.errors import ClientError
+from pawl_clients._apps.api import ClientError, web_address, without_password
 from pawl_clients._apps.terminal import as_line
 from pawl_clients._records import Json, Rating
 
 KEY_VARIABLE = "OPEN_WEBUI_API_KEY"
-# It has no pages. `/feedbacks/list` has, but in an order with ties, so it can miss a rating.
+# This route is not paginated. `/feedbacks/list` is, but its order has ties, so paging can miss a rating.
 _EXPORT = "/api/v1/evaluations/feedbacks/all/export"
 _TIMEOUT = httpx2.Timeout(600, connect=10)
 
@@ -102,14 +101,14 @@ def _download(url: str) -> list[Any]:
     with suppress(ValueError):
         if isinstance(items := json.loads(response.content, object_hook=_without_snapshot), list):
             return items
-    # It serves its web page on any path that it does not know.
+    # Open WebUI serves its web page on any path that it does not know.
     raise ClientError(f"{address} did not answer with a list of ratings; give the address of Open WebUI's home page")
 
 
 def _key() -> str:
     if not (key := os.environ.get(KEY_VARIABLE, "").strip()):
         raise ClientError(f"set {KEY_VARIABLE} to the API key of an Open WebUI admin")
-    # Or the HTTP library's complaint would quote it.
+    # Otherwise the HTTP library's error message would quote the key.
     if not (key.isascii() and key.isprintable()):
         raise ClientError(f"{KEY_VARIABLE} holds characters that no key has")
     return key

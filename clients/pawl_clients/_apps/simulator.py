@@ -24,10 +24,10 @@ class Ticket:
 @dataclass(frozen=True)
 class TicketOutcome:
     right: bool = False
-    # Exactly one tool call, which its server accepted.
+    # The agent made exactly one tool call, and its server accepted it.
     valid_call: bool = False
     error: str | None = None
-    # Of the interaction, or of its reply.
+    # The logged interaction, or in the demo just the reply's message.
     record: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
 
@@ -49,7 +49,7 @@ class SimulationScore:
 
 
 def judge(steps: list[dict[str, Any]], label: str) -> TicketOutcome:
-    """With tools, right is exactly one call that has the label as an argument. Without, the label is the reply."""
+    """With tools, the agent must make exactly one call, with the label as an argument. Without, it must say it."""
     if not steps[0]["tools"]:
         return TicketOutcome(right=_same(steps[-1]["content"], label))
     calls = [call for step in steps for call in step["tool_calls"]]
@@ -61,9 +61,9 @@ def judge(steps: list[dict[str, Any]], label: str) -> TicketOutcome:
     return TicketOutcome(right=any(_same(str(value), label) for value in arguments.values()), valid_call=True)
 
 
-def _same(said: str, label: str) -> bool:
-    """Whatever the letter case, width and punctuation."""
-    first, second = (re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold()) for text in (said, label))
+def _same(reply: str, label: str) -> bool:
+    """Compares two texts, ignoring letter case, character width and punctuation."""
+    first, second = (re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold()) for text in (reply, label))
     return first == second
 
 
@@ -75,18 +75,18 @@ class Simulator:
     concurrency: int = 32
     max_tokens: int | None = None
     on_ticket: Callable[[], None] = lambda: None
-    # Each ticket comes from one of these, who also rates it. Without any, nobody is named.
+    # Each ticket is sent and rated by one of these users. If there are none, requests name no user.
     users: Sequence[str] = ()
 
     async def play(self, tickets: Sequence[Ticket], temperature: float | None, noise: float) -> SimulationScore:
-        """Each ticket gets one thumb, and a share `noise` of the thumbs are flipped."""
+        """Sends and rates each ticket. A share `noise` of the thumbs are flipped."""
         flips = [self.rng.random() < noise for _ in tickets]
         return await self._send(tickets, self.agent, temperature, flips)
 
     async def score(
         self, tickets: Sequence[Ticket], version: str | None = None, temperature: float = 0
     ) -> SimulationScore:
-        """Unrated."""
+        """Sends each ticket and scores the reply, without posting a rating."""
         model = f"{self.agent}@{version}" if version else self.agent
         return await self._send(tickets, model, temperature, [None] * len(tickets))
 
@@ -100,7 +100,7 @@ class Simulator:
         async def user() -> None:
             for at, ticket in pending:
                 try:
-                    outcomes[at] = await self._ask(ticket, model, temperature, seeds[at], flips[at])
+                    outcomes[at] = await self._run_ticket(ticket, model, temperature, seeds[at], flips[at])
                 except openai.APIError as error:
                     outcomes[at] = TicketOutcome(error=cause(error))
                 self.on_ticket()
@@ -108,7 +108,7 @@ class Simulator:
         await asyncio.gather(*(user() for _ in range(self.concurrency)))
         return SimulationScore(outcomes)
 
-    async def _ask(
+    async def _run_ticket(
         self, ticket: Ticket, model: str, temperature: float | None, seed: int, flip: bool | None
     ) -> TicketOutcome:
         reply = await self._complete(ticket, model, temperature, seed)

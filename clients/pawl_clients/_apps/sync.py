@@ -24,10 +24,10 @@ class Summary:
     unusable: int
     synced: int = 0
     deleted: int = 0
-    spared: int = 0
-    # By the name of the model in Open WebUI.
+    kept: int = 0
+    # Ratings of replies that Pawl does not know, counted by the model's name in Open WebUI.
     unknown: Counter[str] = field(default_factory=Counter)
-    # By Pawl's reason.
+    # Ratings that Pawl refused, counted by its reason.
     refused: Counter[str] = field(default_factory=Counter)
 
     def lines(self) -> list[str]:
@@ -36,14 +36,14 @@ class Summary:
         lines = [f"Ratings in step with Open WebUI: {self.synced}"]
         if self.deleted:
             lines.append(f"Deleted here too: {self.deleted}")
-        if self.spared:
-            lines.append(f"Kept, though gone from Open WebUI: {self.spared}, which is most. --force deletes them.")
+        if self.kept:
+            lines.append(f"Kept, though gone from Open WebUI: {self.kept}, which is most. --force deletes them.")
         if others:
-            lines.append(f"Skipped, of other models' replies: {_tally(others)}")
+            lines.append(f"Skipped, of other models' replies: {_format_counts(others)}")
         if ours:
-            lines.append(f"Skipped, of replies that are not in Pawl's log: {_tally(ours)}")
+            lines.append(f"Skipped, of replies that are not in Pawl's log: {_format_counts(ours)}")
         if self.refused:
-            lines.append(f"Skipped, refused by Pawl: {_tally(self.refused)}")
+            lines.append(f"Skipped, refused by Pawl: {_format_counts(self.refused)}")
         if self.unusable:
             lines.append(f"Skipped, without a thumb or a message id: {self.unusable}")
         if ours and not self.synced:
@@ -56,19 +56,19 @@ class Summary:
 
 
 def sync_ratings(url: str, pawl: Pawl, *, force: bool = False) -> Summary:
-    # First, so that a gateway that is down or refuses the key is found before a long download.
+    # This comes first, so that a gateway that is down or refuses the key is found before a long download.
     agents = {model.id for model in pawl.models.list()}
     origin = {"copied_from": address_of(url)}
-    # Before the export, or a rating that another sync copies meanwhile would look deleted.
+    # These are read before the export, or a rating that another sync copies meanwhile would look deleted.
     copies: list[Json] = pawl.get("/feedback/copies", cast_to=dict[str, Any], options={"params": origin})["data"]
     export = read_export(url)
     summary = Summary(agents, export.unusable)
     for thumb in export.thumbs:
-        # Whatever the model is called: a workspace model or an arena hides the agent behind another name.
+        # Every rating is tried, since a workspace model or an arena shows the agent under another name.
         try:
-            opinion = {"rating": thumb.rating, "comment": thumb.comment or "", "given_at": thumb.given_at}
+            feedback = {"rating": thumb.rating, "comment": thumb.comment or "", "given_at": thumb.given_at}
             target = {"id": thumb.message, "user": thumb.user, "shown": thumb.shown}
-            pawl.post("/feedback", cast_to=object, body=target | opinion | origin)
+            pawl.post("/feedback", cast_to=object, body=target | feedback | origin)
         except openai.NotFoundError:
             summary.unknown[thumb.model] += 1
         except (openai.BadRequestError, openai.ConflictError) as error:
@@ -77,7 +77,7 @@ def sync_ratings(url: str, pawl: Pawl, *, force: bool = False) -> Summary:
             summary.synced += 1
     gone = _gone(copies, export)
     if len(gone) > max(_FEW_DELETIONS, len(copies) / 2) and not force:
-        summary.spared = len(gone)
+        summary.kept = len(gone)
         return summary
     for each in gone:
         with suppress(openai.NotFoundError):
@@ -92,6 +92,6 @@ def _gone(copies: list[Json], export: Export) -> list[Json]:
     ]
 
 
-def _tally(counts: Counter[str]) -> str:
+def _format_counts(counts: Counter[str]) -> str:
     named = [f"{as_line(name)}: {count}" for name, count in counts.most_common(_MOST_NAMED)]
     return f"{counts.total()} ({', '.join(named + ['...'] * (len(counts) > _MOST_NAMED))})"

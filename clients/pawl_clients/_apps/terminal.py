@@ -1,27 +1,27 @@
-"""A terminal, or pipes, on which others' words are only ever text. Replies go to stdout, and all else to stderr."""
+"""Terminal input and output that escapes control characters. Replies go to stdout, and all else to stderr."""
 
 import re
 import sys
 from contextlib import suppress
 from typing import TextIO
 
-from pawl_clients._apps.errors import ClientError
+from pawl_clients._apps.api import ClientError
 
-# Controls but for tab and newline, and the marks that reorder a line. Each is harmless once it is spelled out, so a
-# sequence that is split between two chunks is too.
-_ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Control characters other than tab and newline, and bidirectional marks. Each is escaped by itself, so a sequence
+# that is split between two chunks is harmless too.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def as_text(text: str) -> str:
-    return _ACTIVE.sub(lambda found: _spelled(found[0]), text.replace("\r", ""))
+    return _CONTROL.sub(lambda found: _escaped(found[0]), text.replace("\r", ""))
 
 
 def as_line(text: str) -> str:
-    """Stricter, for what a decision rests on: nothing in it is invisible, and it cannot start a line of its own."""
-    return "".join(each if each.isprintable() else _spelled(each) for each in text)
+    """Escapes every unprintable character, newlines too, so that the text can hide nothing and forge no line."""
+    return "".join(each if each.isprintable() else _escaped(each) for each in text)
 
 
-def _spelled(character: str) -> str:
+def _escaped(character: str) -> str:
     return ascii(character)[1:-1]
 
 
@@ -35,7 +35,7 @@ class Terminal:
                 import readline  # noqa: F401
 
     def read(self, prompt: str) -> str | None:
-        """None at the end of the input."""
+        """Returns the next line, or None at the end of the input."""
         try:
             line = self._line(prompt)
             line.encode()

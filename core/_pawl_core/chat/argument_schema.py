@@ -9,8 +9,7 @@ from typing import Any
 from jsonschema import ValidationError
 
 from _pawl_core.chat.validation import BoundedValidator
-from _pawl_core.json import JsonPath, is_too_deep
-from _pawl_core.records import Json
+from _pawl_core.json import Json, JsonPath, is_too_deep
 
 _IN_NO_ENUM = "\0"
 
@@ -24,10 +23,10 @@ class ArgumentSchema:
         return isinstance(arguments, dict) and not is_too_deep(arguments) and not self._errors(arguments)
 
     def options(self, arguments: Json, path: JsonPath) -> list[Any] | None:
-        """Every value allowed at `path`, or None where the schema does not list them.
+        """Every value allowed at `path`, or None if the schema does not enumerate them.
 
-        The validator is shown a value that no list holds, and its complaints name the lists. That covers
-        references, unions and nesting without walking the schema.
+        This validates a value that no enum holds, and reads the enums from the errors. That covers references, unions
+        and nesting without walking the schema.
         """
         value, changed = value_at(arguments, path), with_value(arguments, path, _IN_NO_ENUM)
         listed: list[Any] = []
@@ -46,21 +45,21 @@ class ArgumentSchema:
         return listed if value in listed else None
 
     def absent_keys(self, arguments: Json, path: JsonPath) -> list[str]:
-        """The properties that the object at `path` could have had too."""
-        holder = value_at(arguments, path)
-        return [key for key in self._validator.properties(arguments, holder) if key not in holder]
+        """The properties that the schema declares for the object at `path`, and that the object lacks."""
+        container = value_at(arguments, path)
+        return [key for key in self._validator.properties(arguments, container) if key not in container]
 
 
 def value_at(value: Any, path: JsonPath) -> Any:
     return reduce(getitem, path, value)
 
 
-def with_value(holder: Any, path: JsonPath, value: Any) -> Any:
-    """A copy, which shares all that is not on the path."""
+def with_value(container: Any, path: JsonPath, value: Any) -> Any:
+    """A copy with `value` at `path`. Whatever is not on the path is shared with the original."""
     if not path:
         return value
-    changed = copy.copy(holder)
-    changed[path[0]] = with_value(holder[path[0]], path[1:], value)
+    changed = copy.copy(container)
+    changed[path[0]] = with_value(container[path[0]], path[1:], value)
     return changed
 
 

@@ -1,4 +1,4 @@
-"""What a step should have been, by a correction or by a retry with a comment as its hint."""
+"""Works out what a step should have been, from a rater's correction or the model's retry given a comment."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from _pawl_core.records import Feedback, Interaction, Json, Step
 
 @dataclass(frozen=True)
 class Correction:
-    # The step's number in its interaction.
+    # The index of the corrected step in its interaction.
     step: int
     content: str
     tool_calls: list[Json]
@@ -26,7 +26,7 @@ class Correction:
 
 @dataclass(frozen=True)
 class Variation:
-    """A step's only call, with one of its listed values changed."""
+    """A step's only tool call, with one enum argument changed from `was` to `value`."""
 
     was: Any
     value: Any
@@ -34,7 +34,11 @@ class Variation:
 
 
 def correction_of(interaction: Interaction, feedback: Feedback) -> Correction:
-    """Calls replace the first step that called such a tool. Text replaces the last step, unless it renames a choice."""
+    """Finds the step that the feedback corrects, and its new output. Raises PawlError if there can be none.
+
+    Tool calls replace the first step that called one of those tools. Text replaces the last step, unless it names
+    another value of an enum argument, in which case it corrects that call.
+    """
     if not feedback.correction:
         return Correction(**(feedback.retry or {}))
     steps = interaction.targeted(feedback.target, feedback.part)
@@ -46,20 +50,20 @@ def correction_of(interaction: Interaction, feedback: Feedback) -> Correction:
     if not (text.strip() or message.get("tool_calls")):
         raise _unusable('it has neither text nor "tool_calls"')
     if calls := message.get("tool_calls"):
-        alike = (number for number, step in steps.items() if _names(step.tool_calls) & _names(calls))
-        number = next(alike, min(steps))
+        matching = (number for number, step in steps.items() if _names(step.tool_calls) & _names(calls))
+        number = next(matching, min(steps))
         for call in calls:
             _check_call(call["function"], steps[number])
-        if feedback.target == "call":  # The step's other calls stand.
+        if feedback.target == "call":  # The step's other calls are kept.
             made = steps[number].tool_calls
             calls = [each for call in made for each in (calls if call["id"] == feedback.part else [call])]
         return Correction(number, text, calls)
-    said = steps[max(steps)].content
+    final_text = steps[max(steps)].content
     renamed = [
         Correction(number, step.content, [each.call])
         for number, step in steps.items()
         for each in variations(step)
-        if _has_word(text, each.value) and not (_has_word(text, each.was) or _has_word(said, each.value))
+        if _has_word(text, each.value) and not (_has_word(text, each.was) or _has_word(final_text, each.value))
     ]
     return renamed[0] if len(renamed) == 1 else Correction(max(steps), text, [])
 
@@ -74,7 +78,7 @@ def fault_in_correction(interaction: Interaction, feedback: Feedback) -> str | N
 
 
 def _check_call(function: Json, step: Step) -> None:
-    """The causes quote nothing, since a run's record of them outlives an erasure."""
+    """The messages quote no user data, since they are stored with the run, which outlives an erasure."""
     if step.origin == "imported" and not step.tools:
         return
     if (schema := step.schemas.get(function["name"])) is None:
@@ -106,7 +110,7 @@ def variations(step: Step) -> Iterator[Variation]:
 
 
 def does_the_same(step: Step, other: Step) -> bool:
-    """Where there are calls, the words around them do not count."""
+    """Whether two steps make the same tool calls or, if neither makes any, give the same text."""
     if step.tool_calls or other.tool_calls:
         return list(map(_parsed, step.tool_calls)) == list(map(_parsed, other.tool_calls))
     return step.content.strip() == other.content.strip()
@@ -124,6 +128,6 @@ def _names(calls: Sequence[Json]) -> set[str]:
 
 
 def _has_word(text: str, value: Any) -> bool:
-    """`card_arrival` is found in "Card arrival."."""
+    """Whether the text mentions the value, ignoring case and punctuation: `card_arrival` is in "Card arrival."."""
     words, wanted = (" ".join(re.findall(r"[^\W_]+", str(each).casefold())) for each in (text, value))
     return isinstance(value, str) and bool(wanted) and f" {wanted} " in f" {words} "

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from _pawl_core.records import Json
+from _pawl_core.json import Json
 
 
 class ExtensibleModel(BaseModel):
@@ -69,7 +69,7 @@ class Message(ExtensibleModel):
         return self
 
     def plain(self) -> Json:
-        """The message in one spelling that a strict server accepts, whichever way the client wrote it."""
+        """The message in one canonical form that a strict server accepts, whichever way the client wrote it."""
         message: Json = {"role": "system" if self.role == "developer" else self.role}
         if isinstance(self.content, str):
             message["content"] = self.content
@@ -90,11 +90,11 @@ def as_reply(correction: str | Json) -> Json:
     """A correction as a plain assistant message. Its calls need no ids, and their arguments may be objects."""
     message = {"content": correction} if isinstance(correction, str) else correction
     if isinstance(calls := message.get("tool_calls"), list):
-        message = message | {"tool_calls": [_completed(call, number) for number, call in enumerate(calls)]}
+        message = message | {"tool_calls": [_with_call_defaults(call, number) for number, call in enumerate(calls)]}
     return Message.model_validate(message | {"role": "assistant"}).plain()
 
 
-def _completed(call: Any, number: int) -> Any:
+def _with_call_defaults(call: Any, number: int) -> Any:
     match call:
         case {"function": {"arguments": dict(arguments)} as function}:
             call = call | {"function": function | {"arguments": json.dumps(arguments, ensure_ascii=False)}}
@@ -117,7 +117,7 @@ class Tool(ExtensibleModel):
 
 
 class StreamOptions(ExtensibleModel):
-    # Or the default would be copied for every request.
+    # It is frozen so that Pydantic does not copy the default for every request.
     model_config = ConfigDict(frozen=True)
 
     include_usage: bool = False

@@ -1,4 +1,4 @@
-"""Brings what was logged under an earlier prompt or tool list up to date with today's."""
+"""Rewrites steps that were logged under an earlier system prompt or tool list to use the current ones."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -13,7 +13,7 @@ from _pawl_core.records import Interaction, Json, Step
 
 
 def revision_of(definition: Json) -> str:
-    """The order of the tools is no part of it."""
+    """Hashes an agent's definition, ignoring the order of its tools."""
     ordered = definition | {"tools": sorted(definition["tools"], key=tool_name)}
     return blake2b(orjson.dumps(ordered, option=orjson.OPT_SORT_KEYS), digest_size=6).hexdigest()
 
@@ -26,18 +26,18 @@ class _Revision:
     """An agent's prompt and tools, as a step logs them."""
 
     def __init__(self, definition: Json) -> None:
-        self.system = _defused_system(definition["system"] or "")
+        self.system = _escaped_system(definition["system"] or "")
         self.tools = {tool_name(each): each for each in escape_tools(definition["tools"])}
         self.searches = "tool_search" in definition
 
     def owns(self, tool: Json) -> bool:
-        """A client's tool may have the name of one of the agent's."""
+        """Whether the tool is the agent's own. A client's tool may have the same name, so this compares it all."""
         own = self.tools.get(tool_name(tool))
         return own is not None and _strict(own) == _strict(escape_tools([tool])[0])
 
 
 class RevisionUpdater:
-    """Only the agent's own part of a prompt changes. What the client sent stays as it was."""
+    """Updates logged steps to `revision`. Only the agent's part of a prompt changes, never the client's."""
 
     def __init__(self, revision: str, definition_of: Callable[[str], Json | None]) -> None:
         self.revision = revision
@@ -47,7 +47,7 @@ class RevisionUpdater:
         return replace(logged, steps=list(map(self.step, logged.steps)))
 
     def step(self, logged: Step) -> Step:
-        """Where its prompt changes, it keeps the tokens that were sampled, and loses those of the prompt."""
+        """If the prompt changes, the step keeps its sampled tokens and loses its `prompt_token_ids`."""
         if logged.purpose != "act" or not (change := self._change(logged.revision)):
             return logged
         messages, tools = _with_system(logged.messages, *change), _with_tools(logged.tools, *change)
@@ -56,12 +56,12 @@ class RevisionUpdater:
         return replace(logged, revision=self.revision, messages=messages, tools=tools, prompt_token_ids=[])
 
     def misfit(self, revision: str, functions: Iterable[Json]) -> str | None:
-        """Why one of these calls of the agent's tools, which was sound under that revision, is so no longer."""
+        """Says why one of these tool calls, valid under `revision`, is invalid now. Returns None if all still fit."""
         if not (change := self._change(revision)):
             return None
-        then, today = change
+        before, current = change
         for function in functions:
-            old, new = (each.tools.get(function["name"]) for each in (then, today))
+            old, new = (each.tools.get(function["name"]) for each in (before, current))
             if old and not new:
                 return f"it calls {function['name']}, which the agent no longer has"
             if old and new and old != new and _fits(function, old) and not _fits(function, new):
@@ -71,27 +71,29 @@ class RevisionUpdater:
     def _change(self, revision: str) -> tuple[_Revision, _Revision] | None:
         if revision == self.revision:
             return None
-        then, today = self._known(revision), self._known(self.revision)
-        return (then, today) if then and today else None
+        before, current = self._known(revision), self._known(self.revision)
+        return (before, current) if before and current else None
 
 
-def _with_system(messages: list[Json], then: _Revision, today: _Revision) -> list[Json]:
-    if then.system == today.system:
+def _with_system(messages: list[Json], before: _Revision, current: _Revision) -> list[Json]:
+    if before.system == current.system:
         return messages
     has_system = messages[0]["role"] == "system" and isinstance(messages[0]["content"], str)
-    text = _defused_system(messages[0]["content"]) if has_system else ""
-    clients = "" if text == then.system else text.removeprefix(then.system and f"{then.system}\n\n")
-    system = "\n\n".join(filter(None, [today.system, clients]))
+    text = _escaped_system(messages[0]["content"]) if has_system else ""
+    clients = "" if text == before.system else text.removeprefix(before.system and f"{before.system}\n\n")
+    system = "\n\n".join(filter(None, [current.system, clients]))
     return [{"role": "system", "content": system}] * bool(system) + messages[has_system:]
 
 
-def _with_tools(shown: list[Json], then: _Revision, today: _Revision) -> list[Json]:
-    """A step that was shown only some of the agent's tools, by a search or at its request, gets no others."""
-    own = {tool_name(each): each for each in shown if then.owns(each)}
+def _with_tools(shown: list[Json], before: _Revision, current: _Revision) -> list[Json]:
+    """A step that was shown only some of the agent's tools, as after a tool search, gets no others."""
+    own = {tool_name(each): each for each in shown if before.owns(each)}
     clients = [each for each in shown if tool_name(each) not in own]
     taken = set(map(tool_name, clients))
-    saw_all = then.tools.keys() <= {*own, *taken} and not (then.searches or today.searches)
-    tools = [today.tools[name] for name in (today.tools if saw_all else own) if name in today.tools.keys() - taken]
+    saw_all = before.tools.keys() <= {*own, *taken} and not (before.searches or current.searches)
+    tools = [
+        current.tools[name] for name in (current.tools if saw_all else own) if name in current.tools.keys() - taken
+    ]
     is_strict = any(each["function"].get("strict") for each in own.values())
     return [*(map(_strict, tools) if is_strict else tools), *clients]
 
@@ -100,7 +102,7 @@ def _strict(tool: Json) -> Json:
     return tool | {"function": tool["function"] | {"strict": True}}
 
 
-def _defused_system(text: str) -> str:
+def _escaped_system(text: str) -> str:
     return str(escape_messages([{"role": "system", "content": text}])[0]["content"])
 
 
@@ -108,7 +110,7 @@ def _fits(function: Json, tool: Json) -> bool:
     return _accepts(orjson.dumps(tool["function"].get("parameters") or {}), function["arguments"] or "{}")
 
 
-# A gateway asks this of every lesson, every second.
+# This is cached because a gateway checks every lesson, every second.
 @lru_cache(maxsize=4096)
 def _accepts(schema: bytes, arguments: str) -> bool:
     try:

@@ -4,8 +4,7 @@ from typing import Any
 
 import orjson
 
-from _pawl_core.json import loads_exact
-from _pawl_core.records import Json
+from _pawl_core.json import Json, loads_exact
 
 
 def render_prompt(tokenizer: Any, messages: list[Json], tools: list[Json], *, for_reply: bool = True) -> list[int]:

@@ -97,7 +97,7 @@ class Config(Section):
 
     @property
     def file(self) -> Path:
-        """Where it was read from, or would have been."""
+        """The path that the config was read from, or would have been if there were a file."""
         return self._file
 
     @property
@@ -106,12 +106,12 @@ class Config(Section):
 
     @property
     def url(self) -> str:
-        """Where a program on this machine reaches the gateway."""
+        """The URL at which a program on this machine reaches the gateway."""
         return local_url(self.gateway.host, self.gateway.port)
 
     @property
     def learner_memory_share(self) -> float | None:
-        """None: the learner has its device to itself. vLLM, if Pawl starts it, gets what the learner does not."""
+        """The learner's share of GPU memory, or None for all. If Pawl starts vLLM, that gets the rest."""
         return self.learner.memory_share or (_SHARE_BESIDE_VLLM if self.engine.vllm_command else None)
 
     @property
@@ -127,7 +127,7 @@ class Config(Section):
 
 
 def load_config(path: Path | None) -> Config:
-    """With no path: `pawl.toml` in the working folder if there is one, or else the defaults."""
+    """With no path, this reads `pawl.toml` in the working folder if there is one, and else uses the defaults."""
     settings = read_file(path or DEFAULT_FILE, tomllib.loads) if path or DEFAULT_FILE.exists() else {}
     path = path or DEFAULT_FILE
     config = validated(Config, settings, path)

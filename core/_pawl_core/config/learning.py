@@ -28,7 +28,7 @@ class LearnerConfig(Section):
     """Tokens in one pass. A longer sample gets a pass of its own. It does not change the update. Unset: 1024 on a CPU,
     and else 4096."""
     nice: int = Field(10, ge=0, le=19)
-    """How far it gives way to other processes, from 0 to 19."""
+    """The learner's Unix niceness, from 0 to 19. A higher one gives way more to other processes."""
     lease_seconds: float = Field(30, gt=0)
     """A learner that is silent for this long loses its run to the next."""
     keep_versions: int = Field(50, ge=1)
@@ -45,7 +45,7 @@ class LearnerConfig(Section):
     max_new: int = Field(128, ge=1)
     """The most newly rated interactions in one run."""
     replay: int | None = Field(None, ge=0)
-    """The most earlier ones that a run trains on again. Unset: as many as it has new ones, and at least 32."""
+    """The most earlier interactions that a run trains on again. Unset: as many as are new, and at least 32."""
     batch_size: int = Field(4, ge=1)
     """Samples in one gradient step."""
     rating_noise: float = Field(0.1, gt=0, lt=0.5)
@@ -59,9 +59,9 @@ class GateConfig(Section):
     held_out: float = Field(0.125, ge=0, le=0.5)
     """The share of rated conversations that the [offline gate](gate.md#the-offline-gate) keeps from training."""
     held_out_ratings: int = Field(64, ge=1)
-    """How many it keeps. Older ones go to replay."""
+    """How many held-out ratings the gate keeps. Older ones go to replay."""
     tasks: int = Field(32, ge=0)
-    """Test tasks that it plays in each environment that the agent practises."""
+    """Test tasks that the gate runs in each environment that the agent practises."""
     max_ability_drop: Share = 0.05
     """How far general ability may be below the base model's."""
     rehearsal: int = Field(1, ge=0)
@@ -71,9 +71,9 @@ class GateConfig(Section):
     canary_ratings: int = Field(500, ge=1)
     """After this many ratings, an undecided canary gives way to a newer version."""
     canary_days: float = Field(7, gt=0)
-    """Likewise, after this long."""
+    """After this many days, an undecided canary gives way to a newer version."""
     quiet_ratings: int = Field(1000, ge=0)
-    """With fewer in `canary_days`, [offline evidence is enough](gate.md#with-little-traffic). `0`: it never is."""
+    """With fewer ratings in `canary_days`, [offline evidence is enough](gate.md#with-little-traffic). `0`: never."""
     approve_by_hand: bool = False
     """A version that has passed the offline gate waits for `pawl promote`."""
     webhook: HttpUrl | None = Field(None, repr=False)
@@ -98,33 +98,33 @@ class PrivacyConfig(Section):
     """The learner [finds names and addresses](privacy.md#names-and-addresses) with this model or folder. `""`: by
     their capitals alone."""
     patterns: list[Annotated[str, AfterValidator(regular_expression)]] = []
-    """Regular expressions for more of them."""
+    """Regular expressions for more secrets and personal details to filter."""
 
 
 class SandboxConfig(Section):
     backend: Literal["auto", "docker", "bubblewrap"] = "auto"
     """`"docker"` or `"bubblewrap"`. See [Sandboxes](practice.md#sandboxes)."""
     image: str = Field("python:3.13-slim", min_length=1)
-    """For Docker. It needs `python3` and `sh`."""
+    """The Docker image. It needs `python3` and `sh`."""
     warm: int = Field(2, ge=0)
     """Sandboxes that are kept started, once one has been needed."""
     seconds: float = Field(10, gt=0)
-    """For one command."""
+    """The time limit for one command."""
     memory_mb: int = Field(512, ge=1)
-    """For one command."""
+    """The memory limit for one command."""
     processes: int = Field(64, ge=1)
-    """For one command."""
+    """The most processes that one command may have."""
     disk_mb: int = Field(64, ge=1)
-    """For a sandbox's whole life. Its files are held in memory."""
+    """The disk space for a sandbox's whole life. Its files are held in memory."""
     output_bytes: int = Field(16_000, ge=1)
-    """For one command."""
+    """The most output that is kept from one command."""
 
 
 class SimulatedUserConfig(Section):
     url: HttpUrl | None = None
     """An OpenAI-compatible base URL, whose model plays environments' users in place of their scripts."""
     model: str = ""
-    """Its name at that URL."""
+    """The model's name at that URL."""
 
     @model_validator(mode="after")
     def _has_both_or_neither(self) -> Self:
@@ -139,8 +139,8 @@ class EnvironmentConfig(Section):
     mcp_servers: list[str] = []
     """Names from `mcp.json`, of servers with no real effects."""
     system: str | None = None
-    """Unset: the environment's, or else the agent's."""
+    """The system prompt. Unset: the environment's, or else the agent's."""
     max_steps: int | None = Field(None, ge=1)
     """Engine calls in one episode. Unset: the environment's, or 8."""
     max_tokens: int | None = Field(None, ge=1)
-    """Sampled between two messages of the user. Unset: the environment's, or 512."""
+    """Tokens sampled between two messages of the user. Unset: the environment's, or 512."""

@@ -17,7 +17,7 @@ from _pawl_core.config.secrets import holds_a_key
 from _pawl_core.config.serving import ForwardConfig
 from _pawl_core.config.types import HeaderName, HttpUrl
 from _pawl_core.errors import PawlError
-from _pawl_core.records import Json
+from _pawl_core.json import Json
 
 _VARIABLE = re.compile(r"\$\{(?:(?P<kind>env|input):)?(?P<name>[\w./-]+?)(?::-(?P<default>[^}]*))?\}")
 _FILLED = {"command", "env", "envFile", "cwd", "url", "serverUrl", "headers"}
@@ -43,7 +43,7 @@ HeaderValue = Annotated[Text, AfterValidator(_header_value)]
 
 
 class McpServer(BaseModel):
-    """Other hosts' keys are let through."""
+    """One server's entry. Keys that only other MCP hosts use are ignored."""
 
     type: Annotated[Literal["stdio", "http", "sse"] | None, BeforeValidator(_transport)] = None
     command: str | None = None
@@ -80,7 +80,7 @@ class _File(BaseModel):
 
 
 def load_mcp_servers(config: Config) -> dict[str, McpServer]:
-    """The servers that some agent uses."""
+    """Loads the servers that at least one agent uses."""
     servers: dict[str, McpServer] = {}
     for agent, settings in config.agents.items():
         servers |= _named_servers(config, settings.mcp_servers, f"agents.{agent}.mcp_servers")
@@ -90,7 +90,7 @@ def load_mcp_servers(config: Config) -> dict[str, McpServer]:
 
 
 def load_practice_servers(config: Config, names: list[str], key: str) -> dict[str, McpServer]:
-    """Practice makes many calls, most of them wrong. They must not reach a server that an agent uses for real."""
+    """Loads servers for practice, and refuses any that an agent uses live, since practice makes many bad calls."""
     servers = _named_servers(config, names, key)
     for live_name, live in load_mcp_servers(config).items() if servers else ():
         for name, server in servers.items():
@@ -101,7 +101,7 @@ def load_practice_servers(config: Config, names: list[str], key: str) -> dict[st
 
 
 def _named_servers(config: Config, names: list[str], key: str) -> dict[str, McpServer]:
-    """From the file, or else the bundled ones. Other entries are not read, so they may be for other hosts."""
+    """Looks in the file, then among the bundled servers. Other entries are not validated, as hosts may differ."""
     path, servers = Path(config.mcp.config), {}
     section, file = _read(path) if names and path.exists() else ("", _File(servers={}))
     for name in names:
@@ -130,7 +130,7 @@ def _entry(file: _File, name: str, path: Path, key: str) -> McpServer:
     variables = _Variables(folder, defaults, f"{path}: {key}")
     filled = {field: variables.fill(entry[field]) for field in entry.keys() & _FILLED}
     if isinstance(args := entry.get("args"), list):
-        # A shell's script has variables of its own.
+        # In the script after `-c`, a bare `${name}` is the shell's own variable.
         script = args.index("-c") + 1 if "-c" in args else None
         filled["args"] = [variables.fill(each, bare=at != script) for at, each in enumerate(args)]
     server = validated(McpServer, entry | filled, path, key)
@@ -164,7 +164,7 @@ class _Variables:
         kind, name, default = found.group("kind", "name", "default")
         if not kind and (name in self._built_in or not bare):
             return self._built_in.get(name, found[0])
-        if kind == "input":  # Nobody is there to be prompted.
+        if kind == "input":  # VS Code would prompt for this. Pawl reads it from the environment.
             name, default = re.sub(r"\W", "_", name).upper(), self._inputs.get(name)
         if holds_a_key(name):
             raise PawlError(f"{self._where}: {name} is Pawl's own key, which no server is given")

@@ -15,7 +15,7 @@ def engine_key() -> str:
 
 
 def key_variable(role: Literal["judge", "teacher"], name: str) -> str:
-    """`name` is the judge's, or that of the teacher's agent."""
+    """The variable that holds a hosted model's key. `name` is the judge's, or that of the teacher's agent."""
     return re.sub(r"[.-]", "_", f"pawl_{role}_{name}_key").upper()
 
 

@@ -23,17 +23,17 @@ from _pawl_core.config.types import (
 
 class GatewayConfig(Section):
     host: str = "127.0.0.1"
-    """Any other than loopback needs [keys](security.md#keys)."""
+    """The address to listen on. Any other than loopback needs [keys](security.md#keys)."""
     port: Port = 8400
-    """For the API, the admin routes and the console."""
+    """The port for the API, the admin routes and the console."""
     workers: int = Field(1, ge=1, le=256)
     """Processes that share the port. Each is a whole gateway, with MCP servers of its own."""
     max_requests: int = Field(4096, ge=1)
-    """Under way on one worker. More get a 503."""
+    """The most requests in flight on one worker. More get a 503."""
     slow_client_seconds: float = Field(60, gt=0)
-    """For a client to send its request, or to read on in a reply."""
+    """How long a client may take to send its request, or to read the next part of a reply."""
     drain_seconds: int = Field(10, ge=1)
-    """For replies under way to finish, once Pawl is told to stop."""
+    """How long replies in flight may take to finish, once Pawl is told to stop."""
     cors_origins: list[Annotated[str, AfterValidator(web_origin)]] = []
     """Web origins that may call `/v1`. `"*"` is any, and counts only where there are keys."""
 
@@ -57,15 +57,15 @@ class EngineConfig(Section):
     host: str = "127.0.0.1"
     """Where an engine that Pawl starts listens. Any other than loopback needs `PAWL_ENGINE_KEY`."""
     port: Port = 8401
-    """Its port. Unless it is set, `pawl up` picks a free one."""
+    """That engine's port. Unless it is set, `pawl up` picks a free one."""
     device: Device = "auto"
-    """The embedded engine's: `"cpu"`, `"mps"`, `"cuda"` or `"cuda:N"`. Its weights are float32."""
+    """The embedded engine's device: `"cpu"`, `"mps"`, `"cuda"` or `"cuda:N"`. Its weights are float32."""
     context_tokens: int = Field(16384, ge=16)
     """The longest prompt with its reply on an engine that Pawl starts, and the embedded one's whole cache."""
     max_lora_rank: int = Field(16, ge=1)
     """The highest rank that the engine loads."""
     max_adapters: int = Field(8, ge=1)
-    """Kept loaded on each replica. Others are loaded when a request needs them."""
+    """The most adapters kept loaded on each replica. Others are loaded when a request needs them."""
     adapter_dir: str = ""
     """The path of `data_dir/adapters` on the engines, where it differs."""
     logprobs_mode: Literal["raw", "processed"] = "raw"
@@ -79,7 +79,7 @@ class EngineConfig(Section):
 
     @property
     def source(self) -> str:
-        """What to load. `model` stays as written, because it names the model in the log and on an engine."""
+        """The folder or Hub name to load. `model` stays as written, since the log and the engines use that name."""
         folder = self._relative_to / Path(self.model).expanduser()
         return str(folder) if folder.is_dir() else self.model
 
@@ -92,16 +92,16 @@ class HeadersConfig(Section):
     user: ClientHeader = "x-pawl-user"
     """The [front end's header](api.md#front-ends) that names the user."""
     conversation: ClientHeader = "x-pawl-conversation"
-    """The one that names the conversation."""
+    """The header that names the conversation."""
     external_id: ClientHeader = "x-pawl-external-id"
-    """The one with the front end's own id for a reply."""
+    """The header with the front end's own id for a reply."""
     background: ClientHeader = "x-pawl-background"
-    """The one that marks a job such as a title."""
+    """The header that marks a job such as a title."""
 
 
 class ForwardConfig(Section):
     user: bool = False
-    # By the name that the client gives each, the name that the server gets.
+    # This maps each header's name in the client's request to its name in the request to the server.
     headers: Annotated[dict[ClientHeader, HeaderName], BeforeValidator(each_as_itself)] = {}
 
 
@@ -122,7 +122,7 @@ class TelemetryConfig(Section):
     traces_url: HttpUrl | None = Field(None, repr=False)
     """Where [traces](monitoring.md#traces) go, as OTLP over HTTP, such as `"http://127.0.0.1:4318/v1/traces"`."""
     trace_content: bool = False
-    """Whether they hold messages, arguments and tool results."""
+    """Whether traces hold messages, arguments and tool results."""
 
 
 def local_url(host: str, port: int) -> str:

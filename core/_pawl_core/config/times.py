@@ -13,7 +13,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 def parse_time(when: Any) -> Any:
-    """Text becomes Unix seconds, in local time unless it gives an offset."""
+    """Converts text to Unix seconds, and passes other values on. A time with no offset is local time."""
     if not isinstance(when, str):
         return when
     text = " ".join(when.lower().split())

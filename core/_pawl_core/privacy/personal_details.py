@@ -28,12 +28,12 @@ def words_in(text: str) -> set[str]:
 
 
 def unusual_words(text: str) -> set[str]:
-    """All but those in lower case, and those that have a capital only because they begin a sentence."""
+    """Numbers and capitalised words, but not common words or those that merely begin a sentence."""
     return {word.casefold() for word in _unusual(text)}
 
 
 def possible_names(text: str) -> set[str]:
-    """Stands in for the model that finds names, and errs towards finding too many."""
+    """A fallback for the named-entity model, which errs towards finding too many names."""
     return {word.casefold() for word in _unusual(text) if word.isalpha()}
 
 
@@ -43,7 +43,7 @@ def personal_words(text: str, names: set[str]) -> set[str]:
 
 
 def hidden(text: str, is_hidden: Callable[[str], bool], mask: str) -> str:
-    """One mask stands for hidden words that only spaces or commas part."""
+    """Replaces the hidden words with `mask`. A run of them with only spaces or commas between gets one mask."""
     kept: list[str] = []
     cursor = 0
     for word in words_of(text):

@@ -8,13 +8,13 @@ from _pawl_core.config.learning import PrivacyConfig
 
 MASK = "[private]"
 
-# Nine digits or more, as in phone, card, account and identity numbers. It is matched with dates taken out.
+# This matches nine digits or more, as in phone, card and account numbers. Dates are blanked out first.
 _LONG_NUMBER = r"[+(]{0,2}\d(?:[ ().-]{0,2}\d){8,}"
 _YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0?[1-9]|1[0-2])", r"(?:0?[1-9]|[12]\d|3[01])"
 _DATE = re.compile(rf"(?<![\d+.-])(?:{_YEAR}([.-]){_MONTH}\1{_DAY}|{_DAY}([.-]){_DAY}\2{_YEAR})(?![.-]?\d)")
 _VALUE = r"""["']?(?P<only>[^\s"']+)"""
 _WORD_ENDS = r"[.,;!?]?(?:\s|\Z)"
-# A password may be a plain word, so only what is commonly said about one is let through.
+# A password may be a plain word, so after "password is" only these words are taken to be harmless.
 _SAID_OF_A_PASSWORD = (
     "a|an|the|not|no|now|too|still|very|only|also|just|about|at|in|on|for|of|to|your|being|currently|case-sensitive|case"
     "|wrong|(?:in)?correct|(?:in)?valid|weak|strong|safe|secure|(?:re)?set|sent|ready|empty|different|forgotten|lost"
@@ -36,10 +36,10 @@ _BUILT_IN = [
     r"(?s)-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----.*?(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)",
     # Long unbroken runs of letters and digits.
     r"(?<![A-Za-z0-9])(?=[A-Za-z]{0,64}\d)(?=\d{0,64}[A-Za-z])[A-Za-z0-9]{24,}",
-    # What is called a secret, and the password in a URL.
+    # A value that is labelled as a secret. Where a pattern has the group `only`, just that is masked.
     rf"""(?i)(?:pass(?:word|code|phrase)|\bpin|secret|api[ _-]?key|token)["']? ?[:=] ?{_VALUE}""",
     rf"(?i:pass(?:word|code|phrase) is) (?!(?:{_SAID_OF_A_PASSWORD}){_WORD_ENDS}){_VALUE}",
-    # In a sentence, the others are no plain word.
+    # After "pin is", "token is" and the like, a plain word is taken to be harmless.
     rf"(?i:(?:\bpin|secret|api[ _-]?key|token) is) (?![A-Za-z][a-z]{{0,14}}{_WORD_ENDS}){_VALUE}",
     r"(?i)\bbearer (?P<only>[\w.~+/=-]{8,})",
     r"://[^\s/:@]{1,64}:(?P<only>[^\s/@]{1,256})@",
@@ -62,7 +62,7 @@ class PrivacyFilter:
                     yield start, end
 
     def redacted_within(self, value: Any) -> Any:
-        """Every string and number of a JSON value."""
+        """Redacts every string and integer inside a JSON value."""
         if isinstance(value, dict):
             return {
                 name: MASK if self._names_a_secret(name, each) else self.redacted_within(each)
@@ -73,7 +73,7 @@ class PrivacyFilter:
         return value if isinstance(value, float) or (masked := self.redacted(text := str(value))) == text else masked
 
     def _names_a_secret(self, name: str, value: Any) -> bool:
-        """As in `{"password": "swordfish"}`, where the value alone would not show it."""
+        """Whether the key marks the value as a secret, as in `{"password": "swordfish"}`."""
         text = f"{name}={value}"
         return isinstance(value, str | int) and any(span == (len(name) + 1, len(text)) for span in self.spans(text))
 

@@ -1,1 +1,6 @@
-"""From the store to a dataset, a table or an adapter."""
+"""Writes the store's contents out as a dataset, a table or an adapter."""
+
+from _pawl_dataio.exporting.adapter import export_adapter
+from _pawl_dataio.exporting.exporter import export_data
+
+__all__ = ["export_adapter", "export_data"]

@@ -11,10 +11,10 @@ import orjson
 from _pawl_core import Json, PawlError
 from _pawl_core.config import Config
 from _pawl_core.privacy import PrivacyFilter
-from _pawl_dataio.cells import guarded
+from _pawl_dataio.cells import escape_cell
 from _pawl_dataio.exporting.formats import table_row, trl_rows
-from _pawl_dataio.exporting.labels import Labels, LeftOutError
-from _pawl_dataio.exporting.output import staged
+from _pawl_dataio.exporting.labels import Labeller, LeftOutError
+from _pawl_dataio.exporting.output import atomic_output
 from _pawl_store import Store
 
 _UNRATED = "it has no rating that counts"
@@ -38,8 +38,8 @@ def export_data(
 ) -> Json:
     left_out = Counter[str]()
     rows = _rows(store, agent, kind, PrivacyFilter.of(config.privacy), masked, left_out, advance)
-    with staged(path, force=force) as file:
-        file.touch(0o600)  # As private as the store.
+    with atomic_output(path, force=force) as file:
+        file.touch(0o600)  # The file is as private as the store.
         if not (count := (_write_csv if kind == "csv" else _write_jsonl)(file, rows)):
             reasons = "; ".join(f"{reason} ({times})" for reason, times in left_out.most_common())
             raise PawlError(f"{agent} has nothing to export as {kind}: {reasons or 'it has no interactions'}")
@@ -55,16 +55,16 @@ def _rows(
     left_out: Counter[str],
     advance: Callable[[], None],
 ) -> Iterator[Json]:
-    verdicts = Labels(store, agent)
+    labeller = Labeller(store, agent)
     for entry in store.exports.entries(agent):
         advance()
         try:
             if kind == "csv":
-                yield table_row(verdicts.of(entry.id), privacy if masked else PrivacyFilter())
+                yield table_row(labeller.of(entry.id), privacy if masked else PrivacyFilter())
                 continue
-            if not (entry.has_feedback and (judged := verdicts.of(entry.id)).verdicts):
+            if not (entry.has_feedback and (labelled := labeller.of(entry.id)).labels):
                 raise LeftOutError(_UNRATED)
-            steps = verdicts.rated_steps(judged)
+            steps = labeller.rated_steps(labelled)
             if not (rows := [row for step in steps for row in trl_rows(kind, *step, privacy, masked=masked)]):
                 raise LeftOutError(_NOTHING_FOR[kind])
             yield from rows
@@ -76,12 +76,12 @@ def _write_jsonl(path: Path, rows: Iterator[Json]) -> int:
     count = 0
     with path.open("wb") as file:
         for count, row in enumerate(rows, 1):
-            file.write(orjson.dumps(_unlike_the_rest(row) if count == 1 else row, option=orjson.OPT_APPEND_NEWLINE))
+            file.write(orjson.dumps(_mark_first_row(row) if count == 1 else row, option=orjson.OPT_APPEND_NEWLINE))
     return count
 
 
-def _unlike_the_rest(row: Json) -> Json:
-    """If a file's first messages all have the same keys, `datasets` fixes on them, and fails at a later tool call."""
+def _mark_first_row(row: Json) -> Json:
+    """Adds a key to the first messages. If they all had the same keys, `datasets` would fail at a later tool call."""
     lists = {column: value for column, value in row.items() if isinstance(value, list)}
     return row | {column: [first | {"first_row": True}, *rest] for column, (first, *rest) in lists.items()}
 
@@ -101,4 +101,4 @@ def _write_csv(path: Path, rows: Iterator[Json]) -> int:
 def _cell(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat()
-    return guarded(value) if isinstance(value, str) else value
+    return escape_cell(value) if isinstance(value, str) else value

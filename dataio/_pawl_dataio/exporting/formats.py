@@ -14,14 +14,14 @@ from _pawl_dataio.exporting.labels import Label, Labelled, LeftOutError
 
 
 def trl_rows(
-    kind: str, interaction: Interaction, step: Step, verdict: Label, privacy: PrivacyFilter, *, masked: bool
+    kind: str, interaction: Interaction, step: Step, label: Label, privacy: PrivacyFilter, *, masked: bool
 ) -> Iterator[Json]:
-    """A row is one step, so that no loss falls on a tool's result, or on an earlier reply that nobody approved."""
-    better = verdict.amendment.applied_to(step) if verdict.amendment else None
-    is_changed = better is not None and not does_the_same(step, better)
-    good = better or (step if verdict.approval > 0.5 else None)
+    """Yields TRL rows for one step, so that no loss falls on a tool's result or on an earlier, unrated reply."""
+    corrected = label.correction.applied_to(step) if label.correction else None
+    is_changed = corrected is not None and not does_the_same(step, corrected)
+    good = corrected or (step if label.approval > 0.5 else None)
     good = good if good and _is_sound(good) else None
-    bad = step if is_changed or (not better and verdict.approval <= 0.5) else None
+    bad = step if is_changed or (not corrected and label.approval <= 0.5) else None
     good_origin = "correction" if is_changed else step.origin
 
     def row(origin: str, replies: dict[str, Step], **more: bool) -> Json:
@@ -31,11 +31,11 @@ def trl_rows(
         return {
             **(hidden if masked else whole),
             **more,
-            # As text, or a table would give every tool the parameters of all.
+            # This is JSON text, or Arrow would give every tool the parameters of all the others.
             "tools": orjson.dumps(step.tools).decode(),
             **_provenance(interaction),
             "origin": origin,
-            "model_labelled": verdict.model_labelled,
+            "model_labelled": label.model_labelled,
             "private": hidden != whole,
         }
 
@@ -48,29 +48,29 @@ def trl_rows(
     else:
         if good:
             yield row(good_origin, {"completion": good}, label=True)
-        if bad and _says_something(bad):
+        if bad and bad.has_output:
             yield row(step.origin, {"completion": bad}, label=False)
 
 
-def table_row(judged: Labelled, privacy: PrivacyFilter) -> Json:
-    """What is plain text has a column of its own, and the rest is JSON.
+def table_row(labelled: Labelled, privacy: PrivacyFilter) -> Json:
+    """One CSV row for an interaction. Plain text gets a column of its own, and the rest is JSON.
 
-    The opinion is not masked, since an import would take that for an edit.
+    The feedback is not masked, since an import would take the masking for an edit.
     """
-    interaction = judged.interaction
-    if not (steps := [step for step in conversation_steps(interaction.steps) if _says_something(step)]):
+    interaction = labelled.interaction
+    if not (steps := [step for step in conversation_steps(interaction.steps) if step.has_output]):
         raise LeftOutError("its reply was empty")
     history = [_masked(each, privacy) for each in steps[0].own_messages]
     system = history.pop(0)["content"] if history and history[0]["role"] == "system" else ""
-    asked = history.pop()["content"] if history and history[-1]["role"] == "user" else ""
+    prompt = history.pop()["content"] if history and history[-1]["role"] == "user" else ""
     earlier = [each for step in steps[:-1] for each in transcript(step.content, step.tool_calls, step.tool_results)]
     reply = _masked(_reply(steps[-1]), privacy)
     return {
-        "prompt": asked,
+        "prompt": prompt,
         "response": reply["content"],
         "tool_calls": _json(reply.get("tool_calls", [])),
-        **opinion_cells(judged),
-        "model_labelled": any(each.model_labelled for each in judged.verdicts.values()),
+        **feedback_cells(labelled),
+        "model_labelled": any(each.model_labelled for each in labelled.labels.values()),
         "origin": steps[-1].origin,
         **_provenance(interaction),
         "created": datetime.fromtimestamp(interaction.created, UTC),
@@ -81,23 +81,23 @@ def table_row(judged: Labelled, privacy: PrivacyFilter) -> Json:
     }
 
 
-def opinion_cells(judged: Labelled) -> Json:
-    """The table has one opinion for a whole reply. Failing that, it has that of the least liked step."""
-    verdicts = sorted(judged.verdicts.values(), key=lambda each: each.approval)
-    verdict = judged.verdicts.get(None) or next(iter(verdicts), None)
-    amendment = next((each.amendment for each in verdicts if each.amendment), None)
-    approval = round(verdict.approval, 4) if verdict else None
+def feedback_cells(labelled: Labelled) -> Json:
+    """The feedback columns. They hold the whole reply's label, or else that of the step with the lowest approval."""
+    labels = sorted(labelled.labels.values(), key=lambda each: each.approval)
+    label = labelled.labels.get(None) or next(iter(labels), None)
+    correction = next((each.correction for each in labels if each.correction), None)
+    approval = round(label.approval, 4) if label else None
     return {
         "rating": "up" if approval == 1 else "down" if approval == 0 else "",
         "score": "" if approval in (None, 0, 1) else approval,
-        "comment": "\n".join(dict.fromkeys(judged.comments)),
-        "correction": amendment.content if amendment else "",
-        "correction_calls": _json(amendment.tool_calls) if amendment else "",
+        "comment": "\n".join(dict.fromkeys(labelled.comments)),
+        "correction": correction.content if correction else "",
+        "correction_calls": _json(correction.tool_calls) if correction else "",
     }
 
 
 def _provenance(interaction: Interaction) -> Json:
-    """No value is null, since `datasets` takes a column's type from the first rows."""
+    """The columns that say where a row came from. None is null, since `datasets` infers types from the first rows."""
     return {
         "id": interaction.id,
         "created": interaction.created,
@@ -114,7 +114,7 @@ def _reply(step: Step) -> Json:
 
 
 def _for_templates(message: Json) -> Json:
-    """They expect a call's arguments as an object."""
+    """Parses each tool call's arguments, since chat templates expect an object."""
     if "tool_calls" not in message:
         return message
     calls = [call | {"function": call["function"] | {"arguments": _arguments(call)}} for call in message["tool_calls"]]
@@ -130,21 +130,17 @@ def _arguments(call: Json) -> Json | str:
 
 
 def _is_sound(step: Step) -> bool:
-    """Whether it is fit to imitate."""
+    """Whether the step is fit to train on: it is not empty or cut off, and its tool calls are valid."""
     schemas = step.schemas
     calls_are_valid = all(
         (name := call["function"]["name"]) in schemas and ArgumentSchema(schemas[name]).accepts(_arguments(call))
         for call in step.tool_calls
     )
-    return _says_something(step) and step.finish_reason != "length" and calls_are_valid
-
-
-def _says_something(step: Step) -> bool:
-    return bool(step.content.strip() or step.tool_calls)
+    return step.has_output and step.finish_reason != "length" and calls_are_valid
 
 
 def _masked(message: Json, privacy: PrivacyFilter) -> Json:
-    """Not the ids of calls, which look like keys."""
+    """Redacts a message's text and arguments. Call ids are left alone, though they look like secrets."""
     texts = {name: privacy.redacted(message[name]) for name in ("content", "reasoning_content") if message.get(name)}
     calls = [
         call | {"function": call["function"] | {"arguments": _masked_arguments(call, privacy)}}
@@ -154,7 +150,7 @@ def _masked(message: Json, privacy: PrivacyFilter) -> Json:
 
 
 def _masked_arguments(call: Json, privacy: PrivacyFilter) -> Any:
-    """JSON text stays JSON."""
+    """Redacts the values inside the arguments, so that JSON text stays valid JSON."""
     if not isinstance(given := call["function"]["arguments"], str):
         return privacy.redacted_within(given)
     masked = privacy.redacted_within(parsed := _arguments(call))

@@ -1,4 +1,4 @@
-"""Decides what may leave the store, and what its raters made of each step."""
+"""Decides which interactions may be exported, and combines their ratings into a label for each step."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -14,25 +14,25 @@ _LEAST_TRUST = 1e-6
 
 
 class LeftOutError(Exception):
-    """Its message is the reason."""
+    """The interaction is left out of the export. The message is the reason."""
 
 
 @dataclass(frozen=True)
 class Label:
     approval: float
     model_labelled: bool
-    amendment: Correction | None = None
+    correction: Correction | None = None
 
 
 @dataclass(frozen=True)
 class Labelled:
     interaction: Interaction
-    # By a step's number, and under None for the steps that have none of their own.
-    verdicts: dict[int | None, Label]
+    # The keys are step indexes. The label under None is for the steps that have none of their own.
+    labels: dict[int | None, Label]
     comments: list[str]
 
 
-class Labels:
+class Labeller:
     def __init__(self, store: Store, agent: str) -> None:
         self._store = store
         self._trust = store.raters.trust(agent)
@@ -42,11 +42,11 @@ class Labels:
         if (interaction := store.interactions.get(interaction_id)) is None:
             raise LeftOutError("it has been erased")
         self._check(interaction)
-        opinions, feedback = store.ratings.of(interaction_id), store.feedback.by_serial(interaction_id)
-        admitted = [each for each in trust.admitted(opinions) if each.serial in feedback]
+        ratings, feedback = store.ratings.of(interaction_id), store.feedback.by_serial(interaction_id)
+        admitted = [each for each in trust.admitted(ratings) if each.serial in feedback]
         blocked = {n for n, each in feedback.items() if trust.standing(each.key, each.user) == "blocked"}
-        is_covered = store.exports.is_quarantined(interaction_id)
-        if any(each.taught_to for each in opinions) or (is_covered and not admitted):
+        is_quarantined = store.exports.is_quarantined(interaction_id)
+        if any(each.taught_to for each in ratings) or (is_quarantined and not admitted):
             raise LeftOutError("it is quarantined")
         if blocked and not admitted:
             raise LeftOutError("its rater is blocked")
@@ -55,33 +55,32 @@ class Labels:
         for each in admitted:
             for number in interaction.targeted(each.target, each.part) if each.part else [None]:
                 by_step[number].append(each)
-        verdicts = {number: self._verdict(interaction, own, feedback) for number, own in by_step.items()}
-        # A comment by itself is no opinion until the learner has read its tone.
-        heard = {each.serial for each in admitted}
-        heard |= set() if is_covered else feedback.keys() - blocked - {each.serial for each in opinions}
-        return Labelled(
-            interaction, verdicts, [each.comment for n, each in feedback.items() if n in heard and each.comment]
-        )
+        labels = {number: self._label(interaction, own, feedback) for number, own in by_step.items()}
+        # A comment alone has no rating until the learner has scored its sentiment, but it is still exported.
+        exported_serials = {each.serial for each in admitted}
+        exported_serials |= set() if is_quarantined else feedback.keys() - blocked - {each.serial for each in ratings}
+        comments = [each.comment for n, each in feedback.items() if n in exported_serials and each.comment]
+        return Labelled(interaction, labels, comments)
 
-    def rated_steps(self, judged: Labelled) -> list[tuple[Interaction, Step, Label]]:
-        """Where a step was amended, later ones followed from the wrong one, and earlier ones are not in question."""
-        interaction, steps = judged.interaction, []
-        for number, verdict in judged.verdicts.items():
-            if verdict.amendment or number is not None:
-                own = verdict.amendment.step if verdict.amendment else number or 0
-                steps.append((interaction, interaction.steps[own], verdict))
+    def rated_steps(self, labelled: Labelled) -> list[tuple[Interaction, Step, Label]]:
+        """Pairs steps with labels. A correction labels only its own step, since later ones followed from it."""
+        interaction, steps = labelled.interaction, []
+        for number, label in labelled.labels.items():
+            if label.correction or number is not None:
+                own = label.correction.step if label.correction else number or 0
+                steps.append((interaction, interaction.steps[own], label))
             else:
-                rest = [step for at, step in enumerate(interaction.steps) if at not in judged.verdicts]
+                rest = [step for at, step in enumerate(interaction.steps) if at not in labelled.labels]
                 turn = [*self._earlier_in_turn(interaction), replace(interaction, steps=rest)]
-                steps += [(each, step, verdict) for each in turn for step in conversation_steps(each.steps)]
+                steps += [(each, step, label) for each in turn for step in conversation_steps(each.steps)]
         return steps
 
     def _earlier_in_turn(self, current: Interaction) -> list[Interaction]:
-        """A turn spans several interactions where the client runs the tools."""
+        """The unrated interactions before this one in its turn. A turn has several if the client runs the tools."""
         earlier: list[Interaction] = []
         with suppress(LeftOutError):
             while current.parent and current.messages and current.messages[0]["role"] == "tool":
-                if len(earlier) == _MAX_TURN_LENGTH or (parent := self.of(current.parent)).verdicts:
+                if len(earlier) == _MAX_TURN_LENGTH or (parent := self.of(current.parent)).labels:
                     break
                 earlier.insert(0, current := parent.interaction)
         return earlier
@@ -96,20 +95,20 @@ class Labels:
         if not all(isinstance(message["content"], str) for step in interaction.steps for message in step.messages):
             raise LeftOutError("its prompt holds an image or other media")
 
-    def _verdict(self, interaction: Interaction, opinions: list[Rating], feedback: dict[int, Feedback]) -> Label:
-        """As the learner weighs them."""
+    def _label(self, interaction: Interaction, ratings: list[Rating], feedback: dict[int, Feedback]) -> Label:
+        """Combines one step's ratings with the weights that the learner gives them, and picks the best correction."""
         trust, signals = self._trust, self._trust.signals
-        approvals = [each.approval for each in opinions]
-        weights = [max(trust.weight(each), _LEAST_TRUST) * trust.strength(each) for each in opinions]
-        approval = min(approvals) if all(each.source == "judge" for each in opinions) else fmean(approvals, weights)
-        amending = [
+        approvals = [each.approval for each in ratings]
+        weights = [max(trust.weight(each), _LEAST_TRUST) * trust.strength(each) for each in ratings]
+        approval = min(approvals) if all(each.source == "judge" for each in ratings) else fmean(approvals, weights)
+        correcting = [
             (trust.weight(each), bool(own.correction), each.serial)
-            for each in opinions
+            for each in ratings
             if (signals.correction if (own := feedback[each.serial]).correction else signals.comment and own.retry)
             and (approval <= 0.5 or each.approval > 0.5)
         ]
-        if amending:
-            best = feedback[max(amending)[-1]]
-            with suppress(PawlError):  # A correction that cannot be used leaves its thumb.
+        if correcting:
+            best = feedback[max(correcting)[-1]]
+            with suppress(PawlError):  # If the correction cannot be used, the thumb still counts.
                 return Label(approval, best.is_model_labelled or not best.correction, correction_of(interaction, best))
-        return Label(approval, all(feedback[each.serial].is_model_labelled for each in opinions))
+        return Label(approval, all(feedback[each.serial].is_model_labelled for each in ratings))

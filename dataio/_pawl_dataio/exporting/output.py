@@ -1,26 +1,23 @@
-"""An export appears whole or not at all, and takes the place of nothing unasked."""
+"""Writes an export atomically, and overwrites nothing without `--force`."""
 
-import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from _pawl_core import PawlError
+from _pawl_core import PawlError, flush
 
 
 @contextmanager
-def staged(path: Path, *, force: bool, folder_of: Collection[str] = ()) -> Iterator[Path]:
-    """Yields where to write the file, or to make the folder of the files named."""
+def atomic_output(path: Path, *, force: bool, folder_of: Collection[str] = ()) -> Iterator[Path]:
+    """Yields a temporary path that then replaces `path`: for a file, or for a folder of the files in `folder_of`."""
     try:
         _check(path, force, folder_of)
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".pawl-export-", dir=target.parent) as scratch:
             yield (new := Path(scratch, "new"))
-            for file in new.iterdir() if folder_of else [new]:
-                with file.open("rb") as written:
-                    os.fsync(written.fileno())
+            flush(*(new.iterdir() if folder_of else [new]))
             _check(path, force, folder_of)
             if target.is_dir():
                 target.rename(Path(scratch, "old"))

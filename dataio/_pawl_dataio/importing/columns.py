@@ -8,13 +8,13 @@ from time import time
 from typing import Any
 
 from _pawl_core import PawlError
-from _pawl_dataio.tables import simplified
+from _pawl_dataio.tables import normalise_name
 
 # Each field, and the other names that it goes by.
 FIELDS: dict[str, tuple[str, ...]] = {
     "messages": ("conversations",),
     "prompt": ("input", "request", "question", "instruction", "query", "text", "message", "ticket", "user message"),
-    # What an instruction is about, as in Alpaca's and Dolly's layouts.
+    # The text that an instruction is about, as in Alpaca's and Dolly's layouts.
     "context": (),
     "response": ("completion", "output", "answer", "reply", "assistant", "choices"),
     "chosen": ("preferred output",),
@@ -35,7 +35,7 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "conversation_id": ("session id",),
     "created": ("created at", "timestamp", "date", "time"),
 }
-# An export has these too. They say where a row came from, which an import cannot take over.
+# These columns of an export say where a row came from. An import ignores them without saying so.
 _DESCRIPTIVE = {"origin", "version", "revision", "private"}
 
 _UP = {"up", "thumbs up", "thumb up", "👍", "good", "like", "liked", "positive", "yes", "y", "true"}
@@ -46,7 +46,7 @@ _CLOCKS_DIFFER_SECONDS = 86_400
 
 
 class BadRowError(Exception):
-    """Its message is the cause."""
+    """The row cannot be imported. The message is the cause."""
 
 
 class ColumnNames:
@@ -54,49 +54,49 @@ class ColumnNames:
         """`chosen` has the user's own name for some fields, or an empty one for a field that is not to be read."""
         if unknown := chosen.keys() - FIELDS.keys():
             raise PawlError(f"--column: there is no field {min(unknown)!r}; there are {', '.join(FIELDS)}")
-        self._chosen = {simplified(name): field for field, name in chosen.items() if name}
-        usual = {simplified(n): field for field in FIELDS if field not in chosen for n in (field, *FIELDS[field])}
+        self._chosen = {normalise_name(name): field for field, name in chosen.items() if name}
+        usual = {normalise_name(n): field for field in FIELDS if field not in chosen for n in (field, *FIELDS[field])}
         self._fields = usual | self._chosen
 
     def fields_among(self, names: Iterable[str]) -> set[str]:
-        return {field for name in names if (field := self._fields.get(simplified(name)))}
+        return {field for name in names if (field := self._fields.get(normalise_name(name)))}
 
     def missing_from(self, names: Iterable[str]) -> set[str]:
-        return self._chosen.keys() - set(map(simplified, names))
+        return self._chosen.keys() - set(map(normalise_name, names))
 
     def assign(self, names: list[str]) -> tuple[dict[str, int], list[str]]:
-        """Each field's place among the names, and the names that are not read. A field's own name beats its others."""
-        places: dict[str, list[int]] = {}
-        plain = list(map(simplified, names))
+        """Returns each field's index in `names`, and the names that are not read. A field's own name beats an alias."""
+        indexes: dict[str, list[int]] = {}
+        plain = list(map(normalise_name, names))
         instructs = "instruction" in plain and self._fields.get("instruction") == "prompt"
         for at, name in enumerate(plain):
             field = self._fields.get(name)
             if name in ("input", "context") and name not in self._chosen:
                 field = "context" if instructs else field if name == "input" else None
             if field:
-                places.setdefault(field, []).append(at)
+                indexes.setdefault(field, []).append(at)
         assigned = {}
-        for field, found in places.items():
-            found = [at for at in found if simplified(names[at]) == simplified(field)] or found
+        for field, found in indexes.items():
+            found = [at for at in found if normalise_name(names[at]) == normalise_name(field)] or found
             if len(found) > 1:
-                clash = " and ".join(shown(names[at]) for at in found[:2])
+                clash = " and ".join(short_repr(names[at]) for at in found[:2])
                 raise BadRowError(f"{clash} could both be the {field}; choose with --column {field}=NAME")
             assigned[field] = found[0]
         unread = [name for at, name in enumerate(names) if at not in assigned.values()]
         return assigned, [name for name in unread if name and name not in _DESCRIPTIVE]
 
 
-def shown(value: Any) -> str:
+def short_repr(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:60]}…"
 
 
-def thumb(value: Any) -> bool | None:
-    word = simplified(re.sub("[\ufe0f\U0001f3fb-\U0001f3ff]", "", str(value)))  # An emoji's style and skin tone.
+def parse_thumb(value: Any) -> bool | None:
+    word = normalise_name(re.sub("[\ufe0f\U0001f3fb-\U0001f3ff]", "", str(value)))  # An emoji's style and skin tone.
     return True if word in _UP else False if word in _DOWN else None
 
 
-def number(value: Any) -> float | None:
+def parse_number(value: Any) -> float | None:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         return None
     text = str(value).strip().replace("\u2212", "-").replace(",", ".")
@@ -105,15 +105,17 @@ def number(value: Any) -> float | None:
     return None
 
 
-def moment(value: Any, date_format: str | None) -> float:
-    """Unix seconds. A time without an offset is in UTC, so that a file means the same on every machine."""
-    seconds = _calendar(str(value).strip(), date_format) or number(value) or 0
+def parse_timestamp(value: Any, date_format: str | None) -> float:
+    """Returns Unix seconds. A time without an offset is in UTC, so that a file means the same on every machine."""
+    seconds = _calendar(str(value).strip(), date_format) or parse_number(value) or 0
     seconds = seconds / 1000 if seconds > _LATEST else seconds
     if not seconds >= _EARLIEST:
         advice = "Unix time or a date such as 2031-05-17 14:00; for others, give --date-format"
-        raise BadRowError(f"the date {shown(value)} is not {f'of the form {date_format}' if date_format else advice}")
+        raise BadRowError(
+            f"the date {short_repr(value)} is not {f'of the form {date_format}' if date_format else advice}"
+        )
     if seconds > time() + _CLOCKS_DIFFER_SECONDS:
-        raise BadRowError(f"the date {shown(value)} is in the future")
+        raise BadRowError(f"the date {short_repr(value)} is in the future")
     return seconds
 
 

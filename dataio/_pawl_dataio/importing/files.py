@@ -10,8 +10,8 @@ from typing import Any, TextIO
 import orjson
 
 from _pawl_core import Json, PawlError
-from _pawl_dataio.cells import BLANKS, unguarded
-from _pawl_dataio.importing.columns import BadRowError, ColumnNames, shown
+from _pawl_dataio.cells import BLANKS, unescape_cell
+from _pawl_dataio.importing.columns import BadRowError, ColumnNames, short_repr
 from _pawl_dataio.importing.json_text import array_items, without_nan
 from _pawl_dataio.tables import find_header, rows_below
 
@@ -20,10 +20,10 @@ MAX_ROW_CHARACTERS = 4_000_000
 _KINDS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _MAX_UNREAD = 20
 _NOT_UTF8 = 'it is not UTF-8 text; save the file as UTF-8 (in a spreadsheet, "CSV UTF-8")'
-# In these, a word such as "None" is what was said.
-_SAID = ("prompt", "response", "chosen", "rejected")
-_NAMES = ("user", "conversation_id", "id")
-_BLANK_NAMES = {*BLANKS, *map(str.upper, BLANKS), "NaN", "None"}
+# In these fields, a word such as "None" is real text and not an empty cell.
+_TEXT_FIELDS = ("prompt", "response", "chosen", "rejected")
+_ID_FIELDS = ("user", "conversation_id", "id")
+_BLANK_IDS = {*BLANKS, *map(str.upper, BLANKS), "NaN", "None"}
 
 
 class InputFile:
@@ -41,7 +41,7 @@ class InputFile:
         self.unread: list[str] = []
 
     def records(self) -> Iterator[tuple[int, Json | BadRowError]]:
-        """Each with the line on which it starts."""
+        """Yields each record, or its error, with the number of the line on which it starts."""
         try:
             # Bytes that are not UTF-8 spoil only their own row.
             with self.path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
@@ -85,13 +85,13 @@ class InputFile:
         csv.field_size_limit(MAX_ROW_CHARACTERS)
         if not (header := find_header(lines, self._is_header)):
             raise PawlError(
-                f"{self.path}: no header names a prompt and a response, or messages. The file begins {shown(first)}; "
-                "name its columns with --column prompt=NAME --column response=NAME"
+                f"{self.path}: no header names a prompt and a response, or messages. The file begins "
+                f"{short_repr(first)}; name its columns with --column prompt=NAME --column response=NAME"
             )
         try:
             if missing := self._names.missing_from(header.names):
                 raise BadRowError(f"there is no column {min(missing)!r}, which --column names")
-            places = self._assign(header.names)
+            indexes = self._assign(header.names)
         except BadRowError as error:
             raise PawlError(f"{self.path}, line {header.line}: {error}") from None
         for line, row in rows_below(header, lines, MAX_ROW_CHARACTERS):
@@ -100,7 +100,7 @@ class InputFile:
             elif not all(map(_is_utf8, row)):
                 yield line, BadRowError(_NOT_UTF8)
             else:
-                yield line, _record({field: row[at] for field, at in places.items()})
+                yield line, _record({field: row[at] for field, at in indexes.items()})
 
     def _is_header(self, names: list[str]) -> bool:
         fields = self._names.fields_among(names)
@@ -108,25 +108,27 @@ class InputFile:
         return bool(asks and answers) or "messages" in fields or fields >= {"chosen", "rejected"}
 
     def _assign(self, names: list[str]) -> dict[str, int]:
-        places, unread = self._names.assign(names)
+        indexes, unread = self._names.assign(names)
         self.unread = list(dict.fromkeys(self.unread + [name[:60] for name in unread]))[:_MAX_UNREAD]
-        return places
+        return indexes
 
 
 def _record(cells: dict[str, str]) -> Json:
     record: Json = {field: value for field, cell in cells.items() if (value := _value(field, cell)) is not None}
-    # Only a prompt that holds messages makes its row one of JSON, and never in an export, which has `history`.
+    # Cells are read as JSON only if the prompt holds messages, and never in Pawl's own export, which has `history`.
     if "history" not in cells and _holds_messages(prompt := _parsed(record.get("prompt") or record.get("messages"))):
-        record |= {field: _parsed(record[field]) for field in _SAID[1:] if _holds_messages(_parsed(record.get(field)))}
+        record |= {
+            field: _parsed(record[field]) for field in _TEXT_FIELDS[1:] if _holds_messages(_parsed(record.get(field)))
+        }
         record["prompt" if record.get("prompt") else "messages"] = prompt
     return record
 
 
 def _value(field: str, cell: str) -> str | None:
-    if field in _NAMES:
+    if field in _ID_FIELDS:
         # A data frame writes whole numbers as 1042.0 where their column has a gap. And "Nan" is a name.
-        return None if cell.strip() in _BLANK_NAMES else unguarded(re.sub(r"^(\s*\d+)\.0\s*$", r"\1", cell))
-    return unguarded(cell) if field in _SAID or cell.strip().lower() not in BLANKS else None
+        return None if cell.strip() in _BLANK_IDS else unescape_cell(re.sub(r"^(\s*\d+)\.0\s*$", r"\1", cell))
+    return unescape_cell(cell) if field in _TEXT_FIELDS or cell.strip().lower() not in BLANKS else None
 
 
 def _parsed(cell: str | None) -> Any:
@@ -143,7 +145,7 @@ def _holds_messages(value: Any) -> bool:
 
 
 def _lines(file: TextIO) -> Iterator[str]:
-    """Of a line that is too long, just enough is kept to show that."""
+    """Yields the lines. One that is too long is cut just past the limit, so that it is still seen to be too long."""
     while line := file.readline(MAX_ROW_CHARACTERS + 1):
         rest = line
         while len(rest) > MAX_ROW_CHARACTERS and not rest.endswith(("\n", "\r")):

@@ -11,7 +11,7 @@ from _pawl_core.config import Config, load_mcp_servers
 from _pawl_dataio.importing.layouts import Exchange
 from _pawl_dataio.importing.rows import ImportRow
 
-# In place of the name of an API key.
+# Imported interactions have this in place of an API key's name.
 KEY = "import"
 
 
@@ -21,7 +21,7 @@ class DatedIds(InteractionIds):
         return count(secrets.randbits(39))
 
     def at(self, moment: float) -> str:
-        """Retention takes ids to be in the order of their dates. Rows of one date keep the file's order."""
+        """An id for that time, since retention needs ids to sort by date. Rows of one date keep the file's order."""
         unsigned = f"{COMPLETION}{round(moment * 1e6):014x}{next(self._serials):010x}"
         return unsigned + self._signature(unsigned)
 
@@ -29,17 +29,17 @@ class DatedIds(InteractionIds):
 async def current_agent(config: Config, name: str) -> Agent:
     settings = config.agents[name]
     servers = {each: server for each, server in load_mcp_servers(config).items() if each in settings.mcp_servers}
-    hub = McpHub(servers, config.mcp.call_timeout)
-    async with hub.running():
-        await hub.ready.wait()
-        for server, connection in hub.connections.items():
+    mcp = McpHub(servers, config.mcp.call_timeout)
+    async with mcp.running():
+        await mcp.ready.wait()
+        for server, connection in mcp.connections.items():
             if connection.error:
                 raise PawlError(f"MCP server {server}: {connection.error}; an import needs the agent's tools")
-        return Agent(name, settings, permitted_tools(settings, hub.listed(settings.mcp_servers)))
+        return Agent(name, settings, permitted_tools(settings, mcp.listed(settings.mcp_servers)))
 
 
 def turns_of(exchange: Exchange) -> list[list[int]]:
-    """The places of its replies, split at each message of the user."""
+    """Groups the indexes of the replies into turns. Each user message starts a new turn."""
     turns: list[list[int]] = []
     for at in exchange.replies:
         if turns and not any(each["role"] == "user" for each in exchange.messages[turns[-1][-1] : at]):
@@ -50,7 +50,7 @@ def turns_of(exchange: Exchange) -> list[list[int]]:
 
 
 def interactions_of(row: ImportRow, agent: Agent, ids: list[str], created: float) -> Iterator[Interaction]:
-    """One for each turn, under these ids."""
+    """Yields one interaction for each turn, under these ids."""
     messages, start, parent = row.exchange.messages, 0, None
     for own_id, turn in zip(ids, turns_of(row.exchange), strict=True):
         steps = [_step(row.exchange, at, agent) for at in turn]
@@ -94,7 +94,7 @@ def _step(exchange: Exchange, at: int, agent: Agent) -> Step:
 
 
 def _with_system_prompt(agent: Agent, messages: list[Json]) -> list[Json]:
-    """An export has it already, and so may a log."""
+    """Adds the agent's system prompt, unless the messages start with it already, as those of an export do."""
     first = messages[0]
     has_it = first["role"] == "system" and f"{first['content']}\n\n".startswith(f"{agent.config.system}\n\n")
     return messages if has_it else agent.with_system_prompt(messages)

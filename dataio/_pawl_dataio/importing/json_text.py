@@ -15,7 +15,7 @@ def without_nan(text: str) -> str:
 
 
 def array_items(path: Path, max_bytes: int) -> Iterator[tuple[int, str]]:
-    """The line and text of each, bar bare numbers. The file is mapped, so only one item is in memory at a time."""
+    """Yields the line number and text of each item but bare numbers. Only one item is in memory at a time."""
     with path.open("rb") as file:
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     depth, start, line = 0, 0, 1

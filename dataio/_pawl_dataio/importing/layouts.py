@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from _pawl_core import Json, describe_invalid
 from _pawl_core.chat import Message, Tool, as_reply
-from _pawl_dataio.importing.columns import BadRowError, shown
+from _pawl_dataio.importing.columns import BadRowError, short_repr
 
 MAX_MESSAGES = 500
 
@@ -21,36 +21,37 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 class Exchange:
     messages: list[Json]
     tools: list[Json]
-    # The places of the assistant's messages that the row is about. The others are context.
+    # The indexes of the assistant messages that the row is about. The other messages are context.
     replies: list[int]
-    # By place. Prompts do not carry it.
+    # The reasoning of those replies, by index. It is kept apart, since prompts do not carry it.
     reasoning: dict[int, str]
     cut_off: bool = False
-    # Of a preference, whose other reply is the last of `messages`.
+    # In a preference pair, the chosen reply. The rejected one is the last of `messages`.
     chosen: Json | None = None
-    # What a logged request and response say of themselves, such as `user` and `created`.
-    facts: Json = field(default_factory=dict)
+    # The top-level fields of a logged request and response, such as `user` and `created`.
+    logged_fields: Json = field(default_factory=dict)
 
 
 def exchange_in(record: Json) -> Exchange:
-    asked, answered = (_body(each) for each in (record.get("messages") or record.get("prompt"), record.get("response")))
-    if isinstance(asked, str) and isinstance(context := record.get("context"), str) and context.strip():
-        asked = f"{asked}\n\n{context}"
-    facts = {name: each[name] for each in (asked, answered) if isinstance(each, dict) for name in each}
-    given = _messages(record.get("system"), "system") + _listed(record, "history")
-    given += _listed(record, "messages") if isinstance(record.get("messages"), str) and asked else _prompt(asked)
+    request, response = _body(record.get("messages") or record.get("prompt")), _body(record.get("response"))
+    if isinstance(request, str) and isinstance(context := record.get("context"), str) and context.strip():
+        request = f"{request}\n\n{context}"
+    logged_fields = {name: each[name] for each in (request, response) if isinstance(each, dict) for name in each}
+    given = _messages(record.get("system"), "system") + _list_field(record, "history")
+    is_json_text = isinstance(record.get("messages"), str) and request
+    given += _list_field(record, "messages") if is_json_text else _prompt(request)
 
     chosen = None
     if record.get("chosen") or record.get("rejected"):
         given, reply, chosen = _preference(record, given)
     else:
-        reply = _listed(record, "steps") + _response(answered, _listed(record, "tool_calls"))
+        reply = _list_field(record, "steps") + _response(response, _list_field(record, "tool_calls"))
     if not reply and ("response" in record or "tool_calls" in record):
         raise BadRowError("the response is missing")
     if len(raw := list(map(_from_sharegpt, given + reply))) > MAX_MESSAGES:
         raise BadRowError(f"it has more than {MAX_MESSAGES} messages")
 
-    messages = _plain(raw)
+    messages = _normalised(raw)
     own = range(len(given) if reply else 0, len(raw))
     replies = [at for at in own if messages[at]["role"] == "assistant" and raw[at].get("weight") != 0]
     if not messages:
@@ -64,14 +65,14 @@ def exchange_in(record: Json) -> Exchange:
     replies = [at for at in replies if at > opening]
     if not all(isinstance(messages[at]["content"], str) for at in replies):
         raise BadRowError("a reply is not text")
-    thoughts = {at: raw[at].get("reasoning_content") or raw[at].get("reasoning") for at in replies}
-    reasoning = {at: thought for at, thought in thoughts.items() if isinstance(thought, str)}
-    tools = _listed(record, "tools") or _listed(facts, "tools")
-    return Exchange(messages, list(map(_tool, tools)), replies, reasoning, _is_cut_off(answered), chosen, facts)
+    traces = {at: raw[at].get("reasoning_content") or raw[at].get("reasoning") for at in replies}
+    reasoning = {at: trace for at, trace in traces.items() if isinstance(trace, str)}
+    tools = _list_field(record, "tools") or _list_field(logged_fields, "tools")
+    return Exchange(messages, list(map(_tool, tools)), replies, reasoning, _is_cut_off(response), chosen, logged_fields)
 
 
 def correction_in(record: Json) -> str | Json | None:
-    correction, calls = record.get("correction") or None, _listed(record, "correction_calls")
+    correction, calls = record.get("correction") or None, _list_field(record, "correction_calls")
     if calls:
         correction = {"content": correction, "tool_calls": calls}
     if isinstance(correction, str | None):
@@ -80,7 +81,7 @@ def correction_in(record: Json) -> str | Json | None:
 
 
 def _correction(raw: list[Any], what: str) -> Json:
-    if len(raw) != 1 or (message := _plain(raw, what)[0])["role"] != "assistant":
+    if len(raw) != 1 or (message := _normalised(raw, what)[0])["role"] != "assistant":
         raise BadRowError(f"{what} should be one message from the assistant")
     if not isinstance(message["content"], str) or not (message["content"].strip() or "tool_calls" in message):
         raise BadRowError(f"{what} has neither text nor calls")
@@ -92,7 +93,7 @@ def _preference(record: Json, given: list[Any]) -> tuple[list[Any], list[Any], J
     # TRL also allows the prompt to be at the start of both.
     shared = len(commonprefix([list(map(orjson.dumps, side[:-1])) for side in (chosen, rejected)]))
     better = _correction(chosen[shared:], "the chosen reply")
-    if len(rejected) != shared + 1 or _plain(rejected[shared:], "the rejected reply")[0]["role"] != "assistant":
+    if len(rejected) != shared + 1 or _normalised(rejected[shared:], "the rejected reply")[0]["role"] != "assistant":
         raise BadRowError("the rejected reply should be one message from the assistant")
     return chosen[:shared] or given, rejected[shared:], better
 
@@ -109,29 +110,29 @@ def _body(logged: Any) -> Any:
     return logged.get("body", logged) if isinstance(logged, dict) else logged
 
 
-def _prompt(asked: Any) -> list[Any]:
-    if isinstance(asked, dict) and "role" not in asked:
-        if not isinstance(asked.get("messages"), list):
+def _prompt(request: Any) -> list[Any]:
+    if isinstance(request, dict) and "role" not in request:
+        if not isinstance(request.get("messages"), list):
             raise BadRowError("its request has no list of messages")
-        asked = asked["messages"]
-    return _messages(asked, "user")
+        request = request["messages"]
+    return _messages(request, "user")
 
 
-def _response(answered: Any, calls: list[Any]) -> list[Any]:
-    match answered:
+def _response(response: Any, calls: list[Any]) -> list[Any]:
+    match response:
         case {"choices": [{"message": message}, *_]} | [{"message": message}, *_]:
-            answered = message
+            response = message
         case {"error": error} if error:
             raise BadRowError("its response is an error")
-        case dict() if not answered.keys() & {"role", "content", "tool_calls"}:
+        case dict() if not response.keys() & {"role", "content", "tool_calls"}:
             raise BadRowError("its response is neither text, a message nor a chat completion")
     if calls:
-        answered = (answered if isinstance(answered, dict) else {"content": answered}) | {"tool_calls": calls}
-    return _messages(answered, "assistant")
+        response = (response if isinstance(response, dict) else {"content": response}) | {"tool_calls": calls}
+    return _messages(response, "assistant")
 
 
-def _is_cut_off(answered: Any) -> bool:
-    match answered:
+def _is_cut_off(response: Any) -> bool:
+    match response:
         case {"choices": [{"finish_reason": "length"}, *_]} | [{"finish_reason": "length"}, *_]:
             return True
     return False
@@ -147,18 +148,18 @@ def _messages(value: Any, role: str) -> list[Any]:
     return [{"role": role, "content": value if isinstance(value, str) else orjson.dumps(value).decode()}]
 
 
-def _listed(record: Json, name: str) -> list[Any]:
-    """A list, or JSON text of one, as in a cell or in TRL's `tools`."""
+def _list_field(record: Json, name: str) -> list[Any]:
+    """Reads a field that is a list, or the JSON text of one, as in a CSV cell or in TRL's `tools`."""
     value = record.get(name) or []
     with suppress(orjson.JSONDecodeError):
         value = orjson.loads(value) if isinstance(value, str) else value
     if not isinstance(value, list):
-        raise BadRowError(f"{name} should be a list in JSON, not {shown(value)}")
+        raise BadRowError(f"{name} should be a list in JSON, not {short_repr(value)}")
     return value
 
 
-def _plain(raw: list[Any], what: str | None = None) -> list[Json]:
-    """TRL's calls have no ids, so a result without one answers the earliest call that is still open."""
+def _normalised(raw: list[Any], what: str | None = None) -> list[Json]:
+    """Validates the messages. TRL's calls have no ids, so a result without one answers the first open call."""
     messages: list[Json] = []
     waiting: list[str] = []
     for at, each in enumerate(raw):

@@ -28,7 +28,7 @@ from _pawl_engine.embedded.replies import ResponseWriter
 
 
 def create_app(engine: Engine, key: str = "") -> FastAPI:
-    async def admit(request: Request) -> None:
+    async def authenticate(request: Request) -> None:
         if not key:
             refuse_foreign(request.headers)
         elif request.url.path != "/health" and not bears(request.headers, key):
@@ -39,7 +39,7 @@ def create_app(engine: Engine, key: str = "") -> FastAPI:
         yield
         await asyncio.to_thread(engine.close)
 
-    app = new_app(lifespan=lifespan, dependencies=[Depends(admit)])
+    app = new_app(lifespan=lifespan, dependencies=[Depends(authenticate)])
     adapters: dict[str, Adapter] = {}
     card = {"object": "model", "created": int(time.time()), "owned_by": "pawl", "max_model_len": engine.context_tokens}
 
@@ -65,7 +65,7 @@ def create_app(engine: Engine, key: str = "") -> FastAPI:
         reply = ResponseWriter(await engine.prepare(body, adapter), engine)
         if body.stream:
             return EventStream(partial(relay, reply.chunks()))
-        return json_response(await while_connected(request, reply.whole()))
+        return json_response(await while_connected(request, reply.completion()))
 
     @app.post("/v1/load_lora_adapter")
     async def load(request: Request) -> Response:

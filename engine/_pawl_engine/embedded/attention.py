@@ -1,4 +1,4 @@
-"""Attention for one flat row of tokens from many sequences, over a shared pool of keys and values."""
+"""Attention for one flat row of tokens from many sequences, over a shared KV cache with one slot for each token."""
 
 from collections import defaultdict
 from os.path import commonprefix
@@ -13,18 +13,19 @@ from _pawl_engine.embedded.sequence import Chunk
 
 POOLED_ATTENTION = "pawl_pooled"
 
-# Sequences that agree this far are taken to share a system prompt.
+# Sequences that share this many leading slots are taken to share a system prompt, and are decoded together.
 _SHARED_START = 32
 
 
 class KeyValuePool:
-    """For each layer, keys and values as [head, slot, feature]."""
+    """The KV cache. Each layer has keys and values of shape [kv_heads, slots, head_dim]."""
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores [kv_heads, tokens, head_dim] keys and values at `slots` [tokens]. Returns the layer's cache."""
         if layer not in self._layers:
             key_pool, value_pool = (each.new_empty(len(each), self._slots, each.shape[2]) for each in (keys, values))
             self._layers[layer] = (key_pool, value_pool)
@@ -34,21 +35,22 @@ class KeyValuePool:
 
 
 class _Slots:
-    """Reads the same slots from each layer's pool, as whole rows, which is the quickest kind of gather."""
+    """Gathers the same slots from each layer's cache. It selects whole rows, which is the quickest kind of gather."""
 
     def __init__(self, slots: list[int] | list[list[int]], device: torch.device) -> None:
         self._slots = torch.tensor(slots, dtype=torch.long, device=device)
         self._rows: dict[int, Tensor] = {}
 
     def read(self, pool: Tensor) -> Tensor:
-        heads, size, features = pool.shape
+        """Maps [kv_heads, slots, head_dim] to [kv_heads, *the shape of the slot list, head_dim]."""
+        heads, size, head_dim = pool.shape
         if heads not in self._rows:
             self._rows[heads] = torch.cat([self._slots.flatten() + head * size for head in range(heads)])
-        return pool.view(-1, features).index_select(0, self._rows[heads]).view(heads, *self._slots.shape, features)
+        return pool.view(-1, head_dim).index_select(0, self._rows[heads]).view(heads, *self._slots.shape, head_dim)
 
 
 class _Prefill:
-    """Several tokens of one sequence."""
+    """Causal attention for several new tokens of one sequence."""
 
     def __init__(self, rows: range, slots: list[int], device: torch.device) -> None:
         self.rows = slice(rows.start, rows.stop)
@@ -56,18 +58,19 @@ class _Prefill:
         self._mask = torch.full((len(rows), len(slots)), -torch.inf, device=device).triu(len(slots) - len(rows) + 1)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        own = (queries[None], self._slots.read(keys)[None], self._slots.read(values)[None])
-        return scaled_dot_product_attention(*own, self._mask, scale=1, enable_gqa=True)[0]
+        """Maps queries [heads, tokens, head_dim] and a layer's whole cache to [heads, tokens, head_dim]."""
+        inputs = (queries[None], self._slots.read(keys)[None], self._slots.read(values)[None])
+        return scaled_dot_product_attention(*inputs, self._mask, scale=1, enable_gqa=True)[0]
 
 
 class _Decode:
-    """One token each of several sequences. What they share is read once, not once for each."""
+    """Attention for one new token each of several sequences. Their common prefix is read from the cache only once."""
 
-    def __init__(self, members: dict[int, list[int]], device: torch.device) -> None:
-        shared = list(commonprefix(list(members.values())))
-        tails = [slots[len(shared) :] for slots in members.values()]
+    def __init__(self, slots_by_row: dict[int, list[int]], device: torch.device) -> None:
+        shared = list(commonprefix(list(slots_by_row.values())))
+        tails = [slots[len(shared) :] for slots in slots_by_row.values()]
         width = max(map(len, tails))
-        self.rows = torch.tensor(list(members), device=device)
+        self.rows = torch.tensor(list(slots_by_row), device=device)
         self._shared = _Slots(shared, device)
         # Padding points at a slot in use, since an untouched one may hold NaNs, which no mask would hide.
         self._tails = _Slots([tail + (tail or shared)[:1] * (width - len(tail)) for tail in tails], device)
@@ -75,7 +78,8 @@ class _Decode:
         self._padding = (torch.arange(width, device=device) >= lengths[:, None])[:, None]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        # [key head, sequence, query head within it, feature]
+        """Maps queries [heads, sequences, head_dim] and a layer's whole cache to [heads, sequences, head_dim]."""
+        # [kv_heads, sequences, heads / kv_heads, head_dim]
         q = queries.unflatten(0, (len(keys), -1)).transpose(1, 2).contiguous()
         scores = [
             (q.flatten(1, 2) @ self._shared.read(keys).mT).unflatten(1, q.shape[1:3]),
@@ -88,13 +92,13 @@ class _Decode:
 
 
 class Layout:
-    """Where a step's tokens go in the pool, and what each attends to. Built once and read by every layer."""
+    """Says which slots a step's tokens are written to, and what each attends to. Every layer reads the same one."""
 
     def __init__(self, chunks: list[Chunk], pool: KeyValuePool, device: torch.device) -> None:
         self.pool = pool
         self.groups: list[_Prefill | _Decode] = []
         written: list[int] = []
-        alike: defaultdict[tuple[int, int], dict[int, list[int]]] = defaultdict(dict)
+        decode_groups: defaultdict[tuple[int, int], dict[int, list[int]]] = defaultdict(dict)
         for chunk in chunks:
             slots = [entry.slot for entry in chunk.sequence.entries]
             rows = range(len(written), len(written) + chunk.end - chunk.start)
@@ -104,14 +108,15 @@ class Layout:
             else:
                 # Grouped by length too, so that padding at most doubles the work.
                 start = slots[_SHARED_START] if len(slots) > _SHARED_START else -1
-                alike[start, len(slots).bit_length()][rows.start] = slots
-        self.groups += [_Decode(members, device) for members in alike.values()]
+                decode_groups[start, len(slots).bit_length()][rows.start] = slots
+        self.groups += [_Decode(slots_by_row, device) for slots_by_row in decode_groups.values()]
         self.written = torch.tensor(written, device=device)
 
 
 def _pooled_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **options: Any
 ) -> tuple[Tensor, None]:
+    """Maps `query` [1, heads, tokens, head_dim] to [1, tokens, heads, head_dim]. `key` and `value` have kv_heads."""
     # All writes come before any read, so a sequence can use a prefix that another computes in this very step.
     keys, values = layout.pool.write(module.layer_idx, layout.written, key[0], value[0])
     queries = query[0] * (options.get("scaling") or query.shape[-1] ** -0.5)

@@ -14,10 +14,10 @@ from _pawl_core import ApiError, first_line
 from _pawl_core.config import EngineConfig
 from _pawl_core.models import load_model, release_memory, stop_token_ids
 from _pawl_engine.embedded.lora import Adapter
-from _pawl_engine.embedded.matcher import Compiler
-from _pawl_engine.embedded.prompts import Prompter
+from _pawl_engine.embedded.matcher import GrammarCompiler
+from _pawl_engine.embedded.prompts import PromptRenderer
 from _pawl_engine.embedded.protocol import EngineRequest
-from _pawl_engine.embedded.runner import Runner
+from _pawl_engine.embedded.runner import ModelRunner
 from _pawl_engine.embedded.sampling import sample
 from _pawl_engine.embedded.scheduler import Scheduler
 from _pawl_engine.embedded.sequence import Output, Sequence
@@ -25,13 +25,13 @@ from _pawl_engine.embedded.stream_parsers import Detokenizer
 
 log = logging.getLogger(__name__)
 
-# Tokens in one step. A step is the longest that a reply under way waits for other requests' prompts.
+# The token budget of a step. A decoding request waits at most one step for other requests' prefill.
 _CPU_STEP_TOKENS = 256
 _ACCELERATOR_STEP_TOKENS = 2048
 
 
 class Generation:
-    """A request that has passed every check, and starts when it is first read."""
+    """A validated request. It is queued when `outputs` is first read, and cancelled when that is closed."""
 
     def __init__(self, sequence: Sequence, outputs: "asyncio.Queue[Output | ApiError]", engine: "Engine") -> None:
         self.sequence = sequence
@@ -59,10 +59,10 @@ class Engine:
         self.arrivals: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
         self._vocabulary_size = text_config.vocab_size
         self._stops = stop_token_ids(model, self.tokenizer)
-        self.prompter = Prompter(self.tokenizer, config.model, self.context_tokens)
-        self._compiler = Compiler(self.tokenizer, self._vocabulary_size, self._stops)
+        self.renderer = PromptRenderer(self.tokenizer, config.model, self.context_tokens)
+        self._compiler = GrammarCompiler(self.tokenizer, self._vocabulary_size, self._stops)
         step_tokens = _CPU_STEP_TOKENS if model.device.type == "cpu" else _ACCELERATOR_STEP_TOKENS
-        self._runner = Runner(model, config.context_tokens, config.max_lora_rank)
+        self._runner = ModelRunner(model, config.context_tokens, config.max_lora_rank)
         self._scheduler = Scheduler(config.context_tokens, step_tokens, share_prefixes=self._runner.pools_attention)
         release_memory()
         self.read_adapter = self._runner.lora.read
@@ -76,10 +76,10 @@ class Engine:
     async def prepare(self, request: EngineRequest, adapter: Adapter | None) -> Generation:
         if any(not 0 <= token < self._vocabulary_size for token in request.logit_bias):
             raise ApiError(400, "logit_bias names a token that this model does not have.", param="logit_bias")
-        prompt = await asyncio.to_thread(self.prompter.prompt, request)
+        prompt = await asyncio.to_thread(self.renderer.render, request)
         matcher = None
         if request.forces_call or request.answer_format:
-            matcher = await asyncio.to_thread(self._compiler.matcher, request, self.prompter.thought_parser(prompt))
+            matcher = await asyncio.to_thread(self._compiler.matcher, request, self.renderer.reasoning_parser(prompt))
         loop = asyncio.get_running_loop()
         outputs: asyncio.Queue[Output | ApiError] = asyncio.Queue()
 
@@ -112,7 +112,9 @@ class Engine:
                 if chunks := scheduler.schedule():
                     for sequence, logits in self._runner.run(chunks):
                         self._advance(sequence, logits)
-            except Exception as error:  # Such as running out of memory. It must cost these requests, not the engine.
+            except (
+                Exception
+            ) as error:  # Such as running out of memory. The running requests fail, and the engine goes on.
                 log.exception("a step failed")
                 for sequence in scheduler.abandon_running():
                     sequence.emit(ApiError(500, f"The engine failed: {first_line(error)}"))

@@ -1,28 +1,27 @@
-"""Writes the grammar of the replies that a request allows: perhaps a thought, and then tool calls or an answer."""
+"""Writes the Lark grammar of the replies that a request allows: optional reasoning, then tool calls or an answer."""
 
 import json
 from collections.abc import Mapping
 
 from llguidance import regex_to_lark
 
-from _pawl_core import ApiError
-from _pawl_core import hermes as hermes
+from _pawl_core import ApiError, hermes
 from _pawl_core.chat import Function, named_tool
 from _pawl_engine.embedded.protocol import EngineRequest, StructuredOutputs
 from _pawl_engine.embedded.schemas import SPACE, arguments_rule, json_rule
-from _pawl_engine.embedded.stream_parsers import END_THINK, THINK, ThoughtParser
+from _pawl_engine.embedded.stream_parsers import END_THINK, THINK, ReasoningParser
 
 TAGS = (hermes.OPEN, hermes.CLOSE, THINK, END_THINK)
 
 
-def write_grammar(request: EngineRequest, tag_ids: Mapping[str, int], thoughts: ThoughtParser | None) -> str:
-    """`tag_ids` has the tags that are tokens of their own, which no text in a grammar matches."""
+def write_grammar(request: EngineRequest, tag_ids: Mapping[str, int], reasoning: ReasoningParser | None) -> str:
+    """`tag_ids` has the tags that are special tokens. A grammar must name those by id, since no text matches them."""
     tags = {tag: f"<[{tag_ids[tag]}]>" if tag in tag_ids else _literal(tag) for tag in TAGS}
     rules = {"SPACE": f"/{SPACE}/"}
-    # Models leave a blank line after a thought. Before plain text, it would count as a part of the answer.
-    gap = "SPACE?" if thoughts else ""
+    # Models leave a blank line after reasoning. It is not allowed before plain text, where it would join the answer.
+    gap = "SPACE?" if reasoning else ""
     replies = []
-    if functions := _callable(request):
+    if functions := _allowed_functions(request):
         rules |= _call_rules(functions, tags)
         several = request.parallel_tool_calls and not named_tool(request.tool_choice)
         replies.append(f"{gap} (call SPACE?)+" if several else f"{gap} call")
@@ -31,15 +30,15 @@ def write_grammar(request: EngineRequest, tag_ids: Mapping[str, int], thoughts: 
         replies.append(f"{gap} answer" if rules["answer"].startswith("%json") else "answer")
     rules["reply"] = " | ".join(replies)
 
-    if thoughts:
+    if reasoning:
         rules["thought" if END_THINK in tag_ids else "thought[lazy]"] = f"/(?s:.*)/ {tags[END_THINK]}"
-        rules["start"] = "thought reply" if thoughts.thinking else f"({tags[THINK]} thought)? reply"
+        rules["start"] = "thought reply" if reasoning.thinking else f"({tags[THINK]} thought)? reply"
     else:
         rules["start"] = "reply"
     return "\n".join(f"{name}: {body}" for name, body in rules.items())
 
 
-def _callable(request: EngineRequest) -> list[Function]:
+def _allowed_functions(request: EngineRequest) -> list[Function]:
     name = named_tool(request.tool_choice)
     functions = [tool.function for tool in request.tools if name in (None, tool.function.name)]
     if request.forces_call and not functions:
@@ -50,7 +49,7 @@ def _callable(request: EngineRequest) -> list[Function]:
 def _call_rules(functions: list[Function], tags: Mapping[str, str]) -> dict[str, str]:
     rules, bodies = {}, []
     for index, function in enumerate(functions):
-        # A rule each, since a schema's `$ref`s start from its own root.
+        # Each tool gets its own rule, since a schema's `$ref`s start from its own root.
         rules[f"arguments_{index}"] = arguments_rule(function.parameters)
         head = f'{{"name": {_literal(function.name)}, "arguments": '
         bodies.append(f"{_literal(head)} arguments_{index}")

@@ -21,14 +21,14 @@ _UNSUPPORTED = ("use_dora", "lora_bias", "modules_to_save", "rank_pattern", "alp
 @dataclass(frozen=True, eq=False)
 class Adapter:
     path: Path
-    # By layer: the down and up projections, transposed, with the scale folded in.
+    # For each layer: A as [in_features, rank], and B as [rank, out_features] with the scale folded in.
     weights: dict[str, tuple[Tensor, Tensor]]
-    # Keys the prefix cache. Each load gets a new one, so a reused name never meets old cache entries.
+    # Part of the prefix cache's key. Each load gets a new id, so a reused name never meets stale entries.
     id: int = field(default_factory=itertools.count(1).__next__)
 
 
 class LoraLayers:
-    """Takes over a model's linear layers."""
+    """Replaces a model's linear layers with ones that add the adapters in `spans`."""
 
     def __init__(self, model: Any, max_rank: int) -> None:
         self._device = model.device
@@ -38,8 +38,8 @@ class LoraLayers:
         layers = adaptable_layers(model)
         self._shapes = {name: (layer.in_features, layer.out_features) for name, layer in layers.items()}
         for name, layer in layers.items():
-            model.set_submodule(name, _Linear(layer, name, self))
-        model.set_output_embeddings(_Linear(model.get_output_embeddings(), "head", self))
+            model.set_submodule(name, _LoraLinear(layer, name, self))
+        model.set_output_embeddings(_LoraLinear(model.get_output_embeddings(), "head", self))
 
     def read(self, path: Path) -> Adapter:
         if not (path / "adapter_config.json").is_file():
@@ -71,7 +71,7 @@ class LoraLayers:
         return weights
 
 
-class _Linear(nn.Module):
+class _LoraLinear(nn.Module):
     def __init__(self, linear: nn.Linear, name: str, layers: LoraLayers) -> None:
         super().__init__()
         self._name = name
@@ -84,6 +84,7 @@ class _Linear(nn.Module):
             del linear.weight
 
     def forward(self, x: Tensor) -> Tensor:
+        """Maps [1, tokens, in_features] to [1, tokens, out_features]."""
         y: Tensor
         if self.weight.is_mkldnn:
             y = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")

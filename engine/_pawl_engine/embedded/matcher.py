@@ -1,4 +1,4 @@
-"""Holds a reply to its grammar, token by token, with llguidance."""
+"""Constrained decoding with llguidance, which masks the tokens that a reply's grammar does not allow."""
 
 import re
 import threading
@@ -13,14 +13,14 @@ from torch import Tensor
 from _pawl_core import ApiError, first_line
 from _pawl_engine.embedded.grammar import TAGS, write_grammar
 from _pawl_engine.embedded.protocol import EngineRequest
-from _pawl_engine.embedded.stream_parsers import ThoughtParser
+from _pawl_engine.embedded.stream_parsers import ReasoningParser
 
-# llguidance places an error in the grammar and quotes it, but the client never saw the grammar.
-_PLACE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|\n<non-verbose/>", re.DOTALL)
+# This strips the position and the quoted grammar from llguidance's errors, since the client never saw the grammar.
+_GRAMMAR_QUOTE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|\n<non-verbose/>", re.DOTALL)
 
 
 class Matcher:
-    """One reply's place in its grammar. It follows sampled tokens only, so it is the same after a preemption."""
+    """Tracks one reply's position in its grammar. It follows only sampled tokens, so preemption does not affect it."""
 
     def __init__(self, vocabulary: LLTokenizer, grammar: str, param: str) -> None:
         self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -30,6 +30,7 @@ class Matcher:
         self._check("cannot be compiled")
 
     def mask(self, logits: Tensor) -> Tensor:
+        """Returns `logits` [vocab] with -inf for each token that may not come next."""
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
         self._check("could not be followed")
         return logits.masked_fill(allowed[: len(logits)] == 0, -torch.inf)
@@ -40,11 +41,11 @@ class Matcher:
 
     def _check(self, problem: str) -> None:
         if self._matcher.is_error():
-            cause = " ".join(_PLACE.sub("", self._matcher.get_error()).split())
+            cause = " ".join(_GRAMMAR_QUOTE.sub("", self._matcher.get_error()).split())
             raise ApiError(400, f"The grammar for {self._param} {problem}: {cause}", param=self._param)
 
 
-class Compiler:
+class GrammarCompiler:
     def __init__(self, tokenizer: Any, vocabulary_size: int, stops: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._size = max(vocabulary_size, len(tokenizer))
@@ -52,15 +53,15 @@ class Compiler:
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
 
-    def matcher(self, request: EngineRequest, thoughts: ThoughtParser | None) -> Matcher:
-        """Slow: keep it off the engine's loop and the event loop."""
+    def matcher(self, request: EngineRequest, reasoning: ReasoningParser | None) -> Matcher:
+        """Compiling is slow, so call this from neither the engine's loop nor the event loop."""
         vocabulary = self._indexed_vocabulary()
         added = self._tokenizer.get_added_vocab()
         tag_ids = {tag: added[tag] for tag in TAGS if tag in added and vocabulary.is_special_token(added[tag])}
         param = "structured_outputs" if request.structured_outputs else "response_format"
         if request.forces_call:
             param = "tool_choice"
-        return Matcher(vocabulary, write_grammar(request, tag_ids, thoughts), param)
+        return Matcher(vocabulary, write_grammar(request, tag_ids, reasoning), param)
 
     def _indexed_vocabulary(self) -> LLTokenizer:
         # Built on first use: it takes a second, and memory that most engines never need.

@@ -1,4 +1,4 @@
-"""Decides which slot holds each token's keys and values. Sequences that begin alike share slots."""
+"""Assigns each token a slot in the KV cache. Sequences share the slots of a common prefix, and eviction is LRU."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -7,41 +7,41 @@ from dataclasses import dataclass
 
 @dataclass(eq=False, slots=True)
 class Entry:
-    # The entry before it (or the namespace, for a first token) and its token.
+    # The previous token's entry (or the namespace, for a first token), and this token's id.
     key: tuple[Hashable, int]
     slot: int
-    users: int = 0
+    ref_count: int = 0
 
 
 class PrefixCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._entries: dict[tuple[Hashable, int], Entry] = {}
-        self._idle: OrderedDict[Entry, None] = OrderedDict()
+        self._evictable: OrderedDict[Entry, None] = OrderedDict()
 
     @property
     def available(self) -> int:
-        return self.capacity - len(self._entries) + len(self._idle)
+        return self.capacity - len(self._entries) + len(self._evictable)
 
-    def reuse(self, after: Hashable, token: int) -> Entry | None:
-        if entry := self._entries.get((after, token)):
-            entry.users += 1
-            self._idle.pop(entry, None)
+    def reuse(self, previous: Hashable, token: int) -> Entry | None:
+        if entry := self._entries.get((previous, token)):
+            entry.ref_count += 1
+            self._evictable.pop(entry, None)
         return entry
 
-    def claim(self, after: Hashable, token: int) -> Entry:
-        if entry := self.reuse(after, token):
+    def allocate(self, previous: Hashable, token: int) -> Entry:
+        if entry := self.reuse(previous, token):
             return entry
         slot = len(self._entries)
         if slot == self.capacity:
-            oldest, _ = self._idle.popitem(last=False)
+            oldest, _ = self._evictable.popitem(last=False)
             slot = self._entries.pop(oldest.key).slot
-        entry = self._entries[after, token] = Entry((after, token), slot, users=1)
+        entry = self._entries[previous, token] = Entry((previous, token), slot, ref_count=1)
         return entry
 
     def release(self, entries: list[Entry]) -> None:
         # Last token first, so that no entry is evicted before those that follow it.
         for entry in reversed(entries):
-            entry.users -= 1
-            if not entry.users:
-                self._idle[entry] = None
+            entry.ref_count -= 1
+            if not entry.ref_count:
+                self._evictable[entry] = None

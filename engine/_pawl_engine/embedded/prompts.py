@@ -4,14 +4,13 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from _pawl_core import ApiError, first_line
-from _pawl_core import hermes as hermes
+from _pawl_core import ApiError, first_line, hermes
 from _pawl_core.chat import render_prompt
 from _pawl_engine.embedded.protocol import EngineRequest
-from _pawl_engine.embedded.stream_parsers import THINK, ThoughtParser
+from _pawl_engine.embedded.stream_parsers import THINK, ReasoningParser
 
 
-class Prompter:
+class PromptRenderer:
     def __init__(self, tokenizer: Any, model_name: str, context_tokens: int) -> None:
         self._tokenizer = tokenizer
         self._model_name = model_name
@@ -21,7 +20,7 @@ class Prompter:
         self._has_tools = hermes.OPEN in template and "tools" in template and "<function=" not in template
         self._thinks = THINK in template
 
-    def prompt(self, request: EngineRequest) -> list[int]:
+    def render(self, request: EngineRequest) -> list[int]:
         messages = [message.plain() for message in request.messages]
         if not all(isinstance(message["content"], str) for message in messages):
             raise ApiError(400, "The embedded engine takes text only.", param="messages")
@@ -43,11 +42,11 @@ class Prompter:
         self._check_length(len(tokens))
         return tokens
 
-    def thought_parser(self, prompt: list[int]) -> ThoughtParser | None:
+    def reasoning_parser(self, prompt: list[int]) -> ReasoningParser | None:
         if not self._thinks:
             return None
-        # Some templates open the thought themselves.
-        return ThoughtParser(thinking=self._tokenizer.decode(prompt[-8:]).rstrip().endswith(THINK))
+        # Some templates end the prompt with the opening tag.
+        return ReasoningParser(thinking=self._tokenizer.decode(prompt[-8:]).rstrip().endswith(THINK))
 
     def _check_length(self, length: int, qualifier: str = "") -> None:
         if length >= self._context_tokens:

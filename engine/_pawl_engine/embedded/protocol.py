@@ -53,7 +53,7 @@ class EngineRequest(ChatRequest):
     ignore_eos: bool = False
     parallel_tool_calls: bool = True
     return_token_ids: bool = False
-    # Lower goes first.
+    # A lower number is scheduled first.
     priority: int = 0
     cache_salt: str | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -67,7 +67,7 @@ class EngineRequest(ChatRequest):
 
     @property
     def answer_format(self) -> StructuredOutputs | None:
-        """What a reply must fit unless it calls tools, whichever field asked for it."""
+        """The format that a reply without tool calls must fit, from `response_format` or `structured_outputs`."""
         match self.response_format:
             case ResponseFormat(type="json_schema", json_schema=NamedSchema(body=schema)):
                 return StructuredOutputs(json=schema)

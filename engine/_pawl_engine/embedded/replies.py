@@ -8,7 +8,7 @@ from contextlib import aclosing
 from _pawl_core import ApiError, Json
 from _pawl_core.http import SSE_DONE, sse
 from _pawl_engine.embedded.engine import Engine, Generation
-from _pawl_engine.embedded.stream_parsers import CallParser
+from _pawl_engine.embedded.stream_parsers import ToolCallParser
 
 _LOGPROB_FLOOR = -9999.0
 
@@ -19,7 +19,7 @@ class ResponseWriter:
         self._sequence = generation.sequence
         self._request = generation.sequence.request
         self._tokenizer = engine.tokenizer
-        self._thoughts = engine.prompter.thought_parser(self._sequence.tokens)
+        self._reasoning_parser = engine.renderer.reasoning_parser(self._sequence.tokens)
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(16)}",
             "created": int(time.time()),
@@ -28,7 +28,7 @@ class ResponseWriter:
         self._prompt = {"prompt_token_ids": list(self._sequence.tokens)} if self._request.return_token_ids else {}
         self._generated = 0
 
-    async def whole(self) -> Json:
+    async def completion(self) -> Json:
         async with aclosing(self._choices()) as choices:
             parts = [choice async for choice in choices]
         content = "".join(part["delta"].get("content", "") for part in parts)
@@ -60,17 +60,17 @@ class ResponseWriter:
         yield SSE_DONE
 
     async def _choices(self) -> AsyncGenerator[Json]:
-        """One for each token, even while the parser holds its text back."""
+        """Yields a streaming choice for every token, even while a parser holds its text back."""
         request = self._request
-        parser = CallParser() if request.tools and request.tool_choice != "none" else None
+        parser = ToolCallParser() if request.tools and request.tool_choice != "none" else None
         called = 0
         async with aclosing(self._generation.outputs()) as outputs:
             async for output in outputs:
                 self._generated += 1
                 finish_reason = output.finish_reason
                 text, reasoning, last = output.text, "", bool(finish_reason)
-                if self._thoughts:
-                    reasoning, text = self._thoughts.add(text, last=last)
+                if self._reasoning_parser:
+                    reasoning, text = self._reasoning_parser.add(text, last=last)
                 content, calls = parser.add(text, last=last) if parser else (text, [])
                 delta: Json = {name: part for name, part in (("content", content), ("reasoning", reasoning)) if part}
                 if calls and (request.parallel_tool_calls or not called):

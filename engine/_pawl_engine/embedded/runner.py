@@ -13,7 +13,7 @@ from _pawl_engine.embedded.lora import LoraLayers
 from _pawl_engine.embedded.sequence import Chunk, Sequence
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, model: Any, cache_tokens: int, max_lora_rank: int) -> None:
         self._model = model
         self._device: torch.device = model.device
@@ -24,12 +24,13 @@ class Runner:
         self.lora = LoraLayers(model, max_lora_rank)
 
     def run(self, chunks: list[Chunk]) -> list[tuple[Sequence, Tensor]]:
-        """The next token's logits, for each sequence that has no more tokens to compute."""
+        """Returns the next token's logits [vocab] for each sequence whose chunk reaches its last token."""
         chunks = sorted(chunks, key=lambda chunk: chunk.sequence.adapter_id)
         logits = self._run_together(chunks) if self.pools_attention else map(self._run_alone, chunks)
-        return [(chunk.sequence, row) for chunk, row in zip(chunks, logits, strict=True) if chunk.samples]
+        return [(chunk.sequence, row) for chunk, row in zip(chunks, logits, strict=True) if chunk.is_last]
 
     def _run_together(self, chunks: list[Chunk]) -> Tensor:
+        """Runs all chunks as one row of tokens. Returns the logits at each chunk's end, as [chunks, vocab]."""
         tokens: list[int] = []
         positions: list[int] = []
         last_rows: list[int] = []
@@ -52,15 +53,15 @@ class Runner:
         return logits[0]
 
     def _run_alone(self, chunk: Chunk) -> Tensor:
-        """For recurrent and sliding-window layers, whose state only the model's own cache can hold."""
+        """Returns logits [vocab]. Recurrent and sliding-window layers need the model's own cache, and no batch."""
         sequence = chunk.sequence
-        if sequence.state is None:
-            sequence.state = DynamicCache(config=self._model.config)
+        if sequence.model_cache is None:
+            sequence.model_cache = DynamicCache(config=self._model.config)
         self.lora.spans = [(sequence.adapter, slice(None))] if sequence.adapter else []
         logits: Tensor = self._model(
             input_ids=torch.tensor([sequence.tokens[chunk.start : chunk.end]], device=self._device),
             position_ids=torch.arange(chunk.start, chunk.end, device=self._device)[None],
-            cache=sequence.state,
+            cache=sequence.model_cache,
             use_cache=True,
             logits_to_keep=1,
         ).logits

@@ -11,13 +11,14 @@ _GREEDY_TEMPERATURE = 1e-5
 
 
 def sample(sequence: Sequence, logits: Tensor) -> Token:
+    """`logits` is [vocab], here and in the functions below."""
     request = sequence.request
     logits = logits.float().cpu()
     if sequence.matcher:
-        # As on vLLM, the mask comes first, so even raw logprobs are shares of what the grammar allows.
+        # As on vLLM, the mask comes first, so even raw logprobs are renormalised over what the grammar allows.
         logits = sequence.matcher.mask(logits)
-    total = logits.logsumexp(0)
-    if not total.isfinite():
+    log_normaliser = logits.logsumexp(0)
+    if not log_normaliser.isfinite():
         raise ApiError(500, f"The model {request.model} gave logits that are not finite.")
     adjusted = _penalised(sequence, logits)
     token = int(adjusted.argmax()) if request.temperature < _GREEDY_TEMPERATURE else _draw(sequence, adjusted)
@@ -26,8 +27,8 @@ def sample(sequence: Sequence, logits: Tensor) -> Token:
     top = []
     if request.top_logprobs:
         best = logits.topk(request.top_logprobs)
-        top = list(zip(best.indices.tolist(), (best.values - total).tolist(), strict=True))
-    return Token(token, float(logits[token] - total), top)
+        top = list(zip(best.indices.tolist(), (best.values - log_normaliser).tolist(), strict=True))
+    return Token(token, float(logits[token] - log_normaliser), top)
 
 
 def _penalised(sequence: Sequence, logits: Tensor) -> Tensor:
@@ -39,24 +40,24 @@ def _penalised(sequence: Sequence, logits: Tensor) -> Tensor:
         seen, penalty = list(set(sequence.tokens)), request.repetition_penalty
         logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
     if request.presence_penalty or request.frequency_penalty:
-        said, counts = torch.tensor(sequence.tokens[sequence.prompt_length :], dtype=torch.long).unique(
+        generated, counts = torch.tensor(sequence.tokens[sequence.prompt_length :], dtype=torch.long).unique(
             return_counts=True
         )
-        logits[said] -= request.presence_penalty + request.frequency_penalty * counts
+        logits[generated] -= request.presence_penalty + request.frequency_penalty * counts
     return logits
 
 
 def _draw(sequence: Sequence, logits: Tensor) -> int:
     request = sequence.request
-    chances = (logits / request.temperature).softmax(0)
+    probs = (logits / request.temperature).softmax(0)
     if request.min_p:
-        chances[chances < request.min_p * chances.max()] = 0
-    if 0 < request.top_k < len(chances):
-        chances[chances < chances.topk(request.top_k).values[-1]] = 0
+        probs[probs < request.min_p * probs.max()] = 0
+    if 0 < request.top_k < len(probs):
+        probs[probs < probs.topk(request.top_k).values[-1]] = 0
     if request.top_p < 1:
-        ordered = chances.sort(descending=True).values
-        running = ordered.cumsum(0)
-        chances[chances < ordered[torch.searchsorted(running, request.top_p * running[-1])]] = 0
+        ordered = probs.sort(descending=True).values
+        cumulative = ordered.cumsum(0)
+        probs[probs < ordered[torch.searchsorted(cumulative, request.top_p * cumulative[-1])]] = 0
     # The sequence's own generator, so that a seed gives the same reply on any device and in any batch.
-    running = chances.cumsum(0, dtype=torch.float64)
-    return int(torch.searchsorted(running, sequence.random.random() * running[-1], right=True))
+    cumulative = probs.cumsum(0, dtype=torch.float64)
+    return int(torch.searchsorted(cumulative, sequence.random.random() * cumulative[-1], right=True))

@@ -1,4 +1,4 @@
-"""Chooses the tokens of each step. Requests join and leave between any two steps."""
+"""Continuous batching with chunked prefill: chooses the tokens of each step, and preempts when the cache is full."""
 
 from bisect import insort, insort_left
 from collections import deque
@@ -15,7 +15,7 @@ class Scheduler:
         self._cache = PrefixCache(cache_tokens)
         self._step_tokens = step_tokens
         self._share_prefixes = share_prefixes
-        # Both in order of priority, and then of arrival.
+        # Both are sorted by priority, and then by arrival.
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
@@ -30,15 +30,15 @@ class Scheduler:
         self._admit()
 
         chunks, budget = [], self._step_tokens
-        # Only the most urgent get a turn, since each token in a step slows all the others.
+        # Only the top priority is scheduled, since each token in a step slows all the others.
         urgent = [each for each in self.running if _priority(each) == _priority(self.running[0])]
-        # Shortest first: replies under way keep flowing, and a long prompt holds up no short one.
+        # Shortest first, so that decoding goes on and a long prompt holds up no short one.
         for sequence in sorted(urgent, key=lambda each: each.remaining):
             self._skip_cached(sequence)
             start = len(sequence.entries)
             end = min(len(sequence.tokens), start + budget)
             for token in sequence.tokens[start:end]:
-                sequence.entries.append(self._cache.claim(_tip(sequence), token))
+                sequence.entries.append(self._cache.allocate(_prefix_key(sequence), token))
             chunks.append(Chunk(sequence, start, end))
             if not (budget := budget - (end - start)):
                 break
@@ -47,10 +47,10 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._cache.release(sequence.entries)
-        sequence.entries, sequence.state = [], None
+        sequence.entries, sequence.model_cache = [], None
 
     def abandon_running(self) -> list[Sequence]:
-        """After a failed step, slots may hold anything, so the cache goes too."""
+        """Removes and returns the running sequences after a failed step. The cache may be corrupt, so it is reset."""
         abandoned, self.running, self._cache = self.running, [], PrefixCache(self._cache.capacity)
         return abandoned
 
@@ -80,7 +80,7 @@ class Scheduler:
     def _skip_cached(self, sequence: Sequence) -> None:
         # The last token is always computed, for its logits.
         while self._share_prefixes and sequence.remaining > 1:
-            entry = self._cache.reuse(_tip(sequence), sequence.tokens[len(sequence.entries)])
+            entry = self._cache.reuse(_prefix_key(sequence), sequence.tokens[len(sequence.entries)])
             if entry is None:
                 return
             sequence.entries.append(entry)
@@ -91,5 +91,5 @@ def _priority(sequence: Sequence) -> int:
     return sequence.request.priority
 
 
-def _tip(sequence: Sequence) -> Hashable:
+def _prefix_key(sequence: Sequence) -> Hashable:
     return sequence.entries[-1] if sequence.entries else (sequence.adapter_id, sequence.request.cache_salt)

@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 
 from _pawl_core import ApiError, Json
 
-# Enough for pretty-printing. It is bounded, since a weak model would otherwise pad until it ran out of tokens.
+# This allows pretty-printing. It is bounded, since a weak model would otherwise pad until it ran out of tokens.
 SPACE = r" |\n\n?[ \t]{0,32}"
 
 _FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
@@ -21,7 +21,7 @@ _MAX_DEPTH, _MAX_DEPTH_THROUGH_REFS = 120, 2000
 
 
 def json_rule(schema: Json, *, lenient: bool = False) -> str:
-    """A keyword that cannot be enforced fails to compile, or with `lenient` is ignored."""
+    """A keyword that llguidance cannot enforce makes the rule fail to compile, or is ignored if `lenient`."""
     if _too_deep(schema):
         raise ApiError(400, "The JSON schema is nested too deeply, or has too many definitions.")
     options = {"whitespace_pattern": SPACE, "coerce_one_of": True, "lenient": lenient}
@@ -30,7 +30,7 @@ def json_rule(schema: Json, *, lenient: bool = False) -> str:
 
 
 def arguments_rule(parameters: Json | None) -> str:
-    """As much of a tool's parameters as can be enforced. One odd tool must not stop the others from being called."""
+    """Enforces as much of a tool's schema as it can, so that one unsupported schema does not block other tools."""
     schema = {"additionalProperties": False} if parameters is None else parameters
     if not _too_deep(schema):
         rule = json_rule(schema | {"type": "object"}, lenient=True)
@@ -41,7 +41,7 @@ def arguments_rule(parameters: Json | None) -> str:
 
 
 def _too_deep(schema: Json) -> bool:
-    """At worst, one path leads through every target of a `$ref`, each from its deepest mention."""
+    """Bounds the depth by the worst case: a path through every `$ref` target, each from its deepest mention."""
     mentions: dict[tuple[int, str], int] = {}
     pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
     while pending:
@@ -60,7 +60,7 @@ def _too_deep(schema: Json) -> bool:
 
 
 def _simplified(schema: Any) -> Any:
-    """Without the idioms of pydantic and zod that llguidance refuses, and can do without."""
+    """Removes the idioms of pydantic and zod that llguidance refuses, and that are not needed."""
     if isinstance(schema, list):
         return list(map(_simplified, schema))
     if not isinstance(schema, dict):
@@ -69,7 +69,7 @@ def _simplified(schema: Any) -> Any:
         return False
     schema = dict(schema)
     if schema.get("format") not in _FORMATS:
-        schema.pop("format", None)  # To JSON Schema, a format that is not known is only a note.
+        schema.pop("format", None)  # In JSON Schema, an unknown format is only an annotation.
     elif _LOOK_AROUND.search(str(schema.get("pattern"))):
         del schema["pattern"]  # zod spells the format out again.
     if schema.get("propertyNames") == {"type": "string"}:

@@ -17,7 +17,7 @@ from _pawl_engine.embedded.stream_parsers import Detokenizer
 class Token:
     id: int
     logprob: float
-    top: list[tuple[int, float]]
+    top: list[tuple[int, float]]  # The likeliest token ids, with their logprobs.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Output:
 class Sequence:
     request: EngineRequest
     adapter: Adapter | None
-    tokens: list[int]
+    tokens: list[int]  # The prompt, and then the tokens sampled so far.
     prompt_length: int
     max_length: int
     matcher: Matcher | None
@@ -39,11 +39,11 @@ class Sequence:
     random: Random
     emit: Callable[[Output | ApiError], None]
     cancelled: bool = False
-    # One for each token whose keys and values are computed, or will be by the end of this step.
+    # A cache entry for each token whose keys and values are computed, or will be by the end of this step.
     entries: list[Entry] = field(default_factory=list)
     cached_tokens: int = 0
-    # The model's own cache, where prefixes cannot be shared.
-    state: Any = None
+    # The transformers cache, for a model that cannot use the shared one.
+    model_cache: Any = None
 
     @property
     def remaining(self) -> int:
@@ -63,5 +63,5 @@ class Chunk:
     end: int
 
     @property
-    def samples(self) -> bool:
+    def is_last(self) -> bool:
         return self.end == len(self.sequence.tokens)

@@ -6,15 +6,14 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-from _pawl_core import Json
-from _pawl_core import hermes as hermes
+from _pawl_core import Json, hermes
 from _pawl_core.chat import tool_call
 
 THINK, END_THINK = "<think>", "</think>"
 
 
-def _unfinished(text: str, markers: list[str]) -> int:
-    """Where `text` may have begun one of the markers; its length if nowhere."""
+def _partial_marker_start(text: str, markers: list[str]) -> int:
+    """The offset at which the end of `text` may be the start of a marker, or its length if there is none."""
     earliest = max(len(text) - max(map(len, markers), default=0) + 1, 0)
     starts = (at for at in range(earliest, len(text)) if any(marker.startswith(text[at:]) for marker in markers))
     return next(starts, len(text))
@@ -35,7 +34,7 @@ class Detokenizer:
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        safe = _unfinished(text, self._stops)
+        safe = _partial_marker_start(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -43,7 +42,7 @@ class Detokenizer:
         return self._held
 
 
-class ThoughtParser:
+class ReasoningParser:
     """Separates the reasoning with which a reply begins from the rest, as vLLM's reasoning parsers do."""
 
     def __init__(self, *, thinking: bool) -> None:
@@ -52,7 +51,7 @@ class ThoughtParser:
         self._held = ""
 
     def add(self, text: str, *, last: bool) -> tuple[str, str]:
-        """Returns more reasoning, and more of what follows it."""
+        """Takes the next text, and returns the new reasoning and the new content."""
         if self._answering:
             return "", text
         text, self._held = self._held + text, ""
@@ -66,16 +65,16 @@ class ThoughtParser:
             else:
                 self._answering = True
                 return "", text
-        thought, end, rest = text.partition(END_THINK)
+        reasoning, end, rest = text.partition(END_THINK)
         self._answering = bool(end)
         if end or last:
-            return thought, rest
-        safe = _unfinished(text, [END_THINK])
+            return reasoning, rest
+        safe = _partial_marker_start(text, [END_THINK])
         self._held = text[safe:]
         return text[:safe], ""
 
 
-class CallParser:
+class ToolCallParser:
     """Separates Hermes tool calls from content. A malformed call stays in the content, as it does on vLLM."""
 
     def __init__(self) -> None:
@@ -97,6 +96,6 @@ class CallParser:
         if last:
             return content + (self._held.rstrip() if self._after_call else self._held), calls
         # White space waits too, since it is dropped if a call follows.
-        ready = self._held[: block.start() if block else _unfinished(self._held, [hermes.OPEN])].rstrip()
+        ready = self._held[: block.start() if block else _partial_marker_start(self._held, [hermes.OPEN])].rstrip()
         self._held = self._held[len(ready) :]
         return content + ready, calls

@@ -30,7 +30,7 @@ async def serve_stdio(url: str) -> None:
 
 @asynccontextmanager
 async def _connected(url: str) -> AsyncIterator[Client]:
-    """For one request, so that the gateway may start later than the host, or restart."""
+    """Connects for one request, so that the gateway may start later than the host, or restart."""
     key = os.environ.get("PAWL_API_KEY") or os.environ.get("PAWL_ADMIN_KEY") or "none"
     timeout = httpx2.Timeout(10, read=None)
     async with httpx2.AsyncClient(headers={"authorization": f"Bearer {key.strip()}"}, timeout=timeout) as http:

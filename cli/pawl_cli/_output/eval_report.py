@@ -9,7 +9,7 @@ from rich.table import Table
 from _pawl_core import Json, PawlError
 
 
-def show(report: Json, as_json: bool) -> None:
+def print_eval_report(report: Json, as_json: bool) -> None:
     versions, k = report["versions"], report["k"]
     if as_json:
         click.echo(json.dumps(report))

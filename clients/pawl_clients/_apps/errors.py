@@ -1,2 +1,0 @@
-class ClientError(Exception):
-    """A failure whose message names the cause."""
