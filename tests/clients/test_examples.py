@@ -36,7 +36,10 @@ def command_for(example, folder):
     return [example]
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "example",
+    [pytest.param(path, id=path.name, marks=[] if path.suffix == ".py" else pytest.mark.slow) for path in EXAMPLES],
+)
 def test_an_example_rates_its_reply_and_sends_no_trace(pawl, example, tmp_path):
     pawl.engine.will(call("route_ticket", desk="cards"), "It is with the cards desk.")
     # LangChain would send a trace here, and the Agents SDK would complain that it has no key to send one with.

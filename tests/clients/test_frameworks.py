@@ -92,6 +92,7 @@ def test_a_python_client_finishes_the_task_and_rates_it(pawl, name, api, how):
 
 @pytest.mark.parametrize("how", ["plain", "stream", "parse"])
 @pytest.mark.parametrize("api", PATHS)
+@pytest.mark.slow
 def test_nodes_sdk_finishes_the_task_and_rates_it(pawl, tmp_path, api, how):
     command = node_script(Path(__file__).parent / "drivers/openai_sdk.mjs", tmp_path)
     script_the_task(pawl.engine, how)

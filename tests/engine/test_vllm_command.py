@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 from _pawl_core.config import Config
 from _pawl_engine.vllm_launcher import command_line
 from pawl_cli._supervision.supervisor import free_port
@@ -34,6 +36,7 @@ def test_the_flags_follow_the_config_and_yield_to_the_command():
     assert ("hermes" in own, own.count("--max-loras"), "--model " in own) == (False, 1, False)
 
 
+@pytest.mark.slow
 def test_up_gives_vllm_its_key_and_no_other_and_leaves_no_worker_behind_when_killed(tmp_path, monkeypatch):
     (tmp_path / "health").touch()
     for name, value in {"PAWL_ENGINE_KEY": "for-vllm", "PAWL_ADMIN_KEY": "hush", "PGPASSWORD": "hush"}.items():
@@ -51,6 +54,7 @@ def test_up_gives_vllm_its_key_and_no_other_and_leaves_no_worker_behind_when_kil
     assert "for-vllm" not in str(given["arguments"]) + (tmp_path / "output").read_text()
 
 
+@pytest.mark.slow
 def test_a_killed_engine_command_takes_vllm_with_it_and_up_starts_another(tmp_path):
     (tmp_path / "health").touch()
     command = [sys.executable, "-c", STAND_IN, str(tmp_path)]
