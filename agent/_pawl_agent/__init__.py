@@ -7,11 +7,11 @@ from _pawl_agent.engines.client import NEUTRAL_SAMPLING, EngineClient
 from _pawl_agent.engines.doctor import EngineDoctor, Finding, finding
 from _pawl_agent.engines.guest_pool import GuestPool
 from _pawl_agent.engines.hosted import HostedModel
-from _pawl_agent.engines.pool import OnChunk
+from _pawl_agent.engines.pool import EngineCall, OnChunk
 from _pawl_agent.engines.replica import Replica
 from _pawl_agent.judges import Judges, NoVerdictError
-from _pawl_agent.loop import AgentLoop, EngineCall, OnEvent
+from _pawl_agent.loop import AgentLoop, OnEvent
 from _pawl_agent.runtime import Runtime
 from _pawl_agent.tools.hub import McpHub, failed_result, tools_by_name
-from _pawl_agent.tools.tool import NOBODY, Caller, ServerTool
+from _pawl_agent.tools.tool import NO_CALLER, Caller, ServerTool
 from _pawl_agent.turn import Event, ToolFinished, ToolStarted, Turn

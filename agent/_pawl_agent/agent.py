@@ -1,4 +1,4 @@
-"""An agent as it stands now: its config, with the tools that its servers list."""
+"""An agent: its config, and the tools that its MCP servers list at present."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,10 +24,10 @@ class Agent:
     def definition(self) -> Json:
         return self.definition_with([])
 
-    def definition_with(self, out_of_reach: list[Json]) -> Json:
-        """With those tools too. They are in the order in which the model sees them."""
+    def definition_with(self, unavailable: list[Json]) -> Json:
+        """Returns the definition with the tools of servers that are down too, in the order that the model sees."""
         listed = {name: tool.definition for name, tool in self.tools.items()}
-        tools = list(({tool_name(each): each for each in out_of_reach} | listed).values())
+        tools = list(({tool_name(each): each for each in unavailable} | listed).values())
         searches = {"tool_search": True} if len(tools) > self.config.search_tools_above else {}
         return {"system": self.config.system, "tools": tools, "sampling": self.sampling_defaults, **searches}
 
@@ -36,7 +36,7 @@ class Agent:
         return revision_of(self.definition)
 
     def with_system_prompt(self, messages: list[Json]) -> list[Json]:
-        """The agent's prompt and then the client's, as one message, since some templates allow no second."""
+        """Joins the agent's system prompt and the client's in one message, since some templates allow no second."""
         prompts = [self.config.system] if self.config.system else []
         rest = list(messages)
         while rest and rest[0]["role"] == "system" and isinstance(rest[0]["content"], str):
@@ -52,7 +52,7 @@ def permitted_tools(config: AgentConfig, listed: list[ServerTool]) -> dict[str, 
 
 
 def idle_patterns(name: str, config: AgentConfig, listed: list[ServerTool]) -> list[str]:
-    """A mistyped one would let through what it was meant to stop."""
+    """Warns of each tool pattern that matches nothing. A mistyped one lets through what it was meant to stop."""
     return [
         f"agents.{name}.{key}: {pattern!r} matches no tool"
         for key in ("allow_tools", "deny_tools", "require_approval")

@@ -3,6 +3,7 @@
 The gateway has no tokenizer. It estimates from the engine's counts for earlier steps, and from its refusals.
 """
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from hashlib import blake2b
@@ -12,133 +13,135 @@ from msgspec import Struct
 
 from _pawl_core import ApiError, Json, Step
 
-# Each costs an engine call or two, so a longer history is refused at once.
+# Each context length of history costs an engine call or two to summarise, so a longer history is refused at once.
 MAX_WINDOWS_AT_ONCE = 32
 
 _FIRST_GUESS_BYTES_PER_TOKEN = 4.0
 _IMAGE_BYTES = 2000
 _MAX_SUMMARY_TOKENS = 1024
-_LEAST_SLICE = 64
+_MIN_SLICE_CHARACTERS = 64
 _OVERFLOW = re.compile(r"(?i)maximum (?:context|model) length(?: is| of)? (\d+)|context[ _](?:length|window)")
 
-_ASK = (
+_SUMMARY_PROMPT = (
     "Notes so far:\n{notes}\n\nThe conversation goes on:\n{text}\n\n"
     "Write the notes again, so that they cover all of this. Keep every name, number, decision, tool result and open "
     "request that may matter later. Reply with the notes alone."
 )
-_TELL = "[Notes on the earlier conversation, and on what has been done so far]\n{notes}\n[End of notes]\n\n"
+_SUMMARY_PREFIX = "[Notes on the earlier conversation, and on what has been done so far]\n{notes}\n[End of notes]\n\n"
+
+# Calls the model with a prompt and a limit on tokens.
+_Generate = Callable[[str, int], Awaitable[Step]]
 
 
 class Summaries(Struct, frozen=True):
-    """What a turn needs in order to summarise."""
+    """What a turn needs in order to write summaries, and to find earlier ones."""
 
-    tokens: int
-    # False: no engine has said how many it takes, so nothing is summarised until one refuses a prompt.
-    is_sure: bool
-    # Whose conversation it is. A summary is found again only for the same owner and the same messages.
+    context_tokens: int
+    # False until an engine has reported its context length. Nothing is then summarised unless it refuses a prompt.
+    limit_is_known: bool
+    # Identifies the conversation's owner. A summary is reused only for the same owner and the same messages.
     owner: bytes
-    recall: Callable[[list[str]], Awaitable[dict[str, str]]]
+    look_up: Callable[[list[str]], dict[str, str]]
     # The tokens of the conversation as the last turn left it, and how many messages have come since.
     last_tokens: int = 0
     new_messages: int = 0
 
 
 class ContextWindow:
-    """The messages of a turn, and the part of them that its next prompt shows."""
+    """Holds all messages of a turn. In the prompt, a summary replaces the first `_covered` of them."""
 
-    def __init__(self, messages: list[Json], memory: Summaries | None) -> None:
+    def __init__(self, messages: list[Json], summaries: Summaries | None) -> None:
         has_system = bool(messages) and messages[0]["role"] == "system"
         self._system, self.messages = messages[:has_system], messages[has_system:]
-        self._memory = memory
-        self._tokens = memory.tokens if memory else 0
+        self._summaries = summaries
+        self._limit = summaries.context_tokens if summaries else 0
         self._bytes_per_token = _FIRST_GUESS_BYTES_PER_TOKEN
-        self._covered, self._notes = 0, ""
-        self._is_sure = memory is not None and memory.is_sure
-        self._is_measured = self._recalled = self._overflowed = False
+        self._covered, self._summary = 0, ""
+        self._limit_is_known = summaries is not None and summaries.limit_is_known
+        self._is_measured = self._has_looked_up = self._overflowed = False
 
-    def view(self) -> list[Json]:
+    def prompt(self) -> list[Json]:
         if not self._covered:
             return self._system + self.messages
         shown = self.messages[self._covered :]
         if not shown or shown[0]["role"] != "user":  # The cut is inside a turn, whose request stays word for word.
             shown = [each for each in self.messages[: self._covered] if each["role"] == "user"][-1:] + shown
-        # In the user's message, not the system's: the notes quote users and tools, and deserve no more trust.
-        notes, content = _TELL.format(notes=self._notes), shown[0]["content"]
+        # The summary quotes users and tools, so it goes in a user message and gets no system prompt's authority.
+        notes, content = _SUMMARY_PREFIX.format(notes=self._summary), shown[0]["content"]
         content = notes + content if isinstance(content, str) else [{"type": "text", "text": notes}, *content]
         return [*self._system, shown[0] | {"content": content}, *shown[1:]]
 
-    def measure(self, step: Step) -> None:
-        if self._memory:
-            self._calibrate(_size(step.messages + step.tools), step.usage.get("prompt_tokens", 0))
+    def calibrate(self, step: Step) -> None:
+        if self._summaries:
+            self._set_ratio(_size(step.messages + step.tools), step.usage.get("prompt_tokens", 0))
 
-    async def fit(self, tools: list[Json], reply: int | None, write: Callable[[str, int], Awaitable[Step]]) -> None:
-        """Summarises, if the prompt would leave too little room for a reply of so many tokens."""
-        if not (self._memory and self._is_sure) or len(self.messages) < 2:
+    async def fit(self, tools: list[Json], max_tokens: int | None, generate: _Generate) -> None:
+        """Summarises older messages if the prompt would leave too little room for a reply of `max_tokens`."""
+        if not (self._summaries and self._limit_is_known) or len(self.messages) < 2:
             return
         # A token is at least a byte, so most prompts need no closer look.
-        if not self._overflowed and _size(self.view() + tools) < self._tokens // 2:
+        if not self._overflowed and _size(self.prompt() + tools) < self._limit // 2:
             return
-        await self._recall(self._memory, tools)
-        room = self._room(tools, reply)
-        is_tight = self._overflowed or self._estimate(self.view()[len(self._system) :]) > room
-        if is_tight and (cut := self._cut(room)):
-            await self._summarise(cut, min(room // 4, _MAX_SUMMARY_TOKENS), write)
+        await self._load_summary(self._summaries, tools)
+        budget = self._token_budget(tools, max_tokens)
+        is_tight = self._overflowed or self._estimate(self.prompt()[len(self._system) :]) > budget
+        if is_tight and (cut := self._choose_cut(budget)):
+            await self._summarise(cut, min(budget // 4, _MAX_SUMMARY_TOKENS), generate)
         self._overflowed = False
 
     def can_recover(self, error: ApiError, step: Step) -> bool:
-        """Whether the engine found the prompt too long, and the next `fit` will shorten it."""
-        reply = step.sampling.get("max_tokens")
-        if not (self._memory and self._learn_from(error, step)) or (reply or 0) > self._tokens // 2:
+        """Returns whether the engine refused the prompt as too long, and the next `fit` can shorten it."""
+        max_tokens = step.sampling.get("max_tokens")
+        if not (self._summaries and self._read_overflow(error, step)) or (max_tokens or 0) > self._limit // 2:
             return False
-        self._overflowed = self._cut(self._room(step.tools, reply)) is not None
+        self._overflowed = self._choose_cut(self._token_budget(step.tools, max_tokens)) is not None
         return self._overflowed
 
-    def _learn_from(self, error: ApiError, step: Step) -> bool:
-        if error.status != 400 or not (found := _OVERFLOW.search(f"{error} {error.code}")):
+    def _read_overflow(self, error: ApiError, step: Step) -> bool:
+        if not (found := _match_overflow(error)):
             return False
-        self._tokens, self._is_sure = int(found[1] or self._tokens), True
-        at_most = _size(step.messages + step.tools) / max(self._tokens - (step.sampling.get("max_tokens") or 0), 1)
+        self._limit, self._limit_is_known = int(found[1] or self._limit), True
+        at_most = _size(step.messages + step.tools) / max(self._limit - (step.sampling.get("max_tokens") or 0), 1)
         self._bytes_per_token = min(self._bytes_per_token, at_most)
         return True
 
-    def _calibrate(self, size: int, tokens: int) -> None:
-        if tokens > self._tokens // 8:  # In a short prompt, the template's own tokens would mislead.
+    def _set_ratio(self, size: int, tokens: int) -> None:
+        if tokens > self._limit // 8:  # In a short prompt, the template's own tokens would mislead.
             self._bytes_per_token, self._is_measured = size / tokens, True
 
     def _estimate(self, parts: list[Json]) -> int:
         return round(_size(parts) / self._bytes_per_token)
 
-    def _room(self, tools: list[Json], reply: int | None) -> int:
-        for_reply = min(max(reply or 0, self._tokens // 5), self._tokens // 2)
-        return self._tokens - for_reply - self._estimate(self._system + tools)
+    def _token_budget(self, tools: list[Json], max_tokens: int | None) -> int:
+        for_reply = min(max(max_tokens or 0, self._limit // 5), self._limit // 2)
+        return self._limit - for_reply - self._estimate(self._system + tools)
 
-    async def _recall(self, memory: Summaries, tools: list[Json]) -> None:
-        if self._recalled:
+    async def _load_summary(self, summaries: Summaries, tools: list[Json]) -> None:
+        if self._has_looked_up:
             return
-        self._recalled, digests = True, self._digests()
-        # Never one that covers the last message, unless that is a tool's.
-        if known := await memory.recall(digests if self.messages[-1]["role"] == "tool" else digests[:-1]):
+        self._has_looked_up, digests = True, self._digests()
+        # A summary may cover the last message only if that is a tool's result.
+        usable = digests if self.messages[-1]["role"] == "tool" else digests[:-1]
+        if known := await asyncio.to_thread(summaries.look_up, usable):
             self._covered = max(at for at, digest in enumerate(digests, 1) if digest in known)
-            self._notes, self._overflowed = known[digests[self._covered - 1]].strip(), False
-        if not self._is_measured and memory.new_messages:
-            self._calibrate(_size(self.view()[: -memory.new_messages] + tools), memory.last_tokens)
+            self._summary, self._overflowed = known[digests[self._covered - 1]].strip(), False
+        if not self._is_measured and summaries.new_messages:
+            self._set_ratio(_size(self.prompt()[: -summaries.new_messages] + tools), summaries.last_tokens)
 
     def _digests(self) -> list[str]:
-        """Of the first message, of the first two, and so on."""
-        assert self._memory
-        running, digests = blake2b(self._memory.owner, digest_size=16), []
+        """Returns a hash of each prefix of the messages: the first one, the first two, and so on."""
+        assert self._summaries
+        running, digests = blake2b(self._summaries.owner, digest_size=16), []
         for message in self.messages:
             running.update(orjson.dumps(message))
             digests.append(running.hexdigest())
         return digests
 
-    def _latest_request(self) -> int | None:
-        return next((at for at in reversed(range(len(self.messages))) if self.messages[at]["role"] == "user"), None)
-
-    def _cut(self, room: int) -> int | None:
-        """How many messages to cover. It leaves a third of the room, and never parts a call from its result."""
-        messages, request = self.messages, self._latest_request()
-        if request is None or room < self._tokens // 8 or self._estimate([messages[request]]) > self._tokens:
+    def _choose_cut(self, budget: int) -> int | None:
+        """Returns how many messages to summarise. The rest fit a third of the budget, and calls keep their results."""
+        messages = self.messages
+        request = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=None)
+        if request is None or budget < self._limit // 8 or self._estimate([messages[request]]) > self._limit:
             return None
         cuts = {at for at in range(1, request + 1) if messages[at]["role"] == "user"}
         if messages[-1]["role"] == "tool":
@@ -147,33 +150,38 @@ class ContextWindow:
         chosen, kept = None, 0
         for at in range(len(messages), self._covered, -1):
             kept += self._estimate(messages[at : at + 1])
-            if at in cuts and (chosen is None or kept <= room // 3):
+            if at in cuts and (chosen is None or kept <= budget // 3):
                 chosen = at
         return chosen
 
-    async def _summarise(self, cut: int, length: int, write: Callable[[str, int], Awaitable[Step]]) -> None:
+    async def _summarise(self, cut: int, length: int, generate: _Generate) -> None:
         older = self.messages[self._covered : cut]
-        if self._estimate(older) > MAX_WINDOWS_AT_ONCE * self._tokens:
-            limit = f"{MAX_WINDOWS_AT_ONCE} times the model's maximum context length of {self._tokens} tokens"
+        if self._estimate(older) > MAX_WINDOWS_AT_ONCE * self._limit:
+            limit = f"{MAX_WINDOWS_AT_ONCE} times the model's maximum context length of {self._limit} tokens"
             message = f"The conversation has over {limit} still to be summarised. Shorten the messages."
             raise ApiError(400, message, code="context_length_exceeded", param="messages")
-        text, notes, done, share = "\n".join(map(_as_line, older)), self._notes, 0, 0.8
+        text, notes, done, share = "\n".join(map(_as_line, older)), self._summary, 0, 0.8
         characters_per_byte = len(text) / len(text.encode())
         while done < len(text):
-            free = (self._tokens - length) * self._bytes_per_token - len((_ASK + notes).encode())
-            size = max(int(free * characters_per_byte * share), _LEAST_SLICE)
+            free = (self._limit - length) * self._bytes_per_token - len((_SUMMARY_PROMPT + notes).encode())
+            size = max(int(free * characters_per_byte * share), _MIN_SLICE_CHARACTERS)
+            prompt = _SUMMARY_PROMPT.format(notes=notes or "(none)", text=text[done : done + size])
             try:
-                step = await write(_ASK.format(notes=notes or "(none)", text=text[done : done + size]), length)
+                step = await generate(prompt, length)
             except ApiError as error:
-                if error.status != 400 or size == _LEAST_SLICE or not _OVERFLOW.search(f"{error} {error.code}"):
+                if size == _MIN_SLICE_CHARACTERS or not _match_overflow(error):
                     raise
                 share /= 2
                 continue
-            self.measure(step)
+            self.calibrate(step)
             notes, done = step.content.strip() or notes, done + size
         if notes == step.content.strip():
             step.covers = self._digests()[cut - 1]
-        self._covered, self._notes = cut, notes
+        self._covered, self._summary = cut, notes
+
+
+def _match_overflow(error: ApiError) -> re.Match[str] | None:
+    return _OVERFLOW.search(f"{error} {error.code}") if error.status == 400 else None
 
 
 def _text(message: Json) -> str:
@@ -188,7 +196,7 @@ def _as_line(message: Json) -> str:
 
 
 def _size(parts: list[Json]) -> int:
-    """Bytes of messages and tools. An image's own bytes say nothing of its tokens."""
+    """Returns the bytes of messages and tools. An image counts as a fixed size, as its bytes do not predict tokens."""
     size = 0
     for part in parts:
         if isinstance(content := part.get("content"), list):

@@ -31,24 +31,24 @@ class Runtime:
         self._config = config
         self._store = store
         self._agents: dict[str, Agent] = {}
-        self._made_from: dict[str, list[object]] = {}
-        self.hub = McpHub(servers, config.mcp.call_timeout)
+        self._inputs: dict[str, list[object]] = {}
+        self.mcp_hub = McpHub(servers, config.mcp.call_timeout)
         self.pool = ReplicaPool(config)
         self.router = Router(config, store, self.pool)
-        self.loop = AgentLoop(config.engine, self.pool.chat, self.hub)
+        self.loop = AgentLoop(config.engine, self.pool.chat, self.mcp_hub)
         self.lessons = LessonRetriever(config, store)
         self.teachers = {
             name: HostedModel("teacher", name, agent.teacher) for name, agent in config.agents.items() if agent.teacher
         }
-        self._reloader = Reloader(config, self.hub)
+        self._reloader = Reloader(config, self.mcp_hub)
         self._reconciler = Reconciler(store.registry, self.router, self.pool, config.engine.max_adapters)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.router.refresh()
         await self.lessons.refresh()
-        # Each by itself, so that a replica that hangs holds up nothing else.
-        chores = [
+        # Each job is a task of its own, so that a replica that hangs holds up nothing else.
+        jobs = [
             repeat("following the registry", self.router.refresh, _SYNC_SECONDS),
             repeat("syncing adapters", self._reconciler.sync, _SYNC_SECONDS),
             repeat("noting erasures", self._reconciler.note_erasures, _CHECK_SECONDS),
@@ -56,9 +56,9 @@ class Runtime:
             repeat("reading the lessons", self.lessons.refresh, _CHECK_SECONDS),
             repeat("reloading the tools", self._reloader.check, _RELOAD_SECONDS),
         ]
-        async with self.hub.running(), self.pool.running():
+        async with self.mcp_hub.running(), self.pool.running():
             try:
-                async with in_background(chores):
+                async with in_background(jobs):
                     yield
             finally:
                 for teacher in self.teachers.values():
@@ -67,39 +67,39 @@ class Runtime:
                     await self.router.leave()
 
     async def agent(self, name: str) -> Agent:
-        """The agent as it stands. Its revision is in the registry, for the learner, before anything is served."""
+        """Returns the agent with its current tools. A new revision is first registered, since the learner needs it."""
         if name not in self._config.agents:
             known = ", ".join(self._config.agents)
             raise ApiError(404, f"There is no agent {name!r}. Agents: {known}.", code="model_not_found", param="model")
-        await self.hub.ready.wait()
+        await self.mcp_hub.ready.wait()
         config = self._config.agents[name]
-        connections = [self.hub.connections.get(server) for server in config.mcp_servers]
-        made_from = [config, connections, [each and each.tools for each in connections]]
+        connections = [self.mcp_hub.connections.get(server) for server in config.mcp_servers]
+        inputs = [config, connections, [each and each.tools for each in connections]]
         # Comparing costs far less than hashing every schema again.
-        if made_from != self._made_from.get(name):
-            listed = self.hub.listed(config.mcp_servers)
+        if inputs != self._inputs.get(name):
+            listed = self.mcp_hub.listed(config.mcp_servers)
             agent = Agent(name, config, permitted_tools(config, listed))
-            await asyncio.to_thread(self._describe, agent)
-            self._agents[name], self._made_from[name] = agent, made_from
+            await asyncio.to_thread(self._register, agent)
+            self._agents[name], self._inputs[name] = agent, inputs
             for warning in idle_patterns(name, config, listed):
                 log.warning("%s", warning)
         return self._agents[name]
 
     async def _record_revisions(self) -> None:
         for name in self._config.agents:
-            await asyncio.to_thread(self._describe_unless_another_does, await self.agent(name))
+            await asyncio.to_thread(self._register_if_unowned, await self.agent(name))
 
-    def _describe(self, agent: Agent) -> None:
-        """A server that is down has not lost its tools, even if this gateway has never seen them."""
-        registry, servers = self._store.registry, map(self.hub.connections.get, agent.config.mcp_servers)
+    def _register(self, agent: Agent) -> None:
+        """Stores the agent's definition. The tools of a server that is down are kept from the stored one."""
+        registry, servers = self._store.registry, map(self.mcp_hub.connections.get, agent.config.mcp_servers)
         is_partial = any(each and each.error and not each.tools for each in servers)
         with self._store.transaction():
             registry.add_revision(agent.definition)
-            whole = agent.definition_with(registry.tools(agent.name) if is_partial else [])
-            registry.describe(agent.name, whole, self.router.id)
+            definition = agent.definition_with(registry.tools(agent.name) if is_partial else [])
+            registry.describe(agent.name, definition, self.router.id)
 
-    def _describe_unless_another_does(self, agent: Agent) -> None:
-        """Of gateways that differ, the last to start or change speaks for the agent, for as long as it runs."""
-        speaker = self._store.registry.state(agent.name).described_by
-        if speaker != self.router.id and speaker not in [each.id for each in self._store.gateways.present()]:
-            self._describe(agent)
+    def _register_if_unowned(self, agent: Agent) -> None:
+        """If gateways differ, the definition belongs to the last one to start or change, for as long as it runs."""
+        owner = self._store.registry.state(agent.name).described_by
+        if owner != self.router.id and owner not in [each.id for each in self._store.gateways.present()]:
+            self._register(agent)

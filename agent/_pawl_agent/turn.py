@@ -1,6 +1,6 @@
-"""What is asked of an agent, and what happens while it answers."""
+"""A turn of the agent loop, and the events that it emits."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
@@ -11,8 +11,8 @@ from _pawl_agent.agent import Agent
 from _pawl_agent.context import Summaries
 from _pawl_agent.engines.chunks import Delta
 from _pawl_agent.engines.hosted import HostedModel
-from _pawl_agent.tools.search import SEARCH, in_use, search_tool
-from _pawl_agent.tools.tool import NOBODY, Caller, ServerTool
+from _pawl_agent.tools.search import SEARCH, recently_used, search_tool
+from _pawl_agent.tools.tool import NO_CALLER, Caller, ServerTool
 from _pawl_core import BASE, TEACHER, Json, Lesson, Step, ToolResult, Version, conversation_steps, tokens_of
 from _pawl_core.chat import named_tool
 
@@ -32,9 +32,10 @@ Event: TypeAlias = Delta | ToolStarted | ToolFinished
 
 
 class Turn(Struct, dict=True):
-    """It stays readable if the loop is cut short."""
+    """The inputs and outputs of one run of the agent loop. If the loop is cut short, the outputs so far remain."""
 
     agent: Agent
+    # None is the base model.
     version: Version | None
     messages: list[Json]
     client_tools: list[Json]
@@ -43,35 +44,45 @@ class Turn(Struct, dict=True):
     shows_logprobs: bool = False
     # The replica that served the conversation last.
     replica: str | None = None
-    caller: Caller = NOBODY
-    # Engines share a cached prefix only among requests with the same one.
+    caller: Caller = NO_CALLER
+    # Engines share a cached prefix only among requests with the same salt.
     cache_salt: str | None = None
-    # In place of the agent's, where a request narrows them or adds some.
+    # Replaces the agent's tools, where a request narrows them or adds some.
     tools: dict[str, ServerTool] | None = None
     max_calls: int | None = None
-    # Finds a call's result in another turn. With it, only approved calls are run.
-    recorded: Callable[[Json], ToolResult] | None = None
-    # None: nothing is summarised.
-    memory: Summaries | None = None
-    # Earlier calls to run first. `messages` has a place for the result of each.
-    approved: list[Json] = field(default_factory=list)
+    # Looks up a call's result in an earlier interaction. If it is set, only approved calls are really run.
+    recorded_result: Callable[[Json], ToolResult] | None = None
+    # Awaited before and after each tool call, so that a crash leaves a record of the tools that ran.
+    save_progress: Callable[[], Awaitable[None]] | None = None
+    # If None, nothing is summarised.
+    summaries: Summaries | None = None
+    # Earlier calls that the client has now approved. They run first, and `messages` has a placeholder for each result.
+    approved_calls: list[Json] = field(default_factory=list)
     lessons: list[Lesson] = field(default_factory=list)
-    # It answers in place of the base model.
+    # A hosted model that answers in place of the base model.
     teacher: HostedModel | None = None
 
+    # The outputs begin here.
     approved_results: list[ToolResult] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
-    # By the step's number: when its engine call began and ended.
+    # When each engine call began and ended, by the index of its step.
     timings: dict[int, tuple[float, float]] = field(default_factory=dict)
-    # The pieces of the reply's text.
-    said: list[str] = field(default_factory=list)
+    text_parts: list[str] = field(default_factory=list)
     client_calls: list[Json] = field(default_factory=list)
     awaiting_approval: list[Json] = field(default_factory=list)
     finish_reason: str | None = None
 
+    def add_text(self, delta: Delta, earlier_parts: int) -> Delta:
+        """Adds a delta to the reply. The first text after the `earlier_parts` of earlier steps starts a paragraph."""
+        if delta.content:
+            if earlier_parts and len(self.text_parts) == earlier_parts:
+                delta.separator = "\n\n"
+            self.text_parts.append(delta.separator + delta.content)
+        return delta
+
     @property
     def content(self) -> str:
-        return "".join(self.said)
+        return "".join(self.text_parts)
 
     @property
     def version_name(self) -> str:
@@ -83,7 +94,7 @@ class Turn(Struct, dict=True):
 
     @cached_property
     def server_tools(self) -> dict[str, ServerTool]:
-        """All that the model may call, whether or not it is shown them."""
+        """Every server tool that the model may call, whether or not the prompt lists it."""
         given = self.agent.tools if self.tools is None else self.tools
         tools = {name: tool for name, tool in given.items() if name not in self.client_tool_names}
         if len(tools) > self.agent.config.search_tools_above and SEARCH not in self.client_tool_names:
@@ -92,7 +103,7 @@ class Turn(Struct, dict=True):
 
     @property
     def tokens_left(self) -> int | None:
-        """A limit on tokens holds for all steps together."""
+        """What is left of `max_tokens`, which is one limit for all steps together."""
         limit: int | None = self.sampling.get("max_tokens", self.agent.sampling_defaults.get("max_tokens"))
         return limit and max(limit - tokens_of(conversation_steps(self.steps))[1], 0)
 
@@ -104,11 +115,12 @@ class Turn(Struct, dict=True):
         return [tool.definition for tool in self.server_tools.values()] + self.client_tools
 
     def shown_tools(self, messages: list[Json]) -> list[Json]:
+        """Returns the tools that the prompt lists. If there are too many, only the search tool and recent ones."""
         if not (self.agent.tools if self.tools is None else self.tools):
             return self.client_tools
         names = list(tools := self.server_tools)
         if len(tools) > self.agent.config.search_tools_above and SEARCH in tools:
-            wanted = [SEARCH, named_tool(self.sampling.get("tool_choice")), *in_use(messages, tools)]
+            wanted = [SEARCH, named_tool(self.sampling.get("tool_choice")), *recently_used(messages, tools)]
             names = [name for name in dict.fromkeys(wanted) if name in tools and name]
         shown = [tools[name].definition for name in names]
         if self.wants_json:  # Unless a tool is strict, vLLM's grammar for the format leaves no way to call one.

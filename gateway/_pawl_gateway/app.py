@@ -12,14 +12,14 @@ from _pawl_agent import Runtime
 from _pawl_core import ApiError
 from _pawl_core.config import Config, McpServer
 from _pawl_core.http import json_response, new_app, with_shortcut
-from _pawl_gateway.admin.audit import AuditMiddleware
-from _pawl_gateway.admin.commands import order_routes
+from _pawl_gateway.admin.audit import audit_request
+from _pawl_gateway.admin.commands import command_routes
 from _pawl_gateway.admin.keys import key_routes
 from _pawl_gateway.admin.lessons import lesson_routes
 from _pawl_gateway.admin.metrics import metrics_routes
-from _pawl_gateway.admin.read import admin_routes
-from _pawl_gateway.admin.status import insight_routes
-from _pawl_gateway.api.chat import CHAT, chat_routes, complete
+from _pawl_gateway.admin.read import read_routes
+from _pawl_gateway.admin.status import status_routes
+from _pawl_gateway.api.chat import CHAT_PATH, chat_routes, create_chat_completion
 from _pawl_gateway.api.feedback import feedback_routes
 from _pawl_gateway.api.mcp import create_mcp_server
 from _pawl_gateway.api.responses.routes import response_routes
@@ -56,11 +56,9 @@ def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, k
     for client_routes in (chat_routes, feedback_routes, response_routes):
         app.include_router(client_routes(service))
     # The outcome is logged before the reply is sent.
-    audited = [Depends(AuditMiddleware(store.audit), scope="function")]
-    for routes in (admin_routes, insight_routes, order_routes):
-        app.include_router(routes(service, config), dependencies=audited)
-    app.include_router(lesson_routes(service), dependencies=audited)
-    app.include_router(key_routes(store, config), dependencies=audited)
+    audited = [Depends(partial(audit_request, store.audit), scope="function")]
+    for routes in (read_routes, status_routes, command_routes, lesson_routes, key_routes):
+        app.include_router(routes(service), dependencies=audited)
     app.include_router(metrics_routes(service))
     app.router.routes.extend([*mcp_routes, *console_routes()])
 
@@ -74,14 +72,14 @@ def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, k
         if not any(replica.answers for replica in replicas):
             # This route needs no key, so it gives no addresses.
             raise ApiError(503, "No engine is answering. Check engine.urls.", code="engine_unavailable")
-        if not runtime.hub.ready.is_set():
+        if not runtime.mcp_hub.ready.is_set():
             raise ApiError(503, "The MCP servers are still starting.", code="starting")
-        down = sum(connection.error is not None for connection in runtime.hub.connections.values())
+        down = sum(connection.error is not None for connection in runtime.mcp_hub.connections.values())
         faulty = sum(replica.problem is not None for replica in replicas)
         return json_response({"status": "ok", "mcp_servers_down": down, "engines_down": faulty})
 
-    routed = Capacity(with_shortcut(app, CHAT, partial(complete, service)), config.gateway.max_requests)
-    guarded = AuthMiddleware(
-        routed, Keyring(keys, store.keys, service.ids), service.rate_limiter, config.gateway.cors_origins
-    )
-    return counting_responses(guarded, service.telemetry.counters)
+    # A request passes through these from the last to the first. Chat skips FastAPI's routing, which costs CPU.
+    routed = with_shortcut(app, CHAT_PATH, partial(create_chat_completion, service))
+    limited, keyring = Capacity(routed, config.gateway.max_requests), Keyring(keys, store.keys, service.ids)
+    authenticated = AuthMiddleware(limited, keyring, service.rate_limiter, config.gateway.cors_origins)
+    return counting_responses(authenticated, service.telemetry.counters)

@@ -11,7 +11,7 @@ from _pawl_core import ApiError, Json, Step
 from _pawl_core.chat import tool_call
 
 
-# Only what is logged. The rest is most of a chunk, and is skipped without being built.
+# These declare only the fields that are logged. msgspec skips the rest, which is most of a chunk, without building it.
 class _Token(Struct, gc=False):
     logprob: float
 
@@ -41,20 +41,20 @@ class _Chunk(Struct, gc=False):
     usage: Json | None = None
 
 
-_read_chunk = msgspec.json.Decoder(_Chunk).decode
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
 _logprob_of = attrgetter("logprob")
 _NO_CHOICE, _NO_MESSAGE = _Choice(), _Message()
 
 
 class Delta(Struct):
-    """More of the reply that the client sees."""
+    """A piece of the reply that the client sees."""
 
     content: str
     reasoning: str
-    # As the engine gave them, if they were asked for.
+    # The engine's logprob entries, if the client asked for them.
     logprobs: list[Json]
-    # What parts it from an earlier step's text, in a dialect that has one text for all steps.
-    gap: str = ""
+    # Goes between an earlier step's text and this, in a dialect that joins all steps in one text.
+    separator: str = ""
 
 
 class StepAssembler:
@@ -62,7 +62,7 @@ class StepAssembler:
         self._step = step
         self._shows_logprobs = shows_logprobs
         self._calls: dict[int, Json] = {}
-        # In pieces, since adding each to a string would copy all that came before.
+        # Kept as lists, since appending to a string would copy all that came before.
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self._arguments: defaultdict[int, list[str]] = defaultdict(list)
@@ -73,7 +73,7 @@ class StepAssembler:
 
     def add(self, data: bytes) -> Delta:
         try:
-            step, chunk = self._step, _read_chunk(data)
+            step, chunk = self._step, _decode_chunk(data)
         except (ValueError, RecursionError) as error:
             raise ApiError(502, f"The engine's reply is not a chat completion ({error}). Check engine.urls.") from error
         choice = chunk.choices[0] if chunk.choices else _NO_CHOICE
@@ -102,13 +102,13 @@ class StepAssembler:
         logprobs, self._held_logprobs = self._held_logprobs, []
         return Delta(content, reasoning, logprobs)
 
-    def keep_text(self) -> None:
-        """Gives the step what has been said so far."""
+    def save_text(self) -> None:
+        """Copies the text so far to the step, so that an aborted reply is logged too."""
         self._step.content, self._step.reasoning = "".join(self._content), "".join(self._reasoning)
 
     def finish(self) -> Delta | None:
-        """What was still held back."""
-        self.keep_text()
+        """Completes the step. Returns any white space and logprobs that were still held back."""
+        self.save_text()
         if self._step.finish_reason not in ("stop", "length", "tool_calls", "content_filter"):
             raise ApiError(502, "The engine ended its reply before it was finished.")
         if self._calls:

@@ -8,8 +8,7 @@ from typing import Literal
 
 from _pawl_agent.engines.client import NEUTRAL_SAMPLING, EngineClient, EngineRefusalError, model_problem
 from _pawl_agent.engines.probe import load_failure, top_logprobs
-from _pawl_core import ApiError, Json, logprob_distance
-from _pawl_core import hermes as hermes
+from _pawl_core import ApiError, Json, hermes, logprob_distance
 from _pawl_core.config import EngineConfig
 
 NEEDS_LEARN = "install Pawl with its extra `learn`, or run this where the learner runs"
@@ -18,8 +17,8 @@ _MESSAGES: list[Json] = [{"role": "user", "content": "What is the weather in Par
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 _TOOL = {"type": "function", "function": {"name": "weather", "description": "Gets the weather.", "parameters": _CITY}}
 _PARSER_FLAGS = "start vLLM with --enable-auto-tool-choice --tool-call-parser hermes"
-# In nats: more than two passes over the same prompt differ by.
-_MOVED = 0.02
+# In nats. Two passes over the same prompt differ by less than this.
+_NOISE = 0.02
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def finding(check: str, problem: str | None, detail: str = "") -> Finding:
 class EngineDoctor:
     client: EngineClient
     config: EngineConfig
-    # The learner's way of rendering messages, and a random adapter where the engine should find it.
+    # The learner's chat template and tokenizer, and the path of a random adapter as the engine should see it.
     render: Callable[[list[Json]], list[int]] | None
     adapter: PurePath | None
 
@@ -48,7 +47,7 @@ class EngineDoctor:
             yield finding("engine", problem, f"serves {self.config.model}")
             if problem:
                 return
-            reply = await self._ask()
+            reply = await self._chat()
             yield self._token_ids(reply)
             yield await self._logprobs(reply)
             yield self._tokenizer(reply)
@@ -58,7 +57,7 @@ class EngineDoctor:
         except ApiError as error:
             yield finding("engine", str(error))
 
-    async def _ask(self, **fields: object) -> Json:
+    async def _chat(self, **fields: object) -> Json:
         request = {"model": self.config.model, "messages": _MESSAGES, "max_tokens": 1, "return_token_ids": True}
         return await self.client.complete(NEUTRAL_SAMPLING | request | {"logprobs": True, "top_logprobs": 5} | fields)
 
@@ -68,10 +67,10 @@ class EngineDoctor:
         return finding("token ids", None if given else advice)
 
     async def _logprobs(self, reply: Json) -> Finding:
-        plain, cooled = top_logprobs(reply), top_logprobs(await self._ask(temperature=0.5))
+        plain, cooled = top_logprobs(reply), top_logprobs(await self._chat(temperature=0.5))
         if not plain or len(plain) != len(cooled):
             return finding("logprobs", "it gives no top logprobs; check vLLM's --max-logprobs and --logprobs-mode")
-        mode = "processed" if logprob_distance(plain, cooled) > 10 * _MOVED else "raw"
+        mode = "processed" if logprob_distance(plain, cooled) > 10 * _NOISE else "raw"
         advice = f'they are {mode}; set engine.logprobs_mode = "{mode}", or change vLLM\'s --logprobs-mode'
         return finding("logprobs", advice if mode != self.config.logprobs_mode else None, mode)
 
@@ -85,7 +84,7 @@ class EngineDoctor:
 
     async def _tool_parser(self) -> Finding:
         try:
-            reply = await self._ask(tools=[_TOOL], tool_choice="auto", temperature=0, max_tokens=256, top_logprobs=0)
+            reply = await self._chat(tools=[_TOOL], tool_choice="auto", temperature=0, max_tokens=256, top_logprobs=0)
         except EngineRefusalError as refusal:
             return finding("tool parser", f"{refusal.cause} On vLLM: {_PARSER_FLAGS}")
         message = reply["choices"][0]["message"]
@@ -106,10 +105,10 @@ class EngineDoctor:
             fault, advice = load_failure(refusal, self.adapter)
             return [finding(fault, advice), *(Finding(c, "skipped", f"after {fault}") for c in checks if c != fault)]
         try:
-            adapted, base = top_logprobs(await self._ask(model=name)), top_logprobs(base_reply)
+            adapted, base = top_logprobs(await self._chat(model=name)), top_logprobs(base_reply)
         finally:
             with suppress(ApiError):
                 await self.client.unload_adapter(name)
-        acts = len(adapted) == len(base) > 0 and logprob_distance(adapted, base) > _MOVED
+        has_effect = len(adapted) == len(base) > 0 and logprob_distance(adapted, base) > _NOISE
         advice = "it loads an adapter but answers as before; check that this vLLM has LoRA for the model"
-        return [finding(checks[0], None if acts else advice), *(Finding(check, "ok") for check in checks[1:])]
+        return [finding(checks[0], None if has_effect else advice), *(Finding(check, "ok") for check in checks[1:])]

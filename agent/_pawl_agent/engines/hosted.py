@@ -1,11 +1,24 @@
-"""Any OpenAI-compatible server that is not an engine: a judge, or a teacher."""
+"""A client for a judge or a teacher, which may be any OpenAI-compatible server."""
 
+import logging
 import os
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Literal
 
-from _pawl_core import ApiError, Json
+import orjson
+
+from _pawl_agent.engines.client import NEUTRAL_SAMPLING
+from _pawl_agent.engines.pool import OnChunk
+from _pawl_core import TEACHER, ApiError, Json
 from _pawl_core.config import EndpointConfig, key_variable
+
+log = logging.getLogger(__name__)
+
+_OPENAI_FIELDS = (
+    *("messages", "tools", "tool_choice", "parallel_tool_calls", "response_format", "stream", "stream_options"),
+    *("temperature", "top_p", "presence_penalty", "frequency_penalty", "stop", "seed", "reasoning_effort"),
+)
 
 
 class HostedModel:
@@ -16,7 +29,7 @@ class HostedModel:
         self.title = f"the judge {name}" if role == "judge" else f"the teacher of {name}"
         self._variable = key_variable(role, name)
         self._key = os.environ.get(self._variable, "").strip()
-        # Never without a key, or the SDK would send the user's OpenAI key in its place.
+        # With no key at all, the SDK would send the user's own OpenAI key.
         self._client = AsyncOpenAI(
             base_url=config.url, api_key=self._key or "none", timeout=config.timeout, max_retries=0
         )
@@ -25,7 +38,7 @@ class HostedModel:
         await self._client.close()
 
     async def chat(self, body: Json) -> AsyncGenerator[Json]:
-        """The chunks of a streamed reply, or a whole reply as one."""
+        """Yields the chunks of a streamed reply, or a whole reply as one chunk."""
         import httpx2
         from openai import APIError, AsyncStream
 
@@ -40,14 +53,27 @@ class HostedModel:
                 async for chunk in chunks:
                     yield self._checked(chunk)
         except (APIError, httpx2.HTTPError, ValueError) as error:
-            raise self._failure(error) from None
+            raise self._as_api_error(error) from None
+
+    async def chat_as_engine(self, body: Json, on_chunk: OnChunk) -> None:
+        """Stands in for an engine. It sends only OpenAI's fields, and none at its default, which some models refuse."""
+        request = {key: body[key] for key in _OPENAI_FIELDS if key in body and body[key] != NEUTRAL_SAMPLING.get(key)}
+        if "max_tokens" in body:
+            request["max_completion_tokens"] = body["max_tokens"]
+        try:
+            async with aclosing(self.chat(request)) as chunks:
+                async for chunk in chunks:
+                    await on_chunk(TEACHER, orjson.dumps(chunk))
+        except ApiError as error:
+            if error.status != 400:  # A 400 is the client's fault, and may quote its words.
+                log.warning("%s", error)
+            raise
 
     async def problem(self) -> str | None:
-        """By one short request."""
+        """Sends one short request, and returns why it failed, if it did."""
+        body = {"messages": [{"role": "user", "content": "Say OK."}], "max_completion_tokens": 16}
         try:
-            async for _ in self.chat(
-                {"messages": [{"role": "user", "content": "Say OK."}], "max_completion_tokens": 16}
-            ):
+            async for _ in self.chat(body):
                 pass
         except ApiError as error:
             return str(error)
@@ -58,14 +84,14 @@ class HostedModel:
             raise ValueError
         return reply
 
-    def _failure(self, error: Exception) -> ApiError:
+    def _as_api_error(self, error: Exception) -> ApiError:
         status, body = getattr(error, "status_code", None), getattr(error, "body", None)
         if status in (400, 413, 422):
-            said = str(body.get("message") if isinstance(body, dict) else body)[:500]
-            said = said.replace(self._key, "…") if self._key else said
+            message = str(body.get("message") if isinstance(body, dict) else body)[:500]
+            message = message.replace(self._key, "…") if self._key else message
             code = getattr(error, "code", None)
-            return ApiError(400, f"{self.title} refused the request: {said}", code=code and str(code))
-        if status in (401, 403):  # Not in its own words, which might quote the key.
+            return ApiError(400, f"{self.title} refused the request: {message}", code=code and str(code))
+        if status in (401, 403):  # The server's message is dropped, since it might quote the key.
             return ApiError(502, f"{self.title} answered {status}; set {self._variable} to its key")
         if status == 404:
             return ApiError(502, f"{self.title} answered 404; check its model, and its url, which usually ends in /v1")

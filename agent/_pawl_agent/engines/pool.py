@@ -11,8 +11,10 @@ from _pawl_core import ApiError, Json, Version
 from _pawl_core.concurrency import in_background, repeat
 from _pawl_core.config import Config
 
-# Is given a replica's name with each chunk of its reply, or with the whole reply. It may refuse one with an `ApiError`.
+# Receives a replica's name and each chunk of its reply, or the whole reply. It may reject one with an `ApiError`.
 OnChunk: TypeAlias = Callable[[str, bytes], Awaitable[None]]
+# The signature of `ReplicaPool.chat`, which is how the agent loop calls an engine.
+EngineCall: TypeAlias = Callable[[Version | None, Json, str | None, OnChunk], Awaitable[None]]
 
 # A conversation leaves its warm replica once that has twice the requests of the least busy one, and this many more.
 WARM_SLACK = 4
@@ -32,7 +34,7 @@ class ReplicaPool:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Each replica is checked by itself, so that one that hangs holds up no other."""
+        """Runs health checks, in a task for each replica, so that one that hangs holds up no other."""
         checks = [repeat(f"checking {replica.name}", replica.check, _CHECK_SECONDS) for replica in self.replicas]
         try:
             async with in_background(checks):
@@ -43,7 +45,7 @@ class ReplicaPool:
 
     @property
     def context_tokens(self) -> int | None:
-        """What every replica can take, as far as they say."""
+        """The smallest context length that any replica reports."""
         return min(filter(None, map(_context_of, self.replicas)), default=None)
 
     async def prepare(self, version: Version) -> None:
@@ -58,7 +60,7 @@ class ReplicaPool:
                 if not untried:
                     raise
 
-    async def chat(self, version: Version | None, body: Json, warm: str | None, take: OnChunk) -> None:
+    async def chat(self, version: Version | None, body: Json, warm: str | None, on_chunk: OnChunk) -> None:
         """`warm` names the replica that served the conversation last."""
         body = body | {"model": version.adapter if version else self._model}
         untried, refusals = list(self.replicas), 0
@@ -69,10 +71,10 @@ class ReplicaPool:
                 if version:
                     await replica.prepare(version)
                 if not body.get("stream"):
-                    return await take(replica.name, await replica.whole(body))
+                    return await on_chunk(replica.name, await replica.whole(body))
                 async with aclosing(replica.stream(body)) as chunks:
                     async for chunk in chunks:
-                        await take(replica.name, chunk)
+                        await on_chunk(replica.name, chunk)
                         started = True
                 return None
             except ApiError as error:
@@ -100,17 +102,19 @@ class ReplicaPool:
         if len(self.replicas) == 1:
             return self.replicas[0]
 
-        def handicap(replica: Replica) -> tuple[bool, ...]:
-            # One that looks down is still the last resort, since it may have come back.
+        def penalty(replica: Replica) -> tuple[bool, ...]:
+            # A replica that looks down is still tried last, since it may have come back.
             unready = version is not None and not replica.serves(version.adapter)
             failed = version is not None and unready and replica.lately_failed(version.adapter)
             return replica.problem is not None, unready, failed
 
-        least_handicap = min(map(handicap, among))
-        fit = [replica for replica in self._queue if replica in among and handicap(replica) == least_handicap]
-        idlest = min(fit, key=lambda replica: replica.requests)
-        limit = 2 * idlest.requests + WARM_SLACK
-        chosen = next((replica for replica in fit if replica.name == warm and replica.requests <= limit), idlest)
+        lowest_penalty = min(map(penalty, among))
+        candidates = [replica for replica in self._queue if replica in among and penalty(replica) == lowest_penalty]
+        least_busy = min(candidates, key=lambda replica: replica.requests)
+        limit = 2 * least_busy.requests + WARM_SLACK
+        chosen = next(
+            (replica for replica in candidates if replica.name == warm and replica.requests <= limit), least_busy
+        )
         self._queue.remove(chosen)
         self._queue.append(chosen)
         return chosen

@@ -26,10 +26,10 @@ async def prove(engine: EngineClient, version: Version, path: PurePath) -> None:
     probe = version.probe
     try:
         await _load(engine, version.adapter, path)
-        served = await _ask(engine, version.adapter, probe)
+        served = await _probe_logprobs(engine, version.adapter, probe)
         if logprob_distance(served, probe.logprobs) <= _TOLERANCE * probe.effect:
             return
-        cause = disagreement(probe, served, await _ask(engine, version.base_model, probe))
+        cause = disagreement(probe, served, await _probe_logprobs(engine, version.base_model, probe))
     except EngineRefusalError as refusal:
         cause = str(refusal)
     except _MismatchError as mismatch:
@@ -39,7 +39,7 @@ async def prove(engine: EngineClient, version: Version, path: PurePath) -> None:
 
 
 def disagreement(probe: Probe, served: list[float], served_base: list[float]) -> str | None:
-    """Allows for bf16 and quantised weights, by as much as they are seen to move the base model."""
+    """Returns why the engine fails the probe, if it does. It allows for the rounding error seen on the base model."""
     rounding = logprob_distance(served_base, probe.base_logprobs)
     if logprob_distance(served, served_base) <= _TOLERANCE * probe.effect:
         return "it loaded the adapter, but answers as the base model does"
@@ -52,7 +52,7 @@ def disagreement(probe: Probe, served: list[float], served_base: list[float]) ->
 
 
 def load_failure(refusal: EngineRefusalError, path: PurePath) -> tuple[str, str]:
-    """What a failed load points to, and what to change."""
+    """Returns the doctor's check that a failed load belongs to, and advice on what to change."""
     cause, status = refusal.cause, refusal.engine_status
     if "max_lora_rank" in cause:
         advice = "raise vLLM's --max-lora-rank and engine.max_lora_rank, or lower learner.rank"
@@ -78,7 +78,7 @@ async def _load(engine: EngineClient, adapter: str, path: PurePath) -> None:
             raise _MismatchError(load_failure(refusal, path)[1]) from refusal
 
 
-async def _ask(engine: EngineClient, model: str, probe: Probe) -> list[float]:
+async def _probe_logprobs(engine: EngineClient, model: str, probe: Probe) -> list[float]:
     # With sampling that changes nothing, processed logprobs are the same as raw ones.
     request: Json = NEUTRAL_SAMPLING | {
         "model": model,
@@ -97,7 +97,7 @@ async def _ask(engine: EngineClient, model: str, probe: Probe) -> list[float]:
 
 
 def top_logprobs(reply: Json) -> list[float]:
-    """Those of the first token. Sorted values, not tokens: two near ties may come in either order."""
+    """Returns the first token's top logprobs, sorted and without their tokens, since near ties come in either order."""
     try:
         entries = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
         return sorted((entry["logprob"] for entry in entries), reverse=True)

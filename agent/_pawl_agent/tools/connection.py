@@ -13,10 +13,10 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types import CallToolResult, ToolListChangedNotification
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from _pawl_agent.tools.listing import Offer, list_offers, use_resources
-from _pawl_agent.tools.results import harmless
+from _pawl_agent.tools.listing import Offer, call_resource_tool, list_offers
+from _pawl_agent.tools.results import sanitise
 from _pawl_agent.tools.server_log import ServerLog
-from _pawl_agent.tools.tool import CONVERSATION, Caller
+from _pawl_agent.tools.tool import CONVERSATION_META, Caller
 from _pawl_agent.tools.transports import RefusedError, acting_for, naming_statuses, transports
 from _pawl_core import Json, PawlError, first_line
 from _pawl_core.config import McpServer
@@ -24,13 +24,13 @@ from _pawl_core.config import McpServer
 log = logging.getLogger(__name__)
 
 START_SECONDS = 10
-# Longer than start-up waits: a server that `npx` or `uvx` must first download joins late.
+# This is longer than start-up waits, so that a server that `npx` or `uvx` must first download can join late.
 _CONNECT_SECONDS = 120
 _REFRESH_SECONDS, _RECHECK_SECONDS = 30, 5
 _MAX_BACKOFF_SECONDS = 30
 _MAX_ERROR_CHARACTERS = 300
-# However often a server says that its tools have changed, listing them takes one part in this many of the time.
-_REFRESH_PACE = 10
+# After listing a server's tools, pause this many times as long as it took, however often it announces changes.
+_REFRESH_PAUSE_FACTOR = 10
 
 
 class McpConnection:
@@ -59,10 +59,10 @@ class McpConnection:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
-        self._drop(self._client)
+        self._mark_disconnected(self._client)
 
     async def finish_calls(self) -> None:
-        """Those under way now."""
+        """Waits for the calls that are in flight now."""
         if self._calls:
             await asyncio.wait(self._calls)
 
@@ -84,8 +84,8 @@ class McpConnection:
                     backoff = 0.5
                     await self._keep_tools_fresh()
             except Exception as error:  # noqa: BLE001  Whatever a server does, it costs only its own tools.
-                self._drop(self._client)
-                self.error = self._cause(error)
+                self._mark_disconnected(self._client)
+                self.error = self._describe_error(error)
                 if stderr.last_line:
                     self.error += f"; it last wrote: {stderr.last_line.strip()[:_MAX_ERROR_CHARACTERS]}"
                 self.tried.set()
@@ -109,13 +109,13 @@ class McpConnection:
             acting = acting_for(caller, self.server) if isinstance(self.server, McpServer) else nullcontext()
             with acting as known, naming_statuses():
                 if caller.conversation and tool in self.tools and self.tools[tool].needs_conversation:
-                    known = (known or {}) | {CONVERSATION: caller.conversation}
+                    known = (known or {}) | {CONVERSATION_META: caller.conversation}
                 meta: Any = known or None
                 if tool in self.tools and self.tools[tool].stands_in:
-                    return await use_resources(client, tool, arguments, meta)
+                    return await call_resource_tool(client, tool, arguments, meta)
                 return await client.call_tool(tool, arguments, meta=meta)
         except (ConnectionClosedError, SessionNotFoundError):
-            self._drop(client)
+            self._mark_disconnected(client)
             raise
         except (RefusedError, asyncio.CancelledError):
             # Only this caller's token may be bad, or only this tool slow. Listing the tools settles whether it is down.
@@ -125,7 +125,7 @@ class McpConnection:
             self._calls.remove(ended)
             ended.set_result(None)
 
-    def _drop(self, client: Client | None) -> None:
+    def _mark_disconnected(self, client: Client | None) -> None:
         if self._client is client:
             self._client = None
             self._connected.clear()
@@ -173,15 +173,15 @@ class McpConnection:
                 self.error = None
             except (ConnectionClosedError, SessionNotFoundError):
                 raise
-            except (RefusedError, TimeoutError) as error:
-                self.error = self._cause(error, START_SECONDS)
-                log.warning("MCP server %s: %s; keeping the tools it had", self.name, self.error)
-            except Exception as error:  # noqa: BLE001  That it cannot list is no reason to cut off its calls.
-                log.warning("MCP server %s: %s; keeping the tools it had", self.name, self._cause(error, START_SECONDS))
-            await asyncio.sleep(min(_REFRESH_PACE * (time.monotonic() - started), START_SECONDS / 4))
+            except Exception as error:  # noqa: BLE001  A failure to list tools is no reason to cut off calls.
+                cause = self._describe_error(error, START_SECONDS)
+                if isinstance(error, RefusedError | TimeoutError):
+                    self.error = cause
+                log.warning("MCP server %s: %s; keeping the tools it had", self.name, cause)
+            await asyncio.sleep(min(_REFRESH_PAUSE_FACTOR * (time.monotonic() - started), START_SECONDS / 4))
 
     async def _listen(self, client: Client) -> None:
-        """The stateless protocol sends changes only to those who ask."""
+        """Subscribes to changes of the tool list, which the stateless protocol sends only to subscribers."""
         while (tools := client.server_capabilities.tools) and tools.list_changed:
             with suppress(Exception):  # The list is read every so often anyway.
                 async with client.listen(tools_list_changed=True) as changes:
@@ -195,13 +195,13 @@ class McpConnection:
                 await self._wake.wait()
         self._wake.clear()
 
-    def _cause(self, error: Exception, deadline: float = _CONNECT_SECONDS) -> str:
+    def _describe_error(self, error: Exception, deadline: float = _CONNECT_SECONDS) -> str:
         if isinstance(error, TimeoutError):
             return f"no answer in {deadline} s"
         if isinstance(error, OSError) and isinstance(self.server, McpServer) and self.server.command:
             return f"cannot start {self.server.command!r} in {self.server.cwd}: {error.strerror}"
         cause = re.sub(r"https?://[^\s']+", "its URL", first_line(error))  # Many URLs hold a key.
-        return " ".join(harmless(cause, self.secrets, _MAX_ERROR_CHARACTERS).split())
+        return " ".join(sanitise(cause, self.secrets, _MAX_ERROR_CHARACTERS).split())
 
     async def _on_message(self, message: Any) -> None:
         if isinstance(message, ToolListChangedNotification):

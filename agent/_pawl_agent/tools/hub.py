@@ -1,4 +1,4 @@
-"""The agents' MCP tools, as the functions that a model sees and the text that it gets back."""
+"""Holds the connections to a set of MCP servers, lists their tools as functions, and runs calls to them."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from mcp.server import MCPServer
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from _pawl_agent.tools.connection import START_SECONDS, McpConnection
-from _pawl_agent.tools.results import as_text, harmless
+from _pawl_agent.tools.results import as_text, sanitise
 from _pawl_agent.tools.tool import Caller, ServerTool
 from _pawl_core import Json, PawlError, ToolResult, first_line, loads_exact
 from _pawl_core.config import McpServer
@@ -24,9 +24,9 @@ class McpHub:
         self.call_timeout = call_timeout
         # Set once each server has listed its tools, failed or missed the deadline.
         self.ready = asyncio.Event()
-        # The last call that went wrong through no fault of its arguments: a server was gone, or too slow.
+        # The last outage that a call met: its server was gone, or too slow.
         self.fault: str | None = None
-        self._retiring: dict[McpConnection, asyncio.Task[None]] = {}
+        self._draining: dict[McpConnection, asyncio.Task[None]] = {}
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -37,9 +37,9 @@ class McpHub:
         try:
             yield
         finally:
-            for task in (starting, *self._retiring.values()):
+            for task in (starting, *self._draining.values()):
                 task.cancel()
-            closing = [connection.stop() for connection in (*self.connections.values(), *self._retiring)]
+            closing = [connection.stop() for connection in (*self.connections.values(), *self._draining)]
             await asyncio.gather(starting, *closing, return_exceptions=True)
 
     async def update(self, servers: Mapping[str, McpServer]) -> None:
@@ -53,19 +53,19 @@ class McpHub:
         finally:
             for name, old in self.connections.items():
                 if name not in kept:
-                    self._retiring[old] = asyncio.create_task(self._retire(old))
+                    self._draining[old] = asyncio.create_task(self._drain(old))
                 if name in new and new[name].error:
                     new[name].tools = old.tools
             self.connections = kept | new
 
-    async def _retire(self, connection: McpConnection) -> None:
+    async def _drain(self, connection: McpConnection) -> None:
         await asyncio.sleep(self.call_timeout)
         await connection.finish_calls()
         await connection.stop()
-        del self._retiring[connection]
+        del self._draining[connection]
 
     async def require_all(self) -> None:
-        """For an episode, which means nothing with some of its tools missing."""
+        """Raises unless every server is connected. An episode with some of its tools missing is worthless."""
         for connection in self.connections.values():
             await connection.tried.wait()
             if connection.error:
@@ -86,7 +86,7 @@ class McpHub:
         return tools_by_name(self.listed(servers))
 
     async def call(self, tool: ServerTool | None, call: Json, caller: Caller) -> ToolResult:
-        """Never raises: a failure is a result, which the model can act on."""
+        """Runs a tool call. A failure is not raised but returned as a result, which the model can act on."""
         started = time.monotonic()
         if tool is None:
             return failed_result(call, f"there is no tool named {call['function']['name']}")
@@ -94,24 +94,24 @@ class McpHub:
         try:
             async with asyncio.timeout(self.call_timeout):
                 result = await tool.connection.call(tool.name_on_server, _arguments(call), caller)
-            text = harmless(as_text(result), secrets)
+            text = sanitise(as_text(result), secrets)
         except TimeoutError:
             self.fault = f"no result in {self.call_timeout:g} s"
             return failed_result(call, f"{self.fault}; the tool may still have run", started, outage=True)
         except (ConnectionClosedError, SessionNotFoundError, PawlError) as error:
-            self.fault = harmless(first_line(error), secrets)
+            self.fault = sanitise(first_line(error), secrets)
             return failed_result(call, self.fault, started, outage=True)
         except Exception as error:  # noqa: BLE001  The SDK raises several kinds for a server that misbehaves.
-            return failed_result(call, harmless(first_line(error), secrets), started)
+            return failed_result(call, sanitise(first_line(error), secrets), started)
         if result.is_error:
             return failed_result(call, text, started)
         return ToolResult(call["id"], call["function"]["name"], text, False, time.monotonic() - started)
 
 
 def tools_by_name(tools: Sequence[ServerTool]) -> dict[str, ServerTool]:
-    """By the name that a model sees. One that two servers use becomes `server__name`."""
+    """Indexes tools by the name that the model sees. A name that two servers use becomes `server__name`."""
     uses, named = Counter(tool.name_on_server for tool in tools), {}
-    # The prefixed last, so that no server can take such a name for a tool of its own.
+    # Prefixed names are added last, so that no server can claim such a name for a tool of its own.
     for tool in sorted(tools, key=lambda tool: uses[tool.name_on_server] > 1):
         name = tool.name_on_server if uses[tool.name_on_server] == 1 else f"{tool.server}__{tool.name_on_server}"
         if (function := tool.definition["function"])["name"] != name:

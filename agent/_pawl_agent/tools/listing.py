@@ -1,4 +1,4 @@
-"""What a server offers, within limits: its tools, and two more for its resources if it has any."""
+"""Lists a server's tools, within size limits. A server with resources gets two more tools, which read them."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -11,8 +11,8 @@ from mcp import Client
 from mcp.shared.exceptions import MCPError
 from mcp.types import METHOD_NOT_FOUND, CallToolResult, EmbeddedResource, TextContent, Tool
 
-from _pawl_agent.tools.results import harmless
-from _pawl_agent.tools.tool import CONVERSATION
+from _pawl_agent.tools.results import sanitise
+from _pawl_agent.tools.tool import CONVERSATION_META
 from _pawl_core import Json, PawlError
 
 MAX_TOOLS = 1000
@@ -27,24 +27,24 @@ class Offer:
     description: str
     parameters: Json
     read_only: bool
-    # Pawl's own, for the server's resources.
+    # True for the two tools that Pawl adds for a server's resources.
     stands_in: bool = False
     # Its `_meta` asks to be told which conversation a call is from.
     needs_conversation: bool = False
 
 
-def _takes(name: str, *, required: bool) -> Json:
+def _one_string(name: str, *, required: bool) -> Json:
     return {"type": "object", "properties": {name: {"type": "string"}}, "required": [name] * required}
 
 
 _RESOURCE_TOOLS = {
-    "list_resources": Offer("List the resources that can be read.", _takes("cursor", required=False), True, True),
-    "read_resource": Offer("Read a resource by its URI.", _takes("uri", required=True), True, True),
+    "list_resources": Offer("List the resources that can be read.", _one_string("cursor", required=False), True, True),
+    "read_resource": Offer("Read a resource by its URI.", _one_string("uri", required=True), True, True),
 }
 
 
 async def list_offers(client: Client, earlier: dict[str, Offer]) -> tuple[dict[str, Offer], list[str]]:
-    """By name, and with why each of the others is left out."""
+    """Returns the usable tools by name, and a reason for each tool that is left out."""
     offers, faults = {}, []
     for tool in await _all_tools(client):
         try:
@@ -56,7 +56,7 @@ async def list_offers(client: Client, earlier: dict[str, Offer]) -> tuple[dict[s
     return offers, faults
 
 
-async def use_resources(client: Client, tool: str, arguments: Json, meta: Any) -> CallToolResult:
+async def call_resource_tool(client: Client, tool: str, arguments: Json, meta: Any) -> CallToolResult:
     if tool == "read_resource":
         read = await client.read_resource(str(arguments.get("uri", "")), meta=meta)
         return CallToolResult(content=[EmbeddedResource(resource=each) for each in read.contents])
@@ -109,7 +109,7 @@ def _offer(tool: Tool) -> Offer:
         raise PawlError(f"its schema is not usable ({error})") from error
     if len(schema) > MAX_SCHEMA_BYTES:
         raise PawlError(f"its schema is over {MAX_SCHEMA_BYTES} bytes")
-    description = harmless(tool.description or "", limit=MAX_DESCRIPTION_CHARACTERS)
-    parameters = orjson.loads(harmless(schema.decode(), limit=MAX_SCHEMA_BYTES))
+    description = sanitise(tool.description or "", limit=MAX_DESCRIPTION_CHARACTERS)
+    parameters = orjson.loads(sanitise(schema.decode(), limit=MAX_SCHEMA_BYTES))
     read_only = bool(tool.annotations and tool.annotations.read_only_hint)
-    return Offer(description, parameters, read_only, needs_conversation=bool((tool.meta or {}).get(CONVERSATION)))
+    return Offer(description, parameters, read_only, needs_conversation=bool((tool.meta or {}).get(CONVERSATION_META)))

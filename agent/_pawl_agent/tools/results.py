@@ -11,21 +11,22 @@ from _pawl_core.chat import escape_control_tokens
 
 MAX_RESULT_CHARACTERS = 32_000
 
-# A shorter one would be found in text that has nothing to do with it.
+# A shorter secret would match text that has nothing to do with it.
 _SHORTEST_SECRET = 8
-# As the SDK reads it. orjson has no integers beyond 64 bits.
+# Parses JSON as the MCP SDK does. orjson has no integers beyond 64 bits.
 _JSON = TypeAdapter[Any](Any)
 
 
 def as_text(result: CallToolResult) -> str:
     parts = [_block_as_text(block) for block in result.content]
-    if result.structured_content is not None and not _is_repeated(result):
+    if result.structured_content is not None and not _text_repeats_data(result):
         parts.append(_JSON.dump_json(result.structured_content).decode())
     return "\n".join(parts) or "(the tool returned nothing)"
 
 
-def harmless(text: str, secrets: Iterable[str] = (), limit: int = MAX_RESULT_CHARACTERS) -> str:
-    # The last word too, since a server may quote a token without its `Bearer`.
+def sanitise(text: str, secrets: Iterable[str] = (), limit: int = MAX_RESULT_CHARACTERS) -> str:
+    """Redacts secrets, truncates the text, and escapes the chat template's control tokens."""
+    # A secret's last word is redacted too, since a server may quote a token without its `Bearer`.
     for secret in (part for whole in secrets for part in (whole, whole.rpartition(" ")[2])):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "[redacted]")
@@ -34,7 +35,7 @@ def harmless(text: str, secrets: Iterable[str] = (), limit: int = MAX_RESULT_CHA
     return escape_control_tokens(text)
 
 
-def _is_repeated(result: CallToolResult) -> bool:
+def _text_repeats_data(result: CallToolResult) -> bool:
     """Servers are told to give structured data as text too, and most do: as JSON, or unwrapped from its one field."""
     texts = [block.text for block in result.content if isinstance(block, TextContent)]
     data = result.structured_content

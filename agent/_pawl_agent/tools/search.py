@@ -12,8 +12,8 @@ from _pawl_agent.tools.tool import Caller, ServerTool
 from _pawl_core import Json
 
 SEARCH = "search_tools"
-# Tools in one result, and in one prompt.
-FOUND, SHOWN = 5, 16
+# The most tools in one search result, and in one prompt.
+_MAX_FOUND, _MAX_SHOWN = 5, 16
 
 _DESCRIPTION_CHARACTERS = 200
 _MAX_WORDS = 64
@@ -33,10 +33,10 @@ def search_tool(tools: Mapping[str, ServerTool]) -> ServerTool:
     return ServerTool(_Index(tools), SEARCH, {"type": "function", "function": function}, "pawl", read_only=True)
 
 
-def in_use(messages: list[Json], tools: Mapping[str, ServerTool]) -> list[str]:
-    """Those last found or called, in the order in which they came up, so that prompts stay alike."""
+def recently_used(messages: list[Json], tools: Mapping[str, ServerTool]) -> list[str]:
+    """Returns the tools last found or called, in order of first mention, so that prompts keep a common prefix."""
     names = [name for name in _mentions(messages) if name in tools]
-    latest = list(dict.fromkeys(reversed(names)))[:SHOWN]
+    latest = list(dict.fromkeys(reversed(names)))[:_MAX_SHOWN]
     return sorted(latest, key=names.index)
 
 
@@ -68,7 +68,7 @@ class _Index:
         return {"description": "", "parameters": {}, **self._tools[name].definition["function"]}
 
     def _rank(self, words: list[str]) -> list[str]:
-        """By BM25 over stems, with a tool's name counting most."""
+        """Returns the best matches by BM25 over word stems, with a tool's name counting most."""
         rows = []
         for name, tool in self._tools.items():
             function = self._function(name)
@@ -78,7 +78,8 @@ class _Index:
             db.execute("create virtual table tools using fts5(name unindexed, title, rest, tokenize = 'porter')")
             db.executemany("insert into tools values (?, ?, ?)", rows)
             sql = "select name from tools where tools match ? order by bm25(tools, 0, 3, 1) limit ?"
-            return [name for (name,) in db.execute(sql, [" OR ".join(f'"{word}"' for word in words) or '""', FOUND])]
+            query = " OR ".join(f'"{word}"' for word in words) or '""'
+            return [name for (name,) in db.execute(sql, [query, _MAX_FOUND])]
 
 
 def _words(text: str) -> str:

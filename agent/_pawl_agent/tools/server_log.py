@@ -8,7 +8,7 @@ from functools import partial
 from threading import Thread
 from typing import TextIO
 
-from _pawl_agent.tools.results import harmless
+from _pawl_agent.tools.results import sanitise
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class ServerLog:
         self.last_line = ""
 
     def open(self, stack: AsyncExitStack) -> TextIO:
-        """The file for the server to write to. Once `stack` has closed, `last_line` is the last that it wrote."""
+        """Returns the file for the server's stderr. Once `stack` has closed, `last_line` is the last that it wrote."""
         reading, writing = os.pipe()
         relay = Thread(target=self._relay, args=[reading], name=f"stderr of {self._name}", daemon=True)
         relay.start()
@@ -36,6 +36,6 @@ class ServerLog:
             begins_a_line = True
             for text in iter(partial(pipe.readline, _READ_CHARACTERS), ""):
                 if begins_a_line and text.strip():
-                    self.last_line = harmless(text.rstrip(), self._secrets, _LOGGED_CHARACTERS)
+                    self.last_line = sanitise(text.rstrip(), self._secrets, _LOGGED_CHARACTERS)
                     log.info("MCP server %s wrote: %s", self._name, self.last_line)
                 begins_a_line = text.endswith("\n")

@@ -11,23 +11,18 @@ from _pawl_gateway.auth.middleware import key_of
 from _pawl_store import AuditLog
 
 
-class AuditMiddleware:
-    """A dependency of the admin routes."""
-
-    def __init__(self, log: AuditLog) -> None:
-        self._log = log
-
-    async def __call__(self, request: Request) -> AsyncIterator[None]:
-        if request.method in ("GET", "HEAD"):
-            yield
-            return
-        action, outcome = f"{request.method} {request.scope['path']}", "failed"
-        entry = await asyncio.to_thread(self._log.begin, key_of(request).name, action, await read_object(request))
-        try:
-            yield
-            outcome = "done"
-        except ApiError as error:
-            outcome = "refused" if error.status < 500 else "failed"
-            raise
-        finally:
-            await asyncio.to_thread(self._log.end, entry, outcome)
+async def audit_request(log: AuditLog, request: Request) -> AsyncIterator[None]:
+    """A FastAPI dependency of the admin routes."""
+    if request.method in ("GET", "HEAD"):
+        yield
+        return
+    action, outcome = f"{request.method} {request.scope['path']}", "failed"
+    entry = await asyncio.to_thread(log.begin, key_of(request).name, action, await read_object(request))
+    try:
+        yield
+        outcome = "done"
+    except ApiError as error:
+        outcome = "refused" if error.status < 500 else "failed"
+        raise
+    finally:
+        await asyncio.to_thread(log.end, entry, outcome)

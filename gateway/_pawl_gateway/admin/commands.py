@@ -1,4 +1,4 @@
-"""What the operator can order. An order that moves traffic is answered once every gateway has followed it."""
+"""The operator's commands. One that moves traffic is answered once every gateway has applied it."""
 
 import asyncio
 
@@ -19,56 +19,49 @@ from _pawl_control.release import (
 )
 from _pawl_control.status import rater_report
 from _pawl_core import VersionState
-from _pawl_core.config import Config
 from _pawl_core.http import json_response, read_body
 from _pawl_gateway.admin.read import describe_agent, listing
 from _pawl_gateway.inference.service import InferenceService
 
+_TRAFFIC_COMMANDS: dict[str, type[MoveTraffic]] = {"promote": Promote, "rollback": Rollback, "pin": Pin}
 
-def order_routes(service: InferenceService, config: Config) -> APIRouter:
+
+def command_routes(service: InferenceService) -> APIRouter:
     router = APIRouter(prefix="/admin")
-    store, runtime = service.store, service.runtime
+    config, store, runtime = service.config, service.store, service.runtime
     named_agent = Depends(runtime.agent)
 
-    async def followed(agent: Agent) -> Response:
+    async def describe_once_applied(agent: Agent) -> Response:
         await runtime.router.refresh_everywhere(agent.name)
-        return json_response(await asyncio.to_thread(describe_agent, service, config, agent))
+        return json_response(await asyncio.to_thread(describe_agent, service, agent))
 
-    async def move_traffic(agent: Agent, order: MoveTraffic) -> Response:
-        order = await asyncio.to_thread(order.bound, store, agent.name)
-        name = await asyncio.to_thread(order.destination, store, agent.name)
+    @router.post("/agents/{name}/promote")
+    @router.post("/agents/{name}/rollback")
+    @router.post("/agents/{name}/pin")
+    async def move_traffic(request: Request, agent: Agent = named_agent) -> Response:
+        command = await read_body(request, _TRAFFIC_COMMANDS[request.scope["path"].rpartition("/")[2]])
+        command = await asyncio.to_thread(command.bound, store, agent.name)
+        name = await asyncio.to_thread(command.destination, store, agent.name)
         version = await runtime.router.find(agent.name, name)
         with runtime.router.lease(version):
             if version:
                 await runtime.pool.prepare(version)
-            await asyncio.to_thread(order.execute, config, store, agent.name)
+            await asyncio.to_thread(command.execute, config, store, agent.name)
             staged = await asyncio.to_thread(store.registry.in_state, agent.name, VersionState.STAGED)
             if staged and staged.name == name:
                 await asyncio.to_thread(store.registry.confirm, staged)
-            return await followed(agent)
-
-    @router.post("/agents/{name}/promote")
-    async def promote(request: Request, agent: Agent = named_agent) -> Response:
-        return await move_traffic(agent, await read_body(request, Promote))
-
-    @router.post("/agents/{name}/rollback")
-    async def rollback(request: Request, agent: Agent = named_agent) -> Response:
-        return await move_traffic(agent, await read_body(request, Rollback))
-
-    @router.post("/agents/{name}/pin")
-    async def pin(request: Request, agent: Agent = named_agent) -> Response:
-        return await move_traffic(agent, await read_body(request, Pin))
+            return await describe_once_applied(agent)
 
     @router.post("/agents/{name}/unpin")
     async def unpin(agent: Agent = named_agent) -> Response:
         await asyncio.to_thread(set_pinned, store, agent.name, pinned=False)
-        return await followed(agent)
+        return await describe_once_applied(agent)
 
     @router.post("/agents/{name}/pause")
     @router.post("/agents/{name}/resume")
     def pause(request: Request, agent: Agent = named_agent) -> Response:
         set_paused(store, agent.name, paused=request.url.path.endswith("/pause"))
-        return json_response(describe_agent(service, config, agent))
+        return json_response(describe_agent(service, agent))
 
     @router.get("/agents/{name}/quarantines")
     def quarantines(agent: Agent = named_agent) -> Response:
@@ -76,8 +69,8 @@ def order_routes(service: InferenceService, config: Config) -> APIRouter:
 
     @router.post("/agents/{name}/quarantines")
     async def quarantine(request: Request, agent: Agent = named_agent) -> Response:
-        order = await read_body(request, AddQuarantine)
-        return json_response(await asyncio.to_thread(order.execute, store, agent.name), 201)
+        command = await read_body(request, AddQuarantine)
+        return json_response(await asyncio.to_thread(command.execute, store, agent.name), 201)
 
     @router.delete("/agents/{name}/quarantines/{quarantine_id}")
     def lift(quarantine_id: str, agent: Agent = named_agent) -> Response:
@@ -89,14 +82,14 @@ def order_routes(service: InferenceService, config: Config) -> APIRouter:
 
     @router.post("/raters")
     async def mark(request: Request) -> Response:
-        order = await read_body(request, MarkRater)
-        await asyncio.to_thread(order.execute, config, store)
-        return json_response(order.model_dump(exclude_defaults=True))
+        command = await read_body(request, MarkRater)
+        await asyncio.to_thread(command.execute, config, store)
+        return json_response(command.model_dump(exclude_defaults=True))
 
     @router.post("/forget")
     async def forget(request: Request) -> Response:
-        order = await read_body(request, Forget)
-        receipt = await asyncio.to_thread(order.execute, config, store, service.erasure_manager)
+        command = await read_body(request, Forget)
+        receipt = await asyncio.to_thread(command.execute, config, store, service.erasure_manager)
         for agent in config.agents:
             await runtime.router.refresh_everywhere(agent)
         return json_response(receipt)

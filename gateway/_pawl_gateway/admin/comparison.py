@@ -1,4 +1,4 @@
-"""Puts logged prompts to two versions, to see which replies changed. No tool is run, and nothing is logged."""
+"""Sends logged prompts to two versions, to see which replies changed. No tool is run, and nothing is logged."""
 
 import asyncio
 from dataclasses import replace
@@ -8,11 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field
 from _pawl_agent import NEUTRAL_SAMPLING, Agent, StepAssembler
 from _pawl_core import Json, Step, Version, conversation_steps
 from _pawl_core.concurrency import together
-from _pawl_gateway.inference.history import canonical
+from _pawl_gateway.inference.history import canonical_json
 from _pawl_gateway.inference.service import InferenceService
 from _pawl_store import LogQuery, Store
 
-_LOOKED_AT = 500
+_MAX_SEARCHED = 500
 
 
 class Comparison(BaseModel):
@@ -36,22 +36,23 @@ class Comparison(BaseModel):
         ]
 
     async def _reply(self, service: InferenceService, version: Version | None, logged: Step) -> Json:
-        """Greedy, so that a difference is the versions' and not chance's."""
+        """Decodes greedily, so that a difference comes from the versions and not from sampling."""
         body = NEUTRAL_SAMPLING | {"messages": logged.own_messages, "temperature": 0, "max_tokens": self.max_tokens}
         body |= {"tools": logged.tools} if logged.tools else {}
         step = replace(logged, content="", tool_calls=[], token_ids=[], logprobs=[], finish_reason=None)
         assembler = StepAssembler(step)
         assembler.add(await service.runtime.pool.complete(version, body))
         assembler.finish()
-        calls = [call["function"] | {"arguments": canonical(call["function"]["arguments"])} for call in step.tool_calls]
+        functions = [call["function"] for call in step.tool_calls]
+        calls = [function | {"arguments": canonical_json(function["arguments"])} for function in functions]
         return {"content": step.content.strip(), "calls": calls}
 
 
 def _latest_prompts(store: Store, agent: Agent, limit: int) -> list[tuple[Json, Step]]:
-    """The first step of each of the latest distinct requests, under today's prompt and tools."""
+    """Returns the first step of each of the latest distinct requests, updated to the current prompt and tools."""
     revision_updater = store.registry.revision_updater(store.registry.state(agent.name))
     found: dict[str, tuple[Json, Step]] = {}
-    for row in store.search.page(LogQuery(agent.name, status="completed"), None, _LOOKED_AT)[0]:
+    for row in store.search.page(LogQuery(agent.name, status="completed"), None, _MAX_SEARCHED)[0]:
         logged = None if row["request"] in found else store.interactions.get(row["id"])
         if logged and not logged.opted_out and (steps := conversation_steps(logged.steps)):
             if all(isinstance(message["content"], str) for message in steps[0].messages):

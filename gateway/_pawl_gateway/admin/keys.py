@@ -5,16 +5,15 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 
 from _pawl_control import CreateKey, describe_keys, revoke_key, rotate_key
-from _pawl_core.config import Config
 from _pawl_core.http import json_response, read_body
 from _pawl_gateway.admin.read import Limit, listing
 from _pawl_gateway.auth.keyring import LOCAL_ADMIN
 from _pawl_gateway.auth.middleware import key_of
-from _pawl_store import Store
+from _pawl_gateway.inference.service import InferenceService
 
 
-def key_routes(store: Store, config: Config) -> APIRouter:
-    router = APIRouter(prefix="/admin")
+def key_routes(service: InferenceService) -> APIRouter:
+    router, store = APIRouter(prefix="/admin"), service.store
 
     @router.get("/keys")
     def keys(request: Request) -> Response:
@@ -22,8 +21,8 @@ def key_routes(store: Store, config: Config) -> APIRouter:
 
     @router.post("/keys")
     async def create(request: Request) -> Response:
-        order = await read_body(request, CreateKey)
-        return json_response(await asyncio.to_thread(order.execute, config, store), 201)
+        command = await read_body(request, CreateKey)
+        return json_response(await asyncio.to_thread(command.execute, service.config, store), 201)
 
     @router.post("/keys/{name}/rotate")
     def rotate(name: str) -> Response:

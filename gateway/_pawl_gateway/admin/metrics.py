@@ -27,13 +27,13 @@ _GAUGES = {
     "traffic_share": "Of new conversations, for the live version and any canary.",
 }
 
-Sample = tuple[str, dict[str, str], float]
+_Reading = tuple[str, dict[str, str], float]
 
 
 def metrics_routes(service: InferenceService) -> APIRouter:
     router, registry = APIRouter(), CollectorRegistry()
     registry.register(service.telemetry.counters.collector())
-    registry.register(_State(service))
+    registry.register(_StateCollector(service))
 
     @router.get("/metrics")
     def metrics() -> Response:
@@ -42,20 +42,20 @@ def metrics_routes(service: InferenceService) -> APIRouter:
     return router
 
 
-class _State(Collector):
+class _StateCollector(Collector):
     def __init__(self, service: InferenceService) -> None:
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
         store, runtime = self._service.store, self._service.runtime
         runs = CounterMetricFamily("pawl_runs", "The learner's, by how they ended.", labels=["agent", "status"])
-        samples: list[Sample] = [("engine_up", {"engine": r.name}, r.problem is None) for r in runtime.pool.replicas]
-        connections = list(runtime.hub.connections.items())
+        samples: list[_Reading] = [("engine_up", {"engine": r.name}, r.problem is None) for r in runtime.pool.replicas]
+        connections = list(runtime.mcp_hub.connections.items())
         samples += [("mcp_server_up", {"server": name}, each.error is None) for name, each in connections]
         try:
             self._service.check_store()
             for agent in self._service.config.agents:
-                own = _of(store, agent, has_teacher=agent in runtime.teachers)
+                own = _agent_readings(store, agent, has_teacher=agent in runtime.teachers)
                 samples += [(name, {"agent": agent} | labels, value) for name, labels, value in own]
                 ended = store.runs.tally(agent)
                 for status in ("done", "skipped", "failed"):
@@ -72,16 +72,16 @@ class _State(Collector):
         yield from gauges.values()
 
 
-def _of(store: Store, agent: str, *, has_teacher: bool) -> Iterator[Sample]:
-    line, canary = store.registry.state(agent), store.registry.canaries().get(agent)
+def _agent_readings(store: Store, agent: str, *, has_teacher: bool) -> Iterator[_Reading]:
+    state, canary = store.registry.state(agent), store.registry.canaries().get(agent)
     yield "learners", {}, len(store.learners.of(agent))
-    yield "learning_paused", {}, line.paused
+    yield "learning_paused", {}, state.paused
     yield "backlog", {}, store.training_queue.backlog(agent)
     yield "unlearned_share", {}, unlearned_feedback(store, agent)["share"]
     yield "last_feedback_timestamp_seconds", {}, store.trends.last_rating(agent) or 0
     arms = [("canary", canary.version, canary.share)] if canary else []
-    for role, version, share in [("live", line.live, 1 - (canary.share if canary else 0)), *arms]:
+    for role, version, share in [("live", state.live, 1 - (canary.share if canary else 0)), *arms]:
         yield "traffic_share", {"version": TEACHER if has_teacher and version == BASE else version, "role": role}, share
-    if (newest := store.registry.version(agent, f"v{line.versions_made}")) and newest.evidence.get("loss") is not None:
+    if (newest := store.registry.version(agent, f"v{state.versions_made}")) and newest.evidence.get("loss") is not None:
         yield "last_training_loss", {}, newest.evidence["loss"]
         yield "last_training_kl", {}, newest.evidence["after"]["kl"]

@@ -1,4 +1,4 @@
-"""What the operator can read, and runs. Routes that only use the store are plain functions, run in a thread."""
+"""Admin routes that read the log and the registry, or request a run. FastAPI runs the plain functions in a thread."""
 
 import asyncio
 from dataclasses import replace
@@ -10,7 +10,6 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from _pawl_agent import Agent, Replica
 from _pawl_control.status import version_overview, without_probe
 from _pawl_core import ApiError, Feedback, Json
-from _pawl_core.config import Config
 from _pawl_core.http import json_response
 from _pawl_gateway.auth.middleware import key_of, require_agent
 from _pawl_gateway.inference.service import InferenceService
@@ -19,8 +18,8 @@ from _pawl_store import LogQuery
 Limit = Annotated[int, Query(ge=1, le=1000)]
 
 
-def describe_agent(service: InferenceService, config: Config, agent: Agent) -> Json:
-    store, connections = service.store, service.runtime.hub.connections
+def describe_agent(service: InferenceService, agent: Agent) -> Json:
+    config, store, connections = service.config, service.store, service.runtime.mcp_hub.connections
     return {
         **version_overview(config, store, agent.name),
         "base_model": config.engine.model,
@@ -37,11 +36,11 @@ def describe_agent(service: InferenceService, config: Config, agent: Agent) -> J
     }
 
 
-def admin_routes(service: InferenceService, config: Config) -> APIRouter:
+def read_routes(service: InferenceService) -> APIRouter:
     router = APIRouter(prefix="/admin")
     store, runtime = service.store, service.runtime
     named_agent = Depends(runtime.agent)
-    describe = partial(describe_agent, service, config)
+    describe = partial(describe_agent, service)
 
     @router.get("/engines")
     async def engines() -> Response:
@@ -63,9 +62,8 @@ def admin_routes(service: InferenceService, config: Config) -> APIRouter:
             raise ApiError(404, "No finished interaction has this id.", code="not_found")
         require_agent(key_of(request), record.agent)
         feedback = list(map(_describe_feedback, store.feedback.of(interaction_id)))
-        return json_response(
-            vars(record) | {"feedback": feedback, "learning": store.training_queue.outcome(interaction_id)}
-        )
+        learning = store.training_queue.outcome(interaction_id)
+        return json_response(vars(record) | {"feedback": feedback, "learning": learning})
 
     @router.get("/images/{name}")
     def image(name: str) -> Response:
@@ -75,7 +73,7 @@ def admin_routes(service: InferenceService, config: Config) -> APIRouter:
 
     @router.get("/agents")
     async def agents(request: Request) -> Response:
-        names = filter(key_of(request).covers, config.agents)
+        names = filter(key_of(request).covers, service.config.agents)
         return listing([await asyncio.to_thread(describe, await runtime.agent(name)) for name in names])
 
     @router.get("/agents/{name}")
@@ -90,10 +88,8 @@ def admin_routes(service: InferenceService, config: Config) -> APIRouter:
     def version(version: str, agent: Agent = named_agent) -> Response:
         if (record := store.registry.version(agent.name, version)) is None:
             raise ApiError(404, f"The agent {agent.name} has no version {version!r}.", code="not_found")
-        trained_on, decisions = (
-            store.lineage.trained_on(agent.name, version),
-            store.decisions.about(agent.name, version),
-        )
+        trained_on = store.lineage.trained_on(agent.name, version)
+        decisions = store.decisions.about(agent.name, version)
         return json_response(vars(record) | {"trained_on": trained_on, "decisions": decisions})
 
     @router.get("/agents/{name}/decisions")
@@ -114,7 +110,7 @@ def admin_routes(service: InferenceService, config: Config) -> APIRouter:
             raise ApiError(404, "No run has this id.", code="not_found")
         require_agent(key_of(request), record.agent)
         if record.status == "done":
-            # Whoever reads `done` may rely on the very next request, to any gateway.
+            # A client that reads `done` must get the new version on its very next request, from any gateway.
             await runtime.router.refresh_everywhere(record.agent)
             await asyncio.to_thread(service.erasure_manager.remove_files)
         return json_response(record)

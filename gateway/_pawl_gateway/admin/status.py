@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from _pawl_agent import Agent
+from _pawl_agent import Agent, ServerTool
 from _pawl_control.status import agent_status, review_queue
 from _pawl_core import Json, Run
 from _pawl_core.config import BUNDLED_ENVIRONMENTS, Config
@@ -18,9 +18,9 @@ Hours = Annotated[float | None, Query(gt=0, le=24 * 366)]
 _RUNS_SEARCHED = 100
 
 
-def insight_routes(service: InferenceService, config: Config) -> APIRouter:
+def status_routes(service: InferenceService) -> APIRouter:
     router = APIRouter(prefix="/admin/agents/{name}")
-    store, named_agent = service.store, Depends(service.runtime.agent)
+    config, store, named_agent = service.config, service.store, Depends(service.runtime.agent)
 
     @router.get("/status")
     def status(agent: Agent = named_agent, hours: Hours = None) -> Response:
@@ -32,13 +32,7 @@ def insight_routes(service: InferenceService, config: Config) -> APIRouter:
 
     @router.get("/tools")
     def tools(agent: Agent = named_agent) -> Response:
-        return listing(
-            [
-                {"description": None, **tool.definition["function"], "server": tool.server}
-                | {"needs_approval": tool.needs_approval}
-                for tool in agent.tools.values()
-            ]
-        )
+        return listing(list(map(_describe_tool, agent.tools.values())))
 
     @router.get("/environments")
     def environments(agent: Agent = named_agent) -> Response:
@@ -51,6 +45,11 @@ def insight_routes(service: InferenceService, config: Config) -> APIRouter:
         return listing(await while_connected(request, comparison.execute(service, agent)))
 
     return router
+
+
+def _describe_tool(tool: ServerTool) -> Json:
+    function = tool.definition["function"]
+    return {"description": None, **function, "server": tool.server, "needs_approval": tool.needs_approval}
 
 
 def _describe_environment(config: Config, agent: Agent, name: str, runs: list[Run]) -> Json:

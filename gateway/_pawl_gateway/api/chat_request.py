@@ -10,14 +10,14 @@ from _pawl_core.chat import ChatRequest, ExtensibleModel, Message, Tool
 from _pawl_core.config import Config
 from _pawl_gateway.api.fields import NEVER_SENT, NoModeration, ResponseFormat, refused
 from _pawl_gateway.inference.choices import MAX_CHOICES
-from _pawl_gateway.inference.request import InferenceRequest, Origin
-from _pawl_gateway.inference.toolset import Pick
+from _pawl_gateway.inference.request import InferenceRequest, Sender
+from _pawl_gateway.inference.toolset import ToolSelector
 
-_READ_HERE = {"model", "messages", "tools", "stream", "stream_options", "n", "logprobs", "user", "metadata", "store"}
-_READ_HERE |= {"max_completion_tokens", "safety_identifier", "allowed_tools", "audio", "web_search_options"}
-_READ_HERE |= {"moderation", "modalities"}
+_GATEWAY_FIELDS = {"model", "messages", "tools", "stream", "stream_options", "n", "logprobs", "user", "metadata"}
+_GATEWAY_FIELDS |= {"max_completion_tokens", "safety_identifier", "allowed_tools", "audio", "web_search_options"}
+_GATEWAY_FIELDS |= {"moderation", "modalities", "store"}
 _IGNORED = NEVER_SENT | {"functions", "function_call"}
-_NOT_SAMPLING = _READ_HERE | _IGNORED
+_NOT_SAMPLING = _GATEWAY_FIELDS | _IGNORED
 
 
 def _only_functions(tools: Any) -> Any:
@@ -27,8 +27,8 @@ def _only_functions(tools: Any) -> Any:
     return tools
 
 
-def _plain_or_checked(message: Any) -> Json | Message:
-    """Most messages are a role and its text, and need no model."""
+def _validate_message(message: Any) -> Json | Message:
+    """Skips Pydantic for a message that is only a role and its text, as most are."""
     if type(message) is dict and len(message) == 2:
         role, content = message.get("role"), message.get("content")
         if role in ("user", "assistant", "system") and type(content) is str:
@@ -42,7 +42,7 @@ class _AllowedTools(ExtensibleModel):
 
 
 class ClientRequest(ChatRequest):
-    messages: list[Annotated[Any, PlainValidator(_plain_or_checked)]] = Field(min_length=1)
+    messages: list[Annotated[Any, PlainValidator(_validate_message)]] = Field(min_length=1)
     tools: Annotated[list[Tool], BeforeValidator(_only_functions)] = Field(default_factory=list)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     user: str | None = None
@@ -50,9 +50,9 @@ class ClientRequest(ChatRequest):
     store: Any = True
     metadata: Json = Field(default_factory=dict)
     response_format: ResponseFormat | None = None
-    # Switches such as `enable_thinking`. Text here could replace the template, or parts of the prompt.
+    # Only booleans, such as `enable_thinking`, are allowed. Text could replace the template, or parts of the prompt.
     chat_template_kwargs: dict[str, bool] = Field(default_factory=dict)
-    # From `tool_choice`.
+    # `_split_tool_choice` moves it here from `tool_choice`.
     allowed_tools: _AllowedTools | None = None
     modalities: list[Literal["text"]] = Field(default_factory=list)
     audio: Annotated[None, refused("Pawl replies in text only")] = None
@@ -61,7 +61,7 @@ class ClientRequest(ChatRequest):
 
     @model_validator(mode="before")
     @classmethod
-    def _part_the_allowed_tools_from_their_mode(cls, fields: Any) -> Any:
+    def _split_tool_choice(cls, fields: Any) -> Any:
         match fields:
             case {"tool_choice": {"type": "allowed_tools", "allowed_tools": dict(allowed)}}:
                 return fields | {"tool_choice": allowed.get("mode", "auto"), "allowed_tools": allowed}
@@ -72,20 +72,21 @@ class ClientRequest(ChatRequest):
         return _IGNORED & self.model_fields_set
 
     def as_inference_request(self, request: Request, config: Config) -> InferenceRequest:
-        origin = Origin.of(request, config, self.user or self.safety_identifier)
+        sender = Sender.of(request, config, self.user or self.safety_identifier)
         given = self.model_fields_set - _NOT_SAMPLING
         sampling = self.model_dump(include=given) if given else {}
+        allowed = self.allowed_tools.tools if self.allowed_tools else None
         return InferenceRequest(
             model=self.model,
-            origin=origin,
+            sender=sender,
             messages=[each if type(each) is dict else each.plain() for each in self.messages],
             tools=self.plain_tools(),
             sampling=sampling | ({"max_tokens": self.token_limit} if self.token_limit else {}),
             metadata=self.metadata,
             stream=self.stream,
-            attempt=origin.attempt(request, self),
+            idempotency=sender.idempotency_key(request, self),
             logprobs=self.logprobs,
             store=self.store is not False,
-            choices=self.n,
-            picks=[Pick(tool.function.name) for tool in self.allowed_tools.tools] if self.allowed_tools else None,
+            n=self.n,
+            allowed_tools=None if allowed is None else [ToolSelector(tool.function.name) for tool in allowed],
         )

@@ -1,4 +1,4 @@
-"""`/v1/feedback`: takes one opinion or many, and takes one back."""
+"""`/v1/feedback`: records feedback, singly or in batches, deletes it, and issues feedback tokens."""
 
 import asyncio
 import html
@@ -14,16 +14,16 @@ from _pawl_control.lessons import note_feedback
 from _pawl_core import ApiError, Feedback, Json, conversation_steps, describe_invalid
 from _pawl_core.chat import as_reply, fault_in_correction
 from _pawl_core.http import json_response, read_body
+from _pawl_gateway.auth.keyring import FeedbackToken
 from _pawl_gateway.auth.middleware import headers_of, key_of
-from _pawl_gateway.auth.tokens import FeedbackToken
 from _pawl_gateway.inference.approvals import call_id_in
-from _pawl_gateway.inference.request import MAX_HEADER_CHARACTERS, named_in
+from _pawl_gateway.inference.request import MAX_HEADER_CHARACTERS, header_value
 from _pawl_gateway.inference.service import InferenceService
 from _pawl_store import Key, Tenant
 
 MAX_BATCH = 1000
 
-_OPINION = {"rating", "score", "comment", "correction"}
+_CONTENT_FIELDS = {"rating", "score", "comment", "correction"}
 _UNSTORED = (
     "Its request had store: false, so only its usage was kept, and it cannot be learned from. "
     "A rating or score still counts for its version; a comment or correction is not kept."
@@ -62,12 +62,12 @@ class FeedbackRequest(BaseModel):
     shown: str | None = None
 
     @model_validator(mode="after")
-    def _has_a_target_and_an_opinion(self) -> Self:
+    def _has_target_and_content(self) -> Self:
         if (self.id is None) == (self.conversation is None):
             raise ValueError("feedback needs the id of a reply, or else a conversation")
         if sum(each is not None for each in (self.conversation, self.step, self.call)) > 1:
             raise ValueError("give only one of conversation, step and call")
-        if not self.model_dump(include=_OPINION, exclude_none=True):
+        if not self.model_dump(include=_CONTENT_FIELDS, exclude_none=True):
             raise ValueError("feedback needs a rating, a score, a comment or a correction")
         return self
 
@@ -86,22 +86,17 @@ class _Batch(BaseModel):
     data: list[Any] = Field(max_length=MAX_BATCH)
 
 
-async def record_feedback(service: InferenceService, request: Request, body: FeedbackRequest) -> Json:
-    return await asyncio.to_thread(_record, service, request, body)
-
-
 def feedback_routes(service: InferenceService) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
     @router.post("/feedback")
     async def post(request: Request) -> Response:
-        return json_response(await record_feedback(service, request, await read_body(request, FeedbackRequest)))
+        body = await read_body(request, FeedbackRequest)
+        return json_response(await asyncio.to_thread(record_feedback, service, request, body))
 
     @router.delete("/feedback/{reply:path}")
-    async def take_back(
-        request: Request, reply: str, user: str | None = None, copied_from: str | None = None
-    ) -> Response:
-        return json_response(await asyncio.to_thread(_take_back, service, request, reply, user, copied_from))
+    async def delete(request: Request, reply: str, user: str | None = None, copied_from: str | None = None) -> Response:
+        return json_response(await asyncio.to_thread(_delete, service, request, reply, user, copied_from))
 
     @router.get("/feedback/copies")
     async def list_copies(request: Request, copied_from: str) -> Response:
@@ -110,13 +105,14 @@ def feedback_routes(service: InferenceService) -> APIRouter:
 
     @router.post("/feedback/tokens")
     async def issue_token(request: Request) -> Response:
-        return json_response(await asyncio.to_thread(_issue, service, request, await read_body(request, _TokenRequest)))
+        body = await read_body(request, _TokenRequest)
+        return json_response(await asyncio.to_thread(_issue_token, service, request, body))
 
     @router.post("/feedback/batch")
     async def post_many(request: Request) -> Response:
         def record(fields: Any) -> Json:
             try:
-                return _record(service, request, FeedbackRequest.model_validate(fields))
+                return record_feedback(service, request, FeedbackRequest.model_validate(fields))
             except ValidationError as error:
                 param, message = describe_invalid(error.errors())
                 return ApiError(400, message, param=param or None).body()
@@ -131,7 +127,7 @@ def feedback_routes(service: InferenceService) -> APIRouter:
     return router
 
 
-def _record(service: InferenceService, request: Request, body: FeedbackRequest) -> Json:
+def record_feedback(service: InferenceService, request: Request, body: FeedbackRequest) -> Json:
     key, user = key_of(request), _rater(service, request, body.user)
     if token := request.state.token:
         if body.id != token.interaction or body.outcome or user not in (None, token.user):
@@ -139,18 +135,18 @@ def _record(service: InferenceService, request: Request, body: FeedbackRequest) 
             raise ApiError(403, message, code="insufficient_permissions")
         user = token.user
     if body.conversation is None:
-        earlier, interaction = list[str](), _reply(service, key, body.id or "", user)
+        earlier, interaction = list[str](), _find_reply(service, key, body.id or "", user)
     else:
-        *earlier, interaction = _conversation(service, key, body.conversation, user)
+        *earlier, interaction = _find_conversation(service, key, body.conversation, user)
     if user and body.given_at is not None:
         _refuse_if_forgotten(service, key, user, interaction, body.given_at)
     if body.shown is not None:
         _refuse_if_edited(service, interaction, body.shown)
     is_unstored = service.ids.is_unstored(interaction)
-    fields = body.model_dump(include={"rating", "score"} if is_unstored else _OPINION, exclude_none=True)
+    fields = body.model_dump(include={"rating", "score"} if is_unstored else _CONTENT_FIELDS, exclude_none=True)
     note = _UNSTORED if is_unstored else None
     if fields:
-        fields |= {"target": "conversation"} if body.id is None else _part(service, interaction, body)
+        fields |= {"target": "conversation"} if body.id is None else _find_target(service, interaction, body)
         fields |= {"source": "implicit", "signal": "outcome"} if body.outcome else {}
         fields |= {"copied_from": body.copied_from}
         posted = Feedback(interaction, key.name, user, min(body.given_at or math.inf, time.time()), **fields)
@@ -171,46 +167,42 @@ def _refuse_if_forgotten(service: InferenceService, key: Key, user: str, interac
 
 
 def _refuse_if_edited(service: InferenceService, interaction_id: str, shown: str) -> None:
-    """A front end may show thoughts, tool calls or an earlier part before the last step's words."""
+    """Compares only the end of `shown`, since a front end may put thoughts or tool calls before the answer."""
     logged = service.store.interactions.get(interaction_id)
     if logged and logged.stored and (steps := conversation_steps(logged.steps)):
         answer = steps[-1].content.rpartition("</think>")[2]
-        said, seen = (html.unescape(text).split() for text in (answer, shown))
-        if said and seen[-len(said) :] != said:
+        generated, seen = (html.unescape(text).split() for text in (answer, shown))
+        if generated and seen[-len(generated) :] != generated:
             raise ApiError(400, "The reply was edited before it was rated.", code="edited", param="shown")
 
 
-def _take_back(
-    service: InferenceService, request: Request, reply: str, user: str | None, copied_from: str | None
-) -> Json:
+def _delete(service: InferenceService, request: Request, reply: str, user: str | None, copied_from: str | None) -> Json:
     key, user = key_of(request), _rater(service, request, user)
-    serials = service.store.feedback.take_back(_reply(service, key, reply, user), key.name, user, copied_from)
+    serials = service.store.feedback.take_back(_find_reply(service, key, reply, user), key.name, user, copied_from)
     service.store.lessons.erase_those_from(serials)
     return {"object": "feedback", "id": reply, "deleted": bool(serials)}
 
 
-def _issue(service: InferenceService, request: Request, body: _TokenRequest) -> Json:
+def _issue_token(service: InferenceService, request: Request, body: _TokenRequest) -> Json:
     key, expires = key_of(request), int(time.time() + body.expires_in)
     user = _rater(service, request, body.user)
-    token = FeedbackToken(_reply(service, key, body.id, user), key.name, user, expires, key.rotated)
-    return {
-        "object": "feedback.token",
-        "id": token.interaction,
-        "token": token.write(service.ids),
-        "expires_at": expires,
-    }
+    token = FeedbackToken(_find_reply(service, key, body.id, user), key.name, user, expires, key.rotated)
+    signed = token.encode(service.ids)
+    return {"object": "feedback.token", "id": token.interaction, "token": signed, "expires_at": expires}
 
 
 def _rater(service: InferenceService, request: Request, in_body: str | None) -> str | None:
-    return named_in(headers_of(request), service.config.headers.user) or in_body or None
+    return header_value(headers_of(request), service.config.headers.user) or in_body or None
 
 
-def _reply(service: InferenceService, key: Key, named: str, rater: str | None) -> str:
-    """Another key's reply is as unknown as one that never was."""
+def _find_reply(service: InferenceService, key: Key, named: str, rater: str | None) -> str:
+    """Returns the interaction's id, given that or an external id. Another key's reply is a 404, like an unknown one."""
     store, found = service.store, None
     if not service.ids.is_ours(named):
-        # The latest: a front end that runs tools sends several requests for one message.
-        found = next(iter(_of_one_asker(store.interactions.with_external_id(named, key.sees_only), rater, "id")), None)
+        # The latest is meant, since a front end that runs tools sends several requests for one message.
+        found = next(
+            iter(_ids_of_one_owner(store.interactions.with_external_id(named, key.sees_only), rater, "id")), None
+        )
     elif key.sees_only is None:
         found = named
     elif owner := store.interactions.key_of(named):
@@ -223,16 +215,20 @@ def _reply(service: InferenceService, key: Key, named: str, rater: str | None) -
     return found
 
 
-def _conversation(service: InferenceService, key: Key, named: str, rater: str | None) -> list[str]:
-    """Its interactions, the earliest first."""
+def _find_conversation(service: InferenceService, key: Key, named: str, rater: str | None) -> list[str]:
+    """Returns the ids of a conversation's interactions, the earliest first."""
     if not (parts := service.store.interactions.conversation(named, key.sees_only)):
         advice = "Send the name that its requests gave it, or the `id` of a finished reply in it."
         raise ApiError(404, f"No conversation has this name. {advice}", code="not_found", param="conversation")
-    return [each["id"] for each in parts] if service.ids.is_ours(named) else _of_one_asker(parts, rater, "conversation")
+    return (
+        [each["id"] for each in parts]
+        if service.ids.is_ours(named)
+        else _ids_of_one_owner(parts, rater, "conversation")
+    )
 
 
-def _of_one_asker(named: list[Json], rater: str | None, param: str) -> list[str]:
-    """Clients choose these names, so several may use the same. A rater then means their own."""
+def _ids_of_one_owner(named: list[Json], rater: str | None, param: str) -> list[str]:
+    """Keeps the rater's own interactions, if any, since clients choose these names and several may use the same."""
     named = [each for each in named if each["user"] == rater] or named
     if len({(each["key"], each["agent"], each["user"]) for each in named}) > 1:
         message = "Several agents, keys or users have used this name. Send Pawl's `id` of the reply that is meant."
@@ -240,8 +236,8 @@ def _of_one_asker(named: list[Json], rater: str | None, param: str) -> list[str]
     return [each["id"] for each in named]
 
 
-def _part(service: InferenceService, interaction_id: str, body: FeedbackRequest) -> Json:
-    """A reply that is still under way cannot be checked, so its part is taken on trust."""
+def _find_target(service: InferenceService, interaction_id: str, body: FeedbackRequest) -> Json:
+    """Returns the step or call that the feedback is about. It is not checked while the reply is still streaming."""
     if body.step is None and body.call is None:
         return {}
     target, part = ("step", str(body.step)) if body.call is None else ("call", call_id_in(body.call))

@@ -1,4 +1,4 @@
-"""What becomes of the fields that a dialect does not read itself. `docs/compatibility.md` lists them."""
+"""The request fields that all dialects ignore or refuse. `docs/compatibility.md` lists them."""
 
 from collections.abc import Collection
 from typing import Annotated, Any
@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from _pawl_core import Json
 
-_OWNED = {
+_SET_BY_PAWL = {
     "return_token_ids",
     "return_tokens_as_token_ids",
     "prompt_logprobs",
@@ -31,11 +31,11 @@ _RECONFIGURING = {
     "use_beam_search",
     "vllm_xargs",
 }
-NEVER_SENT = _OWNED | _RECONFIGURING
+NEVER_SENT = _SET_BY_PAWL | _RECONFIGURING
 
 
 def refused(why: str) -> BeforeValidator:
-    """For a field that asks for something that Pawl cannot do. False and null ask for nothing."""
+    """Returns a validator that refuses a field that Pawl does not support, unless it is false or null."""
 
     def check(value: Any) -> None:
         if value is not False:

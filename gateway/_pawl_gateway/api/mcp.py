@@ -1,5 +1,6 @@
 """Pawl as an MCP server: ask an agent, and rate its answer."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal
@@ -40,7 +41,7 @@ def create_mcp_server(service: InferenceService) -> tuple[MCPServer, list[BaseRo
         with _as_tool_errors():
             body = {"model": agent, "input": message, "previous_response_id": previous_id, "user": user}
             reply = ResponseHandler(service, _request(context), ResponseRequest.model_validate(body))
-            response = await reply.whole()
+            response = await reply.run()
         answer = "\n\n".join(filter(None, map(_as_text, response["output"])))
         return Answer(id=response["id"], answer=answer, version=reply.headers["x-pawl-version"])
 
@@ -56,9 +57,9 @@ def create_mcp_server(service: InferenceService) -> tuple[MCPServer, list[BaseRo
     ) -> Json:
         with _as_tool_errors():
             body = FeedbackRequest(id=id, rating=rating, score=score, comment=comment, correction=correction, user=user)
-            return await record_feedback(service, _request(context), body)
+            return await asyncio.to_thread(record_feedback, service, _request(context), body)
 
-    # With no session, any gateway can answer. The guard has checked the key, the Host and the Origin.
+    # With no session, any gateway can answer. `AuthMiddleware` has checked the key, the Host and the Origin.
     app = server.streamable_http_app(
         stateless_http=True,
         max_request_body_size=MAX_BODY_BYTES,

@@ -1,4 +1,4 @@
-"""Refuses at once what the gateway has no room for. The operator's routes always have room."""
+"""Sheds load: refuses clients' requests beyond a limit on their number and size. Admin routes are never refused."""
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -6,7 +6,7 @@ from _pawl_core import ApiError
 from _pawl_core.http import MAX_BODY_BYTES, error_response, too_large
 from _pawl_gateway.auth.middleware import is_for_clients
 
-# Of the bodies of all requests under way.
+# The limit on the bodies of all requests in flight, together.
 MAX_HELD_BYTES = 512 * 2**20
 MAX_BYTES_WITH_TOKEN = 64 * 2**10
 

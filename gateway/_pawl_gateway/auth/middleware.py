@@ -1,4 +1,4 @@
-"""Decides who may use a route, before the route is chosen. Whatever it does not name is for admins alone."""
+"""Authenticates each request before it is routed. Any path that is not named here needs an admin key."""
 
 from collections.abc import Awaitable, Sequence
 
@@ -30,7 +30,7 @@ def key_of(request: Request) -> Key:
 
 
 def headers_of(request: Request) -> dict[str, str]:
-    """Starlette's own are searched anew for each name."""
+    """Returns the headers as a dict, which is faster than Starlette's list."""
     headers: dict[str, str] = request.scope["state"]["headers"]
     return headers
 
@@ -41,7 +41,7 @@ def require_agent(key: Key, agent: str | None) -> None:
 
 
 class AuthMiddleware:
-    """Leaves the `Key`, which holds no secret, in `request.state.key`, and any feedback token in `token`."""
+    """Puts the `Key`, which holds no secret, in `request.state.key`, and any feedback token in `.token`."""
 
     def __init__(self, app: ASGIApp, keyring: Keyring, rate_limiter: RateLimiter, origins: Sequence[str]) -> None:
         self._app = app
@@ -51,7 +51,7 @@ class AuthMiddleware:
         # "*" matches no origin where there is no key: any web page could then run the agents' tools.
         self._named_origins = set(origins) - {"*"}
         self._with_cors = CORSMiddleware(
-            self._guard,
+            self._handle,
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
@@ -63,17 +63,17 @@ class AuthMiddleware:
             return self._app(scope, receive, send)
         if self._origins and scope["path"].startswith("/v1/"):
             return self._with_cors(scope, receive, send)
-        return self._guard(scope, receive, send)
+        return self._handle(scope, receive, send)
 
-    async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await self._admit(scope)
+            await self._authenticate(scope)
         except ApiError as error:
             return await error_response(error)(scope, receive, send)
         return await self._app(scope, receive, send)
 
-    async def _admit(self, scope: Scope) -> None:
-        # Of a repeated header, the first.
+    async def _authenticate(self, scope: Scope) -> None:
+        # If a header is repeated, the first wins.
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
         method, path = scope["method"], scope["path"]
         if path == "/health" or is_console(path):
@@ -83,7 +83,7 @@ class AuthMiddleware:
         key, token = await self._keyring.identify(headers)
         scope["state"] |= {"key": key, "token": token, "headers": headers}
         if token:
-            # Not counted against its key, or one browser could use up a whole app's requests.
+            # It does not count against the key's rate limit, or one browser could use up a whole app's requests.
             if (method, path) != ("POST", "/v1/feedback"):
                 raise _forbidden("A feedback token opens only POST /v1/feedback.")
         elif key is ANONYMOUS:

@@ -1,4 +1,4 @@
-"""Holds keys to their limits. Gateways count by themselves, and add their counts up in the store twice a second."""
+"""Enforces keys' rate limits. Each gateway counts locally, and adds its counts to the store twice a second."""
 
 import asyncio
 import math
@@ -17,8 +17,8 @@ _SYNC_SECONDS = 0.5
 class RateLimiter:
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
-        self._shared: dict[UsageWindow, int] = {}
-        self._unshared: Counter[UsageWindow] = Counter()
+        self._synced: dict[UsageWindow, int] = {}
+        self._unsynced: Counter[UsageWindow] = Counter()
         self._syncing = asyncio.Lock()
 
     @asynccontextmanager
@@ -35,13 +35,13 @@ class RateLimiter:
 
     def count_request(self, key: Key) -> None:
         if key.name not in BUILT_IN:
-            if self._is_spent(key.name, "requests", key.requests_per_minute):
+            if self._is_over_limit(key.name, "requests", key.requests_per_minute):
                 problem = f"has made its {key.requests_per_minute} requests for this minute"
                 raise _refusal(key, "requests", problem, "rate_limit_exceeded")
-            self._unshared[UsageWindow.now(key.name, "requests")] += 1
+            self._unsynced[UsageWindow.now(key.name, "requests")] += 1
 
     def check_budget(self, key: Key) -> None:
-        if self._is_spent(key.name, "tokens", key.tokens_per_day):
+        if self._is_over_limit(key.name, "tokens", key.tokens_per_day):
             problem = f"has used its {key.tokens_per_day} tokens for today (UTC)"
             error = _refusal(key, "tokens", problem, "insufficient_quota")
             error.headers["x-should-retry"] = "false"
@@ -49,21 +49,21 @@ class RateLimiter:
 
     def count_tokens(self, key: str, steps: list[Step]) -> None:
         if key not in BUILT_IN:
-            self._unshared[UsageWindow.now(key, "tokens")] += sum(map(_tokens, steps))
+            self._unsynced[UsageWindow.now(key, "tokens")] += sum(map(_tokens, steps))
 
     async def _sync(self) -> None:
         async with self._syncing:
-            if sent := Counter(self._unshared):
+            if sent := Counter(self._unsynced):
                 await asyncio.to_thread(self._keys.count, sent)
-                self._shared = Counter(self._shared) + sent
-                self._unshared -= sent
-            self._shared = await asyncio.to_thread(self._keys.usage)
+                self._synced = Counter(self._synced) + sent
+                self._unsynced -= sent
+            self._synced = await asyncio.to_thread(self._keys.usage)
 
-    def _is_spent(self, key: str, unit: Unit, limit: int | None) -> bool:
+    def _is_over_limit(self, key: str, unit: Unit, limit: int | None) -> bool:
         if limit is None:
             return False
-        tally = UsageWindow.now(key, unit)
-        return self._shared.get(tally, 0) + self._unshared[tally] >= limit
+        window = UsageWindow.now(key, unit)
+        return self._synced.get(window, 0) + self._unsynced[window] >= limit
 
 
 def _tokens(step: Step) -> int:

@@ -1,4 +1,4 @@
-"""`n` above 1. Server tools have real effects, so only the first choice runs them. Others go on from its results."""
+"""Serves `n` above 1. Tools have side effects, so only the first choice runs them, and the others reuse its results."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from _pawl_core.chat import named_tool
 MAX_CHOICES = 16
 
 
-def another_choice(turn: Turn, first: Interaction, number: int, choice_id: str) -> tuple[Turn, Interaction]:
+def fork_choice(turn: Turn, first: Interaction, number: int, choice_id: str) -> tuple[Turn, Interaction]:
     shared = [
         step
         for step in conversation_steps(turn.steps)
@@ -22,20 +22,21 @@ def another_choice(turn: Turn, first: Interaction, number: int, choice_id: str) 
         sampling["seed"] ^= number
     if not turn.client_tools or named_tool(sampling.get("tool_choice")) not in (None, *turn.client_tool_names):
         sampling.pop("tool_choice", None)
-    said = "\n\n".join(step.content for step in shared if step.content.strip())
+    text = "\n\n".join(step.content for step in shared if step.content.strip())
     other = structs.replace(
         turn,
         sampling=sampling,
         stream=False,
         tools={},
-        approved=[],
+        approved_calls=[],
         steps=shared,
-        said=[said] if said else [],
+        text_parts=[text] if text else [],
+        save_progress=None,
         client_calls=[],
         awaiting_approval=[],
         finish_reason=None,
         timings={},
     )
-    # Outside any canary, which has counted the request once already.
+    # It belongs to no canary, since the first choice has counted the request already.
     unanswered = replace(first, status="aborted", fingerprint=None, anchor=None, idempotency_key=None, canary=None)
     return other, replace(unanswered, id=choice_id, choice_of=first.id, external_id=None)

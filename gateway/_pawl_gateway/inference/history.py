@@ -1,88 +1,121 @@
 """Finds the interactions behind a client's message history, and restores the tool steps that it never saw."""
 
 import asyncio
+import re
 from contextlib import suppress
 from hashlib import blake2b
 from itertools import chain, groupby
 
 import orjson
-from msgspec import Struct
 
-from _pawl_core import Json
-from _pawl_gateway.inference.anchors import Anchors
+from _pawl_core import Json, text_of
 from _pawl_gateway.inference.request import InferenceRequest
 from _pawl_store import ConversationOwner, Conversations, HistoryKey, Match
 
-_OF_TOOL_STEPS = frozenset(["tool_calls", "tool_call_id"])
-
-
-class Linked(Struct, frozen=True):
-    messages: list[Json]
-    parent: Match | None
-    # The client's messages after the parent's reply.
-    new_messages: list[Json]
-    # That of the latest reply that was found.
-    conversation: str | None = None
-    opted_out: bool = False
+_TOOL_FIELDS = frozenset(["tool_calls", "tool_call_id"])
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}\.?"
+_DAY = r"\d\d?(?:st|nd|rd|th)?"
+_DATE_OR_TIME = re.compile(
+    rf"\b(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?T?|\d\d?[-/.]\d\d?[-/.]\d{{4}}|{_MONTH} {_DAY}\b|{_DAY} {_MONTH}"
+    r"|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day)|\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm]\b)?"
+)
+# The search for dates blocks other requests, for about a tenth of a second a megabyte.
+_SEARCHED_CHARACTERS = 200_000
 
 
 class History:
-    def __init__(self, agent: str, ask: InferenceRequest, caller: str | None) -> None:
-        origin = ask.origin
-        self._messages, self._seen = ask.messages, ask.seen
-        self.asker = ConversationOwner(agent, origin.key.name, origin.user, origin.conversation, caller)
-        self.owner = orjson.dumps([agent, origin.key.name, origin.user, *filter(None, [origin.conversation])])
-        self._hash = blake2b(self.owner, digest_size=16)
-        self._anchors = Anchors(self.owner, is_named=bool(origin.user or origin.conversation))
-        # The client's assistant messages, by position.
-        self._replies: dict[int, HistoryKey] = {}
-        self._claimed: set[str] = set()
-        for position, message in enumerate(ask.messages):
-            self._hash.update(essence := _essence(message))
+    def __init__(self, agent: str, request: InferenceRequest, caller: str | None) -> None:
+        sender = request.sender
+        self.owner = ConversationOwner(agent, sender.key.name, sender.user, sender.conversation, caller)
+        self.owner_key = orjson.dumps([agent, sender.key.name, sender.user, *filter(None, [sender.conversation])])
+        # `link` sets these. `messages` gains the server's tool steps. `new_messages` follow the parent's reply.
+        self.messages = self.new_messages = request.messages
+        self.parent: Match | None = None
+        self.conversation: str | None = None
+        self.opted_out = False
+
+        self._client_replies = request.client_replies
+        self._hash = blake2b(self.owner_key, digest_size=16)
+        self._anchors = _Anchors(self.owner_key, is_named=bool(sender.user or sender.conversation))
+        self._fingerprints: set[str] = set()
+        # How to look up each of the client's assistant messages, by its position.
+        self._keys: dict[int, HistoryKey] = {}
+        for at, message in enumerate(request.messages):
+            self._hash.update(normalised := _normalise(message))
             if message["role"] == "assistant":
-                named = self._seen[position].interaction if position in self._seen else None
-                self._replies[position] = HistoryKey(self._hash.hexdigest(), self._anchors.of_reply(essence), named)
-            self._anchors.add(message, essence)
+                named = self._client_replies[at].interaction if at in self._client_replies else None
+                self._keys[at] = HistoryKey(self._hash.hexdigest(), self._anchors.of_reply(normalised), named)
+            self._anchors.add(message, normalised)
 
-    def claim(self, reply: Json) -> tuple[str | None, str | None]:
-        """The fingerprint and the anchor by which a later request will find this reply.
+    async def link(self, conversations: Conversations) -> None:
+        if self._keys or self.owner.conversation:
+            await asyncio.to_thread(self._link, conversations)
 
-        Of a request's choices that say the same, only the first gets them, or none of them could be found.
+    def _link(self, conversations: Conversations) -> None:
+        found = {at: match for at, key in self._keys.items() if (match := conversations.match(key, self.owner))}
+        if parent := found.get(last := max(self._keys, default=0)):
+            self.parent, self.new_messages = parent, self.messages[last + 1 :]
+        restored = []
+        for at, message in enumerate(self.messages):
+            known = [source[at].transcript for source in (found, self._client_replies) if at in source]
+            restored += next(filter(None, known), [message])
+        self.messages, self.conversation = restored, found[max(found)].conversation if found else None
+        missing = [key for at, key in self._keys.items() if at not in found]
+        self.opted_out = any(each.opted_out for each in found.values()) or conversations.opted_out(self.owner, missing)
+
+    def hash_reply(self, reply: Json) -> tuple[str | None, str | None]:
+        """Returns the fingerprint and the anchor by which a later request will find this reply.
+
+        If several choices say the same, only the first gets them, since an ambiguous match would find none.
         """
         continued = self._hash.copy()
-        continued.update(essence := _essence(reply))
-        is_new = (fingerprint := continued.hexdigest()) not in self._claimed
-        self._claimed.add(fingerprint)
-        return (fingerprint, self._anchors.of_reply(essence)) if is_new else (None, None)
+        continued.update(normalised := _normalise(reply))
+        is_new = (fingerprint := continued.hexdigest()) not in self._fingerprints
+        self._fingerprints.add(fingerprint)
+        return (fingerprint, self._anchors.of_reply(normalised)) if is_new else (None, None)
 
-    async def link(self, conversations: Conversations) -> Linked:
-        if not (self._replies or self.asker.conversation):
-            return Linked(self._messages, None, self._messages)
-        return await asyncio.to_thread(self._link, conversations)
 
-    def _link(self, conversations: Conversations) -> Linked:
-        found = {at: match for at, each in self._replies.items() if (match := conversations.match(each, self.asker))}
-        messages = []
-        for position, message in enumerate(self._messages):
-            known = [source[position].transcript for source in (found, self._seen) if position in source]
-            messages += next(filter(None, known), [message])
-        last = max(self._replies, default=0)
-        parent, unmatched = found.get(last), [each for at, each in self._replies.items() if at not in found]
-        return Linked(
-            messages,
-            parent,
-            self._messages[last + 1 :] if parent else self._messages,
-            found[max(found)].conversation if found else None,
-            any(each.opted_out for each in found.values()) or conversations.opted_out(self.asker, unmatched),
-        )
+class _Anchors:
+    """Computes anchors: looser hashes of a reply than its fingerprint, which survive edits to the history.
+
+    If the request names a user or a conversation, an anchor covers only a reply and the message before it. Otherwise it
+    covers everything but dates and times in system messages, since the rest may be all that identifies the user.
+    """
+
+    def __init__(self, owner: bytes, *, is_named: bool) -> None:
+        self._is_named = is_named
+        self._start = blake2b(owner, digest_size=16, person=b"anchor")
+        self._hash = self._start.copy()
+        self._is_needed = is_named
+        self._searched = 0
+
+    def add(self, message: Json, normalised: bytes) -> None:
+        if not self._is_named:
+            if message["role"] == "system":
+                text, room = text_of(message), max(_SEARCHED_CHARACTERS - self._searched, 0)
+                masked, count = _DATE_OR_TIME.subn("\0", text[:room])
+                masked, self._searched = masked + text[room:], self._searched + len(text)
+                normalised, self._is_needed = f"{len(masked)} {masked}".encode(), self._is_needed or count > 0
+            self._hash.update(normalised)
+        elif message["role"] != "system":
+            self._hash = self._start.copy()
+            self._hash.update(normalised)
+
+    def of_reply(self, normalised: bytes) -> str | None:
+        """Returns the anchor of a reply to the messages so far, or None if it would add nothing to the fingerprint."""
+        if not self._is_needed:
+            return None
+        continued = self._hash.copy()
+        continued.update(normalised)
+        return continued.hexdigest()
 
 
 def has_tool_steps(messages: list[Json]) -> bool:
-    return not _OF_TOOL_STEPS.isdisjoint(chain.from_iterable(messages))
+    return not _TOOL_FIELDS.isdisjoint(chain.from_iterable(messages))
 
 
 def in_call_order(messages: list[Json]) -> list[Json]:
-    """Most templates show no ids, so a model can tell results apart only by their order."""
+    """Sorts tool results as their calls were. Most templates show no ids, so a model relies on the order."""
     ordered: list[Json] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results and ordered:
@@ -93,18 +126,18 @@ def in_call_order(messages: list[Json]) -> list[Json]:
     return ordered
 
 
-def _essence(message: Json) -> bytes:
-    """A message without what clients change when they send it back: outer white space and the layout of JSON."""
+def _normalise(message: Json) -> bytes:
+    """Serialises a message without what clients change when they send it back: outer white space and JSON layout."""
     content = message.get("content") or ""
-    calls = list(map(_essence_of_call, message["tool_calls"])) if "tool_calls" in message else []
+    calls = list(map(_normalise_call, message["tool_calls"])) if "tool_calls" in message else []
     return orjson.dumps([message["role"], content.strip() if isinstance(content, str) else content, calls])
 
 
-def _essence_of_call(call: Json) -> tuple[str, str, str]:
-    return call["id"], call["function"]["name"], canonical(call["function"]["arguments"])
+def _normalise_call(call: Json) -> tuple[str, str, str]:
+    return call["id"], call["function"]["name"], canonical_json(call["function"]["arguments"])
 
 
-def canonical(arguments: str) -> str:
+def canonical_json(arguments: str) -> str:
     with suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
         return orjson.dumps(orjson.loads(arguments), option=orjson.OPT_SORT_KEYS).decode()
     return arguments

@@ -8,14 +8,14 @@ from _pawl_core import StoreUnavailableError
 from _pawl_store import InteractionLog, LogEntry, compact
 
 _MAX_GROUP = 256
-_MAX_GATHERING_TURNS, _MAX_GATHERING_SECONDS = 16, 0.02
-# A turn of the event loop that is quicker than this had nothing to do.
-_IDLE_TURN_SECONDS = 50e-6
+_MAX_WAIT_ITERATIONS, _MAX_WAIT_SECONDS = 16, 0.02
+# An iteration of the event loop that is quicker than this had nothing to do.
+_IDLE_ITERATION_SECONDS = 50e-6
 # After a failed commit, the store counts as down for this long.
 _PAUSE_SECONDS = 1
 
 
-class _Count:
+class _InFlightCount:
     count = 0
 
     def __enter__(self) -> None:
@@ -28,12 +28,12 @@ class _Count:
 class LogWriter:
     def __init__(self, log: InteractionLog) -> None:
         self._log = log
-        # Its own, so that no commit queues behind a slow read.
-        self._thread = ThreadPoolExecutor(1, "scribe")
+        # Commits have a thread of their own, so that none queues behind a slow read.
+        self._thread = ThreadPoolExecutor(1, "log-writer")
         self._waiting: list[tuple[LogEntry, asyncio.Future[None]]] = []
         self._writing: asyncio.Task[None] | None = None
-        # Entered for each interaction that is still to be written.
-        self.expecting = _Count()
+        # Each request stays inside this context until it is logged, so that `close` can wait for it.
+        self.in_flight = _InFlightCount()
         self._outage, self._outage_ends = "", 0.0
 
     @property
@@ -41,7 +41,7 @@ class LogWriter:
         return self._outage if time.monotonic() < self._outage_ends else None
 
     def write(self, entry: LogEntry) -> asyncio.Future[None]:
-        """Done once it is committed. It is written even if this is cancelled."""
+        """Returns a future that is done once the entry is committed. Cancelling it does not stop the write."""
         for step in entry[0].steps:
             compact(step)
         committed = asyncio.get_running_loop().create_future()
@@ -51,13 +51,13 @@ class LogWriter:
 
     async def close(self) -> None:
         """Waits until every interaction that began is in the log."""
-        while self.expecting.count or self._writing:  # noqa: ASYNC110
+        while self.in_flight.count or self._writing:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         self._thread.shutdown()
 
     async def _write_all(self) -> None:
         while self._waiting:
-            await self._gather()
+            await self._wait_for_more()
             group = self._waiting[:_MAX_GROUP]
             del self._waiting[:_MAX_GROUP]
             entries = [entry for entry, _ in group]
@@ -71,14 +71,14 @@ class LogWriter:
                     committed.set_result(None)
         self._writing = None
 
-    async def _gather(self) -> None:
-        """Much of a commit's cost is fixed, so it lets the event loop first finish the requests that it has in hand."""
-        began = turned = time.monotonic()
-        for _ in range(_MAX_GATHERING_TURNS):
+    async def _wait_for_more(self) -> None:
+        """Lets the event loop finish the requests that are nearly done, since much of a commit's cost is fixed."""
+        began = now = time.monotonic()
+        for _ in range(_MAX_WAIT_ITERATIONS):
             await asyncio.sleep(0)
-            before, turned = turned, time.monotonic()
-            is_enough = len(self._waiting) >= _MAX_GROUP or turned - began > _MAX_GATHERING_SECONDS
-            if is_enough or turned - before < _IDLE_TURN_SECONDS:
+            before, now = now, time.monotonic()
+            is_enough = len(self._waiting) >= _MAX_GROUP or now - began > _MAX_WAIT_SECONDS
+            if is_enough or now - before < _IDLE_ITERATION_SECONDS:
                 return
 
     def _commit(self, entries: list[LogEntry]) -> list[Exception | None]:

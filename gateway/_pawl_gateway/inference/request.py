@@ -9,23 +9,25 @@ from msgspec import Struct
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from starlette.requests import Request
 
-from _pawl_agent import NOBODY, Caller
+from _pawl_agent import NO_CALLER, Caller
 from _pawl_core import COMPLETION, ApiError, Interaction, Json, ResponseItems
 from _pawl_core.config import Config, ForwardConfig
 from _pawl_gateway.auth.middleware import headers_of, key_of
 from _pawl_gateway.inference.idempotency import IdempotencyKey
-from _pawl_gateway.inference.toolset import Pick, RequestedServer
+from _pawl_gateway.inference.toolset import RequestedServer, ToolSelector
 from _pawl_store import Key
 
 MAX_HEADER_CHARACTERS = 256
 
-_SWITCH = TypeAdapter(bool)
+_BOOLEAN = TypeAdapter(bool)
 # A front end may put the job's name in the header, and leave it empty for a chat.
-_NO_JOB = ("", "0", "false", "no", "off", "none")
+_NOT_BACKGROUND = ("", "0", "false", "no", "off", "none")
 
 
 @dataclass(slots=True)
-class Origin:
+class Sender:
+    """Who sent a request, and what its headers ask for."""
+
     key: Key
     user: str | None
     conversation: str | None
@@ -44,22 +46,22 @@ class Origin:
         forwarded = _forwarded(headers, config.mcp.forward.values())
         return cls(
             key=key_of(request),
-            user=named_in(headers, names.user) or user or None,
-            conversation=named_in(headers, names.conversation),
-            external_id=named_in(headers, names.external_id),
-            background=headers.get(names.background, "").lower() not in _NO_JOB,
+            user=header_value(headers, names.user) or user or None,
+            conversation=header_value(headers, names.conversation),
+            external_id=header_value(headers, names.external_id),
+            background=headers.get(names.background, "").lower() not in _NOT_BACKGROUND,
             opts_out="x-pawl-train" in headers and _opts_out(headers["x-pawl-train"]),
             forwarded=forwarded,
-            trace_headers=_trace_headers(headers) if "traceparent" in headers else {},
-            results_from=named_in(headers, "x-pawl-results-from"),
+            trace_headers={name: headers[name] for name in ("traceparent", "tracestate") if name in headers},
+            results_from=header_value(headers, "x-pawl-results-from"),
         )
 
     @property
     def caller(self) -> Caller:
-        return Caller(self.user, self.forwarded) if self.user or self.forwarded else NOBODY
+        return Caller(self.user, self.forwarded) if self.user or self.forwarded else NO_CALLER
 
-    def attempt(self, request: Request, body: BaseModel) -> IdempotencyKey:
-        """The same body from another caller is another request."""
+    def idempotency_key(self, request: Request, body: BaseModel) -> IdempotencyKey:
+        """Identifies the request for retries. The same body from another caller is another request."""
 
         def sent() -> Json:
             fields = body.model_dump(exclude_unset=True)
@@ -70,8 +72,8 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Seen:
-    """What a client knows of an earlier reply, beyond the one message."""
+class ClientReply:
+    """An earlier reply as a Responses client sends it back, with its id and its tool steps."""
 
     interaction: str | None
     transcript: list[Json]
@@ -79,31 +81,31 @@ class Seen:
 
 class InferenceRequest(Struct, frozen=True):
     model: str
-    origin: Origin
+    sender: Sender
     messages: list[Json]
     tools: list[Json]
     sampling: Json
     metadata: Json
     stream: bool
-    attempt: IdempotencyKey
+    idempotency: IdempotencyKey
     logprobs: bool = False
     store: bool = True
-    choices: int = 1
+    n: int = 1
     id_prefix: str = COMPLETION
-    # For this request only, so no part of the conversation's history.
+    # A system message for this request only. It is no part of the conversation's history.
     instructions: str | None = None
-    # By position in `messages`.
-    seen: Mapping[int, Seen] = msgspec.field(default_factory=dict)
+    # The keys are positions in `messages`.
+    client_replies: Mapping[int, ClientReply] = msgspec.field(default_factory=dict)
     servers: list[RequestedServer] = msgspec.field(default_factory=list)
-    # None: every tool.
-    picks: list[Pick] | None = None
+    # None allows every tool.
+    allowed_tools: list[ToolSelector] | None = None
     max_calls: int | None = None
     summarise: bool = True
-    # Called as the interaction is logged.
-    items: Callable[[Interaction], ResponseItems] | None = None
+    # Returns the Responses API's items, which are committed together with the interaction.
+    build_items: Callable[[Interaction], ResponseItems] | None = None
 
 
-def named_in(headers: Mapping[str, str], header: str) -> str | None:
+def header_value(headers: Mapping[str, str], header: str) -> str | None:
     if not (value := headers.get(header)):
         return None
     try:
@@ -125,12 +127,8 @@ def _forwarded(headers: Mapping[str, str], rules: Iterable[ForwardConfig]) -> di
     return forwarded
 
 
-def _trace_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-
-
 def _opts_out(header: str) -> bool:
     try:
-        return not _SWITCH.validate_python(header)
+        return not _BOOLEAN.validate_python(header)
     except ValidationError:
         raise ApiError(400, "The header x-pawl-train should be true or false.") from None

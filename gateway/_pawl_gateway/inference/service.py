@@ -1,15 +1,13 @@
-"""Serves one request, in no particular API dialect: links it, runs the agent and logs it."""
+"""Serves one request, whatever its API dialect. `InferenceService.answer` lists the stages in order."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from functools import partial
 from itertools import chain
-from typing import TypeAlias
+from typing import Protocol
 
-from _pawl_agent import Agent, Delta, Event, OnEvent, Runtime, Summaries, ToolFinished, ToolStarted, Turn
+from _pawl_agent import Agent, Delta, Event, OnEvent, Runtime, Summaries, Turn
 from _pawl_control import ErasureManager
 from _pawl_core import (
     BASE,
@@ -17,7 +15,6 @@ from _pawl_core import (
     ApiError,
     Interaction,
     InteractionIds,
-    ResponseItems,
     StoreUnavailableError,
     Version,
     first_line,
@@ -28,20 +25,31 @@ from _pawl_core.config import Config
 from _pawl_gateway.auth.keyring import ANONYMOUS
 from _pawl_gateway.auth.middleware import require_agent
 from _pawl_gateway.auth.rate_limits import RateLimiter
-from _pawl_gateway.inference.approvals import Approvals, is_involved
-from _pawl_gateway.inference.choices import another_choice
-from _pawl_gateway.inference.history import History, Linked, has_tool_steps, in_call_order
+from _pawl_gateway.inference.approvals import Approvals, mentions_approval
+from _pawl_gateway.inference.choices import fork_choice
+from _pawl_gateway.inference.history import History, has_tool_steps, in_call_order
 from _pawl_gateway.inference.idempotency import Idempotency
 from _pawl_gateway.inference.log_writer import LogWriter
 from _pawl_gateway.inference.recorded_results import results_from
-from _pawl_gateway.inference.request import InferenceRequest, Origin
-from _pawl_gateway.inference.toolset import Toolset, opened_toolset
+from _pawl_gateway.inference.request import InferenceRequest
+from _pawl_gateway.inference.toolset import Toolset, open_toolset
 from _pawl_gateway.telemetry.reporter import Telemetry
 from _pawl_store import Key, Store
 
 log = logging.getLogger(__name__)
 
-Listener: TypeAlias = Callable[[Interaction, Event | Toolset], Awaitable[None]]
+
+class ReplySink(Protocol):
+    """A dialect's receiver of a reply. Choices come one after another, each with at least one event."""
+
+    def begin_choice(self, interaction: Interaction, toolset: Toolset | None) -> None:
+        """Names the interaction that the next events belong to. `toolset` is None if it is replayed from the log.
+
+        Send nothing before the first event, so that an early failure can still be an HTTP error.
+        """
+
+    async def on_event(self, event: Event) -> None:
+        """Receives an event straight from the agent loop, which waits until this returns."""
 
 
 class InferenceService:
@@ -52,57 +60,44 @@ class InferenceService:
         self.erasure_manager = ErasureManager(config, store)
         self.ids = InteractionIds(store.id_secret)
         self._approvals = Approvals(self.ids, store)
-        self._retries = Idempotency(store, runtime.router.id)
+        self._idempotency = Idempotency(store, runtime.router.id)
         self.log_writer = LogWriter(store.interactions)
         self.rate_limiter = RateLimiter(store.keys)
         self.telemetry = Telemetry(config.telemetry)
 
-    async def answer(self, ask: InferenceRequest, listener: Listener) -> None:
-        """The listener hears of each choice at least once. When this returns, all are complete and stored.
-
-        The first event is the toolset, unless the request has been answered before.
-        """
+    async def answer(self, request: InferenceRequest, sink: ReplySink) -> None:
+        """Sends the reply's events to `sink`. It returns once the log is committed, and the reply may then be ended."""
         self.check_store()
-        async with self._retries.once(ask.attempt) as earlier:
+        async with self._idempotency.deduplicate(request.idempotency) as earlier:
             if earlier:
-                for choice in [earlier, *await asyncio.to_thread(self.store.interactions.other_choices, earlier.id)]:
-                    await listener(choice, Delta(choice.reply["content"] or "", choice.reply.get("reasoning", ""), []))
+                await self._replay(earlier, sink)
                 return
-            self.rate_limiter.check_budget(ask.origin.key)
-            agent, version = await self.resolve(ask.model, ask.origin.key)
-            if ask.origin.background:
-                agent = Agent(agent.name, agent.config.model_copy(update={"system": "", "mcp_servers": []}), {})
-            async with opened_toolset(agent, self.runtime.hub, self.config.mcp, ask.servers) as toolset:
-                history = History(agent.name, ask, self._caller(ask.origin))
-                turn, first = await self._begin(ask, agent, version, history, toolset)
-                has_begun = has_claimed = False
+            agent, version = await self._authorise(request)
+            async with open_toolset(agent, self.runtime.mcp_hub, self.config.mcp, request.servers) as toolset:
+                interaction = self._new_interaction(request, agent)
+                history = await self._link_history(request, interaction)
+                turn = await self._build_turn(request, interaction, history, agent, toolset)
+                self._choose_version(request, interaction, history, turn, version)
+                await self._add_lessons(interaction, turn)
+                await self._finish_messages(request, interaction, turn, toolset)
 
-                async def tell(event: Event) -> None:
-                    nonlocal has_begun, has_claimed
-                    if isinstance(event, ToolStarted | ToolFinished) and ask.attempt.may_be_resent:
-                        has_claimed = True
-                        await self._retries.claim(ask.attempt, first)
-                    if not has_begun:
-                        has_begun = True
-                        await listener(first, toolset)
-                    await listener(first, event)
-
+                sink.begin_choice(interaction, toolset)
                 with self.runtime.router.lease(turn.version):
-                    await self._run(ask, turn, first, history, tell)
-                    if has_claimed:
-                        await self._retries.release(first)
-                    others = await self._other_choices(ask, turn, first, history) if ask.choices > 1 else []
+                    await self._run_and_log(request, interaction, history, turn, sink.on_event)
+                    await self._idempotency.release(interaction)
+                    others = await self._extra_choices(request, interaction, history, turn) if request.n > 1 else ()
                 for choice, events in others:
+                    sink.begin_choice(choice, toolset)
                     for event in events:
-                        await listener(choice, event)
+                        await sink.on_event(event)
 
     def check_store(self) -> None:
-        """So that no tool is run for a reply that could not be logged."""
+        """Raises while the store is down, so that no tool runs for a reply that could not be logged."""
         if problem := self.log_writer.problem or self.runtime.router.store_problem:
             raise StoreUnavailableError(problem)
 
     async def resolve(self, model: str, key: Key) -> tuple[Agent, Version | None]:
-        """`model` is `agent`, `agent@v3`, `agent@base` or `agent@teacher`."""
+        """Looks up `agent`, `agent@v3`, `agent@base` or `agent@teacher`, if the key may use that agent."""
         name, pinned, version = model.partition("@")
         require_agent(key, name)
         agent, router = await self.runtime.agent(name), self.runtime.router
@@ -110,126 +105,127 @@ class InferenceService:
             return agent, None
         return agent, await router.find(name, version) if pinned else router.live.get(name)
 
-    def _caller(self, origin: Origin) -> str | None:
-        """Two callers may differ in nothing but the token that their tools are given."""
-        return self.store.subjects.of("caller", *chain(*sorted(origin.forwarded.items()))) if origin.forwarded else None
+    async def _replay(self, earlier: Interaction, sink: ReplySink) -> None:
+        """Answers a repeated request from the log."""
+        for choice in [earlier, *await asyncio.to_thread(self.store.interactions.other_choices, earlier.id)]:
+            sink.begin_choice(choice, None)
+            await sink.on_event(Delta(choice.reply["content"] or "", choice.reply.get("reasoning", ""), []))
 
-    async def _begin(
-        self, ask: InferenceRequest, agent: Agent, version: Version | None, history: History, toolset: Toolset
-    ) -> tuple[Turn, Interaction]:
-        origin, key, stored = ask.origin, ask.origin.key.name, ask.store or agent.config.always_store
-        created, linked = time.time(), await history.link(self.store.conversations)
-        parent, interaction_id, canary = linked.parent, self.ids.new(key, ask.id_prefix, stored=stored), None
-        conversation = origin.conversation or linked.conversation or interaction_id
-        if not (pinned := "@" in ask.model) and not origin.background:
-            version, canary = self.runtime.router.draw(agent.name, (key, origin.user or conversation), parent)
-        turn = self._new_turn(ask, agent, version, linked, toolset, history.owner)
-        if any(tool.needs_conversation for tool in toolset.tools.values()):
-            hidden = self.store.subjects.of("conversation", *history.asker._replace(conversation=conversation))
-            turn.caller = replace(turn.caller, conversation=hidden)
-        if origin.results_from:
-            turn.recorded = await asyncio.to_thread(results_from, self.store, origin.results_from, history.asker)
-        if key != ANONYMOUS.name:
-            turn.cache_salt = self.store.subjects.of("cache", key)
-        if version is None and not ask.model.endswith(f"@{BASE}"):
-            turn.teacher = self.runtime.teachers.get(agent.name)
-        if not origin.background:
-            turn.lessons = await self.runtime.lessons.for_request(agent.name, version, turn.messages, turn.all_tools)
-        interaction = Interaction(
+    async def _authorise(self, request: InferenceRequest) -> tuple[Agent, Version | None]:
+        """Checks the key's token budget and its right to the agent. `AuthMiddleware` has checked the key itself."""
+        self.rate_limiter.check_budget(request.sender.key)
+        agent, version = await self.resolve(request.model, request.sender.key)
+        if request.sender.background:  # A front end's own job, such as a chat title, gets no system prompt or tools.
+            agent = Agent(agent.name, agent.config.model_copy(update={"system": "", "mcp_servers": []}), {})
+        return agent, version
+
+    def _new_interaction(self, request: InferenceRequest, agent: Agent) -> Interaction:
+        """Starts the log's record of the request. Each later stage fills in its own fields."""
+        sender, stored = request.sender, request.store or agent.config.always_store
+        interaction_id = self.ids.new(sender.key.name, request.id_prefix, stored=stored)
+        return Interaction(
             id=interaction_id,
-            created=created,
+            created=time.time(),
             agent=agent.name,
-            version=turn.version_name,
+            version=BASE,
             revision=agent.revision,
-            key=key,
-            user=origin.user,
-            conversation=conversation,
-            parent=parent.id if parent else None,
-            messages=linked.new_messages,
-            metadata=ask.metadata,
-            caller=history.asker.caller,
-            pinned=pinned,
-            canary=canary,
-            # An earlier turn's choice holds too, since this prompt may repeat it.
-            opted_out=origin.opts_out or origin.background or not stored or linked.opted_out,
+            key=sender.key.name,
+            user=sender.user,
+            conversation=sender.conversation or interaction_id,
+            metadata=request.metadata,
+            opted_out=sender.opts_out or sender.background or not stored,
             stored=stored,
-            background=origin.background,
-            external_id=None if origin.background else origin.external_id,
+            background=sender.background,
+            external_id=None if sender.background else sender.external_id,
         )
-        if has_tool_steps(ask.messages) and is_involved(ask.messages):
-            settle = partial(self._approvals.settle, interaction, ask.messages, turn.messages, toolset.tools)
-            settled = await asyncio.to_thread(settle)
-            turn.messages, turn.approved, turn.approved_results = settled.messages, settled.to_run, settled.results
-        if has_tool_steps(turn.messages):
-            turn.messages = in_call_order(turn.messages)
-        if ask.instructions:
-            turn.messages = [{"role": "system", "content": ask.instructions}, *turn.messages]
-        return turn, interaction
 
-    def _new_turn(
-        self,
-        ask: InferenceRequest,
-        agent: Agent,
-        version: Version | None,
-        linked: Linked,
-        toolset: Toolset,
-        owner: bytes,
+    async def _link_history(self, request: InferenceRequest, interaction: Interaction) -> History:
+        """Finds the logged interaction that this request continues, and the tool steps that the client never saw."""
+        if forwarded := request.sender.forwarded:  # Two callers may differ only in the token that their tools get.
+            interaction.caller = self.store.subjects.of("caller", *chain(*sorted(forwarded.items())))
+        history = History(interaction.agent, request, interaction.caller)
+        await history.link(self.store.conversations)
+        interaction.parent = history.parent.id if history.parent else None
+        interaction.conversation = request.sender.conversation or history.conversation or interaction.id
+        interaction.messages = history.new_messages
+        interaction.opted_out |= history.opted_out  # This prompt may repeat the turn that opted out.
+        return history
+
+    async def _build_turn(
+        self, request: InferenceRequest, interaction: Interaction, history: History, agent: Agent, toolset: Toolset
     ) -> Turn:
-        tools, own, parent = toolset.tools, ask.tools, linked.parent
-        if (picks := ask.picks) is not None:
-            tools = {name: tool for name, tool in tools.items() if any(pick.takes(name, tool) for pick in picks)}
-            own = [tool for tool in own if any(pick.takes(tool["function"]["name"]) for pick in picks)]
-        turn = Turn(agent, version, linked.messages, own, ask.sampling, ask.stream, ask.logprobs)
+        """Gathers the agent loop's inputs."""
+        sender, parent, subjects = request.sender, history.parent, self.store.subjects
+        turn = Turn(agent, None, history.messages, request.tools, request.sampling, request.stream, request.logprobs)
+        turn.caller, turn.tools, turn.max_calls = sender.caller, toolset.tools, request.max_calls
         turn.replica = parent.replica if parent else None
-        turn.caller, turn.tools, turn.max_calls = ask.origin.caller, tools, ask.max_calls
-        if ask.summarise and agent.config.summarise:
-            known = (parent.tokens, len(linked.new_messages)) if parent else ()
-            said = self.runtime.pool.context_tokens
-            turn.memory = Summaries(said or self.config.engine.context_tokens, bool(said), owner, self._recall, *known)
+        turn.save_progress = self._idempotency.progress_saver(request.idempotency, interaction)
+        if (allowed := request.allowed_tools) is not None:
+            turn.tools = {n: tool for n, tool in toolset.tools.items() if any(a.matches(n, tool) for a in allowed)}
+            turn.client_tools = [t for t in request.tools if any(a.matches(t["function"]["name"]) for a in allowed)]
+        if request.summarise and agent.config.summarise:
+            limit = (reported := self.runtime.pool.context_tokens) or self.config.engine.context_tokens
+            last_turn = (parent.tokens, len(history.new_messages)) if parent else ()
+            look_up = self.store.conversations.summaries
+            turn.summaries = Summaries(limit, bool(reported), history.owner_key, look_up, *last_turn)
+        if any(tool.needs_conversation for tool in toolset.tools.values()):
+            hashed = subjects.of("conversation", *history.owner._replace(conversation=interaction.conversation))
+            turn.caller = replace(turn.caller, conversation=hashed)
+        if sender.results_from:
+            turn.recorded_result = await asyncio.to_thread(results_from, self.store, sender.results_from, history.owner)
+        if interaction.key != ANONYMOUS.name:
+            turn.cache_salt = subjects.of("cache", interaction.key)
         return turn
 
-    async def _recall(self, digests: list[str]) -> dict[str, str]:
-        return await asyncio.to_thread(self.store.conversations.summaries, digests)
-
-    async def _run(
-        self, ask: InferenceRequest, turn: Turn, interaction: Interaction, history: History, tell: OnEvent
+    def _choose_version(
+        self, request: InferenceRequest, interaction: Interaction, history: History, turn: Turn, named: Version | None
     ) -> None:
+        """Picks the live version or the canary, unless the client named one. A teacher answers for the base model."""
+        turn.version, interaction.pinned = named, "@" in request.model
+        if not (interaction.pinned or interaction.background):
+            unit = interaction.key, interaction.user or interaction.conversation
+            turn.version, interaction.canary = self.runtime.router.draw(interaction.agent, unit, history.parent)
+        if turn.version is None and not request.model.endswith(f"@{BASE}"):
+            turn.teacher = self.runtime.teachers.get(interaction.agent)
+        interaction.version = turn.version_name
+
+    async def _add_lessons(self, interaction: Interaction, turn: Turn) -> None:
+        """Retrieves the lessons that bear on the request. The loop puts them into each prompt."""
+        if not interaction.background:
+            retriever = self.runtime.lessons
+            turn.lessons = await retriever.for_request(interaction.agent, turn.version, turn.messages, turn.all_tools)
+
+    async def _finish_messages(
+        self, request: InferenceRequest, interaction: Interaction, turn: Turn, toolset: Toolset
+    ) -> None:
+        """Applies the client's answers to approval requests, orders tool results, and adds `instructions`."""
+        if has_tool_steps(request.messages) and mentions_approval(request.messages):
+            await asyncio.to_thread(self._approvals.apply, interaction, request.messages, turn, toolset.tools)
+        if has_tool_steps(turn.messages):
+            turn.messages = in_call_order(turn.messages)
+        if request.instructions:
+            turn.messages = [{"role": "system", "content": request.instructions}, *turn.messages]
+
+    async def _run_and_log(
+        self, request: InferenceRequest, interaction: Interaction, history: History, turn: Turn, on_event: OnEvent
+    ) -> None:
+        """Runs the agent loop, and logs the interaction however that ends. A hang-up leaves its status `aborted`."""
         interaction.steps, interaction.approved = turn.steps, turn.approved_results
         shared_steps = len(turn.steps)
         logged_interaction.set(interaction.id)
-        with self.log_writer.expecting:
+        with self.log_writer.in_flight:
             try:
-                await self.runtime.loop.run(turn, tell)
+                await self.runtime.loop.run(turn, on_event)
                 interaction.status = "completed"
             except Exception as error:
                 interaction.status, interaction.error = "failed", first_line(error)
                 raise _for_client(error, interaction) from error
             finally:
                 self.rate_limiter.count_tokens(interaction.key, turn.steps[shared_steps:])
-                self._conclude(interaction, turn, history)
-                if not interaction.choice_of:
-                    self._retries.note(ask.attempt, interaction)
-                try:
-                    await self._log(interaction, ask.items and ask.items(interaction))
-                finally:
-                    self.telemetry.note(interaction, turn, ask.origin.trace_headers)
+                self._record_reply(interaction, history, turn)
+                await self._log(request, interaction, turn)
 
-    async def _other_choices(
-        self, ask: InferenceRequest, turn: Turn, first: Interaction, history: History
-    ) -> list[tuple[Interaction, list[Event]]]:
-        async def choose(number: int) -> tuple[Interaction, list[Event]]:
-            other, choice = another_choice(turn, first, number, self.ids.new(first.key, stored=first.stored))
-            events: list[Event] = [Delta(other.content, "", [])]
-
-            async def keep(event: Event) -> None:
-                events.append(event)
-
-            await self._run(ask, other, choice, history, keep)
-            return choice, events
-
-        return sorted(await together(map(choose, range(1, ask.choices))), key=lambda pair: pair[0].id)
-
-    def _conclude(self, interaction: Interaction, turn: Turn, history: History) -> None:
+    def _record_reply(self, interaction: Interaction, history: History, turn: Turn) -> None:
         interaction.seconds = time.time() - interaction.created
         interaction.finish_reason = turn.finish_reason
         interaction.reply = {"role": "assistant", "content": turn.content}
@@ -243,13 +239,35 @@ class InferenceService:
             if step.reasoning and step.purpose == "act":
                 interaction.reply["reasoning"] = interaction.reply.get("reasoning", "") + step.reasoning
         if interaction.status == "completed" and not interaction.background:
-            interaction.fingerprint, interaction.anchor = history.claim(interaction.reply)
+            interaction.fingerprint, interaction.anchor = history.hash_reply(interaction.reply)
 
-    async def _log(self, interaction: Interaction, items: ResponseItems | None) -> None:
+    async def _log(self, request: InferenceRequest, interaction: Interaction, turn: Turn) -> None:
+        """Commits the interaction to the store, and reports it to the metrics and traces."""
+        if not interaction.choice_of:
+            self._idempotency.mark(request.idempotency, interaction)
         try:
-            await self.log_writer.write((interaction, items))
+            await self.log_writer.write((interaction, request.build_items and request.build_items(interaction)))
         except Exception as error:
             raise _for_client(error, interaction) from error
+        finally:
+            self.telemetry.report(interaction, turn, request.sender.trace_headers)
+
+    async def _extra_choices(
+        self, request: InferenceRequest, first: Interaction, history: History, turn: Turn
+    ) -> list[tuple[Interaction, list[Event]]]:
+        """Runs and logs the choices after the first, concurrently. Returns each with its buffered events."""
+
+        async def run(number: int) -> tuple[Interaction, list[Event]]:
+            forked, choice = fork_choice(turn, first, number, self.ids.new(first.key, stored=first.stored))
+            events: list[Event] = [Delta(forked.content, "", [])]
+
+            async def buffer(event: Event) -> None:
+                events.append(event)
+
+            await self._run_and_log(request, choice, history, forked, buffer)
+            return choice, events
+
+        return sorted(await together(map(run, range(1, request.n))), key=lambda pair: pair[0].id)
 
 
 def _for_client(cause: Exception, interaction: Interaction) -> ApiError:

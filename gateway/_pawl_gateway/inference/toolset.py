@@ -22,7 +22,7 @@ class _Filter(BaseModel):
     tool_names: list[str] | None = None
     read_only: bool | None = None
 
-    def admits(self, tool: ServerTool) -> bool:
+    def matches(self, tool: ServerTool) -> bool:
         named = self.tool_names is None or tool.name_on_server in self.tool_names
         return named and self.read_only in (None, tool.read_only)
 
@@ -54,24 +54,25 @@ class RequestedServer(ExtensibleModel):
     require_approval: Annotated[_Approval | None, BeforeValidator(_as_approval)] = None
 
     def applied_to(self, tool: ServerTool) -> ServerTool | None:
-        """It can add to the operator's rules, and never lift one."""
-        if not self.allowed_tools.admits(tool):
+        """Returns the tool under the request's rules, or None if they exclude it. The operator's rules still hold."""
+        if not self.allowed_tools.matches(tool):
             return None
         if (rule := self.require_approval) is None:
-            asks = self.server_url is not None
+            needs_approval = self.server_url is not None
         else:
-            asks = bool(rule.always and rule.always.admits(tool)) or not (rule.never and rule.never.admits(tool))
-        return replace(tool, needs_approval=True) if asks else tool
+            is_exempt = rule.never and rule.never.matches(tool)
+            needs_approval = bool(rule.always and rule.always.matches(tool)) or not is_exempt
+        return replace(tool, needs_approval=True) if needs_approval else tool
 
 
 @dataclass(frozen=True)
-class Pick:
-    """A tool by the name that the model sees, or by its server's name for it, or a whole server."""
+class ToolSelector:
+    """Selects a tool by the name that the model sees, or by its server and its name there, or a whole server."""
 
     name: str | None
     server: str | None = None
 
-    def takes(self, name: str, tool: ServerTool | None = None) -> bool:
+    def matches(self, name: str, tool: ServerTool | None = None) -> bool:
         if self.server is None:
             return name == self.name
         return tool is not None and tool.server == self.server and self.name in (None, tool.name_on_server)
@@ -79,32 +80,33 @@ class Pick:
 
 class Toolset(Struct, frozen=True):
     tools: dict[str, ServerTool]
-    # Every server by its name, with why it is down if it is.
+    # Maps each server's name to why it is down, or to None.
     servers: dict[str, str | None]
 
 
-def opened_toolset(
-    agent: Agent, hub: McpHub, config: McpConfig, requested: Sequence[RequestedServer]
+def open_toolset(
+    agent: Agent, mcp_hub: McpHub, config: McpConfig, requested: Sequence[RequestedServer]
 ) -> AbstractAsyncContextManager[Toolset]:
-    servers = {name: hub.connections[name].error for name in agent.config.mcp_servers if name in hub.connections}
-    return _with_guests(agent, servers, config, requested) if requested else nullcontext(Toolset(agent.tools, servers))
+    connections = mcp_hub.connections
+    errors = {name: connections[name].error for name in agent.config.mcp_servers if name in connections}
+    return _with_requested(agent, errors, config, requested) if requested else nullcontext(Toolset(agent.tools, errors))
 
 
 @asynccontextmanager
-async def _with_guests(
+async def _with_requested(
     agent: Agent, servers: dict[str, str | None], config: McpConfig, requested: Sequence[RequestedServer]
 ) -> AsyncIterator[Toolset]:
-    guests = McpHub(_remote(agent, config, requested), config.call_timeout)
-    async with guests.running():
-        await guests.ready.wait()
+    remote_hub = McpHub(_remote_servers(agent, config, requested), config.call_timeout)
+    async with remote_hub.running():
+        await remote_hub.ready.wait()
         rules = {each.server_label: each for each in requested}
-        listed = [*agent.tools.values(), *guests.listed(list(guests.connections))]
-        ruled = [rules[tool.server].applied_to(tool) if tool.server in rules else tool for tool in listed]
-        errors = {name: connection.error for name, connection in guests.connections.items()}
-        yield Toolset(tools_by_name([tool for tool in ruled if tool]), servers | errors)
+        listed = [*agent.tools.values(), *remote_hub.listed(list(remote_hub.connections))]
+        filtered = [rules[tool.server].applied_to(tool) if tool.server in rules else tool for tool in listed]
+        errors = {name: connection.error for name, connection in remote_hub.connections.items()}
+        yield Toolset(tools_by_name([tool for tool in filtered if tool]), servers | errors)
 
 
-def _remote(agent: Agent, config: McpConfig, requested: Sequence[RequestedServer]) -> dict[str, McpServer]:
+def _remote_servers(agent: Agent, config: McpConfig, requested: Sequence[RequestedServer]) -> dict[str, McpServer]:
     def refusal(problem: str) -> ApiError:
         return ApiError(400, f"tools: {problem}", param="tools")
 

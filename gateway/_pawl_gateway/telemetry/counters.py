@@ -67,11 +67,11 @@ def _route_of(path: str) -> str:
 
 def counting_responses(app: ASGIApp, counters: Counters) -> ASGIApp:
     async def counted(scope: Scope, receive: Receive, send: Send) -> None:
-        def note(message: Message) -> Awaitable[None]:
+        def count_and_send(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 counters.responses(_ROUTES.get(scope["path"]) or _route_of(scope["path"]), message["status"]).inc()
             return send(message)
 
-        await app(scope, receive, note)
+        await app(scope, receive, count_and_send)
 
     return counted

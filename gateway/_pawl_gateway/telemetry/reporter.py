@@ -20,8 +20,8 @@ class Telemetry:
                 raise PawlError("telemetry.traces_url: install Pawl with its extra `traces`") from error
             self._tracer = Tracer(config.traces_url, content=config.trace_content)
 
-    def note(self, interaction: Interaction, turn: Turn, trace_headers: Mapping[str, str]) -> None:
-        # Another choice shares its earlier steps with the first, which has reported them.
+    def report(self, interaction: Interaction, turn: Turn, trace_headers: Mapping[str, str]) -> None:
+        # An extra choice shares its earlier steps with the first choice, which has reported them.
         steps = turn.steps[min(turn.timings, default=len(turn.steps)) :]
         tokens, results = tokens_of(steps), list(interaction.approved)
         for step in steps:

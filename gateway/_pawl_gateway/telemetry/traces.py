@@ -43,11 +43,12 @@ class Tracer:
         for number, step in enumerate(turn.steps):
             if number in turn.timings:
                 began, ended = turn.timings[number]
-                self._span("chat", step.base_model, SpanKind.CLIENT, agent, began, ended - began, _of(step, content))
+                attributes = _step_attributes(step, content)
+                self._span("chat", step.base_model, SpanKind.CLIENT, agent, began, ended - began, attributes)
                 self._tools(step.tool_results, step.tool_calls, ended, agent, content)
 
     def _tools(self, results: list[ToolResult], calls: list[Json], start: float, agent: Context, content: bool) -> None:
-        """They ran one after another."""
+        """Lays the spans end to end from `start`, since tools run one after another."""
         arguments = {call["id"]: call["function"]["arguments"] for call in calls}
         for result in results:
             attributes: Json = {"gen_ai.tool.name": result.name, "gen_ai.tool.call.id": result.call_id}
@@ -70,7 +71,7 @@ class Tracer:
         return set_span_in_context(span)
 
 
-def _of(step: Step, content: bool) -> Json:
+def _step_attributes(step: Step, content: bool) -> Json:
     attributes: Json = _PROVIDER | {
         "gen_ai.request.model": step.base_model,
         **{f"gen_ai.request.{name}": step.sampling.get(name) for name in ("temperature", "top_p", "max_tokens")},

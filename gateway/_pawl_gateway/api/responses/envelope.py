@@ -14,7 +14,7 @@ def with_tools(items: list[Json], listed: Mapping[str, list[Json]]) -> list[Json
 
 
 def as_response(interaction: Interaction, settings: Json, output: list[Json] | None) -> Json:
-    """With no output, it has only begun."""
+    """Returns the response object. If `output` is None, its status is `in_progress`."""
     response = {"id": interaction.id, "object": "response", "created_at": int(interaction.created)}
     response |= {name: value for name, value in settings.items() if name != "listed"}
     response |= {"metadata": interaction.metadata, "store": interaction.stored, "background": False}

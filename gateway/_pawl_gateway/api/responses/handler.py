@@ -1,7 +1,6 @@
 """Answers one request for a response, whole or as a stream."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from itertools import count
 
@@ -17,103 +16,100 @@ from _pawl_gateway.api.responses.messages import as_messages
 from _pawl_gateway.api.responses.output import OutputBuilder, replayed
 from _pawl_gateway.api.responses.request import ResponseRequest
 from _pawl_gateway.auth.middleware import key_of
-from _pawl_gateway.inference.request import InferenceRequest, Origin
+from _pawl_gateway.inference.request import InferenceRequest, Sender
 from _pawl_gateway.inference.service import InferenceService
 from _pawl_gateway.inference.toolset import Toolset
 
 
 class ResponseHandler:
+    """The `ReplySink` of the Responses API."""
+
     def __init__(self, service: InferenceService, request: Request, body: ResponseRequest) -> None:
         self._service, self._request, self._body = service, request, body
-        self._items: ResponseItems | None = None
+        self._settings = body.settings()
+        self._write: Write | None = None
+        self._has_begun, self._sequence_numbers = False, count()
         self.headers = ignored_header(body.ignored)
 
-    async def whole(self) -> Json:
-        async def drop(_: Json) -> None:
-            pass
-
-        return await self._answer(drop)
-
-    async def stream(self, write: Write) -> None:
-        numbers = count()
-
-        async def send(event: Json) -> None:
-            await write(f"event: {event['type']}\n".encode() + sse(event | {"sequence_number": next(numbers)}))
-
-        await self._answer(send)
-
-    async def _answer(self, send: Callable[[Json], Awaitable[None]]) -> Json:
-        body, is_new = self._body, False
-        interaction: Interaction | None = None
-        origin, given = await self._gather()
-        settings = body.settings()
-        output = OutputBuilder(settings, given, logprobs=body.wants_logprobs)
-
-        async def listen(current: Interaction, event: Event | Toolset) -> None:
-            nonlocal interaction, is_new
-            if interaction is None:
-                interaction, is_new = current, isinstance(event, Toolset)
-                self.headers["x-pawl-version"] = interaction.version
-                for kind in ("created", "in_progress"):
-                    await send({"type": f"response.{kind}", "response": as_response(interaction, settings, None)})
-            if is_new:
-                output.add(interaction, event)
-            while output.pending:
-                await send(output.pending.pop(0))
-
+    async def run(self) -> Json:
+        sender, given = await self._read_input()
+        self._output = output = OutputBuilder(self._settings, given, logprobs=self._body.wants_logprobs)
         try:
-            await self._service.answer(self._ask(origin, given, output), listen)
+            await self._service.answer(self._inference_request(sender, given), self)
         except ApiError as error:
-            if interaction is None or not body.stream:
+            if not (self._has_begun and self._write):
                 raise
-            interaction.status, interaction.error = "failed", str(error)
+            self._interaction.status, self._interaction.error = "failed", str(error)
             output.pending.append({"type": "error", "code": error.code, "message": str(error), "param": error.param})
-        assert interaction
-        items = self._items or await asyncio.to_thread(self._stored, interaction.id, "Idempotency-Key")
-        response = as_response(interaction, items.settings, items.output)
-        for each in output.pending if is_new else replayed(response["output"]):
-            await send(each)
-        await send({"type": f"response.{response['status']}", "response": response})
+        items = output.finished or await asyncio.to_thread(self._stored, self._interaction.id, "Idempotency-Key")
+        response = as_response(self._interaction, items.settings, items.output)
+        for each in output.pending if self._toolset else replayed(response["output"]):
+            await self._send(each)
+        await self._send({"type": f"response.{response['status']}", "response": response})
         return response
 
-    def _ask(self, origin: Origin, given: list[Json], output: OutputBuilder) -> InferenceRequest:
-        def finish(interaction: Interaction) -> ResponseItems:
-            self._items = output.finish(interaction)
-            return self._items
+    async def stream(self, write: Write) -> None:
+        self._write = write
+        try:
+            await self.run()
+        finally:
+            self._write = None  # It refers back to this object, and a cycle would keep the connection in memory.
 
-        body, (messages, seen) = self._body, as_messages(given)
+    def begin_choice(self, interaction: Interaction, toolset: Toolset | None) -> None:
+        self._interaction, self._toolset, self._output.response_id = interaction, toolset, interaction.id
+        self.headers["x-pawl-version"] = interaction.version
+
+    async def on_event(self, event: Event) -> None:
+        if not self._has_begun:
+            self._has_begun, response = True, as_response(self._interaction, self._settings, None)
+            for kind in ("created", "in_progress"):
+                await self._send({"type": f"response.{kind}", "response": response})
+            if self._toolset:
+                self._output.list_tools(self._toolset)
+        if self._toolset:  # A replayed response has none, and `run` sends its stored items.
+            self._output.add(event)
+        while self._output.pending:
+            await self._send(self._output.pending.pop(0))
+
+    async def _send(self, event: Json) -> None:
+        if self._write:
+            numbered = event | {"sequence_number": next(self._sequence_numbers)}
+            await self._write(f"event: {event['type']}\n".encode() + sse(numbered))
+
+    def _inference_request(self, sender: Sender, given: list[Json]) -> InferenceRequest:
+        body, (messages, client_replies) = self._body, as_messages(given)
         if not messages:
             raise ApiError(400, "input: give some text, or a list of items with a message in it.", param="input")
         return InferenceRequest(
             model=body.model,
-            origin=origin,
+            sender=sender,
             messages=messages,
             tools=body.functions,
             sampling=body.sampling(),
             metadata=body.metadata,
             stream=body.stream,
-            attempt=origin.attempt(self._request, body),
+            idempotency=sender.idempotency_key(self._request, body),
             logprobs=body.wants_logprobs,
             store=body.store,
             id_prefix=RESPONSE,
             instructions=body.instructions,
-            seen=seen,
+            client_replies=client_replies,
             servers=body.servers,
-            picks=body.picks,
+            allowed_tools=body.allowed_tools,
             max_calls=body.max_tool_calls,
             summarise=body.truncation == "auto",
-            items=finish,
+            build_items=self._output.finish,
         )
 
-    async def _gather(self) -> tuple[Origin, list[Json]]:
+    async def _read_input(self) -> tuple[Sender, list[Json]]:
         body = self._body
-        origin = Origin.of(self._request, self._service.config, body.user or body.safety_identifier)
+        sender = Sender.of(self._request, self._service.config, body.user or body.safety_identifier)
         if body.previous_response_id or any(item.type == "item_reference" for item in body.input):
-            return await asyncio.to_thread(self._with_stored_items, origin)
-        return origin, [as_listed(item, position) for position, item in enumerate(body.input)]
+            return await asyncio.to_thread(self._with_stored_items, sender)
+        return sender, [as_listed(item, position) for position, item in enumerate(body.input)]
 
-    def _with_stored_items(self, origin: Origin) -> tuple[Origin, list[Json]]:
-        """What is taken from a response stays its user's, so that erasing that user erases it here too."""
+    def _with_stored_items(self, sender: Sender) -> tuple[Sender, list[Json]]:
+        """Adds items of stored responses. The request takes on their user, so that it is erased with that user."""
         given: list[Json] = []
         sources: dict[str, ResponseItems] = {}
         if previous := self._body.previous_response_id:
@@ -129,10 +125,10 @@ class ResponseHandler:
                 raise ApiError(400, f"input: no stored item has the id {item.id}.", param="input")
             given += found
         for earlier in sources.values():
-            if origin.user and earlier.user and origin.user != earlier.user:
+            if sender.user and earlier.user and sender.user != earlier.user:
                 raise ApiError(400, "This request continues a response that is another user's.", param="user")
-            origin = replace(origin, user=origin.user or earlier.user)
-        return origin, given
+            sender = replace(sender, user=sender.user or earlier.user)
+        return sender, given
 
     def _stored(self, response_id: str, param: str) -> ResponseItems:
         if items := self._service.store.interactions.items(response_id, key_of(self._request).sees_only):

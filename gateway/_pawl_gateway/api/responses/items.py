@@ -125,7 +125,7 @@ Item: TypeAlias = Annotated[
 
 
 def as_listed(item: Item, position: int) -> Json:
-    """In the form that the API gives back. An id is made from the content, so that histories are stored once."""
+    """Returns an item as the API lists it. A missing id is a hash of the content, so that histories are stored once."""
     listed = item.model_dump(exclude_none=True)
     if isinstance(item, _Message | _FunctionCall | _FunctionOutput):
         listed["status"] = "completed"

@@ -1,4 +1,4 @@
-"""The chat messages that a list of items amounts to."""
+"""Converts the Responses API's items to chat messages."""
 
 from dataclasses import dataclass, field
 
@@ -7,18 +7,18 @@ import orjson
 from _pawl_core import Json, tool_message
 from _pawl_core.chat import tool_call
 from _pawl_gateway.api.responses.items import chat_content, response_of
-from _pawl_gateway.inference.approvals import FUNCTION, call_id_in
-from _pawl_gateway.inference.request import Seen
+from _pawl_gateway.inference.approvals import APPROVAL_FUNCTION, call_id_in
+from _pawl_gateway.inference.request import ClientReply
 
 
 @dataclass
-class _Reply:
-    """The output of one response. As a chat message it is its texts and the client's calls, and no more."""
+class _Output:
+    """The output items of one response. Its chat message has only its texts and the calls for the client."""
 
     response: str | None = None
     texts: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
-    # The steps, as far as the client has them. They serve where the log does not.
+    # The steps that the client sent back. They are used if the log does not have the response.
     steps: list[Json] = field(default_factory=list)
 
     def add(self, item: Json) -> None:
@@ -28,28 +28,28 @@ class _Reply:
                 self.texts.append("".join(part["text"] for part in item["content"]))
                 self.steps.append({"role": "assistant", "content": self.texts[-1]})
             case "function_call":
-                self.calls.append(self._make(tool_call(item["call_id"], item["name"], item["arguments"])))
+                self.calls.append(self._add_call(tool_call(item["call_id"], item["name"], item["arguments"])))
             case "mcp_approval_request":
-                wanted = orjson.dumps({key: item[key] for key in ("server_label", "name", "arguments")})
-                self.calls.append(self._make(tool_call(item["id"], FUNCTION, wanted.decode())))
+                requested = orjson.dumps({key: item[key] for key in ("server_label", "name", "arguments")})
+                self.calls.append(self._add_call(tool_call(item["id"], APPROVAL_FUNCTION, requested.decode())))
             case "mcp_call":
                 if not (approval := item.get("approval_request_id")):
-                    self._make(tool_call(item["id"], item["name"], item["arguments"]))
+                    self._add_call(tool_call(item["id"], item["name"], item["arguments"]))
                 self.steps.append(tool_message(call_id_in(approval or item["id"]), _result(item)))
 
     def message(self) -> Json:
         calls = {"tool_calls": self.calls} if self.calls else {}
         return {"role": "assistant", "content": "\n\n".join(self.texts), **calls}
 
-    def _make(self, call: Json) -> Json:
+    def _add_call(self, call: Json) -> Json:
         if not self.steps or self.steps[-1]["role"] != "assistant":
             self.steps.append({"role": "assistant", "content": ""})
         self.steps[-1].setdefault("tool_calls", []).append(call)
         return call
 
 
-def as_messages(items: list[Json]) -> tuple[list[Json], dict[int, Seen]]:
-    parts: list[Json | _Reply] = []
+def as_messages(items: list[Json]) -> tuple[list[Json], dict[int, ClientReply]]:
+    parts: list[Json | _Output] = []
     for item in items:
         if item["type"] in ("reasoning", "mcp_list_tools"):
             continue
@@ -57,11 +57,11 @@ def as_messages(items: list[Json]) -> tuple[list[Json], dict[int, Seen]]:
             parts.append(message)
             continue
         reply, response = parts[-1] if parts else None, response_of(item["id"])
-        if not isinstance(reply, _Reply) or (response and reply.response not in (None, response)):
-            parts.append(reply := _Reply())
+        if not isinstance(reply, _Output) or (response and reply.response not in (None, response)):
+            parts.append(reply := _Output())
         reply.add(item)
-    seen = {at: Seen(part.response, part.steps) for at, part in enumerate(parts) if isinstance(part, _Reply)}
-    return [part.message() if isinstance(part, _Reply) else part for part in parts], seen
+    replies = {at: ClientReply(part.response, part.steps) for at, part in enumerate(parts) if isinstance(part, _Output)}
+    return [part.message() if isinstance(part, _Output) else part for part in parts], replies
 
 
 def _from_client(item: Json) -> Json | None:

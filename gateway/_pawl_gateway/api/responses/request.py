@@ -1,4 +1,4 @@
-"""The body of `POST /v1/responses`, and what it asks in chat's terms."""
+"""The body of `POST /v1/responses`, and its translation to the fields of a chat request."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,10 +8,10 @@ from _pawl_core import Json
 from _pawl_core.chat import ExtensibleModel
 from _pawl_gateway.api.fields import NEVER_SENT, NoModeration, refused
 from _pawl_gateway.api.responses.items import Item
-from _pawl_gateway.inference.toolset import Pick, RequestedServer
+from _pawl_gateway.inference.toolset import RequestedServer, ToolSelector
 
 _LOGPROBS = "message.output_text.logprobs"
-# Chat's own, which Pawl sets from this request's.
+# Pawl derives these chat fields from the request's own, so a client cannot set them.
 _CHAT_ONLY = {"messages", "n", "logprobs", "max_tokens", "max_completion_tokens", "response_format"}
 _IGNORED = NEVER_SENT | _CHAT_ONLY | {"context_management", "stream_options"}
 _AS_IN_CHAT = {"temperature", "top_p", "top_logprobs", "parallel_tool_calls", "chat_template_kwargs"}
@@ -37,18 +37,18 @@ def _tool_choice(choice: Any) -> Any:
             return choice
         case {"type": "allowed_tools", "mode": "auto" | "required", "tools": list(tools)}:
             for tool in tools:
-                _pick(tool)
+                _selector(tool)
         case _:
-            _pick(choice)
+            _selector(choice)
     return choice
 
 
-def _pick(tool: Any) -> Pick:
+def _selector(tool: Any) -> ToolSelector:
     match _not_hosted(tool):
         case {"type": "function", "name": str(name)}:
-            return Pick(name)
+            return ToolSelector(name)
         case {"type": "mcp", "server_label": str(server)} if isinstance(name := tool.get("name"), str | None):
-            return Pick(name, server)
+            return ToolSelector(name, server)
     raise ValueError('should be "auto", "none" or "required", or name a function, an MCP server or allowed_tools')
 
 
@@ -126,16 +126,16 @@ class ResponseRequest(ExtensibleModel):
         return [{"type": "function", "function": tool.model_dump(include=fields, exclude_none=True)} for tool in own]
 
     @property
-    def picks(self) -> list[Pick] | None:
+    def allowed_tools(self) -> list[ToolSelector] | None:
         match self.tool_choice:
             case {"type": "allowed_tools", "tools": tools}:
-                return [_pick(tool) for tool in tools]
+                return [_selector(tool) for tool in tools]
             case {"type": "mcp"}:
-                return [_pick(self.tool_choice)]
+                return [_selector(self.tool_choice)]
         return None
 
     def sampling(self) -> Json:
-        """What the client set, and the engine is to get."""
+        """Returns the sampling fields that the client set, under their names in a chat request."""
         sampling = self.model_dump(exclude_unset=True, include=_AS_IN_CHAT | set(self.model_extra or ()) - _IGNORED)
         match self.tool_choice:
             case {"type": "function", "name": name}:
@@ -157,7 +157,7 @@ class ResponseRequest(ExtensibleModel):
         return sampling | {name: value for name, value in renamed.items() if value}
 
     def settings(self) -> Json:
-        """What a response repeats of its request. No server's URL or headers, which may hold a key."""
+        """Returns the fields that a response echoes, without servers' URLs and headers, which may hold keys."""
         repeated = {"model", "instructions", "previous_response_id", "tool_choice", "parallel_tool_calls", "store"}
         repeated |= {"max_tool_calls", "max_output_tokens", "temperature", "top_p", "top_logprobs", "truncation"}
         of_a_server = {"type", "server_label", "allowed_tools", "require_approval"}

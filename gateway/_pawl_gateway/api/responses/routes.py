@@ -28,7 +28,7 @@ def response_routes(service: InferenceService) -> APIRouter:
         reply = ResponseHandler(service, request, body)
         if body.stream:
             return EventStream(reply.stream, reply.headers)
-        return json_response(await while_connected(request, reply.whole()), headers=reply.headers)
+        return json_response(await while_connected(request, reply.run()), headers=reply.headers)
 
     @router.get("/{response_id}")
     def retrieve(request: Request, response_id: str, stream: bool = False) -> Response:
@@ -61,7 +61,7 @@ def response_routes(service: InferenceService) -> APIRouter:
     ) -> Response:
         items = stored(request, response_id)
         given = with_tools(items.input if order == "asc" else items.input[::-1], items.settings["listed"])
-        # The last of that id, so that paging ends even where a client gave one id to several.
+        # An id stands for its last item, so that paging ends even where a client gave one id to several.
         starts = {item["id"]: at for at, item in enumerate(given, 1)}
         if after and after not in starts:
             raise ApiError(400, "after: this response has no input item with that id.", param="after")
