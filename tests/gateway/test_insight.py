@@ -9,7 +9,7 @@ import pytest
 from _pawl_control.status.approval import Approval, trend
 from _pawl_core import Step
 from _pawl_store import LearnerPresence
-from _pawl_store.log import search as browsing
+from _pawl_store.log import search as log_search
 from tests.support.gateway import publish
 from tests.support.records import interaction
 from tests.support.scripted import MODEL, Fail, Say, call
@@ -107,8 +107,8 @@ def test_the_log_is_searched_and_filtered(pawl, engine):
 
 
 def test_paging_a_search_finds_each_match_once(pawl, monkeypatch):
-    monkeypatch.setattr(browsing, "MAX_SEARCHED", 7)
-    monkeypatch.setattr(browsing, "_BATCH", 3)
+    monkeypatch.setattr(log_search, "MAX_SEARCHED", 7)
+    monkeypatch.setattr(log_search, "_BATCH", 3)
     rng = Random(0)
     words = [rng.choice(["hay", "hay", "hay", "needle"]) for _ in range(40)]
     wanted = [reply for word in words if (reply := pawl.ask(word).id) and word == "needle"]

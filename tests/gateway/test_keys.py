@@ -3,6 +3,7 @@ import threading
 import time
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import openai
 import pytest
@@ -159,8 +160,9 @@ def test_the_rate_limit_holds_across_gateways(tmp_path, engine, store_url, one_p
     with gateway(tmp_path, settings) as first, gateway(tmp_path, settings) as second:
         slow, free = new_key(first, "slow", "--requests-per-minute", 3), new_key(first, "free")
         assert [first.post_chat(slow).status_code for _ in range(4)] == [200, 200, 200, 429]
-        eventually(lambda: first.store.keys.usage().get(stored_keys.Tally.now("slow", "requests")) == 3)
-        time.sleep(1.5)  # Three times as long as a gateway takes to read that.
+        eventually(lambda: first.store.keys.usage().get(stored_keys.UsageWindow.now("slow", "requests")) == 3)
+        with patch.object(second.store.keys, "usage", wraps=second.store.keys.usage) as reads:
+            eventually(lambda: reads.call_count >= 2)  # Once a second read begins, the first has been applied.
         refused = second.post_chat(slow)
         assert (refused.status_code, refused.json()["error"]["code"]) == (429, "rate_limit_exceeded")
         assert int(refused.headers["retry-after"]) > 0
@@ -201,8 +203,8 @@ def test_a_feedback_token_rates_one_reply_as_one_user_and_does_nothing_else(pawl
         altered = made["token"][:at] + "01"[made["token"][at] == "0"] + made["token"][at + 1 :]
         assert rate(pawl, bearing(altered), id=own).status_code == 401
 
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "time", lambda: made["expires_at"])
+    with monkeypatch.context() as patched:
+        patched.setattr(time, "time", lambda: made["expires_at"])
         assert "has expired" in rate(pawl, token, id=own).text
     for order in ("revoke", "rotate"):
         command(pawl, "keys", order, "shop")

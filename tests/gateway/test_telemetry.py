@@ -80,6 +80,7 @@ def test_the_example_alerts_fire_when_they_should():
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_workers_report_one_sum_and_log_json_without_users_words(engine, tmp_path):
     settings = {
         "engine": {"model": MODEL, "urls": [engine.url]},

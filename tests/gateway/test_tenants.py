@@ -2,13 +2,13 @@
 
 import shutil
 import sys
-import time
 
 import openai
 import pytest
 
-from _pawl_store import CACHE_SECONDS, Key
+from _pawl_store import Key
 from tests.support.scripted import call
+from tests.support.serving import eventually
 from tests.support.wire import user
 
 
@@ -18,7 +18,7 @@ def shops(start, store_url):
     pawl = start(store={"url": store_url})
     secrets = {agent: pawl.store.keys.create(Key(f"{agent}-app", agents=(agent,))) for agent in ("support", "plain")}
     pawl.http.headers["authorization"] = f"Bearer {pawl.store.keys.create(Key('ops', 'admin'))}"
-    time.sleep(CACHE_SECONDS)  # Until the gateway reads the keys again.
+    eventually(lambda: pawl.post_chat({"authorization": "Bearer none"}, model="nobody").status_code == 401)
     pawl.replies = {}
     for agent, secret in secrets.items():
         pawl.openai.api_key = secret

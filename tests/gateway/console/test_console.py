@@ -12,6 +12,8 @@ from tests.support.processes import started
 from tests.support.scripted import Fail, Say, call
 from tests.support.serving import eventually, running
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '<img src=x onerror="document.title=1"><b id="made">bold</b>'
 
 

@@ -10,6 +10,8 @@ from tests.support.gateway import publish
 from tests.support.scripted import call
 from tests.support.serving import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def reply(pawl, engine):
