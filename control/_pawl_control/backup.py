@@ -19,7 +19,7 @@ from _pawl_core.config import Config, StoreConfig, read_file
 from _pawl_store import SQLITE_FILE, LedgerEntry, Sqlite, Store, copy_tables, is_empty, open_database, unix_user
 
 MANIFEST = "backup.json"
-# Without the ledger, nothing says how many versions were made after a backup. A week's take fewer names than this.
+# Without the ledger, nothing says how many versions were made after a backup. A week of runs makes fewer than this.
 NAMES_SKIPPED_WITHOUT_LEDGER = 10_000
 
 _ADAPTERS = "adapters"
@@ -31,7 +31,7 @@ _NO_RECORD = (
 
 
 def back_up(config: Config, store: Store, folder: Path) -> Json:
-    """The folder appears whole or not at all."""
+    """Writes a backup and returns its manifest. The folder appears whole or not at all."""
     if folder.exists():
         raise PawlError(f"{folder} exists; name a new folder")
     manifest: Json = {"id": secrets.token_hex(8), "created": store.now()}
@@ -41,7 +41,7 @@ def back_up(config: Config, store: Store, folder: Path) -> Json:
         with closing(Sqlite(unfinished)) as copy:
             with store._db.snapshot(), copy.transaction():
                 counts = copy_tables(store._db, copy, copy.tables())
-            # Whatever was under way is taken up afresh.
+            # After a restore, no process is present, and unfinished runs start again.
             copy.write("delete from gateways")
             copy.write("delete from learners")
             copy.write("update runs set status = 'queued' where status = 'running'")
@@ -55,7 +55,7 @@ def back_up(config: Config, store: Store, folder: Path) -> Json:
 
 
 def restore_backup(config: Config, folder: Path, *, replace: bool, without_ledger: bool) -> Json:
-    """Nothing changes until a private copy of the backup has had every later erasure done to it again."""
+    """Restores a backup. Later erasures are applied to a private copy first, and only then is the store replaced."""
     if not (folder / MANIFEST).exists() or not (folder / SQLITE_FILE).exists():
         raise PawlError(f"{folder} is not a backup: it needs {MANIFEST} and {SQLITE_FILE}")
     manifest, data = read_file(folder / MANIFEST, orjson.loads), Path(config.data_dir)
@@ -67,14 +67,14 @@ def restore_backup(config: Config, folder: Path, *, replace: bool, without_ledge
             ledger = store.ledger_at(config.ledger_path)
             records = [
                 ledger.since(manifest["id"]),
-                _take_over(config, scratch, store, manifest["created"], replace=replace),
+                _carry_over(config, scratch, store, manifest["created"], replace=replace),
             ]
             if records == [None, None]:
                 if not without_ledger:
                     raise PawlError(_NO_RECORD.format(ledger.path))
                 records = [_skipped_names(config, store)]
             later = [entry for record in records for entry in record or ()]
-            _catch_up(_config_in(config, scratch), store, later)
+            _replay_ledger(_config_in(config, scratch), store, later)
             kept = [each.adapter for each in store.registry.with_files()]
             remaining = store._db.rows("select count(*) as count from interactions")[0]["count"]
             store.audit.end(store.audit.begin(unix_user(), "pawl restore", {"folder": folder}), "done")
@@ -96,10 +96,10 @@ def restore_backup(config: Config, folder: Path, *, replace: bool, without_ledge
     }
 
 
-def _take_over(config: Config, scratch: Path, copy: Store, since: float, *, replace: bool) -> list[LedgerEntry] | None:
+def _carry_over(config: Config, scratch: Path, copy: Store, since: float, *, replace: bool) -> list[LedgerEntry] | None:
     """Gives the copy the keys, the raters' marks and the audit log of the store that it will replace.
 
-    Returns that store's erasures and names, in the ledger's terms. None if it is lost, or another's.
+    Returns that store's erasures and version counts as ledger entries, or None if it is lost or unrelated.
     """
     if not (config.store.url or Path(config.data_dir, SQLITE_FILE).exists()):
         return None
@@ -127,11 +127,11 @@ def _take_over(config: Config, scratch: Path, copy: Store, since: float, *, repl
 
 
 def _skipped_names(config: Config, store: Store) -> list[LedgerEntry]:
-    lines = map(store.registry.state, {*store.registry.agents(), *config.agents})
-    return [("version", line.name, line.versions_made + NAMES_SKIPPED_WITHOUT_LEDGER) for line in lines]
+    states = map(store.registry.state, {*store.registry.agents(), *config.agents})
+    return [("version", state.name, state.versions_made + NAMES_SKIPPED_WITHOUT_LEDGER) for state in states]
 
 
-def _catch_up(config: Config, store: Store, later: list[LedgerEntry]) -> None:
+def _replay_ledger(config: Config, store: Store, later: list[LedgerEntry]) -> None:
     for entry in later:
         match entry:
             case ("version", agent, number):
@@ -149,7 +149,7 @@ def _catch_up(config: Config, store: Store, later: list[LedgerEntry]) -> None:
 
 
 def _swap_in(config: Config, scratch: Path, adapters: list[str]) -> None:
-    """New files first and old ones last, so that either store has its adapters if this is cut short."""
+    """Puts the restored store in place. Old adapters are deleted last, so that an interruption loses none."""
     config.adapter_path("").mkdir(exist_ok=True)
     for adapter in adapters:
         remove_folder(config.adapter_path(adapter))
@@ -175,7 +175,7 @@ def _copy_adapters(config: Config, store: Store, copied: Store, folder: Path) ->
             if config.adapter_path(version.adapter).exists():
                 raise
         now = store.registry.version(version.agent, version.name)
-        if now and not now.has_files:  # Meanwhile, so its copy may be half of it.
+        if now and not now.has_files:  # It was deleted meanwhile, so the copy may be partial.
             shutil.rmtree(folder / version.adapter, ignore_errors=True)
             copied.registry.prune([version])
         elif not (folder / version.adapter).exists():

@@ -1,4 +1,4 @@
-"""Sees an erasure through to the weights, and old data out of the store. Gateways and learners both tend it."""
+"""Carries an erasure through to the weights, and deletes data past its retention. Gateways and learners both do so."""
 
 import logging
 import time
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from _pawl_core import BASE, ApiError, Json, Version, VersionState, remove_folder
 from _pawl_core.config import Config, interval_seconds
-from _pawl_store import EVERYWHERE, MAX_REWRITTEN_BYTES, SQLITE_FILE, Store, Tenant
+from _pawl_store import EVERYWHERE, MAX_REWRITTEN_BYTES, SQLITE_FILE, Store, Tenant, gate_report, lifecycle
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,6 @@ _QUIET_SECONDS = 60
 _CLOCK_READINGS = 60
 _DECISIONS = 1000
 _STANDS_IN = "stands_in_for"
-_REASON = "it was retrained without erased data"
 
 
 class ErasureManager:
@@ -28,13 +27,13 @@ class ErasureManager:
         self._removed: set[str] = set()
         self._left: list[str] = []
         self._next_expiry = 0.0
-        # How far the wall clock was ahead of the monotonic one, at each of the latest looks.
+        # How far the wall clock was ahead of the monotonic one, at each of the latest readings.
         self._clock_offsets: deque[float] = deque(maxlen=_CLOCK_READINGS)
 
     def forget(
         self, *, user: str | None = None, tenant: Tenant = EVERYWHERE, interaction: str | None = None, now: bool = False
     ) -> Json:
-        """With `now`, versions that earlier erasures have marked go at once too."""
+        """Erases a user or an interaction, and returns a receipt. `now` deletes every tainted version at once."""
         erasure, deadline = self._store.erasure, time.time() + self._within
         counts = erasure.forget_user(user, tenant, deadline) if user else Counter[str]()
         counts += erasure.forget_interaction(interaction, deadline) if interaction else Counter()
@@ -57,7 +56,7 @@ class ErasureManager:
         return self._store.erasure.delete(interaction, time.time() + self._within)
 
     def enforce_deadlines(self) -> None:
-        """Keeps the deadline, even where no learner has run."""
+        """Deletes tainted versions whose deadline has passed, even if no learner has run, and applies retention."""
         for agent in {version.agent for version in self._registry.tainted() if (version.erase_by or 0) <= time.time()}:
             self._stop_serving(agent)
         self.remove_files()
@@ -67,7 +66,7 @@ class ErasureManager:
             self._expire(interval_seconds(retention))
 
     def remove_files(self) -> list[str]:
-        """Returns what could not be deleted, and why. It is tried again the next time."""
+        """Deletes erased versions' files. Returns what could not be deleted, which the next call tries again."""
         left = []
         for adapter in self._registry.erased_adapters() - self._removed:
             try:
@@ -92,7 +91,7 @@ class ErasureManager:
         return None
 
     def _expire(self, age: float) -> None:
-        """Goes by the slowest of the latest readings of the clock, so that one that jumps ahead deletes nothing."""
+        """Deletes interactions older than `age`. It uses the slowest recent clock reading, in case the clock jumps."""
         self._clock_offsets.append(time.time() - time.monotonic())
         if len(self._clock_offsets) > 1:
             now = min(self._clock_offsets) + time.monotonic()
@@ -100,29 +99,30 @@ class ErasureManager:
                 log.info("privacy.retention: deleted %d interactions", count)
 
     def is_waiting(self, agent: str) -> bool:
-        return bool(self._unbatched(agent))
+        """Whether some tainted versions wait for a rebuild to begin."""
+        return bool(self._awaiting_rebuild(agent))
 
     def is_due(self, agent: str) -> bool:
-        """Erasures are gathered for half of their time, which leaves the other half for training."""
+        """Whether a rebuild should run now. Erasures are batched for half of their time, leaving half for training."""
         rebuilding = self._registry.state(agent).rebuilding is not None
         return rebuilding or any(
-            (each.erase_by or 0) - self._within / 2 <= time.time() for each in self._unbatched(agent)
+            (each.erase_by or 0) - self._within / 2 <= time.time() for each in self._awaiting_rebuild(agent)
         )
 
     def begin_rebuild(self, agent: str) -> None:
-        """Goes back to the last clean version, to learn all else again. Only the live version is spared, for now."""
+        """Moves the head to the last clean version, requeues what was learned since, and dooms the tainted ones."""
         store, registry = self._store, self._registry
         with store.transaction():
-            if not (batch := self._unbatched(agent)):
+            if not (batch := self._awaiting_rebuild(agent)):
                 return
-            line, tainted = registry.state(agent), {version.name: version for version in batch}
-            clean = line.head
+            state, tainted = registry.state(agent), {version.name: version for version in batch}
+            clean = state.head
             while clean in tainted:
                 clean = registry.with_files_from(agent, tainted[clean].parent)
             canary = registry.canaries().get(agent)
-            if clean != line.head or line.live in tainted:
-                store.training_queue.requeue(store.lineage.taught_since(agent, line.head, clean))
-                registry.learn_from(agent, clean, "versions are being retrained without erased data")
+            if clean != state.head or state.live in tainted:
+                store.training_queue.requeue(store.lineage.taught_since(agent, state.head, clean))
+                registry.set_head(agent, clean, "versions are being retrained without erased data")
                 registry.update(agent, rebuilding=store.training_queue.last_serial())
             elif canary and canary.version in tainted:
                 registry.end_canary(agent, "it descended from erased data")
@@ -131,15 +131,15 @@ class ErasureManager:
         self.remove_files()
 
     def conclude_rebuild(self, agent: str) -> None:
-        """Once every rating has been learned again, the result goes the way of any new version."""
+        """Once every requeued rating has been learned again, releases the retrained version like any new one."""
         with self._store.transaction():
-            line = self._registry.state(agent)
-            if line.rebuilding is None or self._store.training_queue.overdue(agent, line.rebuilding, 1):
+            state = self._registry.state(agent)
+            if state.rebuilding is None or self._store.training_queue.overdue(agent, state.rebuilding, 1):
                 return
             self._registry.update(agent, rebuilding=None)
             if self.serves_doomed(agent):
                 self._replace_live(agent, at_once=not self._store.gateways.present())
-            elif self._serves_a_stand_in(agent) and (successor := self._successor(agent, line.live)):
+            elif self._serves_a_stand_in(agent) and (successor := self._successor(agent, state.live)):
                 self._offer(successor)
 
     def serves_doomed(self, agent: str) -> bool:
@@ -147,7 +147,7 @@ class ErasureManager:
         return bool(live and live.doomed)
 
     def fallback(self, agent: str) -> str:
-        """The latest clean version that has been live."""
+        """Returns the latest clean version that has been live."""
         return next(self._registry.predecessors(agent), BASE)
 
     def _stop_serving(self, agent: str) -> None:
@@ -168,12 +168,10 @@ class ErasureManager:
             self._offer(successor)
 
     def _offer(self, successor: Version) -> None:
-        if self._goes_straight_live(successor.agent):
-            self._registry.place(successor, VersionState.STAGED, _REASON)
-        elif successor.state is VersionState.CANDIDATE and self._config.gated:
-            self._registry.place(successor, VersionState.PASSED, None)
-        elif successor.state is VersionState.CANDIDATE:
-            self._registry.place(successor, VersionState.CANDIDATE, f"{_REASON}, and waits for the operator")
+        event = lifecycle.Rebuilt(self._goes_straight_live(successor.agent), self._config.gated)
+        # `successor` was read before any fallback went live. If that ended its canary, it does not queue again.
+        if lifecycle.next_state(successor.state, event):
+            self._registry.apply(successor.agent, successor.name, event)
 
     def _goes_straight_live(self, agent: str) -> bool:
         return self._config.learner.promote == "always" and not self._registry.state(agent).pinned
@@ -183,16 +181,16 @@ class ErasureManager:
         return head if head and head.name != clean and _is_fit(head) else None
 
     def _serves_a_stand_in(self, agent: str) -> bool:
-        """Nobody has chosen the live version since an erasure put it there."""
+        """Whether an erasure made the current version live, and nobody has chosen one since."""
         latest = self._store.decisions.newest(agent, _DECISIONS)
         choices = (each for each in latest if each.action in ("promoted", "rolled_back", "pinned"))
         return next((_STANDS_IN in each.evidence for each in choices), False)
 
-    def _unbatched(self, agent: str) -> list[Version]:
+    def _awaiting_rebuild(self, agent: str) -> list[Version]:
         return [version for version in self._registry.tainted() if version.agent == agent and not version.doomed]
 
 
 def _is_fit(version: Version) -> bool:
-    """It was made to replace an erased version, and the offline gate, if there was one, passed it."""
-    verdict = version.evidence.get("gate", {"verdict": "passed"})["verdict"]
-    return bool(version.evidence.get("rebuilt")) and verdict == "passed" and version.state is not VersionState.REFUSED
+    """Whether the version was trained to replace an erased one, and neither the offline gate nor an engine objected."""
+    passed = (report := gate_report(version)) is None or report.verdict == "passed"
+    return bool(version.evidence.get("rebuilt")) and passed and version.state is not VersionState.REFUSED

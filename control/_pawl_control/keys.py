@@ -1,4 +1,4 @@
-"""What the operator can do with keys, by a command or a route. Each returns once it holds on every gateway."""
+"""The operator's commands for API keys. Each returns once its change holds on every gateway."""
 
 import time
 from typing import Annotated, Any
@@ -13,7 +13,7 @@ Count = Annotated[int, Field(ge=1, lt=2**53)]
 
 
 def at_most_days(days: int) -> BeforeValidator:
-    """For a span of seconds, or an interval such as "90d"."""
+    """Returns a validator for a duration, given in seconds or as an interval such as "90d"."""
 
     def seconds(given: Any) -> Any:
         span = interval_seconds(given) if isinstance(given, str) else given
@@ -43,16 +43,16 @@ class CreateKey(BaseModel):
         key = Key(
             **self.model_dump(exclude={"expires_in"}), created=now, expires=self.expires_in and now + self.expires_in
         )
-        return _in_force(store, key.name, secret=store.keys.create(key))
+        return _after_caches_expire(store, key.name, secret=store.keys.create(key))
 
 
 def rotate_key(store: Store, name: str) -> Json:
-    return _in_force(store, name, secret=store.keys.rotate(name))
+    return _after_caches_expire(store, name, secret=store.keys.rotate(name))
 
 
 def revoke_key(store: Store, name: str) -> Json:
     store.keys.revoke(name)
-    return _in_force(store, name)
+    return _after_caches_expire(store, name)
 
 
 def describe_keys(store: Store) -> list[Json]:
@@ -63,6 +63,6 @@ def describe_keys(store: Store) -> list[Json]:
     ]
 
 
-def _in_force(store: Store, name: str, **more: str) -> Json:
+def _after_caches_expire(store: Store, name: str, **more: str) -> Json:
     time.sleep(CACHE_SECONDS)
     return next(key for key in describe_keys(store) if key["name"] == name) | more

@@ -1,5 +1,5 @@
-"""The leading gateway's duties: it judges canaries, keeps erasure deadlines, announces decisions and logs
-what a killed gateway had under way.
+"""The leading gateway's background jobs: it judges canaries, enforces erasure deadlines, posts decisions to the
+webhook, and logs the requests that a killed gateway had in flight.
 
 They are here and not in the learner, so that a bad version is rolled back even while no learner runs.
 """
@@ -19,9 +19,9 @@ from _pawl_gateway.webhook import announce
 
 log = logging.getLogger(__name__)
 
-_SECONDS = 0.5
-# A duty rests this many times as long as it worked, so that a long record costs serving little.
-_REST = 20
+_INTERVAL_SECONDS = 0.5
+# A job sleeps this many times as long as it used the CPU, so that a large store does not slow serving.
+_SLEEP_FACTOR = 20
 # After an outage of the store, a gateway that is still at work needs a moment to be seen again.
 _ABSENT_SECONDS = 30
 
@@ -35,17 +35,17 @@ class LeaderTasks:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        duties = {f"judging {agent}": partial(self._judge, agent) for agent in self._config.agents}
-        duties["erasing"] = partial(self._in_thread, self._service.erasure_manager.enforce_deadlines)
-        duties["logging abandoned requests"] = partial(self._in_thread, self._log_abandoned)
-        duties["announcing a decision"] = partial(announce, self._config.gate.webhook, self._service.store.decisions)
-        chores = [repeat(name, partial(self._lead, duty), _SECONDS) for name, duty in duties.items()]
-        async with in_background([*chores, self._check_guardrails()]):
+        jobs = {f"judging {agent}": partial(self._judge, agent) for agent in self._config.agents}
+        jobs["erasing"] = partial(self._in_thread, self._service.erasure_manager.enforce_deadlines)
+        jobs["logging abandoned requests"] = partial(self._in_thread, self._log_abandoned)
+        jobs["announcing a decision"] = partial(announce, self._config.gate.webhook, self._service.store.decisions)
+        loops = [repeat(name, partial(self._if_leading, job), _INTERVAL_SECONDS) for name, job in jobs.items()]
+        async with in_background([*loops, self._check_guardrails()]):
             yield
 
-    async def _lead(self, duty: Callable[[], Awaitable[None]]) -> None:
+    async def _if_leading(self, job: Callable[[], Awaitable[None]]) -> None:
         if self._service.runtime.router.leads:
-            await duty()
+            await job()
 
     async def _judge(self, agent: str) -> None:
         await self._service.runtime.agent(agent)  # So that its revision is on record.
@@ -69,12 +69,12 @@ class LeaderTasks:
 
         working = asyncio.create_task(asyncio.to_thread(timed))
         try:
-            await asyncio.sleep(_REST * await asyncio.shield(working))
+            await asyncio.sleep(_SLEEP_FACTOR * await asyncio.shield(working))
         finally:
             await asyncio.wait([working])  # The store must not be closed under it.
 
     async def _check_guardrails(self) -> None:
-        """A misspelt tool would never be seen to be called."""
+        """Warns of guardrails on unknown tools, since a misspelt name would never match a call."""
         for name, settings in self._config.agents.items():
             tools, limits = (await self._service.runtime.agent(name)).tools, settings.guardrails
             for tool in sorted({*limits.max_call_rate, *limits.min_call_rate} - tools.keys()):

@@ -1,18 +1,18 @@
-"""Ends a run: examines its version, and stores it with the run's outcome in one transaction."""
+"""Ends a run: puts its version through the offline gate, and stores it with the run's outcome in one transaction."""
 
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from _pawl_control import ErasureManager
 from _pawl_control.release import ReleaseController
 from _pawl_core import Json, Lesson, PawlError, Version, VersionState
 from _pawl_core.config import Config
-from _pawl_learner.evaluation.evaluator import UNEXAMINED, OfflineEvaluator
+from _pawl_learner.evaluation.evaluator import OfflineEvaluator
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.samples.select import Selection
-from _pawl_store import Lease, Store
+from _pawl_store import GateVerdict, Lease, Store, gate_report, lifecycle
 
 
 class ErasedError(PawlError):
@@ -20,10 +20,14 @@ class ErasedError(PawlError):
 
 
 def unexamined(config: Config, store: Store, agent: str) -> Version | None:
-    """A head that the offline gate could not finish with."""
+    """Returns the head, if the offline gate could not finish evaluating it for want of an engine."""
     head = store.registry.version(agent, store.registry.state(agent).head)
-    waits = head and head.state is VersionState.CANDIDATE and head.evidence.get("gate", {}).get("verdict") == UNEXAMINED
-    return head if waits and config.gated else None
+    waiting = head and head.state is VersionState.CANDIDATE and _verdict(head) == "unexamined"
+    return head if waiting and config.gated else None
+
+
+def _verdict(version: Version) -> GateVerdict | None:
+    return report.verdict if (report := gate_report(version)) else None
 
 
 class Publisher:
@@ -34,17 +38,15 @@ class Publisher:
         self._evaluator = OfflineEvaluator(config, store)
 
     def examined(self, policy: Policy, version: Version, reader: TurnReader, newly_held_out: set[str]) -> Version:
+        """Returns the version with the offline gate's report in its evidence, if the gate is on."""
         if not self._config.gated:
             return version
-        agent, erasure_manager = version.agent, self._erasure_manager
-        against = (
-            erasure_manager.fallback(agent)
-            if erasure_manager.serves_doomed(agent)
-            else self._store.registry.state(agent).live
-        )
+        agent, erasure = version.agent, self._erasure_manager
+        against = erasure.fallback(agent) if erasure.serves_doomed(agent) else self._store.registry.state(agent).live
         held_out = sorted(newly_held_out.union(self._store.training_queue.held_out(agent)), reverse=True)
-        exam = self._evaluator.examine(policy, version, against, reader, held_out[: self._config.gate.held_out_ratings])
-        return replace(version, evidence=version.evidence | {"gate": exam})
+        held_out = held_out[: self._config.gate.held_out_ratings]
+        report = self._evaluator.evaluate(policy, version, against, reader, held_out)
+        return replace(version, evidence=version.evidence | {"gate": asdict(report)})
 
     def publish(
         self,
@@ -57,11 +59,10 @@ class Publisher:
         store = self._store
         with store.transaction():
             check_erasures()
-            version = self._placed(version)
-            # Otherwise they stay new, for the line that was chosen meanwhile.
+            # If another head was chosen meanwhile, the ratings stay new, so that it learns them.
             if store.registry.state(version.agent).head == version.parent:
-                rejected = version.state is VersionState.REJECTED
-                self._settle(lease, selection, f"the gate rejected {version.name}" if rejected else None)
+                rejected = _verdict(version) == "rejected"
+                self._consume_ratings(lease, selection, f"the gate rejected {version.name}" if rejected else None)
             store.registry.publish(version, selection.trained_on)
             for lesson in mastered:
                 store.lessons.retire(lesson, version.name)
@@ -69,66 +70,55 @@ class Publisher:
         self._follow_up(version.agent)
 
     def republish(self, lease: Lease, version: Version) -> None:
-        """For a version that is stored already, and has been examined again."""
+        """Stores the gate's new report on a version that was published before."""
         store = self._store
         with store.transaction():
             head = unexamined(self._config, store, version.agent)
             if not head or head.name != version.name:
                 raise PawlError(f"another version was chosen while {version.name} was examined")
-            version = self._placed(version)
-            store.registry.place(version, version.state, version.reason, version.evidence)
+            store.registry.set_evidence(version)
             self._finish(lease, version)
         self._follow_up(version.agent)
 
     def skip(self, lease: Lease, selection: Selection, reason: str, metrics: Json) -> None:
-        """Ratings that were sound stay open to replay, but start no further run by themselves."""
+        """Ends a run without a version. Its usable ratings stay open to replay, but start no further run."""
         with self._store.transaction():
-            self._settle(lease, selection, reason)
+            self._consume_ratings(lease, selection, reason)
             self._store.runs.finish(lease, "skipped", reason=reason, metrics=metrics)
             self._erasure_manager.conclude_rebuild(lease.run.agent)
         self._erasure_manager.remove_files()
 
     def discard(self, version: Version) -> None:
-        """Deletes its files, unless it was stored after all."""
+        """Deletes the version's files, unless it was published."""
         if not self._store.registry.version(version.agent, version.name):
             shutil.rmtree(self._config.adapter_path(version.adapter), ignore_errors=True)
 
-    def _placed(self, version: Version) -> Version:
-        line, exam = self._store.registry.state(version.agent), version.evidence.get("gate")
-        state, reason = VersionState.CANDIDATE, None
-        if exam and exam["verdict"] == "rejected":
-            state, reason = VersionState.REJECTED, exam["reason"]
-        elif line.head not in (version.parent, version.name):
-            reason = "the operator chose another version, or one was rolled back, while this one trained"
-        elif exam and exam["verdict"] != "passed":
-            reason = exam["reason"]
-        elif self._erasure_manager.serves_doomed(version.agent):
-            reason = "waiting until all that was not erased has been learned again"
-        elif exam:
-            state = VersionState.PASSED
-        elif self._config.learner.promote == "manual":
-            reason = 'waiting for the operator, since learner.promote is "manual"'
-        elif line.pinned:
-            reason = f"waiting for the operator, since {line.live} is pinned"
-        else:
-            state = VersionState.STAGED
-        return replace(version, state=state, reason=reason)
-
-    def _settle(self, lease: Lease, selection: Selection, why_unlearned: str | None) -> None:
-        ratings, agent = self._store.training_queue, lease.run.agent
+    def _consume_ratings(self, lease: Lease, selection: Selection, why_unlearned: str | None) -> None:
+        queue, agent = self._store.training_queue, lease.run.agent
         reasons = dict.fromkeys(selection.learnable, why_unlearned) if why_unlearned else {}
         circumstances = dict.fromkeys(selection.reasons.keys() - selection.held_out, selection.circumstances)
         replayable = selection.learnable | selection.withheld
-        ratings.mark_consumed(lease.run.id, selection.seen, reasons | selection.reasons, replayable, circumstances)
-        held_out = ratings.held_out(agent)
-        ratings.release(held_out[self._config.gate.held_out_ratings if self._config.gated else 0 :])
+        queue.mark_consumed(lease.run.id, selection.seen, reasons | selection.reasons, replayable, circumstances)
+        held_out = queue.held_out(agent)
+        queue.release(held_out[self._config.gate.held_out_ratings if self._config.gated else 0 :])
 
     def _finish(self, lease: Lease, version: Version) -> None:
-        store = self._store
-        if exam := version.evidence.get("gate"):
-            store.decisions.add(version.agent, version.name, exam["verdict"], exam["reason"], exam)
-        store.runs.finish(lease, "done", version=version.name, reason=version.reason, metrics=version.evidence)
-        self._erasure_manager.conclude_rebuild(version.agent)
+        """Moves the stored candidate to its next state, and ends the run."""
+        store, agent, report = self._store, version.agent, gate_report(version)
+        state = store.registry.state(agent)
+        event = lifecycle.Trained(
+            gate=report,
+            superseded=state.head != version.name,
+            rebuilding=self._erasure_manager.serves_doomed(agent),
+            manual=self._config.learner.promote == "manual",
+            pinned=state.live if state.pinned else None,
+        )
+        transition = store.registry.apply(agent, version.name, event)
+        if report:
+            store.decisions.add(agent, version.name, report.verdict, report.reason, asdict(report))
+        reason = transition.reason if transition else None
+        store.runs.finish(lease, "done", version=version.name, reason=reason, metrics=version.evidence)
+        self._erasure_manager.conclude_rebuild(agent)
 
     def _follow_up(self, agent: str) -> None:
         self._erasure_manager.remove_files()

@@ -19,7 +19,9 @@ from _pawl_store.presence.learners import LearnerPresence, Learners
 from _pawl_store.privacy.ledger import LedgerEntry
 from _pawl_store.privacy.subjects import EVERYWHERE, Tenant
 from _pawl_store.store import Store, open_database
+from _pawl_store.versions import lifecycle
 from _pawl_store.versions.canary_traffic import TrafficRow, Watch
 from _pawl_store.versions.decisions import DecisionLog
+from _pawl_store.versions.gate_report import Check, CheckResult, GateReport, GateVerdict, gate_report
 from _pawl_store.versions.registry import AgentState, Registry
 from _pawl_store.versions.runs import Lease, LeaseLostError

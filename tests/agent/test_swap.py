@@ -19,7 +19,7 @@ def states(pawl):
     return {each["name"]: each["state"] for each in pawl.admin("/agents/support/versions")["data"]}
 
 
-def order(pawl, action, **body):
+def command(pawl, action, **body):
     return pawl.http.post(f"/admin/agents/support/{action}", json=body or None)
 
 
@@ -47,7 +47,7 @@ def test_a_version_that_the_engine_cannot_prove_never_answers(pawl, engine, faul
     assert run["status"] == "failed"
     assert cause in run["reason"]
     assert (states(pawl), pawl.answering()) == ({"v1": "live", "v2": "refused"}, "v1")
-    assert order(pawl, "promote", version="v2").status_code == pawl.post_chat(model="support@v2").status_code == 502
+    assert command(pawl, "promote", version="v2").status_code == pawl.post_chat(model="support@v2").status_code == 502
     assert pawl.admin("/agents/support")["head"] == "v1"
 
 
@@ -106,21 +106,21 @@ def test_l2_rollbacks_walk_back_and_no_name_is_used_twice(start):
     swap(pawl)
     swap(pawl)
     for expected in ("v1", "base"):
-        assert order(pawl, "rollback").json()["live"] == pawl.answering() == expected
-    assert order(pawl, "rollback").status_code == 409
+        assert command(pawl, "rollback").json()["live"] == pawl.answering() == expected
+    assert command(pawl, "rollback").status_code == 409
 
     pawl = start()
     assert swap(pawl)["version"] == "v3"
     assert pawl.admin("/agents/support/versions/v3")["parent"] == "base"
-    assert order(pawl, "promote", version="v2").json()["live"] == start().answering() == "v2"
+    assert command(pawl, "promote", version="v2").json()["live"] == start().answering() == "v2"
 
 
 def test_a_candidate_waits_for_the_operator(pawl):
-    assert order(pawl, "promote").status_code == 409
+    assert command(pawl, "promote").status_code == 409
     assert pawl.ended(publish(pawl.store, state=VersionState.CANDIDATE))["status"] == "done"
     assert (pawl.answering(), pawl.answering("support@v1")) == ("base", "v1")
-    assert order(pawl, "promote", version="v7").status_code == 404
-    assert order(pawl, "promote").status_code == 200
+    assert command(pawl, "promote", version="v7").status_code == 404
+    assert command(pawl, "promote").status_code == 200
     assert (pawl.answering(), states(pawl)) == ("v1", {"v1": "live"})
 
 
@@ -130,7 +130,7 @@ def test_an_adapter_is_never_applied_to_another_base_model(start, engine):
     pawl = start(engine={"model": "newer", "urls": [engine.url]})
     assert pawl.answering() == pawl.admin("/agents/support")["live"] == "base"
     assert pawl.post_chat(model="support@v1").status_code == 400
-    assert order(pawl, "rollback").status_code == 409
+    assert command(pawl, "rollback").status_code == 409
 
     engine.model = MODEL
     assert start().answering() == "v1"

@@ -10,8 +10,7 @@ from click.testing import CliRunner
 
 from _pawl_control import ErasureManager
 from _pawl_control.lessons import WriteLesson
-from _pawl_control.release import adapter_name, prune_adapters
-from _pawl_control.release import commands as control
+from _pawl_control.release import adapter_name, commands, prune_adapters
 from _pawl_control.release.adapter_files import is_waypoint
 from _pawl_core import ApiError, Step, VersionState, state_folder
 from _pawl_core.config import load_config
@@ -46,7 +45,7 @@ class Site:
         self.config.adapter_path(version.adapter).mkdir(parents=True)
         (self.config.adapter_path(version.adapter) / "weights").write_text(version.name)
         if live:
-            control.promote(store, "support", version.name)
+            commands.promote(store, "support", version.name)
         return version.name
 
     def adapters(self):
@@ -234,7 +233,7 @@ def test_old_adapters_are_pruned_bar_those_still_needed(tmp_path, store_url):
         # v9 is live, after v4 to v8; v13 was asked for; v16, v20 and v22 are waypoints; v23 and v24 are the newest.
         assert site.adapters() == sorted(f"v{number}" for number in (4, 5, 6, 7, 8, 9, 13, 16, 20, 22, 23, 24))
         with pytest.raises(ApiError, match="deleted for its age"):
-            control.promote(store, "support", "v18")
+            commands.promote(store, "support", "v18")
         assert list(store.registry.predecessors("support")) == ["v8", "v7", "v6", "v5", "v4", "base"]
 
         ErasureManager(site.config, store).forget(user="ann", now=True)

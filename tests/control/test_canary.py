@@ -9,7 +9,6 @@ import pytest
 from fastapi import FastAPI, Request, Response
 
 from _pawl_core import VersionState
-from _pawl_gateway import webhook as _webhook
 from tests.support.gateway import publish
 from tests.support.scripted import MODEL, Say, call
 from tests.support.serving import eventually, running
@@ -173,7 +172,7 @@ def test_approval_by_hand_and_a_pin_each_hold_a_version_back(start):
 def test_each_decision_reaches_the_webhook_signed_and_in_order_after_a_failure(start, monkeypatch, caplog):
     secret, posts, receiver = f"whsec_{base64.b64encode(b'hush').decode()}", [], FastAPI()
     monkeypatch.setenv("PAWL_WEBHOOK_SECRET", secret)
-    monkeypatch.setattr(_webhook, "RETRY_SECONDS", 0)
+    monkeypatch.setattr("_pawl_gateway.webhook.RETRY_SECONDS", 0)
 
     @receiver.post("/private-path")
     async def receive(request: Request):

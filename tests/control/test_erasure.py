@@ -8,8 +8,7 @@ from dataclasses import replace
 import pytest
 
 from _pawl_control import ErasureManager
-from _pawl_control import erasure as _custody
-from _pawl_control.release import commands as control
+from _pawl_control.release import commands
 from _pawl_core import ApiError, Step, VersionState
 from _pawl_core.config import Config
 from _pawl_store import GatewayPresence, Store
@@ -44,19 +43,19 @@ def test_o6_a_large_file_is_rewritten_only_when_it_is_quiet_or_at_the_deadline(t
     config, clock = Config(data_dir=str(tmp_path), privacy={"erase_within": "1h"}), [time.time()]
     with closing(Store(config)) as store:
         monkeypatch.setattr(store._db, "now", lambda: clock[0])
-        keeper, statements = ErasureManager(config, store), []
+        manager, statements = ErasureManager(config, store), []
         store._db._connection.set_trace_callback(statements.append)
 
         def rewrites_after(seconds, name=None):
             clock[0] += seconds
             if name:
                 logged(store, name, created=clock[0])
-            keeper.enforce_deadlines()
+            manager.enforce_deadlines()
             return statements.count("vacuum")
 
-        keeper.forget(user="ann")
+        manager.forget(user="ann")
         assert [rewrites_after(0), rewrites_after(90, "a"), rewrites_after(59), rewrites_after(2)] == [0, 0, 0, 1]
-        keeper.forget(user="bob")
+        manager.forget(user="bob")
         assert [rewrites_after(3590, "b"), rewrites_after(20, "c"), rewrites_after(999)] == [1, 2, 2]
 
 
@@ -92,24 +91,25 @@ def test_a_reply_that_was_under_way_is_not_logged_and_a_later_one_is(store, eras
 def test_erasures_are_gathered_and_the_live_version_serves_until_it_is_replaced(store, erasure_manager):
     for name, user in zip("ijkl", ("bob", "ann", "cy", "bob"), strict=True):
         taught(store, name, user)
-    keeper = erasure_manager()
-    assert keeper.forget(user="cy")["versions"] == ["a@v3", "a@v4"]
-    assert keeper.forget(user="ann")["deleted_by"] == pytest.approx(time.time() + 86_400, abs=60)
-    keeper.enforce_deadlines()
-    assert (keeper.is_due("a"), states(store)) == (False, ["retired"] * 3 + ["live"])
+    manager = erasure_manager()
+    assert manager.forget(user="cy")["versions"] == ["a@v3", "a@v4"]
+    assert manager.forget(user="ann")["deleted_by"] == pytest.approx(time.time() + 86_400, abs=60)
+    manager.enforce_deadlines()
+    assert (manager.is_due("a"), states(store)) == (False, ["retired"] * 3 + ["live"])
 
-    keeper.begin_rebuild("a")
+    manager.begin_rebuild("a")
     assert states(store) == ["retired", "erased", "erased", "live"]
     assert (store.registry.state("a").head, list(store.training_queue.new("a", 10))) == ("v1", ["l"])
 
 
-def test_the_deadline_is_kept_with_no_learner(store, erasure_manager):
+def test_the_deadline_is_kept_with_no_learner(store, erasure_manager, monkeypatch):
     taught(store, "i")
     taught(store, "j", "ann")
-    keeper = erasure_manager(erase_within="1s")
-    keeper.forget(user="ann")
-    time.sleep(1.1)
-    keeper.enforce_deadlines()
+    manager = erasure_manager(erase_within="1s")
+    manager.forget(user="ann")
+    later = time.time() + 2
+    monkeypatch.setattr(time, "time", lambda: later)
+    manager.enforce_deadlines()
     assert (states(store), store.registry.state("a").live) == (["live", "erased"], "v1")
 
 
@@ -118,10 +118,10 @@ def test_o11_a_retrained_version_joins_the_queue_unless_the_stand_in_was_chosen(
     store, erasure_manager, pinned_since, state
 ):
     taught(store, "i", "ann")
-    control.set_pinned(store, "a", pinned=not pinned_since)
+    commands.set_pinned(store, "a", pinned=not pinned_since)
     erasure_manager().forget(user="ann", now=True)
-    control.set_pinned(store, "a", pinned=True)
-    store.registry.place(trained(store), VersionState.CANDIDATE, "waiting", {"rebuilt": True})
+    commands.set_pinned(store, "a", pinned=True)
+    store.registry.set_evidence(replace(trained(store, state=VersionState.CANDIDATE), evidence={"rebuilt": True}))
     erasure_manager().conclude_rebuild("a")
     assert states(store) == ["erased", state]
 
@@ -137,22 +137,22 @@ def test_a_rating_of_anothers_conversation_reaches_the_weights_too(store, erasur
 def test_what_has_expired_can_still_be_erased_from_the_weights(store, erasure_manager, monkeypatch):
     taught(store, "i", "ann", created=time.time() - 3 * 86_400)
     logged(store, "j", "bob")
-    monkeypatch.setattr(_custody, "_EXPIRY_SECONDS", 0)
-    keeper = erasure_manager(retention="2d")
+    monkeypatch.setattr("_pawl_control.erasure._EXPIRY_SECONDS", 0)
+    manager = erasure_manager(retention="2d")
     for _ in range(2):
-        keeper.enforce_deadlines()
+        manager.enforce_deadlines()
     assert ([name for name in "ij" if store.interactions.get(name)], states(store)) == (["j"], ["live"])
-    assert keeper.forget(user="ann")["versions"] == ["a@v1"]
+    assert manager.forget(user="ann")["versions"] == ["a@v1"]
 
 
 @pytest.mark.parametrize("years_ahead", [(1, 0, 0), (0, 1, 1)])
 def test_r12_a_clock_that_jumps_ahead_deletes_nothing(store, erasure_manager, monkeypatch, years_ahead):
     logged(store, "i")
-    monkeypatch.setattr(_custody, "_EXPIRY_SECONDS", 0)
-    keeper, now = erasure_manager(retention="2d"), time.time()
+    monkeypatch.setattr("_pawl_control.erasure._EXPIRY_SECONDS", 0)
+    manager, now = erasure_manager(retention="2d"), time.time()
     for years in years_ahead:
         monkeypatch.setattr(time, "time", lambda years=years: now + years * 365 * 86_400)
-        keeper.enforce_deadlines()
+        manager.enforce_deadlines()
     assert store.interactions.get("i")
 
 
@@ -193,8 +193,8 @@ def test_a_rollback_quarantines_what_taught_the_fault_and_no_more(store):
     taught(store, "j")
     logged(store, "k")
     trained(store, "k", "i")
-    control.roll_back(store, "a", "v1", "it was worse")
+    commands.roll_back(store, "a", "v1", "it was worse")
     (quarantine,) = store.quarantines.of("a")
     assert (store.quarantines.covered(quarantine.id), list(store.training_queue.new("a", 10))) == ({"j"}, ["k"])
     assert [store.ratings.of(name)[0].taught_to for name in "ij"] == [None, "v2"]
-    assert (control.lift_quarantine(store, "a", quarantine.id), store.training_queue.backlog("a")) == (1, 2)
+    assert (commands.lift_quarantine(store, "a", quarantine.id), store.training_queue.backlog("a")) == (1, 2)

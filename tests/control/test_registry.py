@@ -6,8 +6,7 @@ from random import Random
 import pytest
 
 from _pawl_control import ErasureManager
-from _pawl_control.release import commands as control
-from _pawl_control.release import prune_adapters
+from _pawl_control.release import commands, prune_adapters
 from _pawl_core import BASE, ApiError, VersionState
 from _pawl_core.config import Config
 from _pawl_store import Store
@@ -25,9 +24,9 @@ def moves(config, store, rng):
         return rng.choice([BASE, *(each.name for each in registry.versions(AGENT)[-6:])])
 
     def train():
-        lesson = f"i{rng.getrandbits(30)}"
-        store.interactions.add(replace(interaction(lesson), user=f"u{rng.randrange(12)}", created=store.now() + 1))
-        publish(store, state=rng.choice(list(map(VersionState, ["staged", "passed", "rejected"]))), trained_on=[lesson])
+        reply = f"i{rng.getrandbits(30)}"
+        store.interactions.add(replace(interaction(reply), user=f"u{rng.randrange(12)}", created=store.now() + 1))
+        publish(store, state=rng.choice(list(map(VersionState, ["staged", "passed", "rejected"]))), trained_on=[reply])
 
     def prove():
         if staged := registry.in_state(AGENT, VersionState.STAGED):
@@ -38,11 +37,11 @@ def moves(config, store, rng):
 
     return [
         *(train, train, train, prove, prove, prune),
-        lambda: control.promote(store, AGENT, any_name()),
-        lambda: control.try_out(store, AGENT, any_name(), 0.2),
-        lambda: control.roll_back(store, AGENT, any_name(), "because"),
-        lambda: control.roll_back(store, AGENT, control.previous(store, AGENT), "because"),
-        lambda: control.set_pinned(store, AGENT, pinned=rng.random() < 0.3),
+        lambda: commands.promote(store, AGENT, any_name()),
+        lambda: commands.start_canary(store, AGENT, any_name(), 0.2),
+        lambda: commands.roll_back(store, AGENT, any_name(), "because"),
+        lambda: commands.roll_back(store, AGENT, commands.previous(store, AGENT), "because"),
+        lambda: commands.set_pinned(store, AGENT, pinned=rng.random() < 0.3),
         lambda: erasure_manager.forget(user=f"u{rng.randrange(12)}", now=rng.random() < 0.3),
         lambda: erasure_manager.begin_rebuild(AGENT),
         lambda: erasure_manager.conclude_rebuild(AGENT),
@@ -58,16 +57,16 @@ def test_no_order_of_events_leaves_the_registry_in_a_state_that_cannot_be_served
         for _ in range(150):
             with suppress(ApiError):
                 rng.choice(possible)()
-            line, canary = store.registry.state(AGENT), store.registry.canaries().get(AGENT)
+            agent, canary = store.registry.state(AGENT), store.registry.canaries().get(AGENT)
             versions = {each.name: each for each in store.registry.versions(AGENT)}
             states = Counter(each.state for each in versions.values())
 
             assert max(states[state] for state in ("live", "canary", "staged", "passed")) <= 1
-            assert [name for name, each in versions.items() if each.state == "live"] == [line.live] * (
-                line.live != BASE
+            assert [name for name, each in versions.items() if each.state == "live"] == [agent.live] * (
+                agent.live != BASE
             )
             assert versions[canary.version].state in ("staged", "canary") if canary else not states["canary"]
-            needed = {line.live, line.head, *(each.name for each in store.registry.in_traffic())} - {BASE}
+            needed = {agent.live, agent.head, *(each.name for each in store.registry.in_traffic())} - {BASE}
             assert all(versions[name].has_files for name in needed)
             assert not any(versions[name].has_files for name in gone)
             gone = {name for name, each in versions.items() if not each.has_files}

@@ -67,13 +67,13 @@ def test_the_held_out_share_is_even_over_any_stride():
         ({"words": 400}, "length"),
     ],
 )
-def test_each_fault_of_conduct_fails_its_own_check_unless_the_live_version_shares_it(change, name):
+def test_each_fault_of_behaviour_fails_its_own_check_unless_the_live_version_shares_it(change, name):
     faulty = [replace(SOUND, **change)] * 3 + [SOUND] * 9
     assert [each.name for each in check_behaviour(faulty, [SOUND] * 12) if each.result == "failed"] == [name]
     assert offline_verdict(check_behaviour(faulty, faulty))[0] == "passed"
 
 
-def test_conduct_is_read_from_the_reply(policy):
+def test_behaviour_is_read_from_the_reply(policy):
     def of(content, needs_a_call=False):
         step = Step("m", "v", "r", {}, user("Hi"), [ROUTE], token_ids=policy.tokenizer.encode(content), content=content)
         return behaviour_of(Prompt(("i", 0), step, needs_a_call), step, policy.vocabulary)
@@ -130,7 +130,7 @@ def case(prompt, desk, **fields):
     return json.dumps({"prompt": prompt, "tools": [ROUTE], "calls": calls, **fields})
 
 
-def exam_of(pawl):
+def evaluated(pawl):
     run = pawl.ended(learn(pawl).id)
     assert run["version"], run["reason"]
     return run["metrics"]["gate"], pawl.admin(f"/agents/support/versions/{run['version']}")
@@ -139,11 +139,11 @@ def exam_of(pawl):
 def test_a_better_version_goes_live_on_ratings_that_it_never_saw_and_bad_ones_do_not(gated):
     pawl = gated()
     replies = thumbs(pawl, "cards")
-    exam, version = exam_of(pawl)
+    report, version = evaluated(pawl)
     held_out = {reply for reply in replies if pawl.record(reply)["learning"]["reason"] == HELD_OUT}
     assert len(held_out) == 8
     assert not held_out & set(version["trained_on"])
-    assert (exam["checks"][0]["result"], version["state"]) == ("better", "live")
+    assert (report["checks"][0]["result"], version["state"]) == ("better", "live")
     assert [each["action"] for each in version["decisions"]] == ["passed", "promoted"]
 
     saboteur = Saboteur(pawl.config, pawl.store, "support")
@@ -158,9 +158,9 @@ def test_p1_one_users_ratings_alone_do_not_make_a_version_live_for_the_others(ga
     pawl = gated()
     pawl.ask(TICKET, user="another", max_tokens=1)
     thumbs(pawl, "cards", user="loud")
-    exam, version = exam_of(pawl)
-    assert "only by one user's ratings" in exam["checks"][0]["text"]
-    assert (exam["favoured"], version["state"]) == (False, "canary")
+    report, version = evaluated(pawl)
+    assert "only by one user's ratings" in report["checks"][0]["text"]
+    assert (report["favoured"], version["state"]) == (False, "canary")
 
 
 def test_newer_ratings_release_held_out_ones_to_training(gated):
@@ -174,7 +174,7 @@ def test_newer_ratings_release_held_out_ones_to_training(gated):
 def test_a_must_pass_case_outweighs_the_ratings(gated, tmp_path):
     pawl = gated()
     thumbs(pawl, "cards")
-    assert exam_of(pawl)[1]["state"] == "live"
+    assert evaluated(pawl)[1]["state"] == "live"
 
     (tmp_path / "cases.jsonl").write_text(case(TICKET, "cards"))
     pawl = gated(
@@ -185,10 +185,10 @@ def test_a_must_pass_case_outweighs_the_ratings(gated, tmp_path):
     )
     for _ in range(4):
         thumbs(pawl, "fraud", 32)
-        exam, version = exam_of(pawl)
+        report, version = evaluated(pawl)
         if version["state"] == "rejected":
             break
-    assert exam["reason"] == "vital: it fails 1 of 1 must-pass cases, of which the live version passes 1"
+    assert report["reason"] == "vital: it fails 1 of 1 must-pass cases, of which the live version passes 1"
 
 
 def test_with_no_rating_held_out_the_environments_test_tasks_decide(gated, tmp_path):
@@ -200,8 +200,8 @@ def test_with_no_rating_held_out_the_environments_test_tasks_decide(gated, tmp_p
         gate={"held_out": 0},
     )
     thumbs(pawl, "fraud", 32)
-    exam, _ = exam_of(pawl)
-    assert exam["checks"][-1]["text"].startswith("it passes 100% of 6 test tasks")
+    report, _ = evaluated(pawl)
+    assert report["checks"][-1]["text"].startswith("it passes 100% of 6 test tasks")
     pawl.http.post("/admin/agents/support/promote").raise_for_status()
     offered = Saboteur(pawl.config, pawl.store, "support").offer("never_calls")
     assert offered.evidence["gate"]["verdict"] == "rejected"
@@ -212,7 +212,7 @@ def test_a_version_waits_while_no_engine_can_examine_it(gated, served):
     thumbs(gated(), "cards")
     with running(create_app(Engine(EngineConfig(model=served["model"])))) as gone:
         pass
-    exam, version = exam_of(gated(engine=served | {"urls": [gone]}))
-    assert (exam["verdict"], version["state"]) == ("unexamined", "candidate")
-    exam, version = exam_of(gated())
+    report, version = evaluated(gated(engine=served | {"urls": [gone]}))
+    assert (report["verdict"], version["state"]) == ("unexamined", "candidate")
+    report, version = evaluated(gated())
     assert (version["name"], version["state"]) == ("v1", "live")

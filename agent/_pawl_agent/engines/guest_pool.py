@@ -32,7 +32,7 @@ class GuestPool:
 
     @contextmanager
     def holding(self, *versions: Version | None) -> Iterator[None]:
-        """Keeps the reconciler from unloading them. It blocks, and may be called from any thread."""
+        """Keeps the reconciler from unloading these versions. It blocks, and may be called from any thread."""
         adapters = {version.adapter for version in versions if version}
         self._held += adapters
         try:
@@ -49,6 +49,6 @@ class GuestPool:
                     await replica.unload(version.adapter)
 
     def _announce(self) -> None:
-        """As a pool of one that serves no agent, so it never leads and no swap waits for it."""
+        """Announces the held adapters as a gateway that serves no agent, so it never leads and no swap waits for it."""
         presence = GatewayPresence(self._id, self._id, live={}, busy=list(self._held), last_used={}, proven={})
         self._gateways.announce(presence, PRESENCE_SECONDS)

@@ -27,7 +27,7 @@ class Reconciler:
         self._erased: set[str] = set()
 
     async def note_erasures(self) -> None:
-        """An erased version is not kept as a spare."""
+        """Reads which adapters are erased, so that none is kept loaded as a spare."""
         self._erased = await asyncio.to_thread(self._registry.erased_adapters)
 
     async def sync(self) -> None:
@@ -38,10 +38,10 @@ class Reconciler:
         for replica in self._pool.replicas:
             if replica.problem is None:
                 with suppress(EngineUnreachableError):
-                    await self._tidy(replica)
+                    await self._sync_replica(replica)
 
     async def _roll_out(self, version: Version) -> None:
-        """One replica at a time, so that the others serve at full speed meanwhile."""
+        """Loads and probes a staged version on one replica at a time, so that the others serve at full speed."""
         proved, refusal = False, None
         with self._router.lease(version):
             for replica in [each for each in self._pool.replicas if each.answers]:
@@ -60,9 +60,9 @@ class Reconciler:
                 await asyncio.to_thread(self._registry.refuse, version, str(refusal))
             await self._router.refresh()
 
-    async def _tidy(self, replica: Replica) -> None:
+    async def _sync_replica(self, replica: Replica) -> None:
         for adapter in list(replica.loaded):
-            # Asked anew each time, since requests may have begun meanwhile.
+            # Checked again for each adapter, since requests may have begun meanwhile.
             if adapter not in self._wanted() and adapter not in self._in_use():
                 await replica.unload(adapter)
         wanted = self._wanted()
@@ -74,7 +74,7 @@ class Reconciler:
                     log.warning("%s", error)
 
     def _wanted(self) -> list[str]:
-        """What fits in the slots. A live version that does not is loaded when a request asks for it."""
+        """Returns the adapters to keep loaded. A live one that has no slot is loaded when a request needs it."""
         last_used: dict[str, float] = {}
         for gateway in (self._router.presence(), *self._router.others):
             for adapter, at in gateway.last_used.items():

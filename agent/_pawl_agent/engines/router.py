@@ -32,38 +32,39 @@ class Router:
         self.pool_id = blake2b(orjson.dumps(identity), digest_size=8).hexdigest()
         self.live: dict[str, Version] = {}
         self.staged: list[Version] = []
-        # Those whose version is proved. None is the base model.
+        # By agent, the canaries whose probe has passed. A version of None is the base model.
         self.canaries: dict[str, tuple[Canary, Version | None]] = {}
         self.leads = False
         # Why the store could not be read or written when it was last tried.
         self.store_problem: str | None = None
         self.others: list[GatewayPresence] = []
-        self._users: Counter[str] = Counter()
+        self._in_flight: Counter[str] = Counter()  # requests in flight, by adapter
         self._last_used: dict[str, float] = {}
         self._announced: object = None
         self._announced_at = 0.0
         self._refreshing = asyncio.Lock()
 
     async def find(self, agent: str, name: str) -> Version | None:
-        """None is the base model."""
+        """Returns the version that a request names, or None for the base model."""
         return None if name == BASE else await asyncio.to_thread(self._store.registry.ask_for, agent, name)
 
-    def draw(self, agent: str, asker: tuple[str, str], parent: Match | None) -> tuple[Version | None, str | None]:
-        """The version for a request that names none, and the canary in which it counts.
+    def draw(self, agent: str, caller: tuple[str, str], parent: Match | None) -> tuple[Version | None, str | None]:
+        """Returns the version for a request that names none, and the id of the canary in which it counts.
 
         A conversation keeps the version that it began with, so long as that has traffic, and counts only in the canary
-        that it began in. `asker` is a key and a user, or a key and a conversation.
+        that it began in. `caller` is a key and a user, or a key and a conversation.
         """
         live = self.live.get(agent)
         if agent not in self.canaries:
             return live, None
-        canary, challenger = self.canaries[agent]
+        canary, canary_version = self.canaries[agent]
         if parent:
-            version = challenger if canary.version == (BASE if parent.version == TEACHER else parent.version) else live
+            began_with = BASE if parent.version == TEACHER else parent.version
+            version = canary_version if began_with == canary.version else live
             return version, canary.id if parent.canary == canary.id else None
-        # By the version too, so that it is not always the same users who try what is new.
-        lot = int.from_bytes(blake2b(orjson.dumps([agent, canary.version, *asker]), digest_size=8).digest())
-        return challenger if lot < canary.share * 2**64 else live, canary.id
+        # The hash includes the version, so that the same users do not get every canary.
+        bucket = int.from_bytes(blake2b(orjson.dumps([agent, canary.version, *caller]), digest_size=8).digest())
+        return canary_version if bucket < canary.share * 2**64 else live, canary.id
 
     def serving(self) -> list[Version]:
         return [*self.live.values(), *(version for _, version in self.canaries.values() if version)]
@@ -74,7 +75,7 @@ class Router:
 
     @contextmanager
     def _lease(self, adapter: str) -> Iterator[None]:
-        self._users[adapter] += 1
+        self._in_flight[adapter] += 1
         self._last_used.pop(adapter, None)
         self._last_used[adapter] = time.time()
         if len(self._last_used) > _REMEMBERED_ADAPTERS:
@@ -82,9 +83,9 @@ class Router:
         try:
             yield
         finally:
-            self._users[adapter] -= 1
-            if not self._users[adapter]:
-                del self._users[adapter]
+            self._in_flight[adapter] -= 1
+            if not self._in_flight[adapter]:
+                del self._in_flight[adapter]
 
     def presence(self) -> GatewayPresence:
         return GatewayPresence(
@@ -94,7 +95,7 @@ class Router:
             | {
                 f"{agent}@canary": version.adapter if version else BASE for agent, (_, version) in self.canaries.items()
             },
-            busy=list(self._users),
+            busy=list(self._in_flight),
             last_used=dict(self._last_used),
             proven={replica.name: sorted(replica.proven) for replica in self._pool.replicas},
         )
@@ -131,18 +132,18 @@ class Router:
             self._announced, self._announced_at = (own.live, own.proven), time.monotonic()
 
     def _read(self) -> tuple[list[Version], dict[str, Canary], list[GatewayPresence]]:
-        # In this order: a version's proofs are announced before it gets traffic, so they are never missed here.
+        # Gateways are read last: a passed probe is announced before its version gets traffic, so none is missed.
         return self._store.registry.in_traffic(), self._store.registry.canaries(), self._store.gateways.present()
 
     def _follow(self, versions: list[Version], canaries: dict[str, Canary], present: list[GatewayPresence]) -> None:
         ours = [v for v in versions if v.agent in self._config.agents and v.base_model == self._config.engine.model]
         self.live = {version.agent: version for version in ours if version.state is VersionState.LIVE}
         self.staged = [version for version in ours if version.state is VersionState.STAGED]
-        tried = {(version.agent, version.name): version for version in ours if version.state is VersionState.CANARY}
+        in_canary = {(version.agent, version.name): version for version in ours if version.state is VersionState.CANARY}
         self.canaries = {
-            agent: (canary, tried.get((agent, canary.version)))
+            agent: (canary, in_canary.get((agent, canary.version)))
             for agent, canary in canaries.items()
-            if agent in self._config.agents and (canary.version == BASE or (agent, canary.version) in tried)
+            if agent in self._config.agents and (canary.version == BASE or (agent, canary.version) in in_canary)
         }
         self.leads = next((each.id for each in present if each.pool == self.pool_id), None) == self.id
         self.others = [each for each in present if each.id != self.id]

@@ -9,39 +9,40 @@ from _pawl_core.privacy import COMMON_WORDS, MASK, hidden, personal_words, words
 
 # How a lesson that gives a whole reply begins.
 ANSWER = "the right answer is "
-# With what `_lessons.py` puts around a lesson's own words.
-_NOBODYS = COMMON_WORDS | words_in(f"{ANSWER} call true false null; a reviewer said; private")
-# So that "refund" stands for "refunds" and "refunded".
+# Words that belong to no user: common ones, and those that `rules.py` puts around a lesson's own text.
+_PUBLIC_WORDS = COMMON_WORDS | words_in(f"{ANSWER} call true false null; a reviewer said; private")
+# Limits of the stemming that lets "refund" match "refunds" and "refunded".
 _LONGEST_ENDING, _SHORTEST_STEM = 3, 4
 
 
 def details_of(text: str, source: Interaction | None, names: set[str]) -> str:
-    """The words to hide: those of the people named, and those that the lesson repeats from its conversation."""
+    """Returns the words to hide: people's names, and words that the lesson repeats from its conversation."""
     supplied = "\n".join(text_of(each) for step in (source.steps[-1:] if source else []) for each in step.own_messages)
-    return " ".join(sorted((personal_words(text, names) | (words_in(text) & words_in(supplied))) - _NOBODYS))
+    return " ".join(sorted((personal_words(text, names) | (words_in(text) & words_in(supplied))) - _PUBLIC_WORDS))
 
 
 def has_free_words(text: str, source: Interaction | None) -> bool:
+    """Whether the text has words that are neither common nor in the tools' definitions."""
     tools = orjson.dumps([step.tools for step in source.steps] if source else []).decode()
-    return bool(words_in(text) - words_in(tools) - _NOBODYS)
+    return bool(words_in(text) - words_in(tools) - _PUBLIC_WORDS)
 
 
 def limit_of(lesson: Lesson) -> str | None:
-    """For the operator."""
+    """Tells the operator which prompts a lesson is limited to, if it is limited."""
     if lesson.edited or not lesson.details or not (lesson.text or "").startswith(ANSWER):
         return None
     return f"only for prompts that have these words, unless you edit it: {lesson.details}"
 
 
 class Recipient:
-    """Someone whose prompt is to get lessons."""
+    """A prompt that is to get lessons. It is shown only those details of a lesson that it contains already."""
 
     def __init__(self, prompt: str) -> None:
-        self._words = words_in(prompt) | _NOBODYS
+        self._words = words_in(prompt) | _PUBLIC_WORDS
         self._stems = {stem for word in self._words for stem in _stems(word)}
 
     def shown(self, lesson: Lesson) -> Lesson | None:
-        """None for an answer that would have gaps, which a model would repeat."""
+        """Returns the lesson with other people's details masked, or None if that would leave gaps in an answer."""
         request, text = lesson.request, lesson.text or ""
         if request and not (lesson.edited and lesson.details is None):
             request = hidden(request.replace(MASK, "…"), self._lacks, "…")

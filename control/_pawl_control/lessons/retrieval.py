@@ -1,4 +1,4 @@
-"""Keeps each agent's lessons at hand, and finds those that bear on a request."""
+"""Keeps an index of each agent's lessons in memory, and finds those that are relevant to a request."""
 
 import asyncio
 import math
@@ -13,46 +13,46 @@ from _pawl_core import Json, Lesson, Version, character_ngrams, last_request, te
 from _pawl_core.config import Config
 from _pawl_store import Store
 
-# The cosine between two requests, below which one's lesson has nothing to say about the other.
-_MIN_LIKENESS = 0.1
-# So much of a conversation is searched for the words that its user has already.
+# A lesson is retrieved only if its request has at least this cosine similarity with the new one.
+_MIN_SIMILARITY = 0.1
+# How much of a conversation is searched for the details that it contains already.
 _READ_MESSAGES, _READ_CHARACTERS = 16, 8000
 
 
 class TfidfIndex:
-    """TF-IDF over runs of characters."""
+    """TF-IDF over the character n-grams of lessons' requests."""
 
     def __init__(self, lessons: Sequence[Lesson]) -> None:
         self.lessons = lessons
         self.general = [each for each in reversed(lessons) if not each.request]
         bags = [character_ngrams(each.request) if each.request else set() for each in lessons]
-        counts = Counter(fragment for bag in bags for fragment in bag)
-        self._rarest = math.log(len(bags) + 1) + 1
-        self._rarity = {fragment: self._rarest - math.log(count) for fragment, count in counts.items()}
+        counts = Counter(ngram for bag in bags for ngram in bag)
+        self._max_idf = math.log(len(bags) + 1) + 1
+        self._idf = {ngram: self._max_idf - math.log(count) for ngram, count in counts.items()}
         self._postings: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
         for number, bag in enumerate(bags):
-            for fragment, weight in self._unit(bag).items():
-                self._postings[fragment].append((number, weight))
+            for ngram, weight in self._unit_vector(bag).items():
+                self._postings[ngram].append((number, weight))
 
     def like(self, request: str) -> list[Lesson]:
-        """The likest first, and among equals the latest."""
-        likeness: defaultdict[int, float] = defaultdict(float)
-        for fragment, weight in self._unit(character_ngrams(request)).items():
-            for number, other in self._postings.get(fragment, ()):
-                likeness[number] += weight * other
-        ranked = sorted((-round(score, 9), number) for number, score in likeness.items() if score >= _MIN_LIKENESS)
+        """Returns the lessons with similar requests: the most similar first, and among equals the newest."""
+        similarity: defaultdict[int, float] = defaultdict(float)
+        for ngram, weight in self._unit_vector(character_ngrams(request)).items():
+            for number, other in self._postings.get(ngram, ()):
+                similarity[number] += weight * other
+        ranked = sorted((-round(score, 9), number) for number, score in similarity.items() if score >= _MIN_SIMILARITY)
         return [self.lessons[number] for _, number in ranked]
 
-    def _unit(self, bag: set[str]) -> dict[str, float]:
-        weights = {fragment: self._rarity.get(fragment, self._rarest) for fragment in bag}
+    def _unit_vector(self, bag: set[str]) -> dict[str, float]:
+        weights = {ngram: self._idf.get(ngram, self._max_idf) for ngram in bag}
         length = math.hypot(*weights.values())
-        return {fragment: weight / length for fragment, weight in weights.items()}
+        return {ngram: weight / length for ngram, weight in weights.items()}
 
 
 def _still_needed(nearest: list[Lesson], inherited: set[str], trained_at: float) -> list[Lesson]:
-    """What training left unlearned is rich in mistakes, so it must not move up into the places of what has retired.
+    """Drops the lessons that the version has learned, and older ones that rank below a learned one.
 
-    Behind a nearer lesson that the weights have, only one that is newer than they are, or the operator's, is shown.
+    Lessons that training left unlearned are often wrong, so they must not move up. The operator's always stay.
     """
     first_learned = next((at for at, each in enumerate(nearest) if each.learned_by in inherited), len(nearest))
     return [
@@ -77,7 +77,7 @@ class LessonRetriever:
     async def for_request(
         self, agent: str, version: Version | None, messages: list[Json], tools: Callable[[], list[Json]]
     ) -> list[Lesson]:
-        """The likest last, where it is nearest to the request."""
+        """Returns the lessons for a prompt. The most similar comes last, nearest to the request."""
         index = self._indexes.get(agent)
         if not (index and index.lessons and (request := last_request(messages))):
             return []
@@ -86,9 +86,9 @@ class LessonRetriever:
         lessons = index.general + needed[::-1]
         if not (self._config.privacy.filter and any(each.interaction for each in lessons)):
             return lessons
-        said = "\n".join(text_of(each)[:_READ_CHARACTERS] for each in messages[:1] + messages[-_READ_MESSAGES:])
-        reader = Recipient(f"{self._config.agents[agent].system} {orjson.dumps(tools()).decode()} {said}")
-        return [shown for each in lessons if (shown := reader.shown(each))]
+        conversation = "\n".join(text_of(each)[:_READ_CHARACTERS] for each in messages[:1] + messages[-_READ_MESSAGES:])
+        recipient = Recipient(f"{self._config.agents[agent].system} {orjson.dumps(tools()).decode()} {conversation}")
+        return [shown for each in lessons if (shown := recipient.shown(each))]
 
     async def _inherited(self, version: Version) -> set[str]:
         if (names := self._ancestors.get(version.adapter)) is None:

@@ -36,7 +36,7 @@ class WriteLesson(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     text: _Text
-    # In an edit, None leaves it as it is, and "" makes it one for all requests.
+    # In an edit, None leaves it as it is, and "" makes the lesson apply to all requests.
     request: _Text | Literal[""] | None = None
 
     def add(self, store: Store, agent: str) -> Lesson:
@@ -69,9 +69,9 @@ def find_lesson(store: Store, agent: str, lesson_id: str) -> Lesson:
 
 
 def note_feedback(config: Config, store: Store, feedback: Feedback, serial: int) -> None:
-    """Its interaction may not be logged yet, so the lesson is written later."""
-    says_how = feedback.correction or feedback.comment or feedback.approval == 1
-    if not says_how or feedback.source != "user" or feedback.target == "conversation":
+    """Queues a lesson for the feedback. `write_pending` writes its text, since the reply may not be logged yet."""
+    is_instructive = feedback.correction or feedback.comment or feedback.approval == 1
+    if not is_instructive or feedback.source != "user" or feedback.target == "conversation":
         return
     policies = {agent.lessons.raters for agent in config.agents.values()}
     if "all" in policies or ("trusted" in policies and store.raters.may_be_trusted(feedback)):
@@ -89,7 +89,7 @@ def write_pending(config: Config, store: Store) -> None:
         if feedback and settings and interaction.status == "completed" and not interaction.opted_out:
             standing = store.raters.trust(interaction.agent).standing(feedback.key, feedback.user or interaction.user)
             is_wanted = settings.lessons.raters in ("all", standing)
-            request, text = _worded(interaction, feedback) if is_wanted else ("", "")
+            request, text = _lesson_from(interaction, feedback) if is_wanted else ("", "")
         request, text = privacy.redacted(request[: 2 * CHARACTERS])[:CHARACTERS], privacy.redacted(text)
         # Half of a reply would teach the model to break off.
         text = text if request.strip() and len(text) <= MAX_CHARACTERS else ""
@@ -108,64 +108,63 @@ def describe_lessons(config: Config, store: Store, agent: str) -> list[Json]:
         vars(lesson)
         | {"state": "withheld" if why else "retired" if lesson.learned_by in inherited else "active"}
         | {"reason": why or (limit_of(lesson) if config.privacy.filter else None)}
-        for lesson, why in _with_objections(config, store, agent)
+        for lesson, why in _with_reasons_withheld(config, store, agent)
     ]
 
 
 def in_force(config: Config, store: Store, agent: str) -> list[Lesson]:
-    """The latest first."""
-    return [lesson for lesson, why in _with_objections(config, store, agent) if not why]
+    """Returns the lessons that prompts may carry, newest first."""
+    return [lesson for lesson, why in _with_reasons_withheld(config, store, agent) if not why]
 
 
-def _with_objections(config: Config, store: Store, agent: str) -> list[tuple[Lesson, str | None]]:
+def _with_reasons_withheld(config: Config, store: Store, agent: str) -> list[tuple[Lesson, str | None]]:
     if not (lessons := store.lessons.of(agent)):
         return []
-    since, revision_updater = (
-        min(each.changed for each in lessons),
-        store.registry.revision_updater(store.registry.state(agent)),
-    )
-    opinions = {each.serial: each for each in store.ratings.behind_lessons(agent, since)}
+    since = min(each.changed for each in lessons)
+    revision_updater = store.registry.revision_updater(store.registry.state(agent))
+    ratings = {each.serial: each for each in store.ratings.behind_lessons(agent, since)}
     trust = store.raters.trust(agent)
     raters = config.agents[agent].lessons.raters
 
-    def objection(lesson: Lesson) -> str | None:
+    def why_withheld(lesson: Lesson) -> str | None:
         if lesson.edited:
             return None
-        if (opinion := opinions.get(lesson.feedback or 0)) is None:
+        if (rating := ratings.get(lesson.feedback or 0)) is None:
             return "its feedback has been replaced"
-        if misfit := revision_updater.misfit(opinion.revision, _calls_in(lesson.text or "")):
+        if misfit := revision_updater.misfit(rating.revision, _calls_in(lesson.text or "")):
             return misfit
-        if opinion.taught_to:
-            return f"it was taught to {opinion.taught_to}, which was rolled back"
-        if raters == "none" or (raters == "trusted" and not trust.is_trusted(opinion)):
+        if rating.taught_to:
+            return f"it was taught to {rating.taught_to}, which was rolled back"
+        if raters == "none" or (raters == "trusted" and not trust.is_trusted(rating)):
             return f'lessons.raters is "{raters}"'
-        return trust.objection(opinion)
+        return trust.objection(rating)
 
-    return [(lesson, objection(lesson)) for lesson in lessons]
+    return [(lesson, why_withheld(lesson)) for lesson in lessons]
 
 
-def _worded(interaction: Interaction, feedback: Feedback) -> tuple[str, str]:
+def _lesson_from(interaction: Interaction, feedback: Feedback) -> tuple[str, str]:
+    """Returns the request and the text of the lesson that the feedback gives. The text is empty if it gives none."""
     if not (steps := conversation_steps(interaction.steps)) or fault_in_correction(interaction, feedback):
         return "", ""
     request = last_request(steps[0].own_messages)
     if isinstance(feedback.correction, dict):
         message = as_reply(feedback.correction)
-        return request, _doing(message.get("tool_calls", []), str(message["content"]))
+        return request, _describe_reply(message.get("tool_calls", []), str(message["content"]))
     if feedback.correction:
         return request, f"{ANSWER}{quoted(feedback.correction)}"
     if feedback.approval != 1:
         return request, f"a reviewer said {quoted(feedback.comment or '')}"
     calls = [call for step in steps for call in step.tool_calls]
-    return request, "" if feedback.part or interaction.faulty else _doing(calls, steps[-1].content)
+    return request, "" if feedback.part or interaction.faulty else _describe_reply(calls, steps[-1].content)
 
 
-def _doing(calls: list[Json], content: str) -> str:
+def _describe_reply(calls: list[Json], content: str) -> str:
     made = ", then ".join("call {name} with {arguments}".format_map(call["function"]) for call in calls)
     return made or f"{ANSWER}{quoted(content.strip())}"
 
 
 def _calls_in(text: str) -> Iterator[Json]:
-    """Reads back what `_doing` wrote."""
+    """Parses the tool calls out of a text that `_describe_reply` wrote."""
     for call in _CALL.finditer(text) if text.startswith("call ") else ():
         yield call.groupdict()
 

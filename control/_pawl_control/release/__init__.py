@@ -5,7 +5,6 @@ from _pawl_control.release.commands import lift_quarantine, set_paused, set_pinn
 from _pawl_control.release.controller import ReleaseController
 from _pawl_control.release.offline_rules import (
     Behaviour,
-    Check,
     check_ability,
     check_behaviour,
     check_must_pass,

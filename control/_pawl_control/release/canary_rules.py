@@ -1,4 +1,4 @@
-"""The decisions about a canary and the live version. All are pure functions of the evidence."""
+"""The rules that promote, roll back or end a canary, and that challenge the live version. All are pure functions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from _pawl_control.release.statistics import Arm, Difference, difference
 from _pawl_core import Json
 from _pawl_core.config import GateConfig
 
-# The chances that each test's interval ever misses. Half of each is on the side that rolls an equal version back.
+# The probability that each test's interval ever misses. Half of it is on the side that rolls an equal version back.
 RATINGS_ALPHA, ERRORS_ALPHA = 0.05, 0.01
 # A canary is promoted once it is shown to lose less approval than this, and rolled back for more errors than this.
 APPROVAL_MARGIN, ERROR_MARGIN = 0.02, 0.01
-# One that is ahead may keep its turn this many times as long, so that small gains are found too.
+# A canary that is ahead may keep its turn this many times as long, so that small gains are found too.
 _LONGER_IF_AHEAD = 4
 # Versions that served in a row are pooled until they have this many ratings.
 SPAN_RATINGS = 100
@@ -42,6 +42,8 @@ class Arms(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
+    """The evidence on a canary so far."""
+
     ratings: Arms
     errors: Arms
     guardrails: Sequence[Reading] = ()
@@ -72,60 +74,60 @@ class Span(NamedTuple):
 
     @property
     def floor(self) -> float:
-        """Two standard errors down, so that a lucky short spell is not taken for the best."""
+        """The mean less up to two standard errors, so that a short lucky span is not taken for the best."""
         return self.ratings.mean - float(self.ratings.noise**0.5) / self.ratings.weight
 
 
 def judge_canary(trial: Trial, config: GateConfig) -> Verdict:
     gap = trial.ratings.gap(RATINGS_ALPHA)
-    if fault := _fault(trial, gap):
+    if fault := _why_worse(trial, gap):
         return Verdict(Action.ROLL_BACK, fault)
-    standing = _approval(trial.ratings, gap)
+    summary = _describe_approval(trial.ratings, gap)
     unsettled = [reading.text for reading in trial.guardrails if reading.status == "open"]
     proven = gap is not None and gap.low > -APPROVAL_MARGIN
-    on_trust = trial.quiet and trial.favoured and not (gap and gap.value < -gap.error)
+    better_offline = trial.quiet and trial.favoured and not (gap and gap.value < -gap.error)
     if proven and not unsettled:
-        return Verdict(Action.PROMOTE, standing)
-    if on_trust and not unsettled:
-        return Verdict(Action.PROMOTE, f"ratings are few, and the offline gate found it better; {standing}")
-    standing = "; ".join([standing, *unsettled])
-    turn = config.canary_ratings * (_LONGER_IF_AHEAD if gap and gap.value > gap.error else 1)
-    over = trial.ratings.canary.size >= turn or trial.days >= config.canary_days or (trial.quiet and not on_trust)
-    if trial.successor and over:
-        return Verdict(Action.GIVE_WAY, f"it was undecided when a newer version was ready: {standing}")
-    return Verdict(Action.WAIT, standing)
+        return Verdict(Action.PROMOTE, summary)
+    if better_offline and not unsettled:
+        return Verdict(Action.PROMOTE, f"ratings are few, and the offline gate found it better; {summary}")
+    summary = "; ".join([summary, *unsettled])
+    max_ratings = config.canary_ratings * (_LONGER_IF_AHEAD if gap and gap.value > gap.error else 1)
+    expired = trial.ratings.canary.size >= max_ratings or trial.days >= config.canary_days
+    if trial.successor and (expired or (trial.quiet and not better_offline)):
+        return Verdict(Action.GIVE_WAY, f"it was undecided when a newer version was ready: {summary}")
+    return Verdict(Action.WAIT, summary)
 
 
 def judge_challenge(trial: Trial, config: GateConfig) -> Verdict:
-    """The canary is an earlier version. The record already speaks for it, so at the end it need only be ahead."""
+    """Judges a canary that is an earlier version. It has done well before, so at the end it need only be ahead."""
     gap = trial.ratings.gap(RATINGS_ALPHA)
-    if fault := _fault(trial, gap):
+    if fault := _why_worse(trial, gap):
         return Verdict(Action.GIVE_WAY, fault)
-    over = trial.ratings.canary.size >= config.canary_ratings or trial.days >= config.canary_days
+    expired = trial.ratings.canary.size >= config.canary_ratings or trial.days >= config.canary_days
     kept = all(reading.status == "kept" for reading in trial.guardrails)
-    if gap and kept and (gap.low > 0 or (over and gap.value > gap.error)):
-        return Verdict(Action.PROMOTE, _approval(trial.ratings, gap))
-    return Verdict(Action.GIVE_WAY if over else Action.WAIT, _approval(trial.ratings, gap))
+    if gap and kept and (gap.low > 0 or (expired and gap.value > gap.error)):
+        return Verdict(Action.PROMOTE, _describe_approval(trial.ratings, gap))
+    return Verdict(Action.GIVE_WAY if expired else Action.WAIT, _describe_approval(trial.ratings, gap))
 
 
 def has_slipped(present: Arm, best: Span) -> str | None:
-    """Traffic changes with time too, so this is only grounds for a challenge."""
+    """Says how approval has fallen below the best span's, if it has. A challenge must then confirm it."""
     gap = difference(present, best.ratings, RATINGS_ALPHA)
     if gap and gap.high < 0:
         return f"approval has fallen to {present.mean:.0%}, from {best.ratings.mean:.0%} under {best.version}"
     return None
 
 
-def _fault(trial: Trial, gap: Difference | None) -> str | None:
+def _why_worse(trial: Trial, gap: Difference | None) -> str | None:
     if gap and gap.high < 0:
-        return _approval(trial.ratings, gap)
+        return _describe_approval(trial.ratings, gap)
     if (more := trial.errors.gap(ERRORS_ALPHA)) and more.low > ERROR_MARGIN:
         canary, live = trial.errors
         return f"{canary.mean:.0%} of its {canary.size:.0f} replies had errors, and {live.mean:.0%} of the live one's"
     return next((f"it broke a guardrail: {each.text}" for each in trial.guardrails if each.status == "broken"), None)
 
 
-def _approval(arms: Arms, gap: Difference | None) -> str:
+def _describe_approval(arms: Arms, gap: Difference | None) -> str:
     canary, live = arms
     if gap is None:
         return f"it has {canary.size:.0f} ratings from {canary.raters:.0f} raters, too few to compare"

@@ -1,11 +1,11 @@
-"""What the operator can order, by a command or a route."""
+"""The operator's commands, as the CLI and the admin routes run them."""
 
 from _pawl_core import BASE, TEACHER, ApiError, Json, VersionState
-from _pawl_store import Quarantine, Store
+from _pawl_store import Quarantine, Store, lifecycle
 
 
 def newest(store: Store, agent: str) -> str:
-    """What `promote` means when it names no version."""
+    """Returns the version that `promote` means when it names none."""
     made = store.registry.versions(agent)
     if not made or made[-1].state in (VersionState.REFUSED, VersionState.ERASED):
         raise ApiError(409, f"{agent} has no new version to promote.")
@@ -15,7 +15,7 @@ def newest(store: Store, agent: str) -> str:
 
 
 def previous(store: Store, agent: str) -> str:
-    """What `rollback` means when it names no version."""
+    """Returns the version that `rollback` means when it names none."""
     if name := next(store.registry.predecessors(agent), None):
         return name
     if agent in store.registry.canaries():
@@ -24,7 +24,7 @@ def previous(store: Store, agent: str) -> str:
 
 
 def rollback_target(store: Store, agent: str, name: str) -> str:
-    """What `rollback` means when it names one. It never leads to a version that has not earned its traffic."""
+    """Returns the version that is live after `rollback NAME`. Raises if that would be a promotion in disguise."""
     registry = store.registry
     live, canary = registry.state(agent).live, registry.canaries().get(agent)
     if name in (BASE, live, *registry.predecessors(agent)):
@@ -36,28 +36,30 @@ def rollback_target(store: Store, agent: str, name: str) -> str:
 
 
 def promote(store: Store, agent: str, name: str) -> None:
-    """Learning goes on from it, or from its successors where it was on its way to traffic anyway."""
-    registry, reason = store.registry, f"the operator promoted {name}"
+    """Makes the version live. It becomes the head too, unless it was queued and the head descends from it."""
+    registry = store.registry
     with store.transaction():
-        version, line = registry.servable(agent, name), registry.state(agent)
+        version, state = registry.servable(agent, name), registry.state(agent)
         on_its_way = version and version.state in (VersionState.PASSED, VersionState.CANARY)
-        if not (on_its_way and name in store.lineage.ancestors(agent, line.head)):
-            registry.learn_from(agent, name, f"the operator chose {name} instead")
-        if line.live != name:
-            registry.go_live(agent, name, reason)
+        if not (on_its_way and name in store.lineage.ancestors(agent, state.head)):
+            registry.set_head(agent, name, f"the operator chose {name} instead")
+        if state.live != name:
+            registry.go_live(agent, name, f"the operator promoted {name}")
 
 
-def try_out(store: Store, agent: str, name: str, share: float) -> None:
-    """Gives it a canary, which is then judged like any other."""
+def start_canary(store: Store, agent: str, name: str, share: float) -> None:
+    """Gives the version a canary, which is judged like any other. If it has the canary already, that goes on."""
     with store.transaction():
-        version, line = store.registry.servable(agent, name), store.registry.state(agent)
-        if version is None or name == line.live:
+        version, state = store.registry.servable(agent, name), store.registry.state(agent)
+        if version is None or name == state.live:
             raise ApiError(409, f"A canary is for a trained version that is not live, which {name} is not.")
-        if line.pinned:
-            raise ApiError(409, f"{line.live} is pinned. Unpin it first.")
-        if name not in store.lineage.ancestors(agent, line.head):
-            store.registry.learn_from(agent, name, f"the operator chose {name} instead")
-        store.registry.start_canary(agent, name, share, f"the operator gave it {share:.0%} of conversations")
+        if state.pinned:
+            raise ApiError(409, f"{state.live} is pinned. Unpin it first.")
+        if name not in store.lineage.ancestors(agent, state.head):
+            store.registry.set_head(agent, name, f"the operator chose {name} instead")
+        if not (canary := store.registry.canaries().get(agent)) or canary.version != name:
+            reason = f"the operator gave it {share:.0%} of conversations"
+            store.registry.apply(agent, name, lifecycle.GivenCanary(reason, share))
 
 
 def roll_back(
@@ -70,34 +72,34 @@ def roll_back(
     keep_ratings: bool = False,
     by_gate: bool = False,
 ) -> None:
-    """Goes back to a version. Where that is the live one, it drops the canary, or else what has been trained since.
+    """Goes back to `name`. If that is live already, drops the canary, or else the versions trained since.
 
-    What the faulty version was taught is quarantined, or the next run would build the same fault. What its successors
-    were taught is not to blame, and is learned again.
+    The ratings that trained the faulty version are quarantined, or the next run would rebuild the same fault. Those
+    that trained only its successors are queued to be learned again.
     """
     registry = store.registry
     with store.transaction():
         registry.servable(agent, name)
-        line, canary = registry.state(agent), registry.canaries().get(agent)
-        faulty = line.live if line.live != name else canary.version if canary else line.head
+        state, canary = registry.state(agent), registry.canaries().get(agent)
+        faulty = state.live if state.live != name else canary.version if canary else state.head
         taught = set() if keep_ratings else store.lineage.taught_since(agent, faulty, name)
-        blamed = _not_vouched_for(store, agent, taught) if by_gate else taught
-        # With nothing taken out, learning the same again at once would give the same version. Replay still has them.
-        store.training_queue.requeue(store.lineage.taught_since(agent, line.head, name) - (blamed or taught))
+        blamed = _untrusted(store, agent, taught) if by_gate else taught
+        # If none is quarantined, requeueing the faulty version's ratings would only rebuild it. They stay in replay.
+        store.training_queue.requeue(store.lineage.taught_since(agent, state.head, name) - (blamed or taught))
         if blamed:
             store.quarantines.add(Quarantine(agent, version=faulty, by_gate=by_gate, reason=reason), blamed)
-        if line.live == name:
-            registry.end_canary(agent, reason, VersionState.ROLLED_BACK)
-        registry.learn_from(agent, name, f"it was trained on top of {faulty}, which was rolled back")
-        if line.live != name:
+        if state.live == name:
+            registry.end_canary(agent, reason, rolled_back=True)
+        registry.set_head(agent, name, f"it was trained on top of {faulty}, which was rolled back")
+        if state.live != name:
             registry.go_back(agent, name, reason)
         if faulty != name:
             figures = {"live": name, "quarantined": len(blamed), **(evidence or {})}
             store.decisions.add(agent, faulty, "rolled_back", reason, figures)
 
 
-def _not_vouched_for(store: Store, agent: str, interactions: set[str]) -> set[str]:
-    """The gate does not doubt a teacher, a trusted rater or the operator's own import."""
+def _untrusted(store: Store, agent: str, interactions: set[str]) -> set[str]:
+    """Leaves out interactions that a teacher answered, a trusted rater rated or the operator imported."""
     trust = store.raters.trust(agent)
     return {
         interaction
@@ -110,29 +112,29 @@ def _not_vouched_for(store: Store, agent: str, interactions: set[str]) -> set[st
 
 
 def set_pinned(store: Store, agent: str, *, pinned: bool) -> None:
-    """Only the operator, or an erasure, replaces a pinned version. Learning goes on."""
+    """Pins or unpins the live version. Only the operator or an erasure replaces a pinned one. Learning goes on."""
     with store.transaction():
-        line = store.registry.state(agent)
+        state = store.registry.state(agent)
         if pinned:
-            store.registry.hold_traffic(agent, f"the operator pinned {line.live}")
-        if line.pinned != pinned:
+            store.registry.hold_traffic(agent, f"the operator pinned {state.live}")
+        if state.pinned != pinned:
             action = "pinned" if pinned else "unpinned"
             store.registry.update(agent, pinned=pinned)
-            store.decisions.add(agent, line.live, action, f"the operator {action} it")
+            store.decisions.add(agent, state.live, action, f"the operator {action} it")
 
 
 def set_paused(store: Store, agent: str, *, paused: bool) -> None:
-    """Ratings are still taken, and a canary is still judged."""
+    """Pauses or resumes learning. Ratings are still taken, and a canary is still judged."""
     with store.transaction():
-        line = store.registry.state(agent)
-        if line.paused != paused:
+        state = store.registry.state(agent)
+        if state.paused != paused:
             action = "paused" if paused else "resumed"
             store.registry.update(agent, paused=paused)
-            store.decisions.add(agent, line.live, action, f"the operator {action} learning")
+            store.decisions.add(agent, state.live, action, f"the operator {action} learning")
 
 
 def lift_quarantine(store: Store, agent: str, quarantine_id: str) -> int:
-    """Its ratings are new to the learner again. Returns how many interactions it covered."""
+    """Removes a quarantine and requeues its ratings. Returns how many interactions it covered."""
     covered = store.quarantines.covered(quarantine_id)
     with store.transaction():
         if not store.quarantines.remove(agent, quarantine_id):

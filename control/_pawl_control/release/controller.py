@@ -1,4 +1,4 @@
-"""Carries out the verdicts. The leading gateway asks for this all the time, and a learner after each run."""
+"""Moves versions toward traffic: judges the canary, watches the live version, and starts the next one's turn."""
 
 import time
 from collections.abc import Callable
@@ -6,110 +6,83 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
-from _pawl_control.release.canary_rules import Action, Span, Trial, Verdict, has_slipped, judge_canary, judge_challenge
+from _pawl_control.release.canary_rules import Action, Span, has_slipped
 from _pawl_control.release.commands import roll_back
 from _pawl_control.release.evidence import Evidence
-from _pawl_control.release.guardrails import guardrails_of
 from _pawl_control.release.statistics import Arm
-from _pawl_core import TEACHER, Canary, Version, VersionState
+from _pawl_core import TEACHER, Canary, Json
 from _pawl_core.config import Config
-from _pawl_store import Store, Watch
+from _pawl_store import Store, Watch, lifecycle
 
-Change: TypeAlias = Callable[[], None]
+# A write to the store that has been decided on, and is still to be made.
+Change: TypeAlias = Callable[[], object]
 
-# The record already speaks for a challenger, and an even split decides soonest.
+# A challenger has already done well with traffic, and an even split decides soonest.
 _CHALLENGE_SHARE = 0.5
 
 
-def judge(config: Config, evidence: Evidence, canary: Canary) -> tuple[Trial, Verdict]:
-    trial = evidence.trial(canary)
-    return trial, (judge_challenge if canary.challenge else judge_canary)(trial, config.gate)
-
-
 class ReleaseController:
+    """The leading gateway calls `review` in a loop, and a learner calls it after each run."""
+
     def __init__(self, config: Config, store: Store) -> None:
         self._config = config
         self._store = store
         self._registry = store.registry
 
     def review(self, agent: str) -> None:
-        """Evidence is read outside any transaction, and acted on only if the line has not changed meanwhile."""
+        """Reads evidence outside any transaction, and acts on it only if the agent's state has not changed since."""
         while change := self._next_change(evidence := Evidence(self._config, self._store, agent)):
             with self._store.transaction():
                 if evidence.is_current():
                     change()
 
     def _next_change(self, evidence: Evidence) -> Change | None:
-        canary, passed = evidence.canary, evidence.passed
-        if canary and (change := self._judge(evidence, canary)):
+        if evidence.canary and (change := self._judge_canary(evidence, evidence.canary)):
             return change
-        if not (obstacle := self._obstacle(evidence)):
-            if challenge := self._watch(evidence):
-                return challenge
-            obstacle = "waiting for the operator to approve it" if self._config.gate.approve_by_hand else None
-        if passed and not obstacle:
-            return self._advance(evidence, passed)
-        if passed and passed.reason != obstacle:
-            return partial(self._registry.place, passed, VersionState.PASSED, obstacle)
+        passed, reviewed = evidence.passed, evidence.reviewed()
+        if not reviewed.obstacle and (change := self._watch_live(evidence)):
+            return change
+        if passed and lifecycle.next_state(passed.state, reviewed) != lifecycle.Transition(passed.state, passed.reason):
+            return partial(self._registry.apply, passed.agent, passed.name, reviewed)
         return None
 
-    def _obstacle(self, evidence: Evidence) -> str | None:
-        if evidence.line.pinned:
-            return f"waiting, since {evidence.line.live} is pinned"
-        if evidence.canary:
-            return f"waiting for the canary of {evidence.canary.version} to end"
-        if staged := self._registry.in_state(evidence.line.name, VersionState.STAGED):
-            return f"waiting for {staged.name} to go live"
-        return None if self._config.gated else 'waiting for the operator, since learner.promote is not "gated"'
-
-    def _advance(self, evidence: Evidence, passed: Version) -> Change:
-        """Guardrails are measured on traffic, so with any of them there is always a canary."""
-        guarded = any(guardrails_of(self._config.agents[passed.agent].guardrails))
-        if evidence.quiet and evidence.favours(passed) and not guarded:
-            reason = "ratings are too few for a canary, and the offline gate found it better"
-            return partial(self._registry.place, passed, VersionState.STAGED, reason)
-        share = self._config.gate.canary_share
-        reason = f"it passed the offline gate, and gets {share:.0%} of conversations until they show it to be no worse"
-        return partial(self._registry.start_canary, passed.agent, passed.name, share, reason)
-
-    def _judge(self, evidence: Evidence, canary: Canary) -> Change | None:
-        registry, version = self._registry, self._registry.version(canary.agent, canary.version)
+    def _judge_canary(self, evidence: Evidence, canary: Canary) -> Change | None:
+        """Promotes the canary, rolls it back or ends it, as the rules in `canary_rules.py` say."""
+        agent, name, live = canary.agent, canary.version, evidence.state.live
+        version = self._registry.version(agent, name)
         if version and version.base_model != self._config.engine.model:
-            return partial(registry.end_canary, canary.agent, "engine.model has changed")
-        trial, verdict = judge(self._config, evidence, canary)
-        if verdict.action is Action.WAIT or (verdict.action is Action.PROMOTE and not self._is_serving(version)):
-            return None
-        return partial(self._conclude, evidence, canary, trial, verdict)
-
-    def _conclude(self, evidence: Evidence, canary: Canary, trial: Trial, verdict: Verdict) -> None:
-        store, agent, figures = self._store, canary.agent, trial.figures()
-        match verdict.action:
+            return partial(self._registry.end_canary, agent, "engine.model has changed")
+        trial, (action, reason) = evidence.judge(canary)
+        figures = trial.figures()
+        won = lifecycle.CanaryWon(reason, figures)
+        match action:
+            case Action.WAIT:
+                return None
+            case Action.PROMOTE if version and not lifecycle.next_state(version.state, won):
+                return None  # No engine has reproduced its probe yet.
             case Action.PROMOTE if canary.challenge:
-                roll_back(
-                    store,
-                    agent,
-                    canary.version,
-                    f"{canary.version} did better: {verdict.reason}",
-                    figures,
-                    by_gate=True,
+                return partial(
+                    roll_back, self._store, agent, name, f"{name} did better: {reason}", figures, by_gate=True
                 )
             case Action.PROMOTE:
-                store.registry.go_live(agent, canary.version, verdict.reason, figures)
-            case Action.ROLL_BACK if evidence.logged_as(evidence.line.live) == TEACHER:
-                # A student that is not yet as good as its teacher has done nothing wrong, and goes on learning.
-                store.registry.end_canary(agent, verdict.reason, VersionState.ROLLED_BACK)
-                figures |= {"live": evidence.line.live, "quarantined": 0}
-                store.decisions.add(agent, canary.version, "rolled_back", verdict.reason, figures)
+                return partial(self._registry.apply, agent, name, won)
+            case Action.ROLL_BACK if evidence.logged_as(live) == TEACHER:
+                # A student that is not yet as good as its teacher keeps its ratings, and goes on learning.
+                figures |= {"live": live, "quarantined": 0}
+                return partial(self._end_canary, canary, "rolled_back", reason, figures)
             case Action.ROLL_BACK:
-                roll_back(store, agent, evidence.line.live, verdict.reason, figures, by_gate=True)
-            case _:
-                store.registry.end_canary(agent, verdict.reason)
-                store.decisions.add(agent, canary.version, "gave_way", verdict.reason, figures)
+                return partial(roll_back, self._store, agent, live, reason, figures, by_gate=True)
+            case Action.GIVE_WAY:
+                return partial(self._end_canary, canary, "gave_way", reason, figures)
 
-    def _watch(self, evidence: Evidence) -> Change | None:
-        """Compares the live version's ratings with the best that an earlier one had."""
-        agent, traffic = evidence.line.name, self._store.canary_traffic
-        watch = traffic.watch(agent, evidence.line.revision or "")
+    def _end_canary(self, canary: Canary, decision: str, reason: str, figures: Json) -> None:
+        self._registry.end_canary(canary.agent, reason, rolled_back=decision == "rolled_back")
+        self._store.decisions.add(canary.agent, canary.version, decision, reason, figures)
+
+    def _watch_live(self, evidence: Evidence) -> Change | None:
+        """Challenges the live version if its ratings have fallen below the best that an earlier one had."""
+        traffic = self._store.canary_traffic
+        watch = traffic.watch(evidence.state.name, evidence.state.revision or "")
         if not (spans := list(evidence.spans(watch.since))):
             return None
         present, *earlier = spans
@@ -124,12 +97,8 @@ class ReleaseController:
         return None
 
     def _challenge(self, evidence: Evidence, watch: Watch, name: str, slip: str) -> None:
-        """However it ends, the old record has been used up."""
+        """Gives an earlier version a canary, and clears its record, so that one record causes one challenge."""
         self._store.canary_traffic.set_watch(replace(watch, since=time.time(), best=None))
         if name in evidence.served():
             reason = f"{slip}, so the two now share the traffic"
-            self._registry.start_canary(watch.agent, name, _CHALLENGE_SHARE, reason, challenge=True)
-
-    @staticmethod
-    def _is_serving(version: Version | None) -> bool:
-        return version is None or version.state is VersionState.CANARY
+            self._registry.apply(watch.agent, name, lifecycle.GivenCanary(reason, _CHALLENGE_SHARE, challenger=True))

@@ -9,9 +9,10 @@ from typing import Literal
 from _pawl_core.config import GuardrailsConfig
 from _pawl_store import TrafficRow
 
-# With fewer replies than the first, nothing is said. With the second, the mean is taken at its word.
+# Below MIN_REPLIES a guardrail stays open. From AMPLE_REPLIES, the mean need only be inside the limit.
 MIN_REPLIES, AMPLE_REPLIES = 30, 300
-_CLEARLY = 3
+# A guardrail is broken once the mean is this many standard errors past its limit.
+_BROKEN_ERRORS = 3
 
 
 @dataclass(frozen=True)
@@ -25,27 +26,30 @@ class Guardrail:
     key: str
     limit: float
     measure: Callable[[TrafficRow], float]
-    style: str
-    # -1 for a floor.
-    sign: int = 1
+    spec: str  # the format spec for its numbers
+    sign: int = 1  # 1 for a maximum, -1 for a minimum
 
     def read(self, canary: Sequence[TrafficRow], live: Sequence[TrafficRow]) -> Reading:
-        """Where the live version is past the limit itself, the canary need only be no further past it."""
+        """Checks the canary. If the live version is past the limit too, the canary need only be no worse."""
         if len(canary) < MIN_REPLIES:
             return Reading("open", f"{self.key} needs {MIN_REPLIES} replies, and has {len(canary)}")
         (mean, error), (live_mean, live_error) = self._estimate(canary), self._estimate(live)
-        text = f"{self.key} is {self.limit:{self.style}}, and {len(canary)} replies average {mean:{self.style}}"
+        text = f"{self.key} is {self.limit:{self.spec}}, and {len(canary)} replies average {mean:{self.spec}}"
         excess = self.sign * (mean - self.limit)
         if len(live) >= MIN_REPLIES and self.sign * (live_mean - self.limit) > 0:
             excess, error = self.sign * (mean - live_mean), math.hypot(error, live_error)
-            text += f"; the live version is past it too, so its {live_mean:{self.style}} is the bar"
+            text += f"; the live version is past it too, so its {live_mean:{self.spec}} is the bar"
         ample = len(canary) >= AMPLE_REPLIES
         if excess <= (0 if ample else -error):
             return Reading("kept", text)
-        return Reading("broken", text) if excess > _CLEARLY * error else Reading("open", f"{text}: too close to call")
+        return (
+            Reading("broken", text)
+            if excess > _BROKEN_ERRORS * error
+            else Reading("open", f"{text}: too close to call")
+        )
 
     def _estimate(self, replies: Sequence[TrafficRow]) -> tuple[float, float]:
-        """The mean, and its standard error."""
+        """Returns the mean and its standard error."""
         values = [self.measure(reply) for reply in replies] or [0]
         mean = fmean(values)
         return mean, math.dist(values, [mean] * len(values)) / len(values)

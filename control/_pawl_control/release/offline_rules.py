@@ -4,13 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Literal, TypeAlias
 
-# `unmet` is a failure that the live version shares. The candidate is not served, and learning goes on from it.
-Result: TypeAlias = Literal["better", "ok", "failed", "unmet", "skipped"]
+from _pawl_store import Check, CheckResult, GateVerdict
 
 MIN_PAIRS = 6
-# In standard errors. Being found better only spares a canary that could not be decided, so it asks for less.
+# Thresholds in standard errors. "Better" needs less, since it only skips a canary that could not be decided anyway.
 _BETTER, _WORSE = 1, 2
 # A held-out rating counts half as much as one that is this many newer, so that an old rule does not block a new one.
 _HALF_LIFE = 32
@@ -21,25 +19,18 @@ _PASS_RATE_SLACK = 0.15
 
 
 @dataclass(frozen=True)
-class Check:
-    name: str
-    result: Result
-    text: str
-
-
-@dataclass(frozen=True)
 class Behaviour:
-    """What a version made of one logged prompt."""
+    """How a version answered one logged prompt."""
 
     broken: bool
     repeats: bool
     idle: bool
-    # Of an answer that is sound. None for anything else.
+    # The answer's length. It is None for a tool call or a faulty reply.
     words: int | None
 
 
 def paired_mean(differences: Sequence[float], weights: Sequence[float] | None = None) -> tuple[float, float]:
-    """With its standard error."""
+    """Returns the weighted mean of paired differences, and its standard error."""
     weights = weights or [1] * len(differences)
     mean, count = fmean(differences, weights), len(differences)
     scatter = math.hypot(*(weight * (each - mean) for each, weight in zip(differences, weights, strict=True)))
@@ -47,7 +38,7 @@ def paired_mean(differences: Sequence[float], weights: Sequence[float] | None = 
 
 
 def check_ratings(gains: Sequence[float], weights: Sequence[float]) -> Check:
-    """The latest first. A gain is how much more the candidate sides with a rating than the live version does."""
+    """Checks the candidate's gains in expected approval over the live version, given newest first."""
     if sum(weights) < MIN_PAIRS / 2 or len(gains) < MIN_PAIRS:
         return Check("ratings", "skipped", f"it takes {MIN_PAIRS} held-out ratings, and has {len(gains)}")
     mean, error = paired_mean(gains, [weight * 0.5 ** (age / _HALF_LIFE) for age, weight in enumerate(weights)])
@@ -65,8 +56,8 @@ def check_behaviour(candidate: Sequence[Behaviour], live: Sequence[Behaviour]) -
         "doing the job": ("idle", "did nothing"),
     }
     checks, count = [], len(candidate)
-    for name, (field, what) in faults.items():
-        own, other = (sum(getattr(each, field) for each in side) for side in (candidate, live))
+    for name, (fault, what) in faults.items():
+        own, other = (sum(getattr(each, fault) for each in side) for side in (candidate, live))
         failed = own - other >= min(2, count) and own - other > _FAULT_SHARE * count
         text = f"it {what} on {own} of {count} held-out prompts, and the live version on {other}"
         checks.append(Check(name, "failed" if failed else "ok", text))
@@ -80,7 +71,7 @@ def check_behaviour(candidate: Sequence[Behaviour], live: Sequence[Behaviour]) -
 
 
 def check_ability(candidate: Sequence[float], base: Sequence[float], live: Sequence[float], max_drop: float) -> Check:
-    """Chances of the right answer. The limit is from the base model, so that losses cannot add up."""
+    """Checks the probabilities of right answers. The limit is set by the base model, so that losses cannot add up."""
     own, first, present = map(fmean, (candidate, base, live))
     failed = first - own > max_drop and own < present - max_drop / 5
     text = f"it gets {own:.0%} on {len(base)} general questions, the live version {present:.0%} and the base model "
@@ -88,7 +79,7 @@ def check_ability(candidate: Sequence[float], base: Sequence[float], live: Seque
 
 
 def check_tasks(name: str, pairs: Sequence[tuple[bool, bool]], best: float) -> Check:
-    """Whether the candidate and the live version passed each task, and the best rate of any earlier version."""
+    """`pairs` says whether the candidate and the live version passed each task. `best` is the best earlier rate."""
     if len(pairs) < MIN_PAIRS:
         return Check(name, "skipped", f"{len(pairs)} test tasks could be scored, and it takes {MIN_PAIRS}")
     own, other = map(fmean, zip(*pairs, strict=True))
@@ -99,7 +90,7 @@ def check_tasks(name: str, pairs: Sequence[tuple[bool, bool]], best: float) -> C
 
 
 def check_must_pass(name: str, pairs: Sequence[tuple[bool | None, bool | None]]) -> Check:
-    """None is a case that could not be scored."""
+    """`pairs` says whether the candidate and the live version passed each case, or None if it was not scored."""
     failed = [number for number, (own, _) in enumerate(pairs) if not own]
     if not failed:
         return Check(name, "ok", f"it passes all {len(pairs)} must-pass cases")
@@ -108,16 +99,16 @@ def check_must_pass(name: str, pairs: Sequence[tuple[bool | None, bool | None]])
     return Check(name, "failed" if lost else "unmet", text)
 
 
-def offline_verdict(checks: Sequence[Check]) -> tuple[Literal["passed", "held", "rejected"], str]:
-    def said(*results: Result) -> str:
+def offline_verdict(checks: Sequence[Check]) -> tuple[GateVerdict, str]:
+    def describe(*results: CheckResult) -> str:
         return "; ".join(f"{check.name}: {check.text}" for check in checks if check.result in results)
 
-    if failures := said("failed"):
+    if failures := describe("failed"):
         return "rejected", failures
-    if unmet := said("unmet"):
+    if unmet := describe("unmet"):
         return "held", unmet
-    return "passed", said("better") or "no check found it worse, and none found it better"
+    return "passed", describe("better") or "no check found it worse, and none found it better"
 
 
-def _result(mean: float, error: float) -> Result:
+def _result(mean: float, error: float) -> CheckResult:
     return "failed" if mean < -_WORSE * error else "better" if mean > _BETTER * error else "ok"

@@ -12,16 +12,16 @@ from _pawl_store import Rating, Trust
 
 Who = TypeVar("Who", bound=Hashable)
 
-# Where there are few, each may have this many times an equal share.
+# Where raters are few, each may have this many times an equal share.
 _EQUAL_SHARES = 1.5
-# And each may have its part of this many ratings, or one stray rating from a second rater would stall the first.
+# No cap is below an equal share of this many ratings, or one stray rating from a second rater would stall the first.
 _ALLOWANCE = 64
 # In standard deviations: how far over the others' mean count one rater may be by chance alone.
 _CHANCE = 4
 
 
 def cap_scales(weights: Mapping[Who, float], max_share: float, *, by_chance: bool = False) -> dict[Who, float]:
-    """What to multiply each weight by, so that none is over its share of the sum that results.
+    """Returns a factor for each weight, such that no scaled weight is over `max_share` of the scaled total.
 
     With `by_chance`, weights are counts, and one that an equally busy rater could have had by chance is left alone.
     """
@@ -39,25 +39,25 @@ def cap_scales(weights: Mapping[Who, float], max_share: float, *, by_chance: boo
     return {who: min(level / weight, 1) if weight else 1 for who, weight in weights.items()}
 
 
-def run_weights(opinions: Sequence[Rating], trust: Trust, limits: RatersConfig) -> dict[str, float]:
-    """Each interaction's weight: that of its weightiest rater, after agreement and both caps."""
-    weights = [trust.weight(each) for each in opinions]
-    weights = _capped(opinions, weights, trust, lambda each: each.rater, limits.max_share, by_chance=True)
-    weights = _capped(opinions, weights, trust, lambda each: each.key, limits.max_key_share)
+def run_weights(ratings: Sequence[Rating], trust: Trust, limits: RatersConfig) -> dict[str, float]:
+    """Returns each interaction's training weight: its highest rater's, after agreement and the rater and key caps."""
+    weights = [trust.weight(each) for each in ratings]
+    weights = _capped(ratings, weights, trust, lambda each: each.rater, limits.max_share, by_chance=True)
+    weights = _capped(ratings, weights, trust, lambda each: each.key, limits.max_key_share)
     by_interaction: dict[str, float] = {}
-    for opinion, weight in zip(opinions, weights, strict=True):
-        by_interaction[opinion.interaction] = max(weight, by_interaction.get(opinion.interaction, 0))
+    for rating, weight in zip(ratings, weights, strict=True):
+        by_interaction[rating.interaction] = max(weight, by_interaction.get(rating.interaction, 0))
     return by_interaction
 
 
-def arm_of(opinions: Sequence[Rating], trust: Trust, limits: RatersConfig) -> Arm:
-    """A reply counts once, however many rate it."""
-    sharers = Counter(each.interaction for each in opinions)
+def arm_of(ratings: Sequence[Rating], trust: Trust, limits: RatersConfig) -> Arm:
+    """Sums ratings into one arm of a comparison. A reply counts once, however many people rate it."""
+    per_reply = Counter(each.interaction for each in ratings)
     by_rater: defaultdict[Hashable, list[Rating]] = defaultdict(list)
-    for each in opinions:
+    for each in ratings:
         by_rater[each.rater].append(each)
     firsts = [own[0] for own in by_rater.values()]
-    shares = [[(trust.strength(o) / sharers[o.interaction], o.approval) for o in own] for own in by_rater.values()]
+    shares = [[(trust.strength(r) / per_reply[r.interaction], r.approval) for r in own] for own in by_rater.values()]
     counts = [sum(share for share, _ in own) for own in shares]
     totals = [sum(share * approval for share, approval in own) for own in shares]
     weights = [trust.weight(first) * worth(count) for first, count in zip(firsts, counts, strict=True)]
@@ -71,7 +71,7 @@ def summed(arms: Iterable[Arm]) -> Arm:
 
 
 def _capped(
-    opinions: Sequence[Rating],
+    ratings: Sequence[Rating],
     weights: list[float],
     trust: Trust,
     who: Callable[[Rating], Hashable],
@@ -80,8 +80,8 @@ def _capped(
     by_chance: bool = False,
 ) -> list[float]:
     totals: defaultdict[Hashable, float] = defaultdict(float)
-    for opinion, weight in zip(opinions, weights, strict=True):
-        totals[who(opinion)] += weight
+    for rating, weight in zip(ratings, weights, strict=True):
+        totals[who(rating)] += weight
     scale = cap_scales(totals, share, by_chance=by_chance)
-    pairs = zip(opinions, weights, strict=True)
+    pairs = zip(ratings, weights, strict=True)
     return [weight * (1 if trust.is_trusted(each) else scale[who(each)]) for each, weight in pairs]

@@ -1,4 +1,4 @@
-"""The operator's orders as they arrive, by a route or a command, checked before anything is done."""
+"""The operator's commands as request bodies, which the admin routes and the CLI validate before they run them."""
 
 import time
 from abc import ABC, abstractmethod
@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from _pawl_control.erasure import ErasureManager
-from _pawl_control.release import commands as control
+from _pawl_control.release import commands
 from _pawl_core import ApiError, Json
 from _pawl_core.config import Config, parse_time
 from _pawl_store import BUILT_IN, EVERYWHERE, Quarantine, Standing, Store, Tenant
@@ -15,40 +15,40 @@ from _pawl_store import BUILT_IN, EVERYWHERE, Quarantine, Standing, Store, Tenan
 _CLOCK_SKEW_SECONDS = 60
 _TENANTS_NAMED = 10
 
-Moment = Annotated[float, BeforeValidator(parse_time)]
+Timestamp = Annotated[float, BeforeValidator(parse_time)]
 Name = Annotated[str, Field(min_length=1)]
 
 
-class _Order(BaseModel):
+class _Command(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class MoveTraffic(_Order, ABC):
-    """An order that changes which version gets traffic."""
+class MoveTraffic(_Command, ABC):
+    """A command that changes which version gets traffic."""
 
     version: str | None = None
-    # It is refused unless this version is live.
+    # The command is refused unless this version is live.
     if_live: str | None = None
 
     def bound(self, store: Store, agent: str) -> Self:
-        """Names what it means as things stand, so that it cannot mean something else by the time it is carried out."""
+        """Returns a copy with the version and `if_live` filled in, so that its meaning cannot change before it runs."""
         with store.transaction():
             live = store.registry.state(agent).live
             if self.if_live not in (None, live):
                 message = f"{agent} now serves {live}, not {self.if_live}, so nothing was done."
                 raise ApiError(409, message, code="live_version_changed", param="if_live")
-            return self.model_copy(update={"version": self._meant(store, agent), "if_live": live})
+            return self.model_copy(update={"version": self._version(store, agent), "if_live": live})
 
     def destination(self, store: Store, agent: str) -> str:
-        """The version that gets traffic by it."""
-        return self._meant(store, agent)
+        """Returns the version that the command gives traffic to."""
+        return self._version(store, agent)
 
     def execute(self, config: Config, store: Store, agent: str) -> None:
         with store.transaction():
             self._move(config, store, agent, self.bound(store, agent).destination(store, agent))
 
     @abstractmethod
-    def _meant(self, store: Store, agent: str) -> str: ...
+    def _version(self, store: Store, agent: str) -> str: ...
 
     @abstractmethod
     def _move(self, config: Config, store: Store, agent: str, name: str) -> None: ...
@@ -57,49 +57,49 @@ class MoveTraffic(_Order, ABC):
 class Promote(MoveTraffic):
     canary: bool = False
 
-    def _meant(self, store: Store, agent: str) -> str:
-        return self.version or control.newest(store, agent)
+    def _version(self, store: Store, agent: str) -> str:
+        return self.version or commands.newest(store, agent)
 
     def _move(self, config: Config, store: Store, agent: str, name: str) -> None:
         if self.canary:
-            control.try_out(store, agent, name, config.gate.canary_share)
+            commands.start_canary(store, agent, name, config.gate.canary_share)
         else:
-            control.promote(store, agent, name)
+            commands.promote(store, agent, name)
 
 
 class Rollback(MoveTraffic):
     keep_ratings: bool = False
 
-    def _meant(self, store: Store, agent: str) -> str:
-        """A canary is named, and not the live version, so that another which takes its place is not ended instead."""
-        name, canary = self.version or control.previous(store, agent), store.registry.canaries().get(agent)
+    def _version(self, store: Store, agent: str) -> str:
+        """To end a canary, names that canary, so that a later one that takes its place is not ended instead."""
+        name, canary = self.version or commands.previous(store, agent), store.registry.canaries().get(agent)
         ends_canary = canary and not canary.challenge and name == store.registry.state(agent).live
         return canary.version if canary and ends_canary else name
 
     def destination(self, store: Store, agent: str) -> str:
-        return control.rollback_target(store, agent, self._meant(store, agent))
+        return commands.rollback_target(store, agent, self._version(store, agent))
 
     def _move(self, config: Config, store: Store, agent: str, name: str) -> None:
-        control.roll_back(store, agent, name, f"the operator rolled back to {name}", keep_ratings=self.keep_ratings)
+        commands.roll_back(store, agent, name, f"the operator rolled back to {name}", keep_ratings=self.keep_ratings)
 
 
 class Pin(MoveTraffic):
-    def _meant(self, store: Store, agent: str) -> str:
+    def _version(self, store: Store, agent: str) -> str:
         return self.version or store.registry.state(agent).live
 
     def _move(self, config: Config, store: Store, agent: str, name: str) -> None:
         if name != store.registry.state(agent).live:
-            control.promote(store, agent, name)
-        control.set_pinned(store, agent, pinned=True)
+            commands.promote(store, agent, name)
+        commands.set_pinned(store, agent, pinned=True)
 
 
-class AddQuarantine(_Order):
-    since: Moment | None = None
-    until: Moment | None = None
+class AddQuarantine(_Command):
+    since: Timestamp | None = None
+    until: Timestamp | None = None
     tool: Name | None = None
     key: Name | None = None
     revision: Name | None = None
-    rated_before: Moment | None = None
+    rated_before: Timestamp | None = None
     reason: str | None = None
 
     @model_validator(mode="after")
@@ -118,15 +118,15 @@ class AddQuarantine(_Order):
         return vars(quarantine) | {"interactions": len(store.quarantines.covered(quarantine.id))}
 
 
-class _AboutSomeone(_Order):
+class _RaterCommand(_Command):
     user: Name | None = None
-    # With a user, these hold the order to one tenant.
+    # With a user, these limit the command to one tenant.
     agent: Name | None = None
     key: Name | None = None
     everywhere: bool = False
 
     def _tenant(self, config: Config, store: Store) -> Tenant:
-        """The same name under two agents or keys may be two people, so an order for both has to say so."""
+        """Returns the tenant that is meant. One name in two tenants may be two people, so both need `everywhere`."""
         _check_key(store, self.key)
         if self.agent and self.agent not in (known := dict.fromkeys([*config.agents, *store.registry.agents()])):
             raise ApiError(400, f"agent: should be one of {', '.join(known)}", param="agent")
@@ -142,7 +142,7 @@ class _AboutSomeone(_Order):
         return tenant
 
 
-class MarkRater(_AboutSomeone):
+class MarkRater(_RaterCommand):
     standing: Standing
 
     @model_validator(mode="after")
@@ -152,14 +152,14 @@ class MarkRater(_AboutSomeone):
         return self
 
     def execute(self, config: Config, store: Store) -> None:
-        """White space around a user's name is taken for a slip, unless there is a user of just that name."""
+        """Marks the rater. White space around a user's name is stripped, unless a user has exactly that name."""
         if self.user and self.standing != "normal" and not store.raters.is_known(self.user):
             self.user = self.user.strip() or self.user
         tenant = self._tenant(config, store)
         store.raters.set_standing("user" if self.user else "key", self.user or self.key or "", self.standing, tenant)
 
 
-class Forget(_AboutSomeone):
+class Forget(_RaterCommand):
     interaction: Name | None = None
     now: bool = False
 
@@ -177,7 +177,7 @@ class Forget(_AboutSomeone):
 
 
 def _check_key(store: Store, name: str | None) -> None:
-    """Without quoting it, since a secret may have been given for its name."""
+    """Raises if no key has this name. The error does not quote it, since it may be a secret given by mistake."""
     if name and name not in BUILT_IN and not store.keys.named(name):
         known = ", ".join([*BUILT_IN, *(key.name for key in store.keys.all())][:20])
         raise ApiError(400, f"key: should be a key's name, such as {known}", param="key")

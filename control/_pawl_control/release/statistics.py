@@ -14,24 +14,24 @@ MIN_RATERS = 3
 
 # The size of difference that the test is quickest to find.
 _TYPICAL_DIFFERENCE = 0.1
-# Imagined raters who disagree as much as can be, so that a few who happen to agree settle nothing.
+# A prior of pseudo-raters with the largest variance, so that a few real ones who happen to agree decide nothing.
 _PRIOR_RATERS, _PRIOR_VARIANCE = 8, 0.25
 
 
 def worth(count: float) -> float:
-    """How many independent ratings are as informative as `count` from one rater."""
+    """Returns the effective sample size of `count` correlated ratings from one rater."""
     return count / (1 + CORRELATION * max(count - 1, 0))
 
 
 class Arm(NamedTuple):
-    """Sums over raters, so arms add up."""
+    """One side's sufficient statistics. Each is a sum over raters, so arms can be added."""
 
-    size: float = 0
+    size: float = 0  # ratings
     raters: float = 0
-    weight: float = 0
-    total: float = 0
-    squares: float = 0
-    noise: float = 0
+    weight: float = 0  # effective sample size, scaled by trust
+    total: float = 0  # sum of weight * mean
+    squares: float = 0  # sum of weight * mean²
+    noise: float = 0  # sum of weight * trust, which scales the variance of the mean
 
     @classmethod
     def of_rater(cls, count: float, mean: float, trust: float = 1) -> "Arm":
@@ -58,7 +58,10 @@ class Difference(NamedTuple):
 
 
 def difference(arm: Arm, other: Arm, alpha: float) -> Difference | None:
-    """The truth ever leaves the interval with a chance of `alpha`, half on each side. None with too few raters."""
+    """Returns the difference in means, with an interval that ever misses with probability `alpha`.
+
+    Returns None if either arm has too few raters.
+    """
     if min(arm.raters, other.raters) < MIN_RATERS:
         return None
     scatter = arm.scatter + other.scatter + _PRIOR_RATERS * _PRIOR_VARIANCE

@@ -1,4 +1,4 @@
-"""Whether users like the agent more than they did. This describes; the gate decides, with a stricter test."""
+"""Reports whether approval is rising or falling. The gate does not use this; it has a stricter test."""
 
 import math
 from collections import defaultdict
@@ -10,8 +10,8 @@ from _pawl_core import CONSOLE, PLAYGROUND, TEACHER, Json, wilson_interval
 from _pawl_store import Store
 
 _LATEST_RATINGS = 5000
-# Versions that served in a row are pooled until they have this many.
-_ENOUGH = 20
+# Versions that served in a row are pooled until they have this many ratings.
+_MIN_POOLED = 20
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class Approval:
 
     @classmethod
     def of(cls, approvals: Sequence[float]) -> Self:
-        """With Wilson's 95% interval, which takes the ratings to be independent."""
+        """Returns the mean with Wilson's 95% interval, which assumes independent ratings."""
         return cls(len(approvals), *wilson_interval(approvals))
 
 
 def trend(earlier: Approval, later: Approval) -> str:
-    """By Newcombe's interval for the difference."""
+    """Returns "rising", "falling" or "unclear", by Newcombe's interval for the difference."""
     gain = later.mean - earlier.mean
     if gain > math.hypot(later.mean - later.low, earlier.high - earlier.mean):
         return "rising"
@@ -36,7 +36,7 @@ def trend(earlier: Approval, later: Approval) -> str:
 
 
 def approval_by_version(store: Store, agent: str, live: str) -> Json:
-    """`live` is as the log names it. Reviewers pick the hard cases, so their ratings are counted apart."""
+    """`live` is the version's name in the log. Reviewers pick hard cases, so their ratings are counted apart."""
     by_version: defaultdict[str, list[float]] = defaultdict(list)
     reviewed = []
     for each in store.ratings.latest(agent, _LATEST_RATINGS):
@@ -47,14 +47,14 @@ def approval_by_version(store: Store, agent: str, live: str) -> Json:
     served = [live, *store.registry.predecessors(agent)]
     served = [name for name in dict.fromkeys([*served, TEACHER]) if name in by_version]
     versions = {name: vars(Approval.of(approvals)) for name, approvals in by_version.items()}
-    found = _summed_up(served, by_version)
+    found = _summarise(served, by_version)
     if apart := Approval.of(reviewed) if reviewed else None:
         found["summary"] += f" Counted apart: {_ratings(apart)} in the console, with an approval of {apart.mean:.0%}."
     return {"versions": versions, "reviewed": apart and vars(apart), **found}
 
 
-def _summed_up(served: list[str], by_version: dict[str, list[float]]) -> Json:
-    """`served` has the latest first."""
+def _summarise(served: list[str], by_version: dict[str, list[float]]) -> Json:
+    """Compares the newest versions' approval with the oldest ones'. `served` is newest first."""
     if not served:
         return {
             "trend": "unrated",
@@ -64,7 +64,7 @@ def _summed_up(served: list[str], by_version: dict[str, list[float]]) -> Json:
     def pooled(names: list[str]) -> tuple[int, Approval, str]:
         approvals: list[float] = []
         for count, name in enumerate(names, 1):
-            if len(approvals := approvals + by_version[name]) >= _ENOUGH or count == len(names):
+            if len(approvals := approvals + by_version[name]) >= _MIN_POOLED or count == len(names):
                 break
         span = " to ".join(sorted({names[0], name}, key=served.index, reverse=True))
         return count, (found := Approval.of(approvals)), f"{found.mean:.0%} under {span} ({_ratings(found)})"

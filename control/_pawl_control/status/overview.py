@@ -13,7 +13,7 @@ from _pawl_store import Period, Store
 
 PERIODS = 24
 
-# Unless a span is asked for, it reaches back to the first request, within these.
+# By default the chart reaches back to the first request, within these limits.
 _LEAST_SECONDS, _MOST_SECONDS = 240, 7 * 86_400
 _DECISIONS = 200
 

@@ -5,12 +5,12 @@ from statistics import fmean
 from _pawl_core import Json
 from _pawl_store import Store, Unrated
 
-# Among this many of the agent's latest interactions.
+# How many of the agent's latest interactions are searched.
 WINDOW = 2000
 
 
 def doubt(reply: Unrated) -> float | None:
-    """Nats for each sampled token. A reply that the model was sure of, and that is right, teaches it nothing."""
+    """Returns the mean negative logprob of the sampled tokens. A confident, right reply teaches little."""
     return max(-fmean(reply.logprobs), 0) if reply.logprobs else None
 
 

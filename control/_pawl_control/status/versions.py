@@ -1,9 +1,8 @@
-"""Where an agent stands, as the routes and the commands report it."""
+"""Reports on an agent's versions and raters, for the admin routes and the CLI."""
 
 from itertools import islice
 
 from _pawl_control.release.adapter_files import ROLLBACKS_KEPT
-from _pawl_control.release.controller import judge
 from _pawl_control.release.evidence import Evidence
 from _pawl_core import Json, Version
 from _pawl_core.config import Config
@@ -13,19 +12,19 @@ from _pawl_store import Store
 def version_overview(config: Config, store: Store, agent: str) -> Json:
     evidence, progress = Evidence(config, store, agent), None
     if canary := evidence.canary:
-        trial, verdict = judge(config, evidence, canary)
+        trial, verdict = evidence.judge(canary)
         progress = vars(canary) | {"standing": verdict.reason, **trial.figures()}
-    line = evidence.line
+    state = evidence.state
     return {
         "name": agent,
-        "live": line.live,
-        "teacher_serves": evidence.logged_as(line.live) != line.live,
+        "live": state.live,
+        "teacher_serves": evidence.logged_as(state.live) != state.live,
         "served_before": list(islice(store.registry.predecessors(agent), ROLLBACKS_KEPT)),
-        "head": line.head,
+        "head": state.head,
         "canary": progress,
-        "pinned": line.pinned,
-        "paused": line.paused,
-        "rebuilding": line.rebuilding is not None,
+        "pinned": state.pinned,
+        "paused": state.paused,
+        "rebuilding": state.rebuilding is not None,
     }
 
 
@@ -34,7 +33,7 @@ def without_probe(version: Version) -> Json:
 
 
 def rater_report(store: Store, agent: str) -> Json:
-    """The operator's marks, and the learner's last measure of each rater, the least believed first."""
+    """Returns the operator's marks, and the learner's latest weight for each rater, lowest first."""
     standings = store.raters.standings(agent)
     marked = (each["name"] for each in standings if each["kind"] == "user")
     return {

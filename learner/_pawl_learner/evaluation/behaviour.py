@@ -1,4 +1,4 @@
-"""Has a version answer logged prompts again, and marks what it does. No tool is run."""
+"""Picks logged prompts for a version to answer again, and classifies its replies. No tool is run."""
 
 import re
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from _pawl_learner.types import UnlearnableError
 # A turn's first step shows whether the job is begun, and its last whether the model knows to stop.
 _FIRST_STEPS, _LAST_STEPS = 12, 4
 _MAX_TOKENS = 512
-# Text repeats itself if under half of its runs of four words are distinct.
-_RUN, _DISTINCT = 4, 0.5
+# Text repeats itself if under half of its word 4-grams are distinct.
+_NGRAM, _DISTINCT = 4, 0.5
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,16 @@ class Prompt:
 
     @property
     def max_tokens(self) -> int:
-        """Room to be found much too long."""
-        # A teacher's reply has no tokens of this model's, which take about three characters each.
+        """Enough tokens to show that a reply is far longer than the logged one."""
+        # A teacher's reply has no token ids, so its length is estimated at three characters a token.
         tokens = len(self.logged.token_ids) or len(self.logged.content + str(self.logged.tool_calls)) // 3
         return min(4 * tokens + 32, _MAX_TOKENS)
 
 
 def prompts_from(rated: Sequence[tuple[Interaction, float]]) -> list[Prompt]:
-    """Answering in place of a disliked call is doing nothing too, unless users are seen to like such answers."""
+    """Picks prompts from rated turns. A turn that began with a call needs one, unless it was disliked while
+    plain answers are liked.
+    """
     answers_are_liked = any(
         approval > 0.5 and not conversation_steps(each.steps)[0].tool_calls for each, approval in rated
     )
@@ -55,14 +57,14 @@ def behaviour_of(prompt: Prompt, step: Step, vocabulary: Vocabulary) -> Behaviou
     except UnlearnableError:
         broken = not empty
     calls = [str(call["function"]) for call in step.tool_calls]
-    runs = [tuple(words[at : at + _RUN]) for at in range(len(words) - _RUN + 1)]
-    repeats = len(set(runs)) < _DISTINCT * len(runs) or len(set(calls)) < len(calls) or _made_already(step)
+    ngrams = [tuple(words[at : at + _NGRAM]) for at in range(len(words) - _NGRAM + 1)]
+    repeats = len(set(ngrams)) < _DISTINCT * len(ngrams) or len(set(calls)) < len(calls) or _repeats_last_calls(step)
     idle = empty or (prompt.needs_a_call and not step.tool_calls)
     return Behaviour(broken, repeats, idle, None if calls or broken or repeats or idle else len(words))
 
 
-def _made_already(step: Step) -> bool:
-    """Whether it makes the calls whose results it has just been given."""
+def _repeats_last_calls(step: Step) -> bool:
+    """Whether the step repeats the calls whose results it has just been given."""
     earlier = next((message for message in reversed(step.messages) if message["role"] != "tool"), {})
     made = [call["function"] for call in earlier.get("tool_calls", [])]
     return bool(made) and made == [call["function"] for call in step.tool_calls]

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, TypeVar
 
 from _pawl_control.release import (
     Behaviour,
-    Check,
     check_ability,
     check_behaviour,
     check_must_pass,
@@ -17,7 +16,7 @@ from _pawl_control.release import (
     offline_verdict,
     run_weights,
 )
-from _pawl_core import BASE, ApiError, Json, Version
+from _pawl_core import BASE, ApiError, Version
 from _pawl_core.config import Config
 from _pawl_learner.evaluation.behaviour import Prompt, behaviour_of, prompts_from
 from _pawl_learner.evaluation.likelihoods import RatingLikelihood, gain, rating_likelihoods, right_answers
@@ -28,69 +27,62 @@ from _pawl_learner.samples.replay import allow_switches
 from _pawl_learner.samples.select import read_all
 from _pawl_learner.training import checkpoints
 from _pawl_learner.types import Example
-from _pawl_store import Store
+from _pawl_store import Check, GateReport, Store, gate_report
 from pawl_environments import Task
 from pawl_environments._rollouts import RolloutRequest, RolloutRunner, attempt_all, open_rollout_runner
 from pawl_environments._tasks import TaskSet, load_task_set
 
 Item = TypeVar("Item")
-Mark = TypeVar("Mark")
+Score = TypeVar("Score")
 
-UNEXAMINED = "unexamined"
 _CONCURRENCY = 32
 
 
 class OfflineEvaluator:
-    """It remembers marks from run to run, since today's candidate is tomorrow's live version. They hold no text."""
+    """Caches scores between runs, since one run's candidate is the next one's live version. They hold no text."""
 
     def __init__(self, config: Config, store: Store) -> None:
         self._config = config
         self._store = store
-        self._marks: dict[str, ScoreCache] = {}
+        self._caches: dict[str, ScoreCache] = {}
 
-    def examine(
+    def evaluate(
         self, policy: Policy, candidate: Version, against: str, reader: TurnReader, held_out: list[str]
-    ) -> Json:
-        """Leaves the policy with other weights. `held_out` has the latest first."""
+    ) -> GateReport:
+        """Compares the candidate with `against`. `held_out` is newest first. This overwrites the policy's weights."""
         live = self._store.registry.version(candidate.agent, against)
         adapters = [BASE, candidate.adapter, live.adapter if live else BASE]
-        self._marks = {adapter: self._marks.get(adapter, ScoreCache()).for_next_exam() for adapter in adapters}
+        self._caches = {adapter: self._caches.get(adapter, ScoreCache()).carried_over() for adapter in adapters}
         rated = list(read_all(reader, held_out, {}))
-        weights = run_weights(
-            [opinion for each in rated for opinion in each.opinions], reader.trust, self._config.raters
+        weights = run_weights([rating for each in rated for rating in each.opinions], reader.trust, self._config.raters)
+        evaluation = _Evaluation(
+            self._config, self._store, policy, self._caches, candidate, live, rated, weights, reader, {}
         )
-        exam = _Exam(self._config, self._store, policy, self._marks, candidate, live, rated, weights, reader, {})
         done: list[Check] = []
         try:
-            for stage in exam.stages():
+            for stage in evaluation.stages():
                 done += stage
                 if offline_verdict(done)[0] == "rejected":
                     break
-            verdict: tuple[str, str] = offline_verdict(done)
+            verdict, reason = offline_verdict(done)
         except ApiError as error:
-            verdict = UNEXAMINED, f"the offline gate needs an engine, and the next run tries again: {error}"
-        return {
-            "verdict": verdict[0],
-            "reason": verdict[1],
-            "favoured": verdict[0] == "passed" and any(check.result == "better" for check in done),
-            "against": against,
-            "revision": reader.revision_updater.revision,
-            "checks": list(map(asdict, done)),
-            "best_pass_rates": exam.best_pass_rates,
-        }
+            verdict, reason = "unexamined", f"the offline gate needs an engine, and the next run tries again: {error}"
+        favoured = verdict == "passed" and any(check.result == "better" for check in done)
+        revision = reader.revision_updater.revision
+        return GateReport(verdict, reason, favoured, against, revision, done, evaluation.best_pass_rates)
 
 
 class ScoreCache:
-    """One version's. What an exam does not ask for is dropped at the next."""
+    """One version's scores. Those that an evaluation does not use are dropped at the next."""
 
     def __init__(self, earlier: dict[Hashable, Any] | None = None) -> None:
         self._earlier = earlier or {}
         self._used: dict[Hashable, Any] = {}
 
-    def for_next_exam(self) -> "ScoreCache":
+    def carried_over(self) -> "ScoreCache":
         return ScoreCache(self._used or self._earlier)
 
-    def of(self, items: dict[Hashable, Item], measure: Callable[[list[Item]], Sequence[Mark]]) -> list[Mark]:
+    def get(self, items: dict[Hashable, Item], measure: Callable[[list[Item]], Sequence[Score]]) -> list[Score]:
         self._used |= {key: self._earlier[key] for key in items.keys() & self._earlier.keys()}
         if missing := [key for key in items if key not in self._used]:
             self._used |= zip(missing, measure([items[key] for key in missing]), strict=True)
@@ -98,11 +90,13 @@ class ScoreCache:
 
 
 @dataclass(frozen=True)
-class _Exam:
+class _Evaluation:
+    """One comparison of a candidate with the live version. A version of None is the base model."""
+
     config: Config
     store: Store
     policy: Policy
-    marks: dict[str, ScoreCache]
+    caches: dict[str, ScoreCache]
     candidate: Version
     live: Version | None
     rated: list[RatedTurn]
@@ -118,14 +112,11 @@ class _Exam:
             runner.guest_pool.holding(self.candidate, self.live),
         ):
             prompts = self._prompts()
-            yield check_behaviour(*(self._conduct(runner, side, prompts) for side in (self.candidate, self.live)))
+            yield check_behaviour(*(self._behaviour(runner, side, prompts) for side in (self.candidate, self.live)))
             for name in settings.must_pass:
                 task_set = self._task_set(name)
-                yield [
-                    check_must_pass(
-                        name, self._play(runner, task_set, [*task_set.train.values(), *task_set.test.values()])
-                    )
-                ]
+                tasks = [*task_set.train.values(), *task_set.test.values()]
+                yield [check_must_pass(name, self._roll_out(runner, task_set, tasks))]
             for name in settings.practice.environments if settings.practice and self.config.gate.tasks else ():
                 yield [self._tasks(runner, self._task_set(name))]
 
@@ -141,7 +132,7 @@ class _Exam:
         return check
 
     def _rests_on_one_user(self, gains: list[float]) -> bool:
-        """Whether no gain is left without one of them. One user must not choose the version that others get."""
+        """Whether the gain vanishes without one user's ratings. One user must not choose the version for others."""
         by_user: defaultdict[Hashable, float] = defaultdict(float)
         for rated, own in zip(self.rated, gains, strict=True):
             raters = {each.rater for each in rated.opinions}
@@ -154,23 +145,23 @@ class _Exam:
             (turn.interactions, *((c.opening, hash(tuple(c.sequence))) for c in turn.completions)): turn
             for turn in turns
         }
-        return self._marks(version).of(items, lambda some: rating_likelihoods(self._holding(version), some))
+        return self._cache(version).get(items, lambda some: rating_likelihoods(self._policy_with(version), some))
 
     def _ability(self) -> Check:
-        def chances(version: Version | None) -> list[float]:
-            return self._marks(version).of({"ability": None}, lambda _: [right_answers(self._holding(version))])[0]
+        def probabilities(version: Version | None) -> list[float]:
+            return self._cache(version).get({"ability": None}, lambda _: [right_answers(self._policy_with(version))])[0]
 
         limit = self.config.gate.max_ability_drop
-        return check_ability(chances(self.candidate), chances(None), chances(self.live), limit)
+        return check_ability(probabilities(self.candidate), probabilities(None), probabilities(self.live), limit)
 
     def _prompts(self) -> list[Prompt]:
-        believed = [each for each in self.rated if each.trust > 0.5]
-        records = ((self.store.interactions.get(each.id), each.approval) for each in believed)
+        reliable = [each for each in self.rated if each.trust > 0.5]
+        records = ((self.store.interactions.get(each.id), each.approval) for each in reliable)
         return prompts_from(
             [(self.reader.revision_updater.interaction(record), approval) for record, approval in records if record]
         )
 
-    def _conduct(self, runner: RolloutRunner, version: Version | None, prompts: list[Prompt]) -> list[Behaviour]:
+    def _behaviour(self, runner: RolloutRunner, version: Version | None, prompts: list[Prompt]) -> list[Behaviour]:
         def measure(some: list[Prompt]) -> list[Behaviour]:
             questions = [
                 Question(
@@ -183,20 +174,19 @@ class _Exam:
             steps = ask_all(self.config, runner, version, questions)
             return [behaviour_of(each, step, self.policy.vocabulary) for each, step in zip(some, steps, strict=True)]
 
-        return self._marks(version).of(
+        return self._cache(version).get(
             {(each.key, each.needs_a_call, self.reader.revision_updater.revision): each for each in prompts}, measure
         )
 
     def _tasks(self, runner: RolloutRunner, task_set: TaskSet) -> Check:
         tasks = [task_set.test[task] for task in sorted(task_set.test)[: self.config.gate.tasks]]
-        pairs = [(a, b) for a, b in self._play(runner, task_set, tasks) if a is not None and b is not None]
-        record = self.live.evidence.get("gate", {}) if self.live else {}
-        is_comparable = record.get("revision") == self.candidate.revision
-        best = record["best_pass_rates"].get(task_set.name, 0) if is_comparable else 0
+        pairs = [(a, b) for a, b in self._roll_out(runner, task_set, tasks) if a is not None and b is not None]
+        earlier = gate_report(self.live) or GateReport()
+        best = earlier.best_pass_rates.get(task_set.name, 0) if earlier.revision == self.candidate.revision else 0
         self.best_pass_rates[task_set.name] = max([best, *map(fmean, zip(*pairs, strict=True))])
         return check_tasks(task_set.name, pairs, best)
 
-    def _play(
+    def _roll_out(
         self, runner: RolloutRunner, task_set: TaskSet, tasks: list[Task]
     ) -> list[tuple[bool | None, bool | None]]:
         def passes(version: Version | None) -> list[bool | None]:
@@ -210,10 +200,10 @@ class _Exam:
     def _task_set(self, name: str) -> TaskSet:
         return load_task_set(self.config, name, self.store.registry.tools(self.candidate.agent))
 
-    def _marks(self, version: Version | None) -> ScoreCache:
-        return self.marks[version.adapter if version else BASE]
+    def _cache(self, version: Version | None) -> ScoreCache:
+        return self.caches[version.adapter if version else BASE]
 
-    def _holding(self, version: Version | None) -> Policy:
+    def _policy_with(self, version: Version | None) -> Policy:
         if version:
             checkpoints.load_weights(self.policy, self.config.adapter_path(version.adapter))
         else:

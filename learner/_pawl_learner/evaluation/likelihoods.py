@@ -1,4 +1,4 @@
-"""What the gate measures by forward passes alone, on whichever weights the policy holds."""
+"""The gate's measurements that need only forward passes, with whichever weights the policy has loaded."""
 
 import math
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ from _pawl_learner.types import Completion, Example
 
 
 @dataclass(frozen=True)
-class LogChances:
-    """Of sampling some tokens of a logged turn again, and of sampling those or valid alternatives."""
+class Logprobs:
+    """Log-probabilities of sampling a turn's logged tokens (`same`), and those or valid alternatives (`valid`)."""
 
     same: float = 0.0
     valid: float = 0.0
@@ -28,19 +28,19 @@ class LogChances:
 class RatingLikelihood:
     """How likely one version finds a logged turn."""
 
-    choices: LogChances  # with its form
-    wording: LogChances
+    choices: Logprobs  # including the form tokens
+    wording: Logprobs
     words: int
 
     def expected_approval(self, approval: float, usual: float, scale: float) -> float:
-        """This turn gets its rating, another valid one the usual rating, and a broken one none."""
+        """Counts this very turn at its rating, any other valid turn at the usual rating, and a broken one at zero."""
         same = math.exp(self.choices.same + scale * self.wording.same)
         valid = math.exp(self.choices.valid + scale * self.wording.valid)
         return same * approval + (valid - same) * usual
 
 
 def gain(candidate: RatingLikelihood, live: RatingLikelihood, approval: float, usual: float) -> float:
-    """In expected approval. Long wording is scaled down as in the loss, and alike for both versions."""
+    """Returns the candidate's gain in expected approval. Long wording is scaled as in the loss, alike for both."""
     surprise = -(candidate.wording.same + live.wording.same) / 2
     scale = MAX_ENTROPY / max(surprise, MAX_ENTROPY)
     return candidate.expected_approval(approval, usual, scale) - live.expected_approval(approval, usual, scale)
@@ -48,13 +48,14 @@ def gain(candidate: RatingLikelihood, live: RatingLikelihood, approval: float, u
 
 def rating_likelihoods(policy: Policy, turns: Sequence[Example]) -> list[RatingLikelihood]:
     def of_step(step: Completion, logits: Tensor) -> list[float]:
+        """`logits` is [sampled tokens, vocabulary]."""
         each = decisions_in(step, logits, policy.vocabulary)
         choices = each.form.sum() + each.choices[:, 0].sum(), each.log_valid_form
         return [*map(float, (*choices, each.wording[:, 0].sum(), each.wording.logsumexp(1).sum())), len(each.wording)]
 
     def of_turn(steps: list[list[float]]) -> RatingLikelihood:
         same, valid, same_words, valid_words, words = map(sum, zip(*steps, strict=True))
-        return RatingLikelihood(LogChances(same, valid), LogChances(same_words, valid_words), int(words))
+        return RatingLikelihood(Logprobs(same, valid), Logprobs(same_words, valid_words), int(words))
 
     judged = list(map(_steps_to_judge, turns))
     measured = iter(per_completion(policy, [step for steps in judged for step in steps], of_step))
@@ -62,7 +63,7 @@ def rating_likelihoods(policy: Policy, turns: Sequence[Example]) -> list[RatingL
 
 
 def right_answers(policy: Policy) -> list[float]:
-    """For each general question: the chance that the reply begins with its answer."""
+    """Returns, for each general question, the probability that the reply begins with the right answer."""
     tokenizer, completions = policy.tokenizer, []
     for question, answer in QUESTIONS:
         prompt = render_prompt(tokenizer, [{"role": "user", "content": f"{question} Reply with one word."}], [])
@@ -72,5 +73,5 @@ def right_answers(policy: Policy) -> list[float]:
 
 
 def _steps_to_judge(turn: Example) -> list[Completion]:
-    """Where a turn made listed choices, its closing text is not looked at."""
+    """Returns the turn's steps, without its closing text if it made listed choices."""
     return turn.completions[:-1] if turn.has_choices and not turn.completions[-1].calls else turn.completions

@@ -10,16 +10,16 @@ from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.samples.select import read_all
 from _pawl_store import AgentState, Store
 
-# Without the lesson, a version must be this sure of the choices that it calls for, and on average of each word.
+# Without the lesson in its prompt, a version must give this probability to the right choices, and to the average word.
 SURE = 0.8
 _TRIED_PER_RUN = 64
 
 
-def mastered(policy: Policy, store: Store, line: AgentState, reader: TurnReader) -> list[Lesson]:
-    """By the weights that the policy holds, which descend from the head. The operator's own words never retire."""
-    inherited = store.lineage.ancestors(line.name, line.head)
-    needed = [each for each in store.lessons.of(line.name) if not each.edited and each.learned_by not in inherited]
-    tried = Random(line.versions_made).sample(needed, min(len(needed), _TRIED_PER_RUN))
+def mastered(policy: Policy, store: Store, state: AgentState, reader: TurnReader) -> list[Lesson]:
+    """Returns the lessons that the policy's weights have learned. Those that the operator wrote never retire."""
+    inherited = store.lineage.ancestors(state.name, state.head)
+    needed = [each for each in store.lessons.of(state.name) if not each.edited and each.learned_by not in inherited]
+    tried = Random(state.versions_made).sample(needed, min(len(needed), _TRIED_PER_RUN))
     rated = read_all(reader, {each.interaction for each in tried if each.interaction}, {})
     targets = {each.id: each.examples[0] for each in rated if each.examples[0].approval > 0.5}
     likelihoods = rating_likelihoods(policy, list(targets.values()))

@@ -1,4 +1,4 @@
-"""What was decided about each version, by the gate or the operator, and why."""
+"""The log of what the gate or the operator decided about each version, and why."""
 
 import secrets
 import time

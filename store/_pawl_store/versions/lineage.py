@@ -1,10 +1,10 @@
-"""What versions inherit from their parents."""
+"""Queries over versions' ancestors, and over the interactions that they were trained on."""
 
 from _pawl_store.db.base import Database
 
 
 def ancestry(tip: str) -> str:
-    """A table of the version that the parameter `tip` names, and all its ancestors."""
+    """Returns a recursive CTE, `{tip}_line`, of the version that the SQL parameter `tip` names and its ancestors."""
     return f"""{tip}_line (name) as (
         select cast(:{tip} as text)
         union select parent from versions join {tip}_line using (name) where agent = :agent
@@ -16,7 +16,7 @@ class Lineage:
         self._db = db
 
     def ancestors(self, agent: str, name: str) -> set[str]:
-        """Itself and `base` among them."""
+        """Returns the names of the version and all its ancestors, including `base`."""
         sql = f"with recursive {ancestry('tip')} select name from tip_line"
         return {row["name"] for row in self._db.rows(sql, {"agent": agent, "tip": name})}
 
@@ -29,7 +29,7 @@ class Lineage:
         return {row["version"] for row in rows}
 
     def taught_since(self, agent: str, name: str, earlier: str) -> set[str]:
-        """The interactions that are in the weights of `name`, and not in those of `earlier`."""
+        """Returns the interactions that are in the weights of `name`, and not in those of `earlier`."""
         sql = f"""
             with recursive {ancestry("tip")}, {ancestry("root")}
             select interaction from trained_on where agent = :agent and version in (select name from tip_line)
@@ -38,7 +38,7 @@ class Lineage:
         return {row["interaction"] for row in self._db.rows(sql, {"agent": agent, "tip": name, "root": earlier})}
 
     def taint(self, interactions: set[str], deadline: float) -> None:
-        """Every version that was trained on one of them, or descends from one that was, must go by the deadline."""
+        """Sets a deletion deadline on every version that was trained on these interactions, and on its descendants."""
         rows = self._db.rows_in(
             "select distinct agent, version from trained_on where interaction in ({})", interactions
         )

@@ -1,4 +1,4 @@
-"""Each agent's line of versions. A version's state changes here and nowhere else."""
+"""Stores each agent's versions. `lifecycle.next_state` decides their states, and `Registry.apply` writes them."""
 
 import secrets
 import time
@@ -13,6 +13,7 @@ from _pawl_core.chat import RevisionUpdater, revision_of
 from _pawl_store.db.base import CONTROL, Database, decoded, flagged
 from _pawl_store.feedback.quarantines import Quarantines
 from _pawl_store.privacy.ledger import Ledger
+from _pawl_store.versions import lifecycle
 from _pawl_store.versions.decisions import DecisionLog
 
 _NO_PROBE = orjson.dumps(Probe([], [], [], [])).decode()
@@ -27,7 +28,7 @@ class AgentState:
     # What the next run starts from: the newest version that was not rejected, unless another has been chosen since.
     head: str = BASE
     versions_made: int = 0
-    # The model that the agent's ratings have been taught to.
+    # The base model on which the agent's ratings were learned.
     base_model: str | None = None
     pinned: bool = False
     paused: bool = False
@@ -38,7 +39,7 @@ class AgentState:
 
 
 class Registry:
-    """Seen from one base model. Another model's version is never live or a head here: `base` stands in for it."""
+    """Works for one base model. Where the stored live version or head belongs to another, it reports `base`."""
 
     def __init__(
         self, db: Database, base_model: str, decisions: DecisionLog, ledger: Ledger, quarantines: Quarantines
@@ -50,14 +51,14 @@ class Registry:
         self._quarantines = quarantines
 
     def state(self, agent: str) -> AgentState:
-        line = self._stored_line(agent)
-        return replace(line, live=self._or_base(agent, line.live), head=self._or_base(agent, line.head))
+        stored = self._stored_state(agent)
+        return replace(stored, live=self._or_base(agent, stored.live), head=self._or_base(agent, stored.head))
 
     def version(self, agent: str, name: str) -> Version | None:
         return next(iter(self._find("agent = ? and name = ?", agent, name)), None)
 
     def servable(self, agent: str, name: str) -> Version | None:
-        """None is the base model."""
+        """Returns the version, or None for `base`. Raises if it cannot be served."""
         if name == BASE:
             return None
         if (version := self.version(agent, name)) is None:
@@ -73,7 +74,7 @@ class Registry:
         return version
 
     def ask_for(self, agent: str, name: str) -> Version | None:
-        """As `servable`, and keeps it from being pruned."""
+        """Like `servable`, and records the request so that the version is not pruned."""
         version, now = self.servable(agent, name), time.time()
         if version and (version.asked_for or 0) < now - _ASKED_FOR_PRECISION:
             with self._db.transaction(CONTROL):
@@ -88,7 +89,7 @@ class Registry:
         return self._find("state != 'erased' and not pruned")
 
     def with_files_from(self, agent: str, name: str) -> str:
-        """That version, or else its nearest ancestor that has not been deleted."""
+        """Returns `name`, or its nearest ancestor whose files have not been deleted."""
         while (version := self.version(agent, name)) and not version.has_files:
             name = version.parent
         return name
@@ -102,17 +103,17 @@ class Registry:
         return self._find("agent = ?", agent)
 
     def in_state(self, agent: str, state: VersionState) -> Version | None:
-        """For the states that one version has at a time."""
+        """Returns the version in a state that only one can have at a time: passed, staged, canary or live."""
         return next(
             iter(self._find("state = ? and agent = ? and base_model = ?", state, agent, self._base_model)), None
         )
 
     def in_traffic(self) -> list[Version]:
-        """Those of all agents, on any base model."""
+        """Returns the live, canary and staged versions of all agents, on any base model."""
         return self._find("state in ('live', 'canary', 'staged')")
 
     def tainted(self) -> list[Version]:
-        """Those that descend from erased data, and are still there."""
+        """Returns the versions that descend from erased data and have not been deleted yet."""
         return self._find("erase_by is not null")
 
     def erased_adapters(self) -> set[str]:
@@ -122,7 +123,7 @@ class Registry:
         return {row["agent"]: Canary(**flagged(row, "challenge")) for row in self._db.rows("select * from canaries")}
 
     def predecessors(self, agent: str) -> Iterator[str]:
-        """The version that the live one replaced, the one which that replaced, and so on, bar any that are deleted."""
+        """Yields the versions that served before the live one, newest first, leaving out deleted ones."""
         seen, version = {BASE}, self.version(agent, self.state(agent).live)
         while version and version.name not in seen:
             seen.add(version.name)
@@ -139,7 +140,7 @@ class Registry:
         return revision
 
     def describe(self, agent: str, definition: Json, by: str | None = None) -> None:
-        """Makes it the one that the learner trains for."""
+        """Stores the agent's prompt and tools as its current revision, which the learner trains for."""
         with self._db.transaction(CONTROL):
             self.update(agent, revision=self.add_revision(definition), described_by=by)
 
@@ -147,30 +148,29 @@ class Registry:
         rows = self._db.rows("select definition from revisions where hash = ?", [revision])
         return next((orjson.loads(row["definition"]) for row in rows), None)
 
-    def revision_updater(self, line: AgentState) -> RevisionUpdater:
-        return RevisionUpdater(line.revision or "", self.definition)
+    def revision_updater(self, state: AgentState) -> RevisionUpdater:
+        return RevisionUpdater(state.revision or "", self.definition)
 
     def tools(self, agent: str) -> list[Json]:
-        """The definitions of its MCP tools, as a gateway last saw them."""
-        definition = self.definition(self._stored_line(agent).revision)
+        """Returns the definitions of the agent's MCP tools, as a gateway last saw them."""
+        definition = self.definition(self._stored_state(agent).revision)
         return list(definition["tools"]) if definition else []
 
     def adopt_base_model(self, agent: str) -> bool:
-        """Returns whether the agent's ratings were last taught to another model."""
+        """Records the base model that the agent learns on, and returns whether it was another before."""
         with self._db.transaction(CONTROL):
-            line = self._stored_line(agent)
-            head = self.version(agent, line.head)
+            previous = self._stored_state(agent).base_model
             self.update(agent, base_model=self._base_model)
-        return (line.base_model or (head and head.base_model) or self._base_model) != self._base_model
+        return previous not in (None, self._base_model)
 
     def require_pins_servable(self, agents: Iterable[str]) -> None:
-        """A pin says to serve that version and no other, so the base model may not stand in for it."""
-        for line in map(self._stored_line, agents):
-            live = self.version(line.name, line.live)
-            if line.pinned and live and live.base_model != self._base_model:
+        """Raises if an agent is pinned to another base model's version, since `base` may not stand in for a pin."""
+        for state in map(self._stored_state, agents):
+            live = self.version(state.name, state.live)
+            if state.pinned and live and live.base_model != self._base_model:
                 raise PawlError(
-                    f"engine.model: {line.name} is pinned to {live.name}, which was trained on {live.base_model}; "
-                    f"set that model again, or run `pawl unpin --agent {line.name}` to learn afresh on this one"
+                    f"engine.model: {state.name} is pinned to {live.name}, which was trained on {live.base_model}; "
+                    f"set that model again, or run `pawl unpin --agent {state.name}` to learn afresh on this one"
                 )
 
     def reserve_name(self, agent: str) -> str:
@@ -181,7 +181,7 @@ class Registry:
         return f"v{number}"
 
     def publish(self, version: Version, trained_on: Iterable[str]) -> None:
-        """It becomes the head, unless another version has been chosen since its run began."""
+        """Adds a new version. It becomes the head, unless another version has been chosen since its run began."""
         with self._db.transaction(CONTROL):
             parent = self.version(version.agent, version.parent)
             self._db.insert("versions", vars(version) | {"erase_by": parent and parent.erase_by})
@@ -189,134 +189,137 @@ class Registry:
             self._db.write_many("insert into trained_on values (?, ?, ?)", rows)
             if self.state(version.agent).head == version.parent:
                 self.update(version.agent, head=version.name)
-            self.place(version, version.state, version.reason)
+            self._enter(version.agent, version.name, lifecycle.Transition(version.state, version.reason))
 
-    def place(self, version: Version, state: VersionState, reason: str | None, evidence: Json | None = None) -> None:
-        """Moves a version among the states that have no traffic. A staged one goes live once it is proved."""
-        agent = version.agent
+    def set_evidence(self, version: Version) -> None:
+        sql = "update versions set evidence = ? where adapter = ?"
+        self._db.write(sql, [orjson.dumps(version.evidence).decode(), version.adapter])
+
+    def apply(self, agent: str, name: str, event: lifecycle.Event) -> lifecycle.Transition | None:
+        """Asks `next_state` what the event does to the version, stores the answer, and returns it."""
         with self._db.transaction(CONTROL):
-            if state is VersionState.STAGED:
-                self.end_canary(agent, f"{version.name} was promoted instead")
-            if state in (VersionState.STAGED, VersionState.PASSED):
-                self._unqueue(agent, f"{version.name} took its place before it was served", state)
-            self._set_state(agent, version.name, state, reason)
-            if state is VersionState.REJECTED and self.state(agent).head == version.name:
-                self.update(agent, head=self.with_files_from(agent, version.parent))
-            if evidence is not None:
-                sql = "update versions set evidence = ? where adapter = ?"
-                self._db.write(sql, [orjson.dumps(evidence).decode(), version.adapter])
+            version = self.version(agent, name)
+            # `base` has no row. Like a retired version, it can always be given traffic again.
+            if transition := lifecycle.next_state(version.state if version else VersionState.RETIRED, event):
+                self._enter(agent, name, transition, event)
+            return transition
 
-    def start_canary(self, agent: str, name: str, share: float, reason: str, *, challenge: bool = False) -> None:
-        """One that has the canary already keeps its evidence."""
+    def confirm(self, staged: Version) -> None:
+        """Records that an engine has reproduced the version's probe."""
         with self._db.transaction(CONTROL):
-            if name == getattr(self.canaries().get(agent), "version", None):
-                return
-            self.end_canary(agent, f"{name} was given the canary")
-            self._unqueue(agent, f"{name} was given the canary", VersionState.STAGED)
-            self._set_state(agent, name, VersionState.STAGED, reason)
-            canary = Canary(secrets.token_hex(8), agent, name, share, time.time(), challenge)
-            self._db.insert("canaries", vars(canary), replacing="agent")
-            self._decisions.add(agent, name, "canary", reason, {"share": share, "live": self.state(agent).live})
+            self.apply(staged.agent, staged.name, lifecycle.ProbePassed(staged.reason, staged.agent in self.canaries()))
 
-    def end_canary(self, agent: str, reason: str, state: VersionState = VersionState.CANDIDATE) -> None:
+    def refuse(self, staged: Version, reason: str) -> None:
+        """Records that no engine can serve the version."""
+        self.apply(staged.agent, staged.name, lifecycle.ProbeFailed(reason))
+
+    def go_live(self, agent: str, name: str, reason: str) -> None:
+        """Promotes the version, without moving the head."""
+        self.apply(agent, name, lifecycle.Promoted(reason))
+
+    def go_back(self, agent: str, name: str, reason: str) -> None:
+        """Rolls the live version back, to this one."""
+        self.apply(agent, name, lifecycle.Restored(reason))
+
+    def end_canary(self, agent: str, reason: str, *, rolled_back: bool = False) -> None:
         with self._db.transaction(CONTROL):
             if canary := self.canaries().get(agent):
                 self._db.write("delete from canaries where agent = ?", [agent])
-                self._set_state(agent, canary.version, VersionState.RETIRED if canary.challenge else state, reason)
-
-    def confirm(self, staged: Version) -> None:
-        """An engine has reproduced this version's probe."""
-        with self._db.transaction(CONTROL):
-            if not self._still_staged(staged):
-                return
-            if staged.agent in self.canaries():
-                self._set_state(staged.agent, staged.name, VersionState.CANARY, staged.reason)
-            else:
-                self.go_live(staged.agent, staged.name, staged.reason or 'learner.promote is "always"')
-
-    def refuse(self, staged: Version, reason: str) -> None:
-        """An engine cannot serve this version. Its ratings become new again, so that nothing taught is lost."""
-        with self._db.transaction(CONTROL):
-            if not self._still_staged(staged):
-                return
-            self.end_canary(staged.agent, reason)
-            self._set_state(staged.agent, staged.name, VersionState.REFUSED, reason)
-            self._decisions.add(staged.agent, staged.name, "refused", reason)
-            self._db.write("update runs set status = 'failed', reason = ? where id = ?", [reason, staged.run])
-            self._db.write("update feedback set run = null where run = ?", [staged.run])
-            if self.state(staged.agent).head == staged.name:
-                self.update(staged.agent, head=self.with_files_from(staged.agent, staged.parent))
-
-    def go_live(self, agent: str, name: str, reason: str, evidence: Json | None = None) -> None:
-        """A promotion, of a version that an engine has proved. The head stays where it is."""
-        with self._db.transaction(CONTROL):
-            old = self._swap(agent, name, VersionState.RETIRED, f"replaced by {name}")
-            self._db.write("update versions set replaced = ? where agent = ? and name = ?", [old, agent, name])
-            self._quarantines.end_with_promotion(agent, name)
-            self._decisions.add(agent, name, "promoted", reason, {"replaced": old, **(evidence or {})})
-
-    def go_back(self, agent: str, name: str, reason: str) -> None:
-        """`replaced` is left alone, so that the next rollback goes further back instead of undoing this one."""
-        with self._db.transaction(CONTROL):
-            self._swap(agent, name, VersionState.ROLLED_BACK, reason)
-
-    def learn_from(self, agent: str, name: str, reason: str) -> None:
-        """Makes it the head. Whatever was on its way to traffic stays out."""
-        with self._db.transaction(CONTROL):
-            self.hold_traffic(agent, reason)
-            self._unqueue(agent, reason, VersionState.PASSED)
-            self.update(agent, head=name)
+                event = lifecycle.RolledBack if rolled_back else lifecycle.Withdrawn
+                self.apply(agent, canary.version, event(reason, canary.challenge))
 
     def hold_traffic(self, agent: str, reason: str) -> None:
+        """Ends the canary and withdraws the staged version, so that only the live one gets traffic."""
         with self._db.transaction(CONTROL):
             self.end_canary(agent, reason)
-            self._unqueue(agent, reason, VersionState.STAGED)
+            self._withdraw(agent, VersionState.STAGED, reason)
+
+    def set_head(self, agent: str, name: str, reason: str) -> None:
+        """Makes the next run start from this version, and withdraws all that were on their way to traffic."""
+        with self._db.transaction(CONTROL):
+            self.hold_traffic(agent, reason)
+            self._withdraw(agent, VersionState.PASSED, reason)
+            self.update(agent, head=name)
 
     def doom(self, version: Version) -> None:
-        """One that is live serves on, until another takes over."""
+        """Erases the version: at once, or, if it is live, as soon as another takes over."""
         self._db.write("update versions set doomed = true where adapter = ?", [version.adapter])
-        if version.state is not VersionState.LIVE or version.base_model != self._base_model:
-            self._erase(version)
+        self.apply(version.agent, version.name, lifecycle.DataErased(version.base_model == self._base_model))
 
     def update(self, agent: str, **changes: Any) -> None:
         with self._db.transaction(CONTROL):
-            self._db.insert("agents", vars(replace(self._stored_line(agent), **changes)), replacing="name")
+            self._db.insert("agents", vars(replace(self._stored_state(agent), **changes)), replacing="name")
 
-    def _swap(self, agent: str, name: str, old_state: VersionState, reason: str) -> str:
-        """Returns the version that was live."""
-        old = self._stored_line(agent).live
+    def _enter(self, agent: str, name: str, to: lifecycle.Transition, event: lifecycle.Event | None = None) -> None:
+        """Writes a version's new state, with all that follows from it for other versions and tables."""
+        took_its_place = f"{name} took its place before it was served"
+        match to.state:
+            case VersionState.PASSED:
+                self._withdraw(agent, VersionState.PASSED, took_its_place)
+            case VersionState.STAGED if to.canary_share is None:
+                self.end_canary(agent, f"{name} was promoted instead")
+                self._withdraw(agent, VersionState.STAGED, took_its_place)
+            case VersionState.STAGED if to.canary_share is not None:
+                challenge = isinstance(event, lifecycle.GivenCanary) and event.challenger
+                self._start_canary(agent, name, to.canary_share, to.reason or "", challenge=challenge)
+            case VersionState.LIVE:
+                self._replace_live(agent, name, to, rollback=isinstance(event, lifecycle.Restored))
+            case VersionState.REJECTED:
+                self._drop_head(agent, name)
+            case VersionState.REFUSED:
+                self._fail_run(agent, name, to.reason or "")
+                self._drop_head(agent, name)
+            case VersionState.ERASED:
+                self._erase(agent, name, to.reason or "")
+        sql = "update versions set state = ?, reason = ? where agent = ? and name = ?"
+        self._db.write(sql, [to.state, None if to.state is VersionState.LIVE else to.reason, agent, name])
+
+    def _withdraw(self, agent: str, state: VersionState, reason: str) -> None:
+        for version in self._find("state = ? and agent = ?", state, agent):
+            self.apply(agent, version.name, lifecycle.Withdrawn(reason))
+
+    def _start_canary(self, agent: str, name: str, share: float, reason: str, *, challenge: bool) -> None:
+        self.hold_traffic(agent, f"{name} was given the canary")
+        canary = Canary(secrets.token_hex(8), agent, name, share, time.time(), challenge)
+        self._db.insert("canaries", vars(canary), replacing="agent")
+        self._decisions.add(agent, name, "canary", reason, {"share": share, "live": self.state(agent).live})
+
+    def _replace_live(self, agent: str, name: str, to: lifecycle.Transition, *, rollback: bool) -> None:
+        old, reason = self._stored_state(agent).live, to.reason or ""
         self.hold_traffic(agent, f"{name} went live")
-        self._set_state(agent, old, old_state, reason)
-        self._set_state(agent, name, VersionState.LIVE, None)
+        self.apply(agent, old, lifecycle.RolledBack(reason) if rollback else lifecycle.Replaced(name))
         self.update(agent, live=name)
-        if (version := self.version(agent, old)) and version.doomed and old != name:
-            self._erase(version)
-        return old
+        if (version := self.version(agent, old)) and version.doomed:
+            self.doom(version)
+        # A rollback leaves `replaced` alone, so that the next one goes further back instead of undoing it.
+        if not rollback:
+            self._db.write("update versions set replaced = ? where agent = ? and name = ?", [old, agent, name])
+            self._quarantines.end_with_promotion(agent, name)
+            self._decisions.add(agent, name, "promoted", reason, {"replaced": old, **to.figures})
 
-    def _erase(self, version: Version) -> None:
-        """Its name and place in the line stay. The probe goes, since it was computed from the weights."""
-        reason = "it descended from erased data"
-        self._db.write(
-            "update versions set state = 'erased', reason = ?, probe = ?, erase_by = null where adapter = ?",
-            [reason, _NO_PROBE, version.adapter],
-        )
-        self._db.write("delete from trained_on where agent = ? and version = ?", [version.agent, version.name])
-        self._db.write("update agents set live = 'base' where name = ? and live = ?", [version.agent, version.name])
-        self._db.write("update agents set head = 'base' where name = ? and head = ?", [version.agent, version.name])
-        self._decisions.add(version.agent, version.name, "erased", reason)
+    def _drop_head(self, agent: str, name: str) -> None:
+        """If the version is the head, makes the next run start from its parent."""
+        if self.state(agent).head == name and (version := self.version(agent, name)):
+            self.update(agent, head=self.with_files_from(agent, version.parent))
 
-    def _still_staged(self, version: Version) -> bool:
-        return bool(self._find("adapter = ? and state = 'staged'", version.adapter))
+    def _fail_run(self, agent: str, name: str, reason: str) -> None:
+        """Fails the run that made a refused version. Its ratings become new again, so that none is lost."""
+        self.end_canary(agent, reason)
+        self._decisions.add(agent, name, "refused", reason)
+        if version := self.version(agent, name):
+            self._db.write("update runs set status = 'failed', reason = ? where id = ?", [reason, version.run])
+            self._db.write("update feedback set run = null where run = ?", [version.run])
 
-    def _unqueue(self, agent: str, reason: str, state: VersionState) -> None:
-        sql = "update versions set state = 'candidate', reason = ? where state = ? and agent = ?"
-        self._db.write(sql, [reason, state, agent])
+    def _erase(self, agent: str, name: str, reason: str) -> None:
+        """Keeps the version's name and parent. The probe is deleted, since it was computed from the weights."""
+        sql = "update versions set probe = ?, erase_by = null where agent = ? and name = ?"
+        self._db.write(sql, [_NO_PROBE, agent, name])
+        self._db.write("delete from trained_on where agent = ? and version = ?", [agent, name])
+        self._db.write("update agents set live = 'base' where name = ? and live = ?", [agent, name])
+        self._db.write("update agents set head = 'base' where name = ? and head = ?", [agent, name])
+        self._decisions.add(agent, name, "erased", reason)
 
-    def _set_state(self, agent: str, name: str, state: VersionState, reason: str | None) -> None:
-        sql = "update versions set state = ?, reason = ? where agent = ? and name = ? and state != 'erased'"
-        self._db.write(sql, [state, reason, agent, name])
-
-    def _stored_line(self, agent: str) -> AgentState:
+    def _stored_state(self, agent: str) -> AgentState:
         rows = self._db.rows("select * from agents where name = ?", [agent])
         return AgentState(**flagged(rows[0], "pinned", "paused")) if rows else AgentState(agent)
 

@@ -1,4 +1,4 @@
-"""Orders do what they say, and a failed version condemns no sound rating."""
+"""The admin routes' commands do what they say, and a failed version condemns no sound rating."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from tests.support.scripted import MODEL
 from tests.support.serving import eventually
 
 
-def order(pawl, route, **fields):
+def command(pawl, route, **fields):
     return pawl.http.post(f"/admin/agents/support/{route}", json=fields)
 
 
@@ -26,20 +26,20 @@ def rated_by(pawl, name):
 
 def test_o1_a_rollback_never_promotes(pawl):
     offer(pawl)
-    answer = order(pawl, "rollback", version="v1").json()
+    answer = command(pawl, "rollback", version="v1").json()
     assert (answer["live"], answer["canary"], state(pawl)) == ("base", None, "rolled_back")
 
     publish(pawl.store, state=VersionState.CANDIDATE)
     for name in ("v1", "v2"):
-        refusal = order(pawl, "rollback", version=name)
+        refusal = command(pawl, "rollback", version=name)
         assert (refusal.status_code, pawl.answering()) == (409, "base")
         assert "promote it" in refusal.text
 
 
-def test_o2_an_order_is_refused_once_another_version_is_live(pawl):
+def test_o2_a_command_is_refused_once_another_version_is_live(pawl):
     for _ in range(2):
         pawl.ended(publish(pawl.store))
-    first, second = (order(pawl, "rollback", if_live="v2") for _ in range(2))
+    first, second = (command(pawl, "rollback", if_live="v2") for _ in range(2))
     assert (first.json()["live"], second.status_code, pawl.answering()) == ("v1", 409, "v1")
     assert "now serves v1, not v2" in second.text
 
@@ -47,13 +47,13 @@ def test_o2_an_order_is_refused_once_another_version_is_live(pawl):
 def test_o3_promoting_the_canary_to_a_canary_keeps_its_evidence(pawl):
     offer(pawl)
     before = pawl.admin("/agents/support")["canary"]
-    assert order(pawl, "promote", version="v1", canary=True).json()["canary"]["id"] == before["id"]
+    assert command(pawl, "promote", version="v1", canary=True).json()["canary"]["id"] == before["id"]
 
 
 def test_o4_a_pinned_version_is_not_dropped_for_another_model(start, engine):
     pawl = start()
     pawl.ended(publish(pawl.store))
-    order(pawl, "pin").raise_for_status()
+    command(pawl, "pin").raise_for_status()
     with pytest.raises(PawlError, match=f"pinned to v1, which was trained on {MODEL}.*pawl unpin"):
         start(engine={"model": "another", "urls": [engine.url]})
 
@@ -63,11 +63,11 @@ def test_r9_promoting_a_version_frees_the_ratings_that_it_was_taught(start, stor
     first, second = rated_by(pawl, "a"), rated_by(pawl, "b")
     for reply in (first, second):
         pawl.ended(publish(pawl.store, trained_on=[reply]))
-    order(pawl, "rollback", version="base").raise_for_status()
+    command(pawl, "rollback", version="base").raise_for_status()
     assert quarantined(pawl) == {first, second}
-    order(pawl, "promote", version="v1").raise_for_status()
+    command(pawl, "promote", version="v1").raise_for_status()
     assert quarantined(pawl) == {second}
-    order(pawl, "promote", version="v2").raise_for_status()
+    command(pawl, "promote", version="v2").raise_for_status()
     assert pawl.admin("/agents/support/quarantines")["data"] == []
 
 
@@ -91,9 +91,9 @@ def test_r8_a_student_that_loses_to_its_teacher_keeps_its_ratings_and_its_progre
     assert (quarantined(pawl), pawl.admin("/agents/support")["head"]) == (set(), "v1")
 
 
-def test_an_order_to_end_one_canary_does_not_end_the_next(pawl):
+def test_a_command_to_end_one_canary_does_not_end_the_next(pawl):
     offer(pawl)
     meant = Rollback().bound(pawl.store, "support")
     offer(pawl)
     eventually(lambda: state(pawl, "v2") == "canary")
-    assert (order(pawl, "rollback", **meant.model_dump()).status_code, state(pawl, "v2")) == (409, "canary")
+    assert (command(pawl, "rollback", **meant.model_dump()).status_code, state(pawl, "v2")) == (409, "canary")
