@@ -71,6 +71,7 @@ def test_a_server_without_lora_still_serves_logs_and_takes_ratings(start):
     assert (pawl.record(reply.id)["version"], pawl.admin("/agents/support")["backlog"]) == ("base", 1)
 
 
+@pytest.mark.slow
 def test_l4_l7_a_request_keeps_its_version_through_many_swaps_and_adapters_stay_bounded(pawl, engine):
     swap(pawl)
     gate = threading.Event()

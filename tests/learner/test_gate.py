@@ -136,6 +136,7 @@ def evaluated(pawl):
     return run["metrics"]["gate"], pawl.admin(f"/agents/support/versions/{run['version']}")
 
 
+@pytest.mark.slow
 def test_a_better_version_goes_live_on_ratings_that_it_never_saw_and_bad_ones_do_not(gated):
     pawl = gated()
     replies = thumbs(pawl, "cards")
@@ -154,6 +155,7 @@ def test_a_better_version_goes_live_on_ratings_that_it_never_saw_and_bad_ones_do
     assert "Name it, to promote it anyway" in pawl.http.post("/admin/agents/support/promote").text
 
 
+@pytest.mark.slow
 def test_p1_one_users_ratings_alone_do_not_make_a_version_live_for_the_others(gated):
     pawl = gated()
     pawl.ask(TICKET, user="another", max_tokens=1)
@@ -163,6 +165,7 @@ def test_p1_one_users_ratings_alone_do_not_make_a_version_live_for_the_others(ga
     assert (report["favoured"], version["state"]) == (False, "canary")
 
 
+@pytest.mark.slow
 def test_newer_ratings_release_held_out_ones_to_training(gated):
     pawl = gated(gate={"held_out_ratings": 2, "rehearsal": 0})
     replies = thumbs(pawl, "cards", 32)
@@ -171,6 +174,7 @@ def test_newer_ratings_release_held_out_ones_to_training(gated):
     assert list(filter(None, reasons)) == ["it was held out, and is open to replay"] * 2 + [HELD_OUT] * 2
 
 
+@pytest.mark.slow
 def test_a_must_pass_case_outweighs_the_ratings(gated, tmp_path):
     pawl = gated()
     thumbs(pawl, "cards")
@@ -191,6 +195,7 @@ def test_a_must_pass_case_outweighs_the_ratings(gated, tmp_path):
     assert report["reason"] == "vital: it fails 1 of 1 must-pass cases, of which the live version passes 1"
 
 
+@pytest.mark.slow
 def test_with_no_rating_held_out_the_environments_test_tasks_decide(gated, tmp_path):
     cases = [case(TICKET, "fraud", split="train"), *(case(prompt, "fraud", split="test") for prompt in OTHERS)]
     (tmp_path / "cases.jsonl").write_text("\n".join(cases))
@@ -208,6 +213,7 @@ def test_with_no_rating_held_out_the_environments_test_tasks_decide(gated, tmp_p
     assert offered.evidence["gate"]["reason"].endswith("of 6 test tasks, where an earlier version passed 100%")
 
 
+@pytest.mark.slow
 def test_a_version_waits_while_no_engine_can_examine_it(gated, served):
     thumbs(gated(), "cards")
     with running(create_app(Engine(EngineConfig(model=served["model"])))) as gone:
