@@ -14,7 +14,7 @@ from pawl_sandboxes import Sandboxes
 @dataclass(frozen=True)
 class Task:
     prompt: str
-    # For the world and the verifier. The agent never sees it.
+    # The world and the verifier can read this. The agent never sees it.
     data: Any = None
     _: KW_ONLY
     # Chat messages that come before the prompt.
@@ -26,7 +26,7 @@ class Task:
 @dataclass(frozen=True)
 class Call:
     name: str
-    # None if they were not JSON.
+    # The parsed arguments, or None if they were not JSON.
     arguments: Any
     result: str
     failed: bool
@@ -45,11 +45,11 @@ class Episode:
 
 @dataclass(frozen=True, kw_only=True)
 class User:
-    """Someone whom the agent may have to ask."""
+    """A simulated user, who answers the agent's replies."""
 
-    # From the agent's reply to the next message, or to None when there is no more to say.
+    # Takes the agent's reply, and returns the user's next message, or None to end the episode.
     script: Callable[[str], str | None]
-    # What a model is told, where `simulated_user.url` has one play the part instead.
+    # The prompt for the model that plays the user in place of the script, where `simulated_user.url` is set.
     instructions: str
 
 
@@ -58,15 +58,15 @@ class World:
     """The tools and the state of one episode."""
 
     servers: Sequence[MCPServer] = ()
-    # From 0 to 1, and 1 is a pass. None, or an exception, leaves the episode out: that is not a zero.
+    # Returns a reward from 0 to 1, where 1 is a pass. None, or an exception, leaves the episode unscored.
     verify: Callable[[Episode], float | None]
     user: User | None = None
-    # Small rewards on the way, for the method `gated-steps`. By default, 0.1 shared among calls that do not fail.
+    # Returns small extra rewards, for the method `gated-steps`. By default, calls that do not fail share 0.1.
     step_rewards: Callable[[Episode], Sequence[float]] | None = None
 
 
 class Environment(ABC):
-    # None: the agent's own prompt.
+    # The system prompt, or None to use the agent's own.
     system: str | None = None
     # Engine calls in an episode, and tokens between two messages of the user. An episode that meets either scores 0.
     max_steps: int = 8
@@ -74,8 +74,8 @@ class Environment(ABC):
 
     @abstractmethod
     def tasks(self) -> Iterable[Task]:
-        """All of them, the same each time."""
+        """Returns all the tasks, the same ones each time."""
 
     @abstractmethod
     def world(self, task: Task, sandboxes: Sandboxes) -> AbstractContextManager[World]:
-        """A new one for each episode. This, the tools and the verifier may each run on a different thread."""
+        """Opens a new world for one episode. This, the tools and the verifier may each run on a different thread."""

@@ -14,7 +14,7 @@ from pawl_sandboxes import Limits, Outcome, Sandbox, SandboxError, Sandboxes
 
 __all__ = ["create_server"]
 
-# In a tool's `_meta`, it asks Pawl for a hash of the conversation in that of each call.
+# A tool that has this key in its `_meta` gets a hash of the conversation from Pawl, in each call's `_meta`.
 _CONVERSATION = "pawl/conversation"
 _STOPPED = {
     "time": "it ran for more than {seconds:g} s",
@@ -27,7 +27,7 @@ _STOPPED = {
 
 
 def create_server(sandbox: Callable[[], Sandbox]) -> MCPServer:
-    """`sandbox` is called for each tool call, and says where that runs."""
+    """`sandbox` is called for each tool call, and returns the sandbox to run it in."""
     return _server(lambda conversation: sandbox())
 
 
@@ -38,8 +38,8 @@ def _server(sandbox_of: Callable[[str], Sandbox]) -> MCPServer:
 
     def run(context: Context, command: list[str], text: str = "") -> str:
         try:
-            place = sandbox_of(str((context.request_context.meta or {}).get(_CONVERSATION, "")))
-            return _report(place.run(command, text), place.limits)
+            sandbox = sandbox_of(str((context.request_context.meta or {}).get(_CONVERSATION, "")))
+            return _report(sandbox.run(command, text), sandbox.limits)
         except (SandboxError, ValueError) as error:
             raise ToolError(str(error)) from error
 

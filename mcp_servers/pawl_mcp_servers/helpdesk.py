@@ -36,12 +36,12 @@ class Order:
 
     @property
     def due(self) -> str:
-        """What the policy asks for: "refund", or a team."""
+        """Returns what the policy asks for: "refund", or a team."""
         return _DUE[self.status]
 
 
 class OrderDesk:
-    """Orders, and what has been done about them. Like a real desk, it lets its staff break the policy."""
+    """Orders, and what has been done about them. It does not enforce the policy."""
 
     def __init__(self, orders: Iterable[Order]) -> None:
         self.orders = {order.id: order for order in orders}

@@ -26,7 +26,7 @@ _SEARCH = f"""
 
 
 def create_server(documents: Iterable[tuple[str, str]]) -> MCPServer:
-    """`documents` are names with their texts."""
+    """`documents` are (name, text) pairs."""
     server, lock = new_server("search"), threading.Lock()
     index = sqlite3.connect("", check_same_thread=False)  # A temporary file, so a large folder need not fit in memory.
     with index:
@@ -62,7 +62,7 @@ def create_server(documents: Iterable[tuple[str, str]]) -> MCPServer:
 
 
 def read_folder(folder: Path) -> Iterator[tuple[str, str]]:
-    """Its UTF-8 files, bar hidden ones and links that lead out of it. What is skipped is named on standard error."""
+    """Yields its UTF-8 files, bar hidden ones and links that lead out of it. Skips are reported on standard error."""
     root = folder.resolve()
     for path in sorted(root.rglob("*")):
         name = path.relative_to(root)

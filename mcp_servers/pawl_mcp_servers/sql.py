@@ -32,7 +32,15 @@ def create_server(database: sqlite3.Connection, *, writable: bool = False) -> MC
     database.isolation_level = None
     database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)
 
-    def execute(sql: str) -> str:
+    @server.tool(structured_output=False)
+    def schema() -> str:
+        """List the tables and their columns."""
+        with lock:
+            listing = "select sql from sqlite_schema where type in ('table', 'view') and name not glob 'sqlite_*'"
+            return "\n".join(sql for (sql,) in database.execute(listing)) or "There are no tables."
+
+    @server.tool(description=f"Run one SQLite {'statement' if writable else 'SELECT'}.", structured_output=False)
+    def query(sql: str) -> str:
         with lock:
             deadline = time.monotonic() + _MAX_SECONDS
             database.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in allowed else sqlite3.SQLITE_DENY)
@@ -46,22 +54,11 @@ def create_server(database: sqlite3.Connection, *, writable: bool = False) -> MC
                 database.set_authorizer(None)
                 database.set_progress_handler(None, 0)
 
-    @server.tool(structured_output=False)
-    def schema() -> str:
-        """List the tables and their columns."""
-        with lock:
-            listing = "select sql from sqlite_schema where type in ('table', 'view') and name not glob 'sqlite_*'"
-            return "\n".join(sql for (sql,) in database.execute(listing)) or "There are no tables."
-
-    @server.tool(description=f"Run one SQLite {'statement' if writable else 'SELECT'}.", structured_output=False)
-    def query(sql: str) -> str:
-        return execute(sql)
-
     return server
 
 
 def _table(cursor: sqlite3.Cursor) -> str:
-    """The column names, then the rows, each as a line of JSON."""
+    """Returns the column names, then the rows, each as a line of JSON."""
     rows = [[column[0] for column in cursor.description]]
     for row in cursor:
         if len(rows) > _MAX_ROWS:

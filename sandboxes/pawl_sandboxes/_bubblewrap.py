@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pawl_sandboxes._sandbox import MIB, USER, Cell, Limits, SandboxError, init_command
+from pawl_sandboxes._sandbox import MIB, USER, InitProcess, Limits, SandboxError, init_command
 
 # The system's programs and libraries are all that a sandbox sees of the host.
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
@@ -20,7 +20,7 @@ class Bubblewrap:
             raise SandboxError("bwrap is not installed")
         self._program = program
 
-    def start(self, limits: Limits) -> Cell:
+    def start(self, limits: Limits) -> InitProcess:
         command = [self._program, *_isolation(limits), "--", *init_command(limits, counts_own_processes=True)]
         # Root mapped into a namespace is still root to the kernel, which would not count its processes.
         user: dict[str, Any] = {"user": USER, "group": USER, "extra_groups": []} if os.geteuid() == 0 else {}
@@ -36,7 +36,7 @@ class Bubblewrap:
 
 
 def _isolation(limits: Limits) -> list[str]:
-    # Not --die-with-parent, which means the thread that started it. The init process exits when its input closes.
+    # --die-with-parent would tie it to the starting thread. Instead, the init process exits when its input closes.
     flags = ["--unshare-all", "--unshare-user", "--disable-userns", "--as-pid-1", "--new-session"]
     flags += ["--uid", str(USER), "--gid", str(USER), "--cap-drop", "ALL", "--hostname", "sandbox"]
     for path in map(Path, _SYSTEM):
@@ -47,14 +47,14 @@ def _isolation(limits: Limits) -> list[str]:
     return [*flags, "--remount-ro", "/dev", "--remount-ro", "/"]
 
 
-class _Namespace(Cell):
+class _Namespace(InitProcess):
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:
         assert process.stdin
         assert process.stdout
         self._process, self._input, self._output = process, process.stdin, process.stdout
 
     def send(self, data: bytes) -> None:
-        with suppress(BrokenPipeError):  # What it printed as it went says more.
+        with suppress(BrokenPipeError):  # What it printed before it exited explains more.
             self._input.write(data)
             self._input.flush()
 

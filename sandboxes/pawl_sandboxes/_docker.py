@@ -11,11 +11,11 @@ from docker.models.containers import Container
 from docker.types import LogConfig, Ulimit
 from docker.utils.socket import frames_iter
 
-from pawl_sandboxes._sandbox import MIB, USER, Cell, Limits, SandboxError, init_command
+from pawl_sandboxes._sandbox import MIB, USER, InitProcess, Limits, SandboxError, init_command
 
 LABEL = "pawl.sandbox"
 
-# For the init process. It ends a command first, and can say why; the container's own limits hold whatever it misses.
+# Headroom, so that the init process stops a command first and can say why. The container's limits are the fallback.
 _SPARE_MB, _SPARE_PROCESSES = 64, 4
 _ABANDONED_SECONDS = 60
 
@@ -32,7 +32,7 @@ class Docker:
                 self._client.images.pull(image)
         self._remove_abandoned()
 
-    def start(self, limits: Limits) -> Cell:
+    def start(self, limits: Limits) -> InitProcess:
         with _engine_errors("Docker cannot start a container"):
             container = self._client.containers.create(self._image, **_settings(limits))
             try:
@@ -45,7 +45,7 @@ class Docker:
         self._client.close()
 
     def _remove_abandoned(self) -> None:
-        """A running container goes by itself when its owner dies. One that was never started does not."""
+        """Removes containers that were never started. A running one exits by itself when its owner dies."""
         with suppress(DockerException, OSError):
             for each in self._client.api.containers(all=True, filters={"label": LABEL}):
                 if each["State"] != "running" and each["Created"] < time.time() - _ABANDONED_SECONDS:
@@ -79,7 +79,7 @@ def _settings(limits: Limits) -> dict[str, Any]:
     }
 
 
-class _Container(Cell):
+class _Container(InitProcess):
     def __init__(self, container: Container) -> None:
         self._container = container
         self._stream: Any = container.attach_socket(params={"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})

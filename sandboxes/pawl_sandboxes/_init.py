@@ -28,7 +28,7 @@ PR_SET_DUMPABLE = 4
 
 
 def confine(limits: dict[str, Any]) -> None:
-    """In the command's process, before it starts."""
+    """Sets the resource limits. It runs in the command's process, before exec."""
     ceilings = {resource.RLIMIT_DATA: limits["memory_mb"] * MIB, resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: 256}
     ceilings[resource.RLIMIT_FSIZE] = limits["disk_mb"] * MIB
     if limits["counts_own_processes"]:
@@ -39,7 +39,7 @@ def confine(limits: dict[str, Any]) -> None:
 
 
 def processes() -> list[int]:
-    """The resident bytes of each living process but this one."""
+    """Returns the resident bytes of each living process but this one."""
     sizes = []
     for statm in Path("/proc").glob("[0-9]*/statm"):
         with suppress(OSError, IndexError):
@@ -84,7 +84,7 @@ def watch(process: subprocess.Popen[bytes], output: bytearray, limits: dict[str,
 
 
 def kill_all() -> None:
-    """In a process namespace, -1 reaches that namespace alone."""
+    """Kills every other process of the sandbox. In a process namespace, -1 reaches that namespace alone."""
     with suppress(ChildProcessError):
         while True:
             with suppress(ProcessLookupError):

@@ -11,7 +11,7 @@ from pawl_sandboxes._sandbox import Limits, Sandbox, SandboxError
 
 
 class Sandboxes:
-    """Nothing starts before the first `take`. "auto" is Docker if that works, and otherwise bubblewrap."""
+    """A warm pool, which starts at the first `take`. "auto" is Docker if that works, and otherwise bubblewrap."""
 
     IMAGE = "python:3.13-slim"
 
@@ -30,24 +30,24 @@ class Sandboxes:
         self._image = image
         self._warm = warm
         self._backend: Docker | Bubblewrap | None = None
-        self._ahead: deque[Future[Sandbox]] = deque()
+        self._pool: deque[Future[Sandbox]] = deque()
         self._starter = ThreadPoolExecutor(thread_name_prefix="sandbox")
         self._lock = threading.Lock()
 
     def take(self) -> Sandbox:
-        """One that nobody has used. The caller closes it."""
+        """Returns an unused sandbox, which the caller must close."""
         with self._lock:
             backend = self._backend = self._backend or self._find_backend()
-            while len(self._ahead) <= self._warm:
-                self._ahead.append(self._starter.submit(self._start, backend))
-            oldest = self._ahead.popleft()
+            while len(self._pool) <= self._warm:
+                self._pool.append(self._starter.submit(self._start, backend))
+            oldest = self._pool.popleft()
         return oldest.result()
 
     def close(self) -> None:
         with self._lock:
             self._starter.shutdown()
-            while self._ahead:
-                if (started := self._ahead.pop()).exception() is None:
+            while self._pool:
+                if (started := self._pool.pop()).exception() is None:
                     started.result().close()
             if self._backend:
                 self._backend.close()

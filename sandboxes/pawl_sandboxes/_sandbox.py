@@ -9,16 +9,16 @@ from importlib.resources import files
 from typing import Literal, Self
 
 MIB = 2**20
-# `nobody`.
+# The uid and gid of `nobody`.
 USER = 65534
 MAX_INPUT_CHARACTERS = MIB
 
-# The init process ends a command on time. This much later, it is the init process that has failed.
+# The init process enforces the time limit. If it has not answered this much later, the sandbox is destroyed.
 _GRACE_SECONDS = 30
 
 
 class SandboxError(Exception):
-    """There is no sandbox to be had, or this one broke. It says nothing about the code that was to run."""
+    """No sandbox could be started, or this one broke. It says nothing about the code that was to run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,23 +50,23 @@ class Outcome:
         return self.exit_code == 0 and self.limit is None
 
 
-class Cell(ABC):
-    """What a back end provides: an isolated init process, and a line to it."""
+class InitProcess(ABC):
+    """What a back end provides: an isolated init process, with its standard input and output."""
 
     @abstractmethod
     def send(self, data: bytes) -> None: ...
 
     @abstractmethod
     def chunks(self) -> Iterator[bytes]:
-        """What the init process prints, until it is gone."""
+        """Yields what the init process prints, until it exits."""
 
     @abstractmethod
     def destroy(self) -> None:
-        """From any thread, any number of times."""
+        """Kills the process. It may be called from any thread, and more than once."""
 
 
 def init_command(limits: Limits, *, counts_own_processes: bool) -> list[str]:
-    """RLIMIT_NPROC counts one sandbox's processes only where that has a user namespace to itself."""
+    """Returns the command for PID 1. RLIMIT_NPROC counts a sandbox's own processes only in its own user namespace."""
     source = files(__package__).joinpath("_init.py").read_text(encoding="utf-8")
     return ["python3", "-I", "-c", source, json.dumps(asdict(limits) | {"counts_own_processes": counts_own_processes})]
 
@@ -74,33 +74,33 @@ def init_command(limits: Limits, *, counts_own_processes: bool) -> list[str]:
 class Sandbox:
     """Commands run one at a time in `/tmp`. Files stay from one to the next, and processes do not."""
 
-    def __init__(self, cell: Cell, limits: Limits) -> None:
+    def __init__(self, process: InitProcess, limits: Limits) -> None:
         self.limits = limits
-        # Once it has broken: why.
+        # Why the sandbox broke, if it has.
         self.failure: str | None = None
-        self._cell = cell
-        self._chunks = cell.chunks()
-        self._turn = threading.Lock()
+        self._process = process
+        self._chunks = process.chunks()
+        self._lock = threading.Lock()
 
     def run(self, command: Sequence[str], input: str = "") -> Outcome:
         """Blocks until the command has ended or met a limit."""
         if len(input) + sum(map(len, command)) > MAX_INPUT_CHARACTERS:
             raise ValueError(f"a command and its input may have {MAX_INPUT_CHARACTERS} characters at most")
-        with self._turn:
+        with self._lock:
             if self.failure is None:
-                backstop = threading.Timer(self.limits.seconds + _GRACE_SECONDS, self._cell.destroy)
-                backstop.start()
+                watchdog = threading.Timer(self.limits.seconds + _GRACE_SECONDS, self._process.destroy)
+                watchdog.start()
                 try:
                     return self._exchange(json.dumps({"command": list(command), "input": input}))
                 except (OSError, ValueError) as error:
                     self.failure = f"the sandbox failed: {error}"
-                    self._cell.destroy()
+                    self._process.destroy()
                 finally:
-                    backstop.cancel()
+                    watchdog.cancel()
             raise SandboxError(self.failure)
 
     def close(self) -> None:
-        self._cell.destroy()
+        self._process.destroy()
 
     def __enter__(self) -> Self:
         return self
@@ -109,7 +109,7 @@ class Sandbox:
         self.close()
 
     def _exchange(self, request: str) -> Outcome:
-        self._cell.send(request.encode() + b"\n")
+        self._process.send(request.encode() + b"\n")
         reply = bytearray()
         for chunk in self._chunks:
             reply += chunk

@@ -4,7 +4,7 @@ from dataclasses import astuple
 import pytest
 
 from pawl_environments._rollouts import Rollout
-from pawl_environments._rollouts.evaluation import EvalResults, paired_difference, pass_at, wilson
+from pawl_environments._rollouts.evaluation import EvalResults, paired_difference, pass_at
 from tests.support.gateway import gateway, publish, write_config
 from tests.support.processes import pawl as command
 from tests.support.scripted import Fail, call
@@ -12,8 +12,9 @@ from tests.support.scripted import Fail, call
 
 def test_estimates():
     assert [pass_at(k, attempts=5, passes=2) for k in (1, 2, 4)] == pytest.approx([0.4, 0.7, 1])
-    assert astuple(wilson([1] * 8 + [0] * 2)) == pytest.approx((0.8, 0.4902, 0.9433), abs=1e-4)
-    # With the imagined win and loss, the differences are 1, 1, 0, 1 and -1: a mean of 0.4, and an error of 0.4.
+    results = EvalResults([[Rollout(reward=reward)] for reward in [1] * 8 + [0] * 2])
+    assert astuple(results.estimate(1)) == pytest.approx((0.8, 0.4902, 0.9433), abs=1e-4)
+    # With the added win and loss, the differences are 1, 1, 0, 1 and -1: a mean of 0.4, and an error of 0.4.
     gain = paired_difference({0: 1, 1: 1, 2: 0, 3: 1}, {0: 0, 1: 0, 2: 0})
     assert astuple(gain) == pytest.approx((2 / 3, -0.384, 1), abs=1e-3)
 
@@ -45,6 +46,7 @@ def test_versions_are_scored_side_by_side_on_the_agents_tools_without_calling_th
     assert engine.requests[2]["messages"][-1]["content"] == "As recorded."
 
 
+@pytest.mark.slow
 def test_it_starts_an_engine_where_none_runs(tiny_model, tmp_path):
     settings = {"engine": {"model": str(tiny_model)}, "environments": {"sql": {"max_tokens": 4}}}
     write_config(tmp_path, settings | {"agents": {"other": {}, "pupil": {"practice": {"environments": ["sql"]}}}})

@@ -17,7 +17,7 @@ class Backend:
         return ["--backend", self.name, "--image", containers.IMAGE]
 
 
-@pytest.fixture(scope="package", params=["bubblewrap", "docker"])
+@pytest.fixture(scope="package", params=["bubblewrap", pytest.param("docker", marks=pytest.mark.slow)])
 def backend(request):
     if request.param == "bubblewrap":
         if not (shutil.which("bwrap") and containers.PYTHON.exists()):

@@ -6,49 +6,55 @@ from pydantic import Field, model_validator
 
 from _pawl_core.config.types import HttpUrl, Section, Share, Weight
 
+# Each is a key of `RECIPES`, in the learner's `rl/recipes.py`.
 RecipeName = Literal[
     "anchored-grpo", "grpo", "dr-grpo", "dapo", "cispo", "lite-ppo", "nsr", "w-reinforce", "nft", "rl-zvp"
 ]
+# Each is the module of that name in the learner's `rl/methods/`. Their hooks run in this order.
 MethodName = Literal[
-    "success-replay",
-    "self-imitation",
-    "void-filter",
     "gated-steps",
-    "over-turn-mask",
-    "entropy-control",
     "task-choice",
+    "success-replay",
+    "void-filter",
+    "over-turn-mask",
+    "self-imitation",
+    "entropy-control",
     "growing-turn-cap",
     "branching",
 ]
+# Validation needs these facts without importing the learner. A test checks them against its recipes.
+_RECIPES_WITHOUT_BASELINE = {"nsr", "w-reinforce"}
+_PASS_OR_FAIL_RECIPES = {*_RECIPES_WITHOUT_BASELINE, "nft"}
+_METHODS_THAT_NEED_REWARDS = {"branching", "gated-steps"}
 
 
 class EndpointConfig(Section):
     url: HttpUrl = Field(repr=False)
     """An OpenAI-compatible base URL."""
     model: str = Field(min_length=1)
-    """Its name at that URL."""
+    """The model's name at that URL."""
     timeout: float = Field(120, gt=0)
-    """Seconds for one call."""
+    """The seconds that one call may take."""
 
 
 class JudgeConfig(EndpointConfig):
     daily_calls: int = Field(200, ge=0)
-    """The [judge's](signals.md#judges) budget."""
+    """The most calls to this [judge](signals.md#judges) in a UTC day."""
 
 
 class PracticeConfig(Section):
     environments: list[str] = []
-    """What it [practises](practice.md) in every run."""
+    """The environments that the agent [practises](practice.md) in every run."""
     requests: bool = False
     """Whether it practises [liked requests](practice.md#real-requests) too."""
     copies: list[str] = []
     """Names from `mcp.json`, of servers with no real effects that answer those requests' calls."""
     recipe: RecipeName = "anchored-grpo"
-    """One of the [recipes](practice.md#recipes)."""
+    """The RL [recipe](practice.md#recipes)."""
     methods: list[MethodName] = []
-    """Added to the recipe."""
+    """The [methods](practice.md#recipes) to add to the recipe."""
     episodes: int = Field(384, ge=1)
-    """In one run."""
+    """Episodes in one run."""
     group_size: int = Field(2, ge=1)
     """Attempts at one task. Recipes other than the default usually take 4 to 16."""
     groups_per_batch: int = Field(4, ge=1)
@@ -58,23 +64,21 @@ class PracticeConfig(Section):
     max_staleness: int = Field(1, ge=0)
     """Batches that episodes may run ahead of the trainer."""
     concurrency: int = Field(32, ge=1, le=1024)
-    """Episodes at once."""
+    """Episodes that are played at once."""
     seed: int = 0
-    """Picks the tasks."""
+    """The seed for drawing tasks."""
     judges_share: Share = 0
     """The share of an episode's reward that the judges give."""
 
     @model_validator(mode="after")
-    def _can_be_carried_out(self) -> Self:
+    def _check_combination(self) -> Self:
         if not (self.environments or self.requests):
             raise ValueError("there is nothing to practise; list environments, or set requests = true")
         if self.episodes < self.group_size:
             raise ValueError(f"episodes is {self.episodes}, which is less than one group of {self.group_size}")
-        if self.recipe in ("nsr", "w-reinforce", "nft") and (
-            needless := {"branching", "gated-steps"}.intersection(self.methods)
-        ):
+        if self.recipe in _PASS_OR_FAIL_RECIPES and (needless := _METHODS_THAT_NEED_REWARDS.intersection(self.methods)):
             raise ValueError(f"{self.recipe} asks only whether an episode passed, so {min(needless)} would do nothing")
-        if self.group_size == 1 and self.recipe not in ("nsr", "w-reinforce"):
+        if self.group_size == 1 and self.recipe not in _RECIPES_WITHOUT_BASELINE:
             raise ValueError(f"{self.recipe} compares a task's episodes, so group_size should be 2 or more")
         return self
 
@@ -83,54 +87,54 @@ class GuardrailsConfig(Section):
     max_call_rate: dict[str, Share] = {}
     """For each tool, the share of replies that may call it. See [Guardrails](gate.md#guardrails)."""
     min_call_rate: dict[str, Share] = {}
-    """The share that must."""
+    """For each tool, the share of replies that must call it."""
     max_error_rate: Share | None = None
-    """The share that may fail, be cut off, be empty or have a failed tool call."""
+    """The share of replies that may fail, be cut off, be empty or have a failed tool call."""
     max_seconds: float | None = Field(None, gt=0)
-    """The mean time of a reply."""
+    """The most seconds that a reply may take on average."""
     max_tokens: float | None = Field(None, gt=0)
-    """Its mean length."""
+    """The most tokens that a reply may have on average."""
 
 
 class SignalsConfig(Section):
-    """Those that guess at what a user meant are off unless asked for."""
+    """The weight of each signal. Those that guess at what a user meant are off by default."""
 
     correction: Weight = 1
     """The weight of a corrected reply or call, as a [signal](signals.md) beside a thumb's 1."""
     comment: Weight = 1
-    """Of a comment."""
+    """The weight of a comment."""
     denial: Weight = 1
-    """Of a denied approval."""
+    """The weight of a denied approval."""
     outcome: Weight = 1
-    """Of an outcome."""
+    """The weight of an outcome."""
     judge: Weight = 0.5
-    """Of a judge's score."""
+    """The weight of a judge's score."""
     regenerated: Weight = 0
-    """Of a reply that was asked for again."""
+    """The weight of a reply that was asked for again."""
     next_message: Weight = 0
-    """Of a next message that objects or thanks."""
+    """The weight of a next message that objects or thanks."""
     tool_error: Weight = 0
-    """Of a tool's error."""
+    """The weight of a tool's error."""
 
 
 class LessonsConfig(Section):
     raters: Literal["trusted", "all", "none"] = "trusted"
     """Whose feedback becomes a [lesson](signals.md#lessons). Or `"all"`, or `"none"`."""
     per_request: int = Field(4, ge=0, le=64)
-    """Beside those for all requests."""
+    """The most lessons that one prompt carries, beside those for all requests."""
 
 
 class AgentConfig(Section):
     system: str = ""
-    """Comes before the client's own system messages."""
+    """The system prompt. It comes before the client's own system messages."""
     mcp_servers: list[str] = []
     """Names from `mcp.json`, or `"helpdesk"`."""
     allow_tools: list[str] = ["*"]
-    """[Patterns](mcp.md#rules-and-approval) for the tools that it has."""
+    """[Patterns](mcp.md#rules-and-approval) for the tools that the agent may use."""
     deny_tools: list[str] = []
-    """For those that it has not."""
+    """Patterns for the tools that it may not use."""
     require_approval: list[str] = []
-    """For those whose calls wait for the client."""
+    """Patterns for the tools whose calls wait for the client's approval."""
     search_tools_above: int = Field(40, ge=1)
     """With more tools, the model [searches for them](mcp.md#many-tools)."""
     summarise: bool = True
@@ -144,7 +148,7 @@ class AgentConfig(Section):
     max_tokens: int | None = Field(None, ge=1)
     """Used where the client sets none. Unset: no limit."""
     max_steps: int = Field(8, ge=1)
-    """Engine calls in one request, not counting summaries."""
+    """The most engine calls in one request, not counting summaries."""
     must_pass: list[str] = []
     """Environments whose every task a version must pass."""
     guardrails: GuardrailsConfig = Field(default_factory=GuardrailsConfig)

@@ -1,4 +1,4 @@
-"""Find a customer's order, then refund or escalate it as the policy says. Only the look-up tells which, or its id."""
+"""Find a customer's order, then refund or escalate it as the policy says. Its id and status need a look-up."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

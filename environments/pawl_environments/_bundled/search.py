@@ -22,7 +22,7 @@ _PRODUCTS = 8
 
 
 @dataclass(frozen=True)
-class _Trail:
+class _Problem:
     documents: dict[str, str]
     city: str
 
@@ -41,15 +41,17 @@ class Search(Generated):
             documents[f"{product}.md"] = f"The {product} is made by {firm}."
             documents[f"{firm}.md"] = f"{firm} has its works at {city}."
         # Sorted, so that their order gives nothing away.
-        return Task(rng.choice(_QUESTIONS).format(products[0]), _Trail(dict(sorted(documents.items())), cities[0]))
+        return Task(rng.choice(_QUESTIONS).format(products[0]), _Problem(dict(sorted(documents.items())), cities[0]))
 
     @contextmanager
     def world(self, task: Task, sandboxes: Sandboxes) -> Iterator[World]:
-        trail: _Trail = task.data
+        problem: _Problem = task.data
 
         def verify(episode: Episode) -> float:
             named = [city for city in _CITIES if mentions(episode.answer, city)]
             # A guess that happens to be right is not an answer from the documents.
-            return named == [trail.city] and any(trail.city in call.result for call in episode.calls if not call.failed)
+            return named == [problem.city] and any(
+                problem.city in call.result for call in episode.calls if not call.failed
+            )
 
-        yield World(servers=[create_server(trail.documents.items())], verify=verify)
+        yield World(servers=[create_server(problem.documents.items())], verify=verify)

@@ -20,9 +20,10 @@ from pawl_environments._tasks.task_set import TaskSet
 from pawl_environments._types import Call, Episode, Task, World
 from pawl_sandboxes import SandboxError, Sandboxes
 
-# Lower goes first, and live traffic has 0.
+# Engines serve lower numbers first, and live traffic has 0.
 PRIORITY = 1
-_SOUND_CALLS_REWARD = 0.1
+# By default, the calls that do not fail share this step reward.
+_CALLS_REWARD = 0.1
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class RolloutRequest:
     task: Task
     version: Version | None
     temperature: float = 1.0
-    # None: the environment's own.
+    # None means the environment's own limit.
     max_steps: int | None = None
-    # Steps to take over from an earlier episode of the task.
+    # The first steps of an earlier episode of the task, which this one replays before it samples.
     start: Sequence[Step] = ()
     # The share of its reward that the agent's judges give.
     judges_share: float = 0
@@ -45,7 +46,7 @@ class Rollout:
     ending: Literal["answer", "step_cap", "token_cap"] = "answer"
     reward: float = 0.0
     step_rewards: Sequence[float] = ()
-    # Why it has no reward. Missing is not zero.
+    # Why it could not be scored. Such an episode is left out, and does not count as a failure.
     missing: str | None = None
 
     @property
@@ -62,20 +63,20 @@ class EpisodeRunner:
     simulated_user: SimulatedUser
     judges: Judges
 
-    async def play(self, assignment: RolloutRequest) -> Rollout:
-        """Never raises: what fails through no fault of the agent's is missing data."""
-        rollout, task_set = Rollout(), assignment.task_set
+    async def play(self, request: RolloutRequest) -> Rollout:
+        """Plays and scores an episode. A failure that is not the agent's is put in `missing`, and never raised."""
+        rollout, task_set = Rollout(), request.task_set
         try:
-            async with _opened(task_set.environment.world(assignment.task, self.sandboxes)) as world:
+            async with _opened(task_set.environment.world(request.task, self.sandboxes)) as world:
                 servers = {f"{server.name}{number or ''}": server for number, server in enumerate(world.servers)}
-                hub = McpHub({**servers, **task_set.servers}, self.config.mcp.call_timeout)
-                async with hub.running():
-                    await hub.require_all()
-                    messages = await self._converse(assignment, world, hub, rollout)
-                    if hub.fault:
-                        raise PawlError(f"a tool's server failed: {hub.fault}")
-                    await asyncio.to_thread(_score, rollout, world, _episode(assignment.task, rollout.steps, messages))
-            if (share := assignment.judges_share) and rollout.ending == "answer" and rollout.steps[-1].content.strip():
+                mcp = McpHub({**servers, **task_set.servers}, self.config.mcp.call_timeout)
+                async with mcp.running():
+                    await mcp.require_all()
+                    messages = await self._converse(request, world, mcp, rollout)
+                    if mcp.fault:
+                        raise PawlError(f"a tool's server failed: {mcp.fault}")
+                    await asyncio.to_thread(_score, rollout, world, _episode(request.task, rollout.steps, messages))
+            if (share := request.judges_share) and rollout.ending == "answer" and rollout.steps[-1].content.strip():
                 judged = await self.judges.cautious_score(rollout.steps[-1].messages + messages[-1:])
                 rollout.reward += share * (judged - rollout.reward)
         except (PawlError, SandboxError) as error:
@@ -85,19 +86,19 @@ class EpisodeRunner:
             rollout.missing = describe_fault(error, settings.file if settings else "")
         return rollout
 
-    async def _converse(self, assignment: RolloutRequest, world: World, hub: McpHub, rollout: Rollout) -> list[Json]:
-        environment, task = assignment.task_set.environment, assignment.task
+    async def _converse(self, request: RolloutRequest, world: World, mcp: McpHub, rollout: Rollout) -> list[Json]:
+        environment, task = request.task_set.environment, request.task
         system = self.config.agents[self.agent].system if environment.system is None else environment.system
-        tools = hub.tools(list(hub.connections))
+        tools = mcp.tools(list(mcp.connections))
         tools = world.offer(tools) if isinstance(world, RecordedWorld) else tools
-        loop = AgentLoop(self.config.engine, Fork(self.engine, assignment.start).chat, hub)
-        sampling = {"temperature": assignment.temperature, "max_tokens": environment.max_tokens, "priority": PRIORITY}
+        loop = AgentLoop(self.config.engine, Fork(self.engine, request.start).chat, mcp)
+        sampling = {"temperature": request.temperature, "max_tokens": environment.max_tokens, "priority": PRIORITY}
         messages, replica = [*task.history, {"role": "user", "content": task.prompt}], None
         search_above = self.config.agents[self.agent].search_tools_above
-        while steps_left := (assignment.max_steps or environment.max_steps) - len(rollout.steps):
+        while steps_left := (request.max_steps or environment.max_steps) - len(rollout.steps):
             settings = AgentConfig(system=system, max_steps=steps_left, search_tools_above=search_above)
             agent = Agent(self.agent, settings, tools)
-            turn = Turn(agent, assignment.version, messages, [], sampling, stream=False, replica=replica)
+            turn = Turn(agent, request.version, messages, [], sampling, stream=False, replica=replica)
             await loop.run(turn)
             rollout.steps += turn.steps
             messages = messages + [m for s in turn.steps for m in transcript(s.content, s.tool_calls, s.tool_results)]
@@ -105,15 +106,15 @@ class EpisodeRunner:
                 out_of_tokens = turn.tokens_left == 0 or turn.steps[-1].finish_reason == "length"
                 rollout.ending = "token_cap" if out_of_tokens else "step_cap"
                 return messages
-            if not (world.user and (said := await self.simulated_user.next_message(world.user, messages))):
+            if not (world.user and (user_message := await self.simulated_user.next_message(world.user, messages))):
                 return messages
-            messages, replica = [*messages, {"role": "user", "content": said}], turn.replica
+            messages, replica = [*messages, {"role": "user", "content": user_message}], turn.replica
         rollout.ending = "step_cap"
         return messages
 
 
 def _score(rollout: Rollout, world: World, episode: Episode) -> None:
-    # Asked whatever the ending, since only the verifier knows whether its world broke.
+    # It is called whatever the ending, since only the verifier knows whether its world broke.
     reward = world.verify(episode)
     if reward is None:
         raise PawlError("the verifier gave no score")
@@ -127,7 +128,7 @@ def _score(rollout: Rollout, world: World, episode: Episode) -> None:
         if not all(map(math.isfinite, rollout.step_rewards)):
             raise PawlError("a step reward is not finite")
     else:
-        rollout.step_rewards = [_SOUND_CALLS_REWARD / len(episode.calls) for call in episode.calls if not call.failed]
+        rollout.step_rewards = [_CALLS_REWARD / len(episode.calls) for call in episode.calls if not call.failed]
 
 
 def _episode(task: Task, steps: Sequence[Step], messages: list[Json]) -> Episode:
@@ -143,7 +144,7 @@ def _episode(task: Task, steps: Sequence[Step], messages: list[Json]) -> Episode
 
 @asynccontextmanager
 async def _opened(manager: AbstractContextManager[World]) -> AsyncIterator[World]:
-    """On a thread, since it may block. It is closed even if the episode is cancelled while it opens."""
+    """Opens a world on a thread, since that may block. It is closed even if the episode is cancelled meanwhile."""
     if not isinstance(manager, AbstractContextManager):
         raise PawlError("world() should be a context manager: put @contextmanager on it, and yield the World")
     stack = ExitStack()

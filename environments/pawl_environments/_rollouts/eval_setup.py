@@ -43,7 +43,7 @@ def plan_eval(
     pool = {"train": task_set.train, "test": task_set.test, "all": task_set.train | task_set.test}[split or "test"]
     if not pool:
         raise PawlError(f"{target} has no {split or 'test'} tasks; try --split all")
-    # By their hashes, so that a limit takes a fair sample, and the same one each time.
+    # Tasks are sorted by their hashes, so that a limit takes a fair sample, and the same one each time.
     tasks = [pool[task] for task in sorted(pool)[:limit]]
     return EvalPlan(task_set, tasks, dict(_version(config, registry, agent, name) for name in names or (BASE, "live")))
 

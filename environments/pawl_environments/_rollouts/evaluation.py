@@ -15,7 +15,7 @@ from pawl_environments._rollouts.runner import RolloutRunner
 
 @dataclass(frozen=True)
 class Estimate:
-    """With its 95% interval."""
+    """A value with its 95% interval."""
 
     value: float
     low: float
@@ -23,20 +23,15 @@ class Estimate:
 
 
 def pass_at(k: int, attempts: int, passes: int) -> float:
-    """The chance that k of a task's attempts, drawn without replacement, hold a pass."""
+    """Returns the chance that k of a task's attempts, drawn without replacement, hold a pass."""
     return 1 - math.comb(attempts - passes, k) / math.comb(attempts, k)
-
-
-def wilson(rates: Sequence[float]) -> Estimate:
-    """Over tasks, since attempts at one task are not independent. No rate varies more than a pass or fail does."""
-    return Estimate(*wilson_interval(rates))
 
 
 def paired_difference(rates: dict[int, float], baseline: dict[int, float]) -> Estimate | None:
     differences = [rate - baseline[task] for task, rate in rates.items() if task in baseline]
     if not differences:
         return None
-    # One imagined win and one loss, so that a few tasks that all agree do not give an interval of no width.
+    # One win and one loss are added, so that a few tasks that all agree do not give an interval of no width.
     padded = [*differences, -1, 1]
     margin = Z_95 * stdev(padded) / math.sqrt(len(padded))
     return Estimate(fmean(differences), max(fmean(padded) - margin, -1), min(fmean(padded) + margin, 1))
@@ -53,40 +48,40 @@ class EvalResults:
         return Counter(each.missing for attempts in self.by_task for each in attempts if each.missing)
 
     def rates(self, k: int) -> dict[int, float]:
-        """pass@k of each task that has k scored attempts."""
+        """Returns pass@k for each task that has k scored attempts."""
         scored = ([each.passed for each in attempts if not each.missing] for attempts in self.by_task)
         return {task: pass_at(k, len(passes), sum(passes)) for task, passes in enumerate(scored) if len(passes) >= k}
 
     def estimate(self, k: int) -> Estimate | None:
-        return wilson(list(rates.values())) if (rates := self.rates(k)) else None
+        """Returns pass@k with a Wilson interval over tasks, since attempts at one task are not independent."""
+        return Estimate(*wilson_interval(list(rates.values()))) if (rates := self.rates(k)) else None
 
 
 def attempt_all(
     runner: RolloutRunner,
-    assignments: Sequence[RolloutRequest],
+    requests: Sequence[RolloutRequest],
     attempts: int,
     progress: Callable[[], None] = lambda: None,
 ) -> EvalResults:
-    async def play(assignment: RolloutRequest) -> Rollout:
-        rollout = await runner.play(assignment)
+    async def play(request: RolloutRequest) -> Rollout:
+        rollout = await runner.play(request)
         # A prompt's tokens would be most of the memory, and no score needs them.
         return replace(rollout, steps=[replace(step, prompt_token_ids=[]) for step in rollout.steps])
 
-    with runner.guest_pool.holding(*(assignment.version for assignment in assignments)):
-        futures = [[runner.start(partial(play, each)) for _ in range(attempts)] for each in assignments]
+    with runner.guest_pool.holding(*(request.version for request in requests)):
+        futures = [[runner.start(partial(play, each)) for _ in range(attempts)] for each in requests]
         for _ in as_completed(future for row in futures for future in row):
             progress()
     return EvalResults([[future.result() for future in row] for row in futures])
 
 
 def compare(results: dict[str, EvalResults], k: int) -> Json:
-    """`gain` is in pass@1 over the first version, task by task."""
+    """Returns each version's estimates. `gain` is its pass@1 less the first version's, paired by task."""
     first = next(iter(results.values()))
-    report = {}
+    report: Json = {}
     for name, each in results.items():
         gain = None if each is first else paired_difference(each.rates(1), first.rates(1))
         estimates = {"pass_at_1": each.estimate(1), "pass_at_k": each.estimate(k), "gain": gain}
-        report[name] = {key: value and asdict(value) for key, value in estimates.items()} | {
-            "missing": dict(each.missing)
-        }
+        report[name] = {key: value and asdict(value) for key, value in estimates.items()}
+        report[name]["missing"] = dict(each.missing)
     return report

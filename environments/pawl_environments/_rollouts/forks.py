@@ -10,19 +10,19 @@ from _pawl_core import Json, Step, Version
 
 
 class Fork:
-    """Stands in for the engine for an earlier episode's first steps, whose tools then run again in the new world."""
+    """Replays an earlier episode's first steps in place of the engine. Their tools run again in the new world."""
 
     def __init__(self, engine: EngineCall, steps: Sequence[Step]) -> None:
         self._engine = engine
         self._steps = deque(steps)
 
-    async def chat(self, version: Version | None, body: Json, warm: str | None, take: OnChunk) -> None:
+    async def chat(self, version: Version | None, body: Json, replica: str | None, on_chunk: OnChunk) -> None:
         if self._steps and self._steps[0].messages == body["messages"]:
             step = self._steps.popleft()
-            return await take(step.replica or "", _as_reply(step))
-        # If this world has answered otherwise, the rest was sampled for another prompt.
+            return await on_chunk(step.replica or "", _as_reply(step))
+        # If this world's tools answered differently, the remaining steps were sampled for another prompt.
         self._steps.clear()
-        return await self._engine(version, body, warm, take)
+        return await self._engine(version, body, replica, on_chunk)
 
 
 def _as_reply(step: Step) -> bytes:

@@ -22,17 +22,17 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class RolloutRunner:
     guest_pool: GuestPool
-    _player: EpisodeRunner
-    _seats: asyncio.Semaphore
+    _episodes: EpisodeRunner
+    _semaphore: asyncio.Semaphore
     _portal: BlockingPortal
     _work: set[asyncio.Future[Any]] = field(default_factory=set)
 
-    async def play(self, assignment: RolloutRequest) -> Rollout:
-        async with self._seats:
-            return await self._player.play(assignment)
+    async def play(self, request: RolloutRequest) -> Rollout:
+        async with self._semaphore:
+            return await self._episodes.play(request)
 
     def start(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
-        """From any other thread."""
+        """Schedules `work` on the runner's event loop. Call it from another thread."""
 
         async def tracked() -> T:
             # A task of its own is cancelled once, so that its episodes can still await their clean-up.
@@ -44,7 +44,7 @@ class RolloutRunner:
         return self._portal.start_task_soon(tracked)
 
     def stop(self) -> None:
-        """From any other thread. Cancels what is unfinished, and waits for its clean-up."""
+        """Cancels unfinished work, and waits for its clean-up. Call it from another thread."""
 
         async def cancel() -> None:
             for task in self._work:
@@ -61,13 +61,13 @@ def open_rollout_runner(config: Config, store: Store, agent: str, concurrency: i
 
     @asynccontextmanager
     async def running(portal: BlockingPortal, sandboxes: Sandboxes) -> AsyncIterator[RolloutRunner]:
-        # Every episode may be blocked in its verifier, and the visitor still needs a thread.
+        # Every episode may be blocked in its verifier, and the guest pool still needs a thread.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(concurrency + 2))
         guest_pool = GuestPool(config, store)
         simulated_user, judges = SimulatedUser(config.simulated_user), Judges(config, store, agent)
         async with guest_pool.running(), aclosing(simulated_user), aclosing(judges):
-            player = EpisodeRunner(config, agent, guest_pool.pool.chat, sandboxes, simulated_user, judges)
-            yield RolloutRunner(guest_pool, player, asyncio.Semaphore(concurrency), portal)
+            episodes = EpisodeRunner(config, agent, guest_pool.pool.chat, sandboxes, simulated_user, judges)
+            yield RolloutRunner(guest_pool, episodes, asyncio.Semaphore(concurrency), portal)
 
     with (
         Sandboxes(settings.backend, limits=limits, image=settings.image, warm=settings.warm) as sandboxes,

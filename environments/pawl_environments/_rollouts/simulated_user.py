@@ -1,4 +1,4 @@
-"""Speaks for an episode's user: by its script, or through any OpenAI-compatible model."""
+"""Writes the messages of an episode's user, with its script or with any OpenAI-compatible model."""
 
 import asyncio
 import os
@@ -34,14 +34,12 @@ class SimulatedUser:
         # A user sees no tool calls, and to the model that plays one, the roles are the other way round.
         seen = [each for each in messages if each["role"] in ("user", "assistant") and not each.get("tool_calls")]
         flipped = [{"role": "assistant" if m["role"] == "user" else "user", "content": m["content"]} for m in seen]
-        brief = [
-            {"role": "system", "content": f"{_ROLE}\n\n{user.instructions}"},
-            {"role": "user", "content": _OPENING},
-        ]
+        system = {"role": "system", "content": f"{_ROLE}\n\n{user.instructions}"}
+        prompt = [system, {"role": "user", "content": _OPENING}, *flipped]
         try:
-            reply = await self._client.chat.completions.create(model=self._model, messages=brief + flipped)  # type: ignore[arg-type]
+            reply = await self._client.chat.completions.create(model=self._model, messages=prompt)  # type: ignore[arg-type]
         except OpenAIError as error:
-            # Not in the server's own words, which might quote the key.
+            # The server's own message is left out, since it might quote the key.
             cause = f"it answered {error.status_code}" if isinstance(error, APIStatusError) else first_line(error)
             raise PawlError(f"simulated_user.url: {cause}") from None
         text = (reply.choices[0].message.content or "").strip()

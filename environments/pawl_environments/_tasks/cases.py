@@ -19,8 +19,8 @@ from pawl_sandboxes import Sandboxes
 
 _MAX_FILE_BYTES = 2**26
 _NO_RESULT = "Done."
-# Two replies whose words overlap this much say the same.
-_SAME_WORDING = 0.8
+# A reply passes at this word-level F1 with the case's own.
+_PASSING_F1 = 0.8
 
 _Text = Annotated[str, Field(pattern=r"\S")]
 
@@ -59,7 +59,7 @@ class Case(_Strict):
 class Cases(Environment):
     def __init__(self, cases: Sequence[Case], default_tools: Sequence[Json] = ()) -> None:
         self.cases = cases
-        # For a case that lists no tools, where no server offers any.
+        # These are offered where neither the case nor a server has tools.
         self.default_tools = list(default_tools)
 
     def tasks(self) -> Iterable[Task]:
@@ -83,11 +83,11 @@ def score(case: Case, episode: Episode) -> float:
         return 0
     if case.answer and not mentions(episode.answer, case.answer):
         return 0
-    return min(word_overlap(episode.answer, case.reply) / _SAME_WORDING, 1) if case.reply else 1
+    return min(_word_f1(episode.answer, case.reply) / _PASSING_F1, 1) if case.reply else 1
 
 
 def _made_the_calls(expected: Sequence[ExpectedCall], made: Sequence[Call], free: Sequence[str]) -> bool:
-    """In any order, and no others: or an agent could pass by calling everything."""
+    """Returns whether the expected calls were made, in any order, and no others. Calling everything must not pass."""
     required = Counter(call_key(call.name, call.arguments) for call in expected if not call.optional)
     allowed = Counter(call_key(call.name, call.arguments) for call in expected)
     worked = Counter(call_key(call.name, call.arguments) for call in made if not call.failed)
@@ -96,19 +96,17 @@ def _made_the_calls(expected: Sequence[ExpectedCall], made: Sequence[Call], free
 
 
 def mentions(text: str, wanted: str) -> bool:
-    """As whole words, in any letter case. 4 is not found in 14, 4.5, 4,000 or -4."""
+    """Returns whether `text` has `wanted` as whole words, in any letter case. 4 is not in 14, 4.5, 4,000 or -4."""
     words = r"\s+".join(map(re.escape, wanted.split()))
     return bool(re.search(rf"(?<!\w)(?<!\d[.,])(?!(?<=-)\d){words}(?![.,]\d|\w)", text, re.IGNORECASE))
 
 
-def word_overlap(text: str, other: str) -> float:
-    """F1 over words."""
+def _word_f1(text: str, other: str) -> float:
     ours, theirs = (Counter(re.findall(r"\w+", each.casefold())) for each in (text, other))
     return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
 
 
 def read_cases(file: Path) -> list[Case]:
-    """One JSON object on each line."""
     try:
         if file.stat().st_size > _MAX_FILE_BYTES:
             raise PawlError(f"{file}: it is over {_MAX_FILE_BYTES // 2**20} MiB")

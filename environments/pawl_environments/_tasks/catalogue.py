@@ -29,13 +29,13 @@ def practice_copies(config: Config, agent: str) -> dict[str, McpServer]:
 
 
 def named_task_sets(config: Config, agent: str, agent_tools: list[Json]) -> list[TaskSet]:
-    """Those that the agent practises, and those that it must pass."""
+    """Returns the task sets that the agent practises, and those that it must pass."""
     required = [load_task_set(config, name, agent_tools) for name in config.agents[agent].must_pass]
     return practised_task_sets(config, agent, agent_tools) + required
 
 
 def load_task_set(config: Config, name: str, agent_tools: list[Json]) -> TaskSet:
-    """Cases that name no tools or servers are offered `agent_tools`, answered from the cases themselves."""
+    """Loads an environment by name. A case that names no tools or servers is offered `agent_tools`."""
     if name not in (known := {**config.environments, **BUNDLED}):
         raise PawlError(f"there is no environment {name!r}; there are {', '.join(known)}")
     settings, key = config.environments.get(name, EnvironmentConfig()), f"environments.{name}"
@@ -64,7 +64,7 @@ def _open(file: Path, agent_tools: list[Json]) -> Environment:
         raise PawlError(f"{file}: no such file")
     assert spec.loader
     module = sys.modules[spec.name] = module_from_spec(spec)
-    # As for a script, so that it can import the team's own server from beside it.
+    # Its folder goes on the path, as a script's does, so that it can import a server from beside it.
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))
     spec.loader.exec_module(module)

@@ -10,7 +10,7 @@ from pawl_environments._tasks.cases import Case
 
 
 def case_from(interaction: Interaction) -> Case | None:
-    """The turn that it ends, from the user's last message on. None if there is nothing to score an attempt against."""
+    """Returns a case for the turn since the user's last message, or None if there is nothing to score against."""
     if interaction.status != "completed" or interaction.finish_reason == "length":
         return None
     last = interaction.steps[-1]
@@ -27,7 +27,7 @@ def case_from(interaction: Interaction) -> Case | None:
                 "history": messages[: asked[-1]],
                 "tools": last.tools,
                 "calls": calls,
-                # Where the agent acted, its calls are the outcome, and it may tell of them in any words.
+                # Where the agent acted, its calls are the outcome, and it may report them in any words.
                 "reply": None if acted else last.content,
                 "split": "train",
             }

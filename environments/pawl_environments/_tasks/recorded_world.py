@@ -14,12 +14,12 @@ from pawl_environments._types import Call, World
 
 
 def call_key(name: str, arguments: Any) -> str:
-    """The same for calls that differ only in the order of their keys, or as 5 does from 5.0."""
+    """Returns a key that is equal for calls that differ only in the order of their keys, or as 5 does from 5.0."""
     numbers = json.loads(json.dumps(arguments), parse_float=lambda n: int(f) if (f := float(n)).is_integer() else f)
     return json.dumps([name, numbers], sort_keys=True)
 
 
-class _Player:
+class _Recording:
     def __init__(self, calls: Sequence[Call]) -> None:
         self._results: defaultdict[str, deque[str]] = defaultdict(deque)
         for call in calls:
@@ -34,7 +34,7 @@ class _Player:
 
 @dataclass(frozen=True, kw_only=True)
 class RecordedWorld(World):
-    # The definitions that the agent sees. None: those of the servers, or else the default ones.
+    # The tool definitions that the agent sees. None means those of the servers, or else `default_tools`.
     tools: list[Json] | None
     default_tools: list[Json]
     recording: Sequence[Call]
@@ -42,19 +42,15 @@ class RecordedWorld(World):
     needed: Sequence[str]
 
     def offer(self, served: dict[str, ServerTool]) -> dict[str, ServerTool]:
-        offered = self._answered(served)
+        """Returns the agent's tools. A served tool of the same name answers each, or failing that the recording."""
+        offered = served
+        if self.tools is not None or not served:
+            recording, offered = _Recording(self.recording), {}
+            for definition in self.default_tools if self.tools is None else self.tools:
+                name = definition["function"]["name"]
+                copy = served.get(name, ServerTool(recording, name, definition))
+                offered[name] = ServerTool(copy.connection, copy.name_on_server, definition)
         for name in self.needed:
             if name not in offered:
                 raise PawlError(f"a case expects a call to {name}, and its tools are: {', '.join(offered) or 'none'}")
-        return offered
-
-    def _answered(self, served: dict[str, ServerTool]) -> dict[str, ServerTool]:
-        """A server that has a tool of the same name answers for it. The recording answers for the rest."""
-        if self.tools is None and served:
-            return served
-        player, offered = _Player(self.recording), {}
-        for definition in self.default_tools if self.tools is None else self.tools:
-            name = definition["function"]["name"]
-            copy = served.get(name, ServerTool(player, name, definition))
-            offered[name] = ServerTool(copy.connection, copy.name_on_server, definition)
         return offered

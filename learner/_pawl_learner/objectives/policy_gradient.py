@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from _pawl_learner.objectives.likelihood import token_logprobs
-from _pawl_learner.objectives.policy_losses import Loss, Tokens
+from _pawl_learner.objectives.policy_losses import LossInputs, TokenLoss
 from _pawl_learner.types import Completion, TokenRules
 
 
@@ -15,23 +15,23 @@ from _pawl_learner.types import Completion, TokenRules
 class PolicyGradient:
     """Each list has one number for each sampled token of the episode."""
 
-    token_loss: Loss
+    token_loss: TokenLoss
     advantages: list[float]
-    # Logprobs under the policy that sampled it, and under the one before this batch, if that is not the present one.
-    behaviour: list[float]
-    old: list[float] | None = None
+    # Under the policy that sampled the episode, and under the one before this batch. None means the present one.
+    behaviour_logprobs: list[float]
+    old_logprobs: list[float] | None = None
     needs_entropy: bool = False
-    # With no likelihood to hold it, a policy gradient at the full rate settles on one answer within a few steps.
+    # At the full learning rate, a policy gradient alone collapses onto one answer within a few steps.
     pace = 1 / 16
 
     def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:
         logprobs = torch.cat(list(map(token_logprobs, completions, logits)))
-        old = logprobs.detach() if self.old is None else logprobs.new_tensor(self.old)
+        old = logprobs.detach() if self.old_logprobs is None else logprobs.new_tensor(self.old_logprobs)
         entropy = logprobs.new_empty(0)
         if self.needs_entropy:
-            # Here, since importing TRL takes seconds and most learners never need it.
+            # Imported here, since TRL takes seconds to import and most learners never need it.
             from trl.trainer.utils import entropy_from_logits
 
             entropy = torch.cat(list(map(entropy_from_logits, logits)))
-        behaviour, advantages = logprobs.new_tensor(self.behaviour), logprobs.new_tensor(self.advantages)
-        return self.token_loss(Tokens(logprobs, old, behaviour, advantages, entropy)).sum()
+        behaviour, advantages = logprobs.new_tensor(self.behaviour_logprobs), logprobs.new_tensor(self.advantages)
+        return self.token_loss(LossInputs(logprobs, old, behaviour, advantages, entropy)).sum()

@@ -1,4 +1,4 @@
-"""Replays what the verifier said of earlier groups: passes as targets, and failures as choices to move away from."""
+"""What `anchored-grpo` adds to GRPO: it replays passes as thumbs-up, and groups with no reward as thumbs-down."""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from _pawl_learner.samples.replay import thin_closing_text
 from _pawl_learner.types import Completion, Example, Sample, TokenRules
 
 _GROUPS_KEPT = 256
-_EVEN_SHARE = 0.25
+_ALTERNATIVES_WEIGHT = 0.25
 
 # The tokens that one step chose among listed options.
 _Choices = tuple[int, ...]
@@ -23,56 +23,58 @@ _Choices = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Elimination:
-    """A thumbs-down that also lifts every listed alternative, so that even one that is never sampled gets tried."""
+    """A thumbs-down that also raises every listed alternative, so that even one that is never sampled gets tried."""
 
     noise: float
     pace = 1.0
 
     def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:
-        each_other = []
+        mean_alternatives = []
         for completion, rows in zip(completions, logits, strict=True):
+            # Logprobs as [choices, options], with the sampled option first.
             choices = decisions_in(completion, rows, rules).choices
             present = alternatives_present(choices)
-            each_other.append((choices[:, 1:] * present).sum(1) / present.sum(1).clamp(min=1))
+            mean_alternatives.append((choices[:, 1:] * present).sum(1) / present.sum(1).clamp(min=1))
         down = Thumb(0, self.noise).loss(completions, logits, rules)
-        return down - _EVEN_SHARE * (1 - self.noise) * torch.cat(each_other).mean()
+        return down - _ALTERNATIVES_WEIGHT * (1 - self.noise) * torch.cat(mean_alternatives).mean()
 
 
 @dataclass
 class _Group:
     task_set: str
-    # All passed, or all failed.
+    # Either all of them passed, or all failed.
     episodes: list[Example]
     times_trained: int = 0
 
 
 @dataclass
 class _Failures:
-    """Those seen beside a pass. It starts at even odds."""
+    """Counts the failures in groups that also had a pass. The defaults are a prior of one in two."""
 
     seen: int = 2
     with_right_choices: int = 1
 
     @property
     def noise(self) -> float:
-        """Its odds are the chance that a failure's choices were right, and its wording at fault."""
+        """Returns the label noise whose odds equal the share of failures that made the same choices as a pass."""
         return self.with_right_choices / (self.with_right_choices + self.seen)
 
 
 class AnchorReplay:
-    """A policy gradient is silent on a task that always fails, so whatever passes first would take over.
+    """A replay buffer of the verifier's verdicts.
 
-    Here a pass stays a target however unlikely it has become, and a group with no reward counts against its choices.
+    A policy gradient is zero on a task that always fails, so whatever passes first would take over. Here a pass
+    stays a target however unlikely it has become, and a group with no reward counts against its choices.
     """
 
     def __init__(self) -> None:
         self._kept: deque[_Group] = deque(maxlen=_GROUPS_KEPT)
         self._failures: defaultdict[str, _Failures] = defaultdict(_Failures)
-        # For each course, the choices that every pass has begun with, short of its last. A failure is not their fault.
-        self._leads: dict[str, list[_Choices]] = {}
+        # For each task set, the choices that every pass has begun with, bar its last. Failures are not blamed on them.
+        self._prefixes: dict[str, list[_Choices]] = {}
 
-    def remember(self, task_set: str, episodes: Sequence[Example]) -> None:
-        """`episodes` are of one task, each with its reward as its approval."""
+    def add(self, task_set: str, episodes: Sequence[Example]) -> None:
+        """Takes the episodes of one group, each with its reward as its approval."""
         passes = [each for each in episodes if each.approval == 1]
         failures = [each for each in episodes if each.approval == 0 and each.has_choices]
         if passes:
@@ -80,16 +82,16 @@ class AnchorReplay:
             self._failures[task_set].seen += len(failures)
             self._failures[task_set].with_right_choices += sum(_choices(each) in right for each in failures)
             self._kept.append(_Group(task_set, passes))
-            for *lead, _ in filter(None, map(_choices, passes)):
-                self._leads[task_set] = _in_common(self._leads.get(task_set, lead), lead)
+            for *prefix, _ in filter(None, map(_choices, passes)):
+                self._prefixes[task_set] = _common_prefix(self._prefixes.get(task_set, prefix), prefix)
         elif not any(each.approval for each in episodes):
-            lead = self._leads.get(task_set, [])
-            if blamed := [each for failure in failures if (each := _only_choices(failure, lead)).completions]:
+            prefix = self._prefixes.get(task_set, [])
+            if blamed := [each for failure in failures if (each := _only_choices(failure, prefix)).completions]:
                 self._kept.append(_Group(task_set, blamed))
 
     def draw(self, count: int, rng: Random) -> list[Sample]:
-        """An episode from each of `count` groups: new ones first, then at random, favouring the seldom trained."""
-        # With nothing to move towards, blame would only scatter the choices.
+        """Returns an episode from each of `count` groups: new ones first, then mostly those seldom trained on."""
+        # Until a task set has a pass to move towards, thumbs-down would only scatter its choices.
         solvable = {each.task_set for each in self._kept if each.episodes[0].approval}
         usable, samples = [each for each in self._kept if each.task_set in solvable], []
         for group in sorted(usable, key=lambda each: rng.expovariate(1) * each.times_trained)[:count]:
@@ -101,14 +103,14 @@ class AnchorReplay:
 
 
 def _choices(episode: Example) -> tuple[_Choices, ...]:
-    return tuple(tuple(reply.tokens[at] for at in reply.choices) for reply in episode.completions if reply.choices)
+    return tuple(tuple(step.tokens[at] for at in step.choices) for step in episode.completions if step.choices)
 
 
-def _in_common(one: Sequence[_Choices], other: Sequence[_Choices]) -> list[_Choices]:
+def _common_prefix(one: Sequence[_Choices], other: Sequence[_Choices]) -> list[_Choices]:
     return [step for step, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
 
 
-def _only_choices(episode: Example, lead: Sequence[_Choices]) -> Example:
-    """With no pass to compare it with, nothing says which other words would be better, or when to stop."""
-    replies = [replace(reply, wording={}, opening=None) for reply in episode.completions if reply.choices]
-    return replace(episode, completions=replies[len(_in_common(lead, _choices(episode))) :])
+def _only_choices(episode: Example, prefix: Sequence[_Choices]) -> Example:
+    """Keeps only the choices after `prefix`. With no pass to compare, nothing says which wording would be better."""
+    steps = [replace(step, wording={}, opening=None) for step in episode.completions if step.choices]
+    return replace(episode, completions=steps[len(_common_prefix(prefix, _choices(episode))) :])

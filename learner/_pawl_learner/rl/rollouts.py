@@ -1,4 +1,4 @@
-"""Chooses tasks, and keeps groups of episodes under way ahead of the trainer."""
+"""Chooses tasks, and keeps groups of episodes playing ahead of the trainer."""
 
 import asyncio
 from collections import deque
@@ -6,23 +6,23 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
-from random import Random
 
 from _pawl_core import Version
 from _pawl_core.config import PracticeConfig
-from _pawl_learner.rl.curriculum import fork_point, growing_cap
+from _pawl_learner.rl.methods import with_methods
+from _pawl_learner.rl.recipes import RECIPES
 from _pawl_learner.rl.state import RlState
 from pawl_environments._rollouts import Rollout, RolloutRequest, RolloutRunner
 from pawl_environments._tasks import TaskSet
 
-# The course made of rated requests. It holds users' words, so nothing of it is remembered, and each is tried once.
+# The task set made of liked requests. It holds users' words, so none of it is saved, and each is tried once.
 REQUESTS = "(requests)"
 
 
 @dataclass(frozen=True)
-class Underway:
-    task_set: TaskSet
-    # Unique among all courses.
+class PendingGroup:
+    task_set: str
+    # The task's id, which begins with its set's name.
     task: str
     version: Version | None
     # How many batches had been trained on when it began.
@@ -30,66 +30,60 @@ class Underway:
     rollouts: Future[list[Rollout]]
 
 
-class Rollouts:
+class RolloutQueue:
     def __init__(
-        self,
-        settings: PracticeConfig,
-        task_sets: Sequence[TaskSet],
-        runner: RolloutRunner,
-        memory: RlState,
-        rng: Random,
+        self, settings: PracticeConfig, task_sets: Sequence[TaskSet], runner: RolloutRunner, state: RlState
     ) -> None:
-        self._settings = settings
+        self.settings = settings
+        self.state = state
+        self.recipe = with_methods(RECIPES[settings.recipe], settings.methods, state)
         self._runner = runner
-        self._memory = memory
-        self._rng = rng
-        self._undrawn: dict[TaskSet, list[str]] = {task_set: _tasks(task_set) for task_set in task_sets}
-        self.total = settings.episodes // settings.group_size
+        self._undrawn = {task_set: _task_ids(task_set) for task_set in task_sets}
+        # How many groups the run will have, and how many of them `next_batch` has returned.
+        self.total, self.taken = settings.episodes // settings.group_size, 0
         if all(task_set.name == REQUESTS for task_set in task_sets):
             self.total = min(self.total, sum(map(len, self._undrawn.values())))
-        self.taken = 0
-        self.underway: deque[Underway] = deque()
+        self.pending: deque[PendingGroup] = deque()
 
-    def start_more(self, version: Version | None) -> None:
-        """So few run ahead that none is trained on more than `max_staleness` batches after its weights were taken."""
-        ahead = (1 + self._settings.max_staleness) * self._settings.groups_per_batch
-        while len(self.underway) < min(ahead, self.total - self.taken):
+    def fill(self, version: Version | None) -> None:
+        """Starts groups on `version`, but none that would be trained on more than `max_staleness` batches later."""
+        ahead = (1 + self.settings.max_staleness) * self.settings.groups_per_batch
+        while len(self.pending) < min(ahead, self.total - self.taken):
             task_set, task = self._draw()
-            grows = "growing-turn-cap" in self._settings.methods
-            cap = growing_cap(task_set.environment.max_steps, self._memory.batches) if grows else None
-            assignment = RolloutRequest(task_set, task_set.train[task.rpartition("/")[2]], version, max_steps=cap)
-            assignment = replace(assignment, judges_share=self._settings.judges_share)
-            rollouts = self._runner.start(partial(self._play_group, assignment))
-            self.underway.append(Underway(task_set, task, version, self._memory.batches, rollouts))
+            limit, share = self.recipe.step_limit(task_set.environment.max_steps), self.settings.judges_share
+            chosen = task_set.train[task.rpartition("/")[2]]
+            request = RolloutRequest(task_set, chosen, version, max_steps=limit, judges_share=share)
+            rollouts = self._runner.start(partial(self._play_group, request))
+            self.pending.append(PendingGroup(task_set.name, task, version, self.state.batches, rollouts))
 
-    def next_batch(self) -> list[Underway]:
-        """In the order begun. In the order finished, quick episodes would be trained on fresher than slow ones."""
-        batch = [self.underway.popleft() for _ in range(min(self._settings.groups_per_batch, len(self.underway)))]
+    def next_batch(self) -> list[PendingGroup]:
+        """Returns the groups that began first. Taking those that ended first would favour quick episodes."""
+        batch = [self.pending.popleft() for _ in range(min(self.settings.groups_per_batch, len(self.pending)))]
         self.taken += len(batch)
         return batch
 
     def _draw(self) -> tuple[TaskSet, str]:
-        task_set = self._rng.choice([task_set for task_set, tasks in self._undrawn.items() if tasks])
+        task_set = self.state.rng.choice([task_set for task_set, tasks in self._undrawn.items() if tasks])
         tasks = self._undrawn[task_set]
-        chooses = "task-choice" in self._settings.methods
-        tasks.remove(task := self._memory.difficulty.choose(tasks, self._rng) if chooses else self._rng.choice(tasks))
-        if task_set.name != REQUESTS and (chooses or not tasks):
-            # Choosing by difficulty means going back to a task that is worth it.
-            tasks += [task] if chooses else _tasks(task_set)
+        tasks.remove(task := self.recipe.choose_task(tasks, self.state.rng))
+        if task_set.name != REQUESTS and (self.recipe.repeats_tasks or not tasks):
+            tasks += [task] if self.recipe.repeats_tasks else _task_ids(task_set)
         return task_set, task
 
-    async def _play_group(self, assignment: RolloutRequest) -> list[Rollout]:
-        async def family(size: int) -> list[Rollout]:
-            root = await self._runner.play(assignment)
-            fork = replace(assignment, start=root.steps[: fork_point(root.steps)])
-            return [root, await self._runner.play(fork)] if size == 2 else [root]
+    async def _play_group(self, request: RolloutRequest) -> list[Rollout]:
+        size, fork_point = self.settings.group_size, self.recipe.fork_point
 
-        size, each = self._settings.group_size, 2 if "branching" in self._settings.methods else 1
+        async def play_with_fork(room: int) -> list[Rollout]:
+            root = await self._runner.play(request)
+            if not fork_point or room == 1:
+                return [root]
+            return [root, await self._runner.play(replace(request, start=root.steps[: fork_point(root.steps)]))]
+
         # A task group waits for every episode's clean-up when it is cancelled.
-        async with asyncio.TaskGroup() as tasks:
-            families = [tasks.create_task(family(min(each, size - begun))) for begun in range(0, size, each)]
-        return [rollout for task in families for rollout in task.result()]
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(play_with_fork(room)) for room in range(size, 0, -2 if fork_point else -1)]
+        return [rollout for task in tasks for rollout in task.result()]
 
 
-def _tasks(task_set: TaskSet) -> list[str]:
+def _task_ids(task_set: TaskSet) -> list[str]:
     return [f"{task_set.name}/{task}" for task in task_set.train]

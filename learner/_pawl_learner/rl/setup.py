@@ -9,7 +9,7 @@ from _pawl_core.config import Config, PracticeConfig
 from _pawl_core.privacy import PrivacyFilter
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.rl.loop import RlLoop
-from _pawl_learner.rl.rollouts import REQUESTS, Rollouts
+from _pawl_learner.rl.rollouts import REQUESTS, RolloutQueue
 from _pawl_learner.rl.snapshots import Snapshots
 from _pawl_learner.rl.state import RlState
 from _pawl_store import Store
@@ -20,7 +20,7 @@ _REQUEST_TOKENS = 1024
 
 
 def task_sets_of(config: Config, store: Store, agent: str, liked: Sequence[str] = ()) -> list[TaskSet]:
-    """Read anew for each run, so an edited file needs no restart. `liked` are interactions that the run has drawn."""
+    """Loads the task sets for one run, so an edited file needs no restart. `liked` holds ids of interactions."""
     if (settings := config.agents[agent].practice) is None:
         return []
     task_sets = practised_task_sets(config, agent, store.registry.tools(agent))
@@ -39,19 +39,19 @@ def open_rl_loop(
 ) -> Iterator[RlLoop]:
     settings = config.agents[agent].practice
     assert settings
-    memory, rng = RlState.restored(saved), Random(f"{settings.seed} {agent} {store.runs.count(agent)}")
+    # `saved` is empty until the agent has practised.
+    state = RlState(Random(f"{settings.seed} {agent} {store.runs.count(agent)}"), saved, saved.get("batches", 0))
     with (
         open_rollout_runner(config, store, agent, settings.concurrency) as runner,
         closing(Snapshots(config, agent, runner, policy)) as snapshots,
     ):
         try:
-            rollouts, privacy = Rollouts(settings, task_sets, runner, memory, rng), PrivacyFilter.of(config.privacy)
-            yield RlLoop(settings, policy, rollouts, snapshots, memory, max_tokens, rng, privacy)
+            queue = RolloutQueue(settings, task_sets, runner, state)
+            yield RlLoop(queue, policy, snapshots, max_tokens, PrivacyFilter.of(config.privacy))
         finally:
-            runner.stop()  # Or an episode still under way would load its adapter again.
+            runner.stop()  # Before the snapshots close, or a running episode would load its adapter again.
 
 
 def recipe_name(settings: PracticeConfig) -> str:
-    return "+".join(
-        [settings.recipe, *dict.fromkeys(settings.methods), *["model-labelled"] * bool(settings.judges_share)]
-    )
+    judged = ["model-labelled"] if settings.judges_share else []
+    return "+".join([settings.recipe, *dict.fromkeys(settings.methods), *judged])

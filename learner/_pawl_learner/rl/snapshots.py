@@ -1,4 +1,4 @@
-"""The weights in training, as short-lived adapters that the engines can sample from. No client is served by them."""
+"""Sends the weights in training to the engines, as short-lived adapters that serve no client."""
 
 import secrets
 import shutil
@@ -25,12 +25,12 @@ class Snapshots:
         # No agent's name has a plus in it.
         self._prefix = f"practice+{agent}+"
         self._held: dict[str, ExitStack] = {}
-        # An agent has one learner at a time, so these are from one that was killed.
+        # An agent has one learner at a time, so any that exist were left by one that was killed.
         for leftover in config.adapter_path("").glob(f"{self._prefix}*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
     def take(self) -> Version | None:
-        """None while the weights are as good as the base model's."""
+        """Saves the present weights as an adapter. Returns None, for the base model, while they have no effect."""
         probe = make_probe(self._policy)
         if not probe.effect >= MIN_EFFECT:
             return None

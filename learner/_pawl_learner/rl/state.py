@@ -1,51 +1,58 @@
-"""What practice carries from run to run. It is saved with a version, so a rollback takes it back too."""
+"""The state of one run's practice, which the loop shares with its methods."""
 
+import math
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Self
+from random import Random
+from statistics import fmean
 
 from _pawl_core import Json
-from _pawl_learner.rl.curriculum import Difficulty
-from _pawl_learner.rl.replay import Successes
-from _pawl_learner.rl.trajectories import Trajectory
-from _pawl_learner.types import Completion
 
-_ENTROPY_MEMORY = 0.9
+_RAMP_BATCHES = 32
+_EPISODES_PER_POINT = 32
+
+
+@dataclass
+class RlStats:
+    # Whether each episode passed, by task set.
+    passes: defaultdict[str, list[bool]] = field(default_factory=lambda: defaultdict(list))
+    # Episodes with no score, and scored ones that were not trained on, by reason.
+    missing: Counter[str] = field(default_factory=Counter)
+    left_out: Counter[str] = field(default_factory=Counter)
+    batches: int = 0
+    replayed: int = 0
+    staleness: int = 0
+
+    def metrics(self) -> Json:
+        return {
+            "episodes": sum(map(len, self.passes.values())),
+            "passed": {task_set: fmean(passes) for task_set, passes in self.passes.items()},
+            "passed_over_time": {task_set: _curve(passes) for task_set, passes in self.passes.items()},
+            "batches": self.batches,
+            "replayed": self.replayed,
+            "staleness": self.staleness,
+            "missing": dict(self.missing),
+            "left_out": dict(self.left_out),
+        }
 
 
 @dataclass
 class RlState:
+    rng: Random
+    # Plain data that methods keep from run to run, each under its own key. It is saved with a version, so a rollback
+    # restores it. Erasure does not reach it, so it must hold none of a user's words.
+    persistent: Json = field(default_factory=dict)
+    # The batches trained on so far, in earlier runs too.
     batches: int = 0
-    entropy: float | None = None
-    difficulty: Difficulty = field(default_factory=Difficulty)
-    successes: Successes = field(default_factory=Successes)
+    stats: RlStats = field(default_factory=RlStats)
 
-    def observe_entropy(self, entropy: float) -> float:
-        """Returns the running average."""
-        average = entropy if self.entropy is None else self.entropy
-        self.entropy = _ENTROPY_MEMORY * average + (1 - _ENTROPY_MEMORY) * entropy
-        return self.entropy
+    def ramp(self, ahead: int = 0) -> float:
+        """Returns a warm-up factor that rises from 0 to 1 on a cosine, as it will be `ahead` batches from now."""
+        return (1 - math.cos(math.pi * min((self.batches + ahead) / _RAMP_BATCHES, 1))) / 2
 
     def saved(self) -> Json:
-        successes = {task: list(map(_saved, kept)) for task, kept in self.successes.by_task.items()}
-        return {
-            "batches": self.batches,
-            "entropy": self.entropy,
-            "beliefs": self.difficulty.beliefs,
-            "successes": successes,
-        }
-
-    @classmethod
-    def restored(cls, saved: Json) -> Self:
-        if not saved:
-            return cls()
-        successes = {task: list(map(_restored, kept)) for task, kept in saved["successes"].items()}
-        return cls(saved["batches"], saved["entropy"], Difficulty(dict(saved["beliefs"])), Successes(successes))
+        return self.persistent | {"batches": self.batches}
 
 
-def _saved(attempt: Trajectory) -> Json:
-    steps = [[reply.prompt, reply.tokens] for reply in attempt.completions]
-    return {"steps": steps, "logprobs": attempt.behaviour, "reward": attempt.reward}
-
-
-def _restored(saved: Json) -> Trajectory:
-    return Trajectory([Completion(*step) for step in saved["steps"]], saved["logprobs"], saved["reward"], passed=True)
+def _curve(passes: list[bool]) -> list[float]:
+    return [fmean(passes[start : start + _EPISODES_PER_POINT]) for start in range(0, len(passes), _EPISODES_PER_POINT)]

@@ -1,12 +1,11 @@
-"""Scored episodes, as the methods see them."""
+"""Scored episodes, as recipes and methods see them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal, TypeAlias
 
-from _pawl_core import Step
-from _pawl_core import hermes as hermes
+from _pawl_core import Step, hermes
 from _pawl_learner.types import Completion
 from pawl_environments._rollouts import Rollout
 
@@ -16,10 +15,10 @@ _TOLERANCE = 1e-6
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    # One for each step, with the prompt that it really saw.
+    # Each step's sampled tokens, with the prompt that it really saw.
     completions: list[Completion]
     # The engine's logprob of each sampled token.
-    behaviour: list[float]
+    behaviour_logprobs: list[float]
     reward: float
     passed: bool
     step_rewards: Sequence[float] = ()
@@ -33,7 +32,7 @@ Group: TypeAlias = Sequence[Trajectory]
 def trajectory_from(rollout: Rollout) -> Trajectory:
     return Trajectory(
         completions=[Completion(step.prompt_token_ids, step.token_ids) for step in rollout.steps],
-        behaviour=[logprob for step in rollout.steps for logprob in step.logprobs],
+        behaviour_logprobs=[logprob for step in rollout.steps for logprob in step.logprobs],
         reward=rollout.reward,
         passed=rollout.passed,
         step_rewards=rollout.step_rewards,
@@ -43,17 +42,17 @@ def trajectory_from(rollout: Rollout) -> Trajectory:
 
 
 def is_void(step: Step) -> bool:
-    """Neither a tool call nor a finished answer."""
+    """Returns whether the step is neither a tool call nor a finished answer."""
     broken = not step.content.strip() or hermes.OPEN in step.content
     return step.finish_reason == "length" or (broken and not step.tool_calls)
 
 
 def rewards_of(group: Group) -> list[float]:
-    return [attempt.reward for attempt in group]
+    return [episode.reward for episode in group]
 
 
 def pass_rate(group: Group) -> float:
-    return fmean(attempt.passed for attempt in group)
+    return fmean(episode.passed for episode in group)
 
 
 def all_equal(group: Group) -> bool:

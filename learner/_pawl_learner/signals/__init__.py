@@ -1,1 +1,1 @@
-"""Finds feedback that nobody posted as a thumb, and decides whom to believe."""
+"""Finds feedback that nobody posted as a thumb, and weighs each rater."""

@@ -1,6 +1,6 @@
 """Has the base model try a step again, with a comment as its hint. No tool is run.
 
-The base model, since a trained version has learned to attend to the request alone.
+The base model is used because a trained version has learned to attend to the request alone.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,24 +25,24 @@ _HINT = "\n\nA reviewer said this about an earlier answer. Follow it: "
 _HINT_CHARACTERS = 2000
 _MAX_VARIATIONS = 128
 _MAX_CALLING_STEPS = 3
-# A retry counts only if the comment brought it about: it must raise the retry's log odds this much over one that
-# says nothing. Any complaint at all stirs the model, so no comment would be the wrong baseline.
+# A retry counts only if the comment raises its log odds this much more than `_BLANK_COMMENT` does. Any complaint at all
+# shifts the model, so a prompt with no comment would be the wrong baseline.
 MIN_LIFT = 1.5
 _BLANK_COMMENT = "That was wrong."
-# And a variation only if the hinted model gives it this chance, beside the original.
+# One of several candidates also needs this share of their probability and the original's, under the hint.
 _MIN_CHANCE = 0.1
 
 
 @dataclass
 class CommentedStep:
     comment: str
-    # By number, those that have yet to be tried.
+    # The steps that have yet to be retried, by number.
     steps: dict[int, Step]
     amendment: Correction | None = None
 
 
 def open_case(comment: str, steps: dict[int, Step]) -> CommentedStep:
-    """Text that follows a listed choice is left alone: rewritten to suit the hint, it might misreport the call."""
+    """Picks the steps to retry. Text after a listed choice is not one, since a rewrite might misreport the call."""
     calling = [number for number, step in steps.items() if step.tool_calls][:_MAX_CALLING_STEPS]
     chose = any(any(variations(steps[number])) for number in calling)
     numbers = dict.fromkeys(calling if chose else [*calling, max(steps)])
@@ -51,30 +51,33 @@ def open_case(comment: str, steps: dict[int, Step]) -> CommentedStep:
 
 
 def retry(
-    policy: Policy, cases: Sequence[CommentedStep], ask: Callable[[list[Question]], Sequence[Step | None]]
+    policy: Policy, cases: Sequence[CommentedStep], generate: Callable[[list[Question]], Sequence[Step | None]]
 ) -> None:
-    """Gives each case an amendment, at the first of its steps that the hint changes."""
+    """Gives each case a correction, at the first of its steps that the hint changes."""
     while waiting := [case for case in cases if case.steps and not case.amendment]:
-        unsettled = []
+        unresolved = []
         for case in waiting:
             step = case.steps.pop(number := min(case.steps))
             listed = [
                 Correction(number, step.content, [each.call]) for each in islice(variations(step), _MAX_VARIATIONS)
             ]
-            case.amendment = _favoured(policy, step, case.comment, listed)
+            case.amendment = _supported_correction(policy, step, case.comment, listed)
             if not case.amendment:
-                unsettled.append((case, number, step, listed))
-        answers = ask([_question(step, case.comment) for case, _, step, _ in unsettled])
-        for (case, number, step, listed), answer in zip(unsettled, answers, strict=True):
+                unresolved.append((case, number, step, listed))
+        answers = generate([_question(step, case.comment) for case, _, step, _ in unresolved])
+        for (case, number, step, listed), answer in zip(unresolved, answers, strict=True):
             tried = [step, *(each.applied_to(step) for each in listed)]
-            if answer and _is_fit(policy, answer, step) and not any(does_the_same(answer, each) for each in tried):
+            if answer and _is_usable(policy, answer, step) and not any(does_the_same(answer, each) for each in tried):
                 again = Correction(number, answer.content, answer.tool_calls)
-                case.amendment = _favoured(policy, step, case.comment, [again])
+                case.amendment = _supported_correction(policy, step, case.comment, [again])
 
 
 def best_supported(hinted: Tensor, plain: Tensor) -> int | None:
-    """From the logprobs of the original and then of its rivals, with the hint and without. Counts from the rivals."""
-    # A hint often names the mistake too, and so raises the original. Where there are other rivals, it is left out.
+    """Returns the index of the candidate that the hint supports, if any.
+
+    Both tensors are [1 + candidates] logprobs, the original's first: under the comment, and under the blank one.
+    """
+    # A hint often names the mistake too, and so raises the original. With several candidates, it is left out.
     among = slice(1 if len(hinted) > 2 else 0, None)
     best = int((2 * hinted - plain)[1:].argmax()) + 1
 
@@ -85,21 +88,22 @@ def best_supported(hinted: Tensor, plain: Tensor) -> int | None:
     return best - 1 if is_supported and (len(hinted) == 2 or hinted.softmax(0)[best] > _MIN_CHANCE) else None
 
 
-def _favoured(policy: Policy, step: Step, comment: str, rivals: list[Correction]) -> Correction | None:
-    if not rivals:
+def _supported_correction(policy: Policy, step: Step, comment: str, candidates: list[Correction]) -> Correction | None:
+    if not candidates:
         return None
     try:
-        completions = [step, *(each.applied_to(step) for each in rivals)]
+        completions = [step, *(each.applied_to(step) for each in candidates)]
         endings = [imported(each, step.base_model, policy.vocabulary).token_ids for each in completions]
         hinted = [replace(step, messages=_hinted(step.messages, each)) for each in (comment, _BLANK_COMMENT)]
         prompts = [imported(each, step.base_model, policy.vocabulary).prompt_token_ids for each in hinted]
     except UnlearnableError:
         return None
     best = best_supported(*(_logprobs(policy, prompt, endings) for prompt in prompts))
-    return None if best is None else rivals[best]
+    return None if best is None else candidates[best]
 
 
 def _logprobs(policy: Policy, prompt: list[int], completions: list[list[int]]) -> Tensor:
+    """Returns the base model's [completions] logprobs, without the tokens that they all begin with."""
     shared = min(len(commonprefix(completions)), min(map(len, completions)) - 1)
     endings = [Completion(prompt + each[:shared], each[shared:]) for each in completions]
     with policy.as_base():
@@ -108,13 +112,13 @@ def _logprobs(policy: Policy, prompt: list[int], completions: list[list[int]]) -
 
 def _question(step: Step, comment: str) -> Question:
     kept = {name: step.sampling[name] for name in ("tool_choice", "response_format") if name in step.sampling}
-    # Room for a longer reply than the original, at about two characters to a token.
+    # This leaves room for a longer reply than the original, at about two characters to a token.
     max_tokens = min(len(step.content + str(step.tool_calls)) // 2 + 96, 1024)
     return Question(_hinted(step.messages, comment), step.tools, kept | {"temperature": 0, "max_tokens": max_tokens})
 
 
-def _is_fit(policy: Policy, answer: Step, original: Step) -> bool:
-    """Doing nothing instead of the job is no way to follow a hint."""
+def _is_usable(policy: Policy, answer: Step, original: Step) -> bool:
+    """Returns whether a retry is well formed and finished, and still calls a tool if the original did."""
     try:
         read_step(answer, policy.vocabulary)
     except UnlearnableError:

@@ -1,4 +1,4 @@
-"""Has the model for names read new lessons. Until it has, they hide every word that might be a name."""
+"""Finds people's names in new lessons with an NER model. Until then, a lesson hides any word that may be a name."""
 
 from _pawl_control.lessons import details_of, has_free_words
 from _pawl_core.config import PrivacyConfig

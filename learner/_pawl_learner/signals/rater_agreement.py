@@ -11,6 +11,7 @@ from zlib import crc32
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from _pawl_control.release import cap_scales
 from _pawl_core import CHARACTERS, character_ngrams
@@ -25,47 +26,50 @@ _ACTION_ALONE = 0.1
 # A rater follows the others, rates at random or rates against them, with these chances before any evidence.
 _SLOPES, _PRIOR = torch.tensor([1.0, 0.0, -1.0]), torch.tensor([0.94, 0.03, 0.03])
 _PASSES = 3
-# In deciding who is outnumbered.
+# A trusted rater has this many extra votes in deciding who is outnumbered.
 _TRUSTED_VOTES = 10
 
 
 def weigh_raters(store: Store, agent: str, limits: RatersConfig) -> None:
     read_at, trust = store.now(), store.raters.trust(agent)
-    opinions = trust.admitted(store.ratings.latest(agent, _RATINGS))
-    gists = store.interactions.gists({each.interaction for each in opinions})
-    opinions = [each for each in opinions if each.interaction in gists]
-    store.raters.set_agreement(agent, agreement(opinions, gists, trust, limits), read_at)
+    ratings = trust.admitted(store.ratings.latest(agent, _RATINGS))
+    gists = store.interactions.gists({each.interaction for each in ratings})
+    ratings = [each for each in ratings if each.interaction in gists]
+    store.raters.set_agreement(agent, agreement(ratings, gists, trust, limits), read_at)
 
 
 def agreement(
-    opinions: Sequence[Rating], gists: Mapping[str, Gist], trust: Trust, limits: RatersConfig
+    ratings: Sequence[Rating], gists: Mapping[str, Gist], trust: Trust, limits: RatersConfig
 ) -> list[Agreement]:
     rows: defaultdict[tuple[str, str | None], list[int]] = defaultdict(list)
-    for row, each in enumerate(opinions):
+    for row, each in enumerate(ratings):
         rows[each.key, each.user].append(row)
     trusted = {rater for rater in rows if trust.standing(*rater) == "trusted"}
-    votes = {r: len({opinions[row].rater for row in own}) + _TRUSTED_VOTES * (r in trusted) for r, own in rows.items()}
+    votes = {r: len({ratings[row].rater for row in own}) + _TRUSTED_VOTES * (r in trusted) for r, own in rows.items()}
     # Where two sides disagree, each looks wrong to the other. Only one that is outnumbered can be doubted.
     total = sum(votes.values())
     doubtable = [rater for rater in rows if rater not in trusted and 2 * votes[rater] < total]
     weights = dict.fromkeys(rows, 1.0)
     if doubtable:
-        kernel = _kernel([gists[each.interaction] for each in opinions])
-        approvals = torch.tensor([each.approval for each in opinions], dtype=torch.float64)
+        kernel = _kernel([gists[each.interaction] for each in ratings])
+        approvals = torch.tensor([each.approval for each in ratings], dtype=torch.float64)
         caps = cap_scales({rater: len(own) for rater, own in rows.items() if rater[1]}, limits.max_share)
         for _ in range(_PASSES):
-            fit = torch.ones_like(approvals)
+            mass = torch.ones_like(approvals)
             for rater in rows.keys() - trusted:
-                fit[rows[rater]] = max(weights[rater] * caps.get(rater, 1), 1e-3)
-            weights |= zip(doubtable, _honesty(kernel, approvals, fit, [rows[r] for r in doubtable]), strict=True)
+                mass[rows[rater]] = max(weights[rater] * caps.get(rater, 1), 1e-3)
+            weights |= zip(doubtable, _posteriors(kernel, approvals, mass, [rows[r] for r in doubtable]), strict=True)
     return [Agreement(*rater, len(own), weights[rater]) for rater, own in rows.items()]
 
 
-def _honesty(kernel: Tensor, approvals: Tensor, fit: Tensor, raters: Iterable[list[int]]) -> Iterator[float]:
-    """For each rater's rows: the chance that they follow what the others' rows predict."""
-    centred = approvals - (fit @ approvals) / fit.sum()
+def _posteriors(kernel: Tensor, approvals: Tensor, mass: Tensor, raters: Iterable[list[int]]) -> Iterator[float]:
+    """Yields each rater's weight: the posterior chance that their rows follow the others', over its prior, at most 1.
+
+    `kernel` is [ratings, ratings]. `approvals` and `mass`, each row's weight in the fit, are [ratings].
+    """
+    centred = approvals - (mass @ approvals) / mass.sum()
     variance = centred.square().mean().clamp(min=0.05)
-    inverse = torch.linalg.inv(kernel + torch.diag(_RIDGE / fit))
+    inverse = torch.linalg.inv(kernel + torch.diag(_RIDGE / mass))
     dual = inverse @ centred
     for own in raters:
         # One inverse gives the fit without any chosen rows.
@@ -75,10 +79,10 @@ def _honesty(kernel: Tensor, approvals: Tensor, fit: Tensor, raters: Iterable[li
 
 
 def _kernel(gists: Sequence[Gist]) -> Tensor:
-    requests = _counts([character_ngrams(gist.request) for gist in gists])
-    requests = _unit(requests * (len(gists) / requests.sum(0).clamp(min=1)).log())
-    actions = _unit(_counts([_action(gist) for gist in gists]))
-    # Centred, so that a like for one action speaks against the others.
+    requests = _hashed_features([character_ngrams(gist.request) for gist in gists])
+    requests = normalize(requests * (len(gists) / requests.sum(0).clamp(min=1)).log())
+    actions = normalize(_hashed_features([_action(gist) for gist in gists]))
+    # Centred, so that approving one action counts against the others.
     actions -= actions.mean(0)
     return ((requests @ requests.T + _ACTION_ALONE) * (actions @ actions.T)).double()
 
@@ -88,12 +92,9 @@ def _action(gist: Gist) -> set[str]:
     return calls or set(re.findall(r"\w+", gist.answer[:CHARACTERS].casefold()))
 
 
-def _counts(bags: Sequence[set[str]]) -> Tensor:
+def _hashed_features(bags: Sequence[set[str]]) -> Tensor:
+    """Returns [bags, _FEATURES] zeros and ones."""
     present = torch.zeros(len(bags), _FEATURES)
     for row, bag in zip(present, bags, strict=True):
         row[[crc32(feature.encode()) % _FEATURES for feature in bag]] = 1
     return present
-
-
-def _unit(rows: Tensor) -> Tensor:
-    return torch.nn.functional.normalize(rows)

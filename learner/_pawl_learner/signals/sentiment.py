@@ -15,11 +15,11 @@ from _pawl_learner.model.policy import Policy
 from _pawl_learner.signals.sentiment_examples import OBJECTIONS, OTHERS, THANKS
 from _pawl_learner.types import Completion
 
-_TASK = (
+_INSTRUCTION = (
     "You are given what a user wrote after an assistant's answer. Reply with one word: negative if they object to the "
     "answer, positive if they are pleased with it, and neutral if they only ask or state something else."
 )
-_SHOWN = {
+_FEW_SHOT = {
     "That isn't right.": "negative",
     "When do you close?": "neutral",
     "Super, thank you.": "positive",
@@ -33,7 +33,7 @@ _RIDGE = 0.1
 
 
 class ToneReader:
-    """It is fitted at first use, and then serves for any policy on the same base model."""
+    """A sentiment classifier. It is fitted at first use, and then serves any policy on the same base model."""
 
     def __init__(self) -> None:
         self._fitted: tuple[Tensor, Tensor, Tensor] | None = None
@@ -47,6 +47,7 @@ class ToneReader:
 
 
 def _fit(policy: Policy) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the [features] token ids to read, the [features] mean of their logits, and [features, 3] weights."""
     logits = _logits(policy, [text for texts, _ in _APPROVALS for text in texts], slice(None))
     tokens = logits.mean(0).topk(min(_FEATURES, logits.shape[1])).indices
     features = _features(logits[:, tokens])
@@ -63,8 +64,9 @@ def _features(logits: Tensor) -> Tensor:
 
 
 def _logits(policy: Policy, texts: Sequence[str], tokens: Tensor | slice) -> Tensor:
-    opening = [{"role": "system", "content": _TASK}]
-    for said, tone in _SHOWN.items():
+    """Returns the base model's [texts, tokens] logits for the first token of its answer."""
+    opening = [{"role": "system", "content": _INSTRUCTION}]
+    for said, tone in _FEW_SHOT.items():
         opening += [{"role": "user", "content": said}, {"role": "assistant", "content": tone}]
     prompts = (
         render_prompt(policy.tokenizer, [*opening, {"role": "user", "content": t[:_CHARACTERS]}], []) for t in texts

@@ -1,4 +1,4 @@
-"""What users say after a reply, for fitting the reader of tone. Made up and model-labelled."""
+"""What users say after a reply, for fitting the sentiment classifier. Made up and model-labelled."""
 
 OBJECTIONS = (
     "No, that's wrong.",

@@ -13,9 +13,9 @@ from trl import GRPOConfig, GRPOTrainer
 
 from _pawl_core.models import load_model
 from _pawl_learner.model.policy import Policy
+from _pawl_learner.rl.aggregation import FIXED_LENGTH
 from _pawl_learner.rl.recipes import EPISODE_WEIGHT, RECIPES, samples_of, with_old_logprobs
 from _pawl_learner.rl.trajectories import Trajectory
-from _pawl_learner.rl.weights import FIXED_LENGTH
 from _pawl_learner.training.gradients import summed_gradient
 from _pawl_learner.types import Completion
 
@@ -36,21 +36,22 @@ LENGTHS = [3, 9, 6, 8, 8, 2]
 def test_the_loss_and_its_gradient_are_trls(recipe, tiny_model, tmp_path):
     policy, rng = Policy(*load_model(str(tiny_model), "cpu"), rank=4, depth=1), Random(0)
     replies = [Completion([5, 6 + at // 3, 9], rng.choices(range(200), k=length)) for at, length in enumerate(LENGTHS)]
-    attempts = [
+    episodes = [
         Trajectory([r], [0.0] * len(r.tokens), each, each == 1) for r, each in zip(replies, REWARDS, strict=True)
     ]
-    samples = samples_of(RECIPES[recipe], [attempts[:3], attempts[3:]], Counter())
+    samples = samples_of(RECIPES[recipe], [episodes[:3], episodes[3:]], Counter())
     # An old policy far enough off to be clipped and capped, and a stale one that sampled.
     for number, sample in enumerate(with_old_logprobs(policy, samples)):
-        old = [each + rng.gauss(0, 1.2) for each in sample.objective.old]
+        old = [each + rng.gauss(0, 1.2) for each in sample.objective.old_logprobs]
         behaviour = [each + rng.gauss(0, 0.5) for each in old]
-        samples[number] = replace(sample, objective=replace(sample.objective, old=old, behaviour=behaviour))
+        objective = replace(sample.objective, old_logprobs=old, behaviour_logprobs=behaviour)
+        samples[number] = replace(sample, objective=objective)
     loss, gradient = (each / (EPISODE_WEIGHT * len(samples)) for each in summed_gradient(policy, samples))
 
     policy.model.set_attn_implementation("sdpa")
     peer = trl_trainer(policy, replies, IN_TRL[recipe], tmp_path)
     inputs = peer._generate_and_score_completions([{"prompt": str(at // 3)} for at in range(6)])
-    for key, name in {"old_per_token_logps": "old", "sampling_per_token_logps": "behaviour"}.items():
+    for key, name in {"old_per_token_logps": "old_logprobs", "sampling_per_token_logps": "behaviour_logprobs"}.items():
         inputs[key] = pad_sequence([torch.tensor(getattr(each.objective, name)) for each in samples], batch_first=True)
     peer.use_vllm = True  # Only then does it apply importance weights.
     expected = peer._compute_loss(policy.model, inputs)

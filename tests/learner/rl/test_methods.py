@@ -3,15 +3,19 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from pkgutil import iter_modules
 from random import Random
+from typing import get_args
 
 import pytest
 import torch
+from pydantic import ValidationError
 
-from _pawl_core import Step, ToolResult
+from _pawl_core import PawlError, Step, ToolResult
+from _pawl_core.config import MethodName, PracticeConfig, RecipeName, load_config
 from _pawl_learner.objectives import policy_losses as losses
-from _pawl_learner.rl import advantages, curriculum, recipes, shaping, weights
-from _pawl_learner.rl.replay import Imitation, Successes
+from _pawl_learner.rl import aggregation, methods, recipes
+from _pawl_learner.rl.methods.entropy_control import entropy_controlled
 from _pawl_learner.rl.state import RlState
 from _pawl_learner.rl.trajectories import Trajectory, is_void
 from _pawl_learner.training.batches import mixed
@@ -20,18 +24,22 @@ from _pawl_learner.types import Batch, Completion
 near = pytest.approx
 
 
-def attempt(reward, length=1, **fields):
+def episode(reward, length=1, **fields):
     return Trajectory([Completion([0], [1] * length)], [-1.0] * length, reward, reward >= 1, **fields)
 
 
 def group(*rewards):
-    return [attempt(reward) for reward in rewards]
+    return [episode(reward) for reward in rewards]
 
 
-def trained(recipe, *batch, methods=()):
-    """The samples, and how many episodes were left out."""
+def composed(*names, recipe="grpo", state=None):
+    return methods.with_methods(recipes.RECIPES[recipe], names, state or RlState(Random(0)))
+
+
+def trained(recipe, *batch, methods=(), state=None):
+    """Returns the samples, and how many episodes were left out."""
     left_out = Counter()
-    return recipes.samples_of(recipes.compose(recipe, methods), batch, left_out), left_out.total()
+    return recipes.samples_of(composed(*methods, recipe=recipe, state=state), batch, left_out), left_out.total()
 
 
 def first_advantages(recipe, *batch, **options):
@@ -42,9 +50,41 @@ def through(loss, ratios, advantage, /, *, behaviour=0.5, entropy=(), **options)
     """The loss of tokens whose old chance was a half, and its gradient in their logprobs."""
     logprobs = (torch.tensor(ratios) / 2).log().requires_grad_()
     old, sampled = (torch.full_like(logprobs, math.log(chance)) for chance in (0.5, behaviour))
-    tokens = losses.Tokens(logprobs, old, sampled, torch.full_like(logprobs, advantage), torch.tensor(entropy))
+    tokens = losses.LossInputs(logprobs, old, sampled, torch.full_like(logprobs, advantage), torch.tensor(entropy))
     values = loss(tokens, **options)
     return values.tolist(), torch.autograd.grad(values.sum(), logprobs)[0].tolist()
+
+
+def test_every_name_in_the_config_has_its_recipe_or_method_and_no_other_exists():
+    assert set(recipes.RECIPES) == set(get_args(RecipeName))
+    assert {module.name.replace("_", "-") for module in iter_modules(methods.__path__)} == set(get_args(MethodName))
+    assert [name for name in get_args(MethodName) if composed(name) == composed()] == []
+
+
+@pytest.mark.parametrize(("setting", "names"), [('recipe = "grop"', RecipeName), ('methods = ["void"]', MethodName)])
+def test_a_misspelt_name_is_refused_with_the_valid_ones(setting, names, tmp_path):
+    (tmp_path / "pawl.toml").write_text(f"[agents.a.practice]\nrequests = true\n{setting}")
+    with pytest.raises(PawlError, match=".*".join(get_args(names))):
+        load_config(tmp_path / "pawl.toml")
+
+
+@pytest.mark.parametrize("recipe", get_args(RecipeName))
+def test_the_config_refuses_just_the_settings_that_a_recipe_cannot_learn_from(recipe):
+    def accepted(**settings):
+        try:
+            return bool(PracticeConfig(requests=True, recipe=recipe, **settings))
+        except ValidationError:
+            return False
+
+    advantage = recipes.RECIPES[recipe].advantage
+    assert accepted(group_size=1) == (recipes.RECIPES[recipe].equal_groups == "train")
+    assert accepted(methods=["gated-steps"]) == (advantage(group(1, 0)) != advantage(group(1.1, 0)))
+
+
+def test_methods_apply_once_and_in_one_order_however_they_are_listed():
+    recipe = composed("over-turn-mask", "void-filter", "over-turn-mask")
+    assert len(recipe.masks) == 2
+    assert "neither a tool call" in recipe.why_masked(episode(0, ending="step_cap", has_void_step=True))
 
 
 @pytest.mark.parametrize(
@@ -67,16 +107,16 @@ def test_advantages(recipe, expected):
 
 
 @pytest.mark.parametrize(
-    ("weigh", "expected"),
+    ("aggregate", "expected"),
     [
-        (weights.per_episode, [1 / 3, 1 / 9, 1 / 18]),
-        (weights.per_token, [1 / 10, 1 / 10, 1 / 10]),
-        (weights.per_task, [1 / 8, 1 / 8, 1 / 12]),
-        (weights.fixed_length, [1 / 384, 1 / 384, 1 / 384]),
+        (aggregation.per_episode, [1 / 3, 1 / 9, 1 / 18]),
+        (aggregation.per_token, [1 / 10, 1 / 10, 1 / 10]),
+        (aggregation.per_task, [1 / 8, 1 / 8, 1 / 12]),
+        (aggregation.fixed_length, [1 / 384, 1 / 384, 1 / 384]),
     ],
 )
-def test_what_a_token_weighs(weigh, expected):
-    assert [weight for each in weigh([[1, 3], [6]]) for weight in each] == near(expected)
+def test_what_a_token_weighs(aggregate, expected):
+    assert [weight for each in aggregate([[1, 3], [6]]) for weight in each] == near(expected)
 
 
 def test_clipping_stops_the_gradient_only_where_the_move_has_gone_far_enough():
@@ -111,8 +151,8 @@ def test_a_stale_token_may_weigh_less_and_never_more():
 
 @pytest.mark.parametrize(("entropy", "expected"), [(1.5, -0.015), (3.0, -0.01), (0.1, 0.007)])
 def test_entropy_control_gives_a_bonus_within_a_corridor(entropy, expected):
-    options = {"loss": losses.clipped, "average": 1, "strictness": 2}
-    assert through(losses.entropy_controlled, [1.0], 0, entropy=[entropy], **options)[0] == near([expected])
+    options = {"loss": losses.clipped, "average": 1, "penalty": 2}
+    assert through(entropy_controlled, [1.0], 0, entropy=[entropy], **options)[0] == near([expected])
 
 
 @pytest.mark.parametrize("rewards", [(0.35, 0.35), (0.1 + 0.2, 0.3), (1,), (0, 0)])
@@ -130,12 +170,12 @@ def test_r4_a_group_with_no_spread_is_dropped(recipe, rewards):
     ],
 )
 def test_r7_a_masked_episode_stays_in_the_mean_and_leaves_the_divisor(recipe, methods, fault):
-    episodes = [attempt(1, 4), attempt(0, 100, **fault)]
+    episodes = [episode(1, 4), episode(0, 100, **fault)]
     (kept,), left_out = trained(recipe, episodes, methods=methods)
     assert (kept.objective.advantages, left_out) == (near([0.7071] * 4, abs=1e-3), 1)
     assert kept.weight == recipes.EPISODE_WEIGHT / 4
     assert len(trained("grpo", episodes)[0]) == 2
-    assert trained(recipe, [attempt(1, **fault), attempt(0, **fault)], methods=methods) == ([], 2)
+    assert trained(recipe, [episode(1, **fault), episode(0, **fault)], methods=methods) == ([], 2)
 
 
 def step(**fields):
@@ -149,7 +189,8 @@ def test_a_void_step_is_neither_a_call_nor_an_answer():
 
 
 def test_step_rewards_count_only_behind_the_gate():
-    gated = [shaping.gate_step_rewards(attempt(reward, step_rewards=[0.1, 0.2])).reward for reward in (0, 0.4, 0.5, 1)]
+    (hook,) = composed("gated-steps").reward_hooks
+    gated = [hook(episode(reward, step_rewards=[0.1, 0.2])) for reward in (0, 0.4, 0.5, 1)]
     assert gated == near([0, 0.4, 0.8, 1.3])
 
 
@@ -161,58 +202,76 @@ def test_branches_give_each_step_the_change_in_mean_reward_across_it():
 
     # The mean is 1/4, and 1/2 after move 1.
     walks = [walk(1, 1, 3, 9), walk(0, 1, 4), walk(0, 2, 3), walk(0, 5, 3)]
-    assert advantages.along_branches(walks) == [[0.25, 0.5, 0.5], [0.25, -0.5], [-0.25, -0.25], [-0.25, -0.25]]
+    assert composed("branching").advantage(walks) == [[0.25, 0.5, 0.5], [0.25, -0.5], [-0.25, -0.25], [-0.25, -0.25]]
 
 
 def test_an_episode_forks_after_the_result_that_left_most_doubt():
     result = [ToolResult("", "", "", False, 0)]
     steps = [step(logprobs=[each], tool_results=result) for each in (-9, -1, -3, -2)]
-    assert (curriculum.fork_point(steps), curriculum.fork_point(steps[:1])) == (2, 0)
+    fork_point = composed("branching").fork_point
+    assert (fork_point(steps), fork_point(steps[:1])) == (2, 0)
 
 
 def test_a_past_success_rescues_only_a_group_of_its_own_task_that_wholly_failed():
-    successes, passed, rng = Successes(), attempt(1, 3), Random(0)
-    successes.remember("a", [attempt(0), passed])
-    failed, mixed_group = group(0, 0, 0, 0), group(0, 1)
-    assert first_advantages("dr-grpo", successes.rescue("a", failed, rng)) == [-0.25, -0.25, -0.25, 0.75]
-    assert successes.rescue("a", mixed_group, rng) is mixed_group
-    assert successes.rescue("b", failed, rng) is failed
+    (replay,) = composed("success-replay").group_hooks
+    failed, mixed_group = group(0, 0, 0, 0), [episode(0), episode(1, 3)]
+    assert replay("a", mixed_group) is mixed_group
+    assert first_advantages("dr-grpo", replay("a", failed)) == [-0.25, -0.25, -0.25, 0.75]
+    assert replay("a", mixed_group) is mixed_group
+    assert replay("b", failed) is failed
     reworded = [replace(each, completions=[Completion([7], [1])]) for each in failed]
-    assert successes.rescue("a", reworded, rng) is reworded
+    assert replay("a", reworded) is reworded
 
 
-def test_self_imitation_scores_against_the_recent_median_and_forgets():
-    imitation, rng = Imitation(), Random(0)
-    imitation.remember(0, [group(0, 0.4), group(0, 1), group(0.6, 0.8)])  # The means are 0.2, 0.5 and 0.7.
-    assert sorted(advantage for _, advantage in imitation.draw(9, 8, rng)) == near([0.3, 0.5])
-    assert imitation.draw(10, 8, rng) == []
-    assert [curriculum.ramp(batches) for batches in (0, 16, 32, 99)] == near([0, 0.5, 1, 1])
+@pytest.mark.parametrize(("batches", "expected"), [(9, [0.3, 0.5]), (10, [])])
+def test_self_imitation_scores_against_the_recent_median_and_forgets(batches, expected):
+    state = RlState(Random(0))
+    recipe = composed("self-imitation", state=state)
+    # The means are 0.2, 0.5 and 0.7.
+    recipes.samples_of(recipe, [group(0, 0.4), group(0, 1), group(0.6, 0.8)], Counter())
+    state.batches = batches
+    replayed = recipes.samples_of(recipe, [group(*[0] * 32)], Counter())
+    assert sorted(sample.objective.advantages[0] for sample in replayed) == near(expected)
+
+
+def test_the_warm_up_is_a_cosine():
+    assert [RlState(Random(0), batches=batches).ramp() for batches in (0, 16, 32, 99)] == near([0, 0.5, 1, 1])
 
 
 def test_task_choice_updates_its_beliefs_and_prefers_even_odds():
-    difficulty, rng = curriculum.Difficulty(), Random(0)
-    difficulty.observe("even", 3, 8)
-    assert difficulty.beliefs["even"] == near((4, 6))
-    difficulty.observe("even", 5, 8)
-    assert difficulty.beliefs["even"] == near((8.7, 8.5))
-    difficulty.observe("easy", 16, 16)
-    difficulty.observe("hard", 0, 16)
-    assert Counter(difficulty.choose(["easy", "even", "hard"], rng) for _ in range(100))["even"] > 95
+    state = RlState(Random(0))
+    recipe = composed("task-choice", state=state)
+
+    def belief_after(task, passes, episodes):
+        recipe.group_hooks[0](task, group(*[1] * passes, *[0] * (episodes - passes)))
+        return state.saved()["beliefs"][task]
+
+    assert belief_after("even", 3, 8) == near((4, 6))
+    assert belief_after("even", 5, 8) == near((8.7, 8.5))
+    assert (belief_after("easy", 16, 16), belief_after("hard", 0, 16)) == (near((17, 1)), near((1, 17)))
+    assert Counter(recipe.choose_task(["easy", "even", "hard"], state.rng) for _ in range(100))["even"] > 95
 
 
 def test_the_turn_cap_grows_in_stages():
-    assert [curriculum.growing_cap(6, batches) for batches in (0, 7, 8, 16, 99)] == [3, 3, 4, 5, 6]
+    states = [RlState(Random(0), batches=batches) for batches in (0, 7, 8, 16, 99)]
+    assert [composed("growing-turn-cap", state=state).step_limit(6) for state in states] == [3, 3, 4, 5, 6]
 
 
-def test_memory_comes_back_from_a_checkpoint(tmp_path):
-    memory = RlState(batches=3)
-    assert (memory.observe_entropy(1), memory.observe_entropy(2)) == near((1, 1.1))
-    memory.difficulty.observe("a", 1, 2)
-    memory.successes.remember("a", [attempt(1, 2)])
-    torch.save(memory.saved(), tmp_path / "state")
-    restored = RlState.restored(torch.load(tmp_path / "state", weights_only=True))
-    assert (restored.batches, restored.entropy, restored.difficulty) == (3, memory.entropy, memory.difficulty)
-    assert [vars(each) for each in restored.successes.by_task["a"]] == [vars(attempt(1, 2))]
+def test_methods_resume_from_the_state_of_format_1_and_save_the_same_shape(tmp_path):
+    success = {"steps": [[[0], [1, 1]]], "logprobs": [-1.0, -1.0], "reward": 1}
+    saved = {"batches": 3, "entropy": 2.0, "beliefs": {"a": (11, 1)}, "successes": {"a": [success]}}
+    state = RlState(Random(0), saved, batches=4)
+    recipe = composed("task-choice", "success-replay", "entropy-control", state=state)
+    observe, replay = recipe.group_hooks
+    assert vars(replay("a", observe("a", group(0, 0)))[-1]) == vars(episode(1, 2))
+    recipes.samples_of(recipe, [replay("b", [episode(0), episode(1, 2)])], Counter())
+    torch.save(state.saved(), tmp_path / "state")
+    assert torch.load(tmp_path / "state", weights_only=True) == {
+        "batches": 4,
+        "entropy": near(1.9),
+        "beliefs": {"a": near((10, 3))},
+        "successes": {"a": [success], "b": [success]},
+    }
 
 
 def test_ratings_and_practice_share_steps_and_nothing_is_lost():

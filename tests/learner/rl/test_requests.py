@@ -5,19 +5,11 @@ from contextlib import ExitStack
 import pytest
 
 from _pawl_core import PawlError
-from tests.support import tiny
 from tests.support.gateway import gateway
 from tests.support.learning import daemon, learn, rated
-from tests.support.scripted import ScriptedEngine, call
+from tests.support.scripted import call
 from tests.support.serving import running
 from tests.support.toolbox import create_toolbox
-
-
-@pytest.fixture
-def engine(tiny_model):
-    scripted = ScriptedEngine(str(tiny_model), tiny.load(tiny_model)[1])
-    with running(scripted.app) as scripted.url:
-        yield scripted
 
 
 @pytest.fixture

@@ -22,6 +22,8 @@ from tests.support.scripted import call
 from tests.support.serving import eventually, running
 from tests.support.wire import user
 
+pytestmark = pytest.mark.slow
+
 METHODS = {
     "anchored-grpo": ["branching", "self-imitation"],
     "grpo": ["success-replay", "task-choice"],
@@ -117,7 +119,7 @@ def test_r3_r6_ratings_and_episodes_share_a_step_that_trains_only_sampled_tokens
         for sample in filter(lambda each: isinstance(each.objective, PolicyGradient), batch):
             tokens = [token for reply in sample.completions for token in reply.tokens]
             logprobs = self._policy.logits(sample.completions).log_softmax(-1)[range(len(tokens)), tokens]
-            assert logprobs.tolist() == pytest.approx(sample.objective.behaviour, abs=1e-3)
+            assert logprobs.tolist() == pytest.approx(sample.objective.behaviour_logprobs, abs=1e-3)
             if sample.objective.advantages[0] > 0:
                 said = [call("lookup").raw, call("route_ticket", desk="cards").raw]
                 assert self._policy.tokenizer.decode(tokens).startswith(tiny.END.join(said))

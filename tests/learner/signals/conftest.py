@@ -5,13 +5,12 @@ import pytest
 from tests.support.gateway import gateway
 from tests.support.scripted import ScriptedEngine
 from tests.support.serving import running
-from tests.support.toolbox import create_toolbox
 
 
 @pytest.fixture
-def start(tmp_path, engine, tool_calls):
+def start(tmp_path, engine, toolbox_url):
     """Takes the agent's settings. It stops the gateway before it, and the data stays."""
-    with running(create_toolbox(tool_calls).streamable_http_app()) as url, ExitStack() as stack:
+    with ExitStack() as stack:
 
         def start(store="", sections=None, **agent):
             stack.close()
@@ -22,7 +21,7 @@ def start(tmp_path, engine, tool_calls):
                 "agents": {"support": {"system": "Be brief.", "mcp_servers": ["toolbox"], **agent}},
                 **(sections or {}),
             }
-            return stack.enter_context(gateway(tmp_path, settings, {"toolbox": {"url": f"{url}/mcp"}}))
+            return stack.enter_context(gateway(tmp_path, settings, {"toolbox": {"url": toolbox_url}}))
 
         yield start
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from _pawl_learner.objectives.likelihood import Likelihood
-from _pawl_learner.signals import comments as hints
+from _pawl_learner.signals import comments
 from _pawl_learner.training.gradients import summed_gradient
 from _pawl_learner.types import Sample
 from tests.support.learning import learn
@@ -88,11 +88,11 @@ def test_switched_off_a_correction_is_a_thumb(start, trained):
 @pytest.mark.parametrize(
     ("hinted", "plain", "best"),
     [
-        # The original, then its rivals. The hint lifts the second rival's odds among them from 1/4 to 3.
+        # The original, then its candidates. The hint lifts the second candidate's odds among them from 1/4 to 3.
         ([0.2, 0.2, 0.6], [0.5, 0.4, 0.1], 1),
         # It names the mistake too.
         ([0.6, 0.1, 0.3], [0.5, 0.4, 0.1], 1),
-        # It says nothing: the first rival is likely either way.
+        # It says nothing: the first candidate is likely either way.
         ([0.1, 0.75, 0.15], [0.2, 0.64, 0.16], None),
         # It confirms the original.
         ([0.98, 0.002, 0.018], [0.5, 0.4, 0.1], None),
@@ -101,11 +101,11 @@ def test_switched_off_a_correction_is_a_thumb(start, trained):
     ],
 )
 def test_a_retry_counts_only_if_the_hint_brought_it_about(hinted, plain, best):
-    assert hints.best_supported(torch.tensor(hinted).log(), torch.tensor(plain).log()) == best
+    assert comments.best_supported(torch.tensor(hinted).log(), torch.tensor(plain).log()) == best
 
 
 def test_a_retry_is_learned_without_its_hint_and_runs_no_tool(start, engine, trained, text_of, tool_calls, monkeypatch):
-    monkeypatch.setattr(hints, "MIN_LIFT", -math.inf)  # A random model follows no hint.
+    monkeypatch.setattr(comments, "MIN_LIFT", -math.inf)  # A random model follows no hint.
     pawl = start()
     engine.will(call("lookup", order="1"), "It has shipped.", "Hello there!")
     looked_up, greeted = pawl.ask("Where is order 2?").id, pawl.ask("Hi").id

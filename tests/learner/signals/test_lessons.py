@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from _pawl_core.privacy import words_in
-from _pawl_learner.evaluation import retiring as _retiring
+from _pawl_learner.evaluation import retiring
 from pawl_cli._main import main
 from tests.support.learning import learn
 from tests.support.scripted import call
@@ -53,6 +53,7 @@ def test_a_trusted_correction_reaches_like_requests_within_seconds(start, engine
 DETAILS = "Marta Kowalczyk, 14 Elm Row, Leeds, born 3 May 1984"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("screened", [False, True])
 @pytest.mark.parametrize(
     ("asked", "reply", "feedback"),
@@ -73,8 +74,8 @@ def test_p5_a_lesson_carries_nobodys_details_to_another(start, engine, asked, re
         learn(pawl)
     assert [each["screened"] for each in listed(pawl)] == [screened]
     eventually(lambda: "kowalczyk" in shown(pawl, engine, f"Someone took my wallet. {DETAILS}").lower(), 5)
-    briefing = shown(pawl, engine, user="bob")
-    assert not words_in(briefing) & words_in("Marta Kowalczyk 14 Elm Row Leeds 3 May 1984 divorce")
+    lessons = shown(pawl, engine, user="bob")
+    assert not words_in(lessons) & words_in("Marta Kowalczyk 14 Elm Row Leeds 3 May 1984 divorce")
 
 
 @pytest.mark.parametrize(
@@ -100,6 +101,7 @@ def test_p5_a_liked_answer_about_one_person_is_shown_to_nobody_else(start, engin
     assert shown(pawl, engine) == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answer", ["Go to Settings, and then Cards.", "We send wallets to France within 3 days."])
 def test_the_model_clears_words_that_only_looked_like_names(start, engine, name_model, answer):
     pawl = trusting(start())
@@ -170,15 +172,15 @@ def test_weights_learn_without_the_lesson_and_then_retire_it(start, engine, trai
     plain = pawl.ask(LOST, tools=[ROUTE]).id
     pawl.rate(plain, "up", user="lead")
     listed(pawl)
-    pawl.rate(briefed := pawl.ask(LOST, tools=[ROUTE]).id, "up")
+    pawl.rate(with_lesson := pawl.ask(LOST, tools=[ROUTE]).id, "up")
     learn(pawl)
-    logged = {name: pawl.record(name)["steps"][0] for name in (plain, briefed)}
-    assert "Lessons from" in text_of(logged[briefed]["prompt_token_ids"])
+    logged = {name: pawl.record(name)["steps"][0] for name in (plain, with_lesson)}
+    assert "Lessons from" in text_of(logged[with_lesson]["prompt_token_ids"])
     assert [each.completions[0].prompt for each in trained[0]] == [logged[plain]["prompt_token_ids"]] * 2
     assert listed(pawl)[0]["learned_by"] is None
 
-    monkeypatch.setattr(_retiring, "SURE", 0)
-    pawl.rate(briefed, "down")
+    monkeypatch.setattr(retiring, "SURE", 0)
+    pawl.rate(with_lesson, "down")
     learn(pawl)
     assert [(each["learned_by"], each["state"]) for each in listed(pawl)] == [("v2", "active")]
     pawl.store.registry.go_live("support", "v2", "for the test")

@@ -1,11 +1,11 @@
-"""How a batch's loss is averaged: from each group's lengths in tokens, to what one token of each episode weighs."""
+"""Ways to average a batch's loss. Each maps lengths in tokens to the weight of one token, both as [group][episode]."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
 
 Lengths: TypeAlias = Sequence[Sequence[int]]
 
-# Dr. GRPO's divisor. Any constant will do, since only its not depending on the episode matters.
+# Dr. GRPO's divisor. Any constant will do, so long as it does not depend on the episode.
 FIXED_LENGTH = 128
 
 

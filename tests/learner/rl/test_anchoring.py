@@ -35,22 +35,26 @@ def is_blame(sample):
 def remembering(*groups):
     verdicts = AnchorReplay()
     for group in groups:
-        verdicts.remember("desk", [episode(*each) for each in group])
+        verdicts.add("desk", [episode(*each) for each in group])
     return verdicts
 
 
 def test_a_closing_answer_earns_only_against_other_replies_to_its_prompt():
-    assert advantages.by_step([walk(1, 1, 2, 8), walk(0, 1, 3, 9)]) == [[0, 0.5, 0], [0, -0.5, 0]]
-    assert advantages.by_step([walk(1, 1, 2, 8), walk(0, 1, 2, 9)]) == [[0, 0, 0.5], [0, 0, -0.5]]
-    assert advantages.by_step([walk(1, 1, 2, 8), walk(0, 1, 9)]) == [[0, 0.5, 0], [0, -0.5]]
+    assert advantages.stepwise([walk(1, 1, 2, 8), walk(0, 1, 3, 9)]) == [[0, 0.5, 0], [0, -0.5, 0]]
+    assert advantages.stepwise([walk(1, 1, 2, 8), walk(0, 1, 2, 9)]) == [[0, 0, 0.5], [0, 0, -0.5]]
+    assert advantages.stepwise([walk(1, 1, 2, 8), walk(0, 1, 9)]) == [[0, 0.5, 0], [0, -0.5]]
     rambling = walk(0, 1, 3, 9, ending="token_cap")
-    assert advantages.by_step([walk(1, 1, 2, 8), rambling])[1] == [0, -0.5, -0.5]
+    assert advantages.stepwise([walk(1, 1, 2, 8), rambling])[1] == [0, -0.5, -0.5]
 
 
 def test_steps_without_an_advantage_are_not_computed():
     (whole, _), _ = trained("anchored-grpo", [walk(1, 1, 2, 8), walk(0, 1, 3, 9)])
     kept = recipes.without_idle_steps(whole)
-    assert (kept.completions, kept.objective.behaviour, kept.weight) == ([Completion([0, 1], [2])], [-2], whole.weight)
+    assert (kept.completions, kept.objective.behaviour_logprobs, kept.weight) == (
+        [Completion([0, 1], [2])],
+        [-2],
+        whole.weight,
+    )
     assert kept.objective.advantages == pytest.approx([0.7071], abs=1e-3)
     for_entropy = replace(whole, objective=replace(whole.objective, needs_entropy=True))
     assert recipes.without_idle_steps(for_entropy) is for_entropy
@@ -84,7 +88,7 @@ def test_nothing_is_blamed_before_a_first_pass_or_beside_part_marks():
 def test_new_groups_are_drawn_first():
     verdicts, rng = remembering(*[[(1, 7)]] * 20), Random(0)
     verdicts.draw(20, rng)
-    verdicts.remember("desk", [episode(1, 8)])
+    verdicts.add("desk", [episode(1, 8)])
     assert [each.completions[0].tokens[1] for each in verdicts.draw(2, rng)] == [8, 7]
 
 
@@ -95,7 +99,7 @@ def test_steps_that_every_pass_begins_with_are_not_blamed():
     def blamed(passes, failure):
         verdicts = AnchorReplay()
         for each in [*(steps(1, *choices) for choices in passes), steps(0, *failure)]:
-            verdicts.remember("desk", [each])
+            verdicts.add("desk", [each])
         return [reply.tokens[1] for each in verdicts.draw(9, Random(0)) if is_blame(each) for reply in each.completions]
 
     assert blamed([(6, 7), (6, 8)], failure=(6, 7)) == [7]

@@ -1,0 +1,15 @@
+"""Mini-o3: masks an episode that met the limit on steps, so that taking many steps is not penalised."""
+
+from dataclasses import replace
+
+from _pawl_learner.rl.recipes import Recipe
+from _pawl_learner.rl.state import RlState
+from _pawl_learner.rl.trajectories import Trajectory
+
+
+def apply(recipe: Recipe, state: RlState) -> Recipe:
+    return replace(recipe, masks=(*recipe.masks, _mask))
+
+
+def _mask(episode: Trajectory) -> str | None:
+    return "it met the limit on steps" if episode.ending == "step_cap" else None
