@@ -33,7 +33,6 @@ def create_server(sandbox: Callable[[], Sandbox]) -> MCPServer:
 
 def _server(sandbox_of: Callable[[str], Sandbox]) -> MCPServer:
     server = new_server("code")
-
     tool = server.tool(structured_output=False, meta={_CONVERSATION: True})
 
     def run(context: Context, command: list[str], text: str = "") -> str:

@@ -3,14 +3,15 @@
 import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Literal, Self
+from contextlib import AbstractContextManager
+from typing import Literal
 
 from pawl_sandboxes._bubblewrap import Bubblewrap
 from pawl_sandboxes._docker import Docker
 from pawl_sandboxes._sandbox import Limits, Sandbox, SandboxError
 
 
-class Sandboxes:
+class Sandboxes(AbstractContextManager["Sandboxes"]):
     """A warm pool, which starts at the first `take`. "auto" is Docker if that works, and otherwise bubblewrap."""
 
     IMAGE = "python:3.13-slim"
@@ -51,9 +52,6 @@ class Sandboxes:
                     started.result().close()
             if self._backend:
                 self._backend.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

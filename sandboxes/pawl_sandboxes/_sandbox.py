@@ -4,9 +4,10 @@ import json
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from importlib.resources import files
-from typing import Literal, Self
+from typing import Literal
 
 MIB = 2**20
 # The uid and gid of `nobody`.
@@ -71,7 +72,7 @@ def init_command(limits: Limits, *, counts_own_processes: bool) -> list[str]:
     return ["python3", "-I", "-c", source, json.dumps(asdict(limits) | {"counts_own_processes": counts_own_processes})]
 
 
-class Sandbox:
+class Sandbox(AbstractContextManager["Sandbox"]):
     """Commands run one at a time in `/tmp`. Files stay from one to the next, and processes do not."""
 
     def __init__(self, process: InitProcess, limits: Limits) -> None:
@@ -101,9 +102,6 @@ class Sandbox:
 
     def close(self) -> None:
         self._process.destroy()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

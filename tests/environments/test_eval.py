@@ -24,6 +24,7 @@ def test_r8_a_missing_episode_is_not_a_failure():
     assert (results.rates(1), results.rates(2), results.missing) == ({0: 1, 1: 0.5}, {1: 1}, {"gone": 1})
 
 
+@pytest.mark.slow
 def test_versions_are_scored_side_by_side_on_the_agents_tools_without_calling_them(engine, tmp_path):
     expected = {"name": "route_ticket", "arguments": {"desk": "cards"}, "result": "As recorded."}
     (tmp_path / "cases.jsonl").write_text(json.dumps({"prompt": "Hi", "calls": [expected]}))

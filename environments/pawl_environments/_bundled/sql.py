@@ -29,12 +29,9 @@ class _Change:
 
     @property
     def result(self) -> list[tuple[str, int, int]]:
-        def changed(price: int, stock: int) -> tuple[int, int]:
-            return (self.value, stock) if self.column == "price" else (price, self.value)
-
-        return sorted(
-            (name, *changed(*rest)) if name == self.name else (name, rest[0], rest[1]) for name, *rest in self.rows
-        )
+        name, price, stock = next(row for row in self.rows if row[0] == self.name)
+        changed = (name, self.value, stock) if self.column == "price" else (name, price, self.value)
+        return sorted(changed if row[0] == name else row for row in self.rows)
 
 
 class Sql(Generated):

@@ -21,17 +21,10 @@ def case_from(interaction: Interaction) -> Case | None:
     try:
         calls = _calls(messages[asked[-1] :])
         acted = any(not call["optional"] for call in calls)
-        return Case.model_validate(
-            {
-                "prompt": messages[asked[-1]]["content"],
-                "history": messages[: asked[-1]],
-                "tools": last.tools,
-                "calls": calls,
-                # Where the agent acted, its calls are the outcome, and it may report them in any words.
-                "reply": None if acted else last.content,
-                "split": "train",
-            }
-        )
+        request = {"prompt": messages[asked[-1]]["content"], "history": messages[: asked[-1]], "tools": last.tools}
+        # Where the agent acted, its calls are the outcome, and it may report them in any words.
+        checks = {"calls": calls, "reply": None if acted else last.content}
+        return Case.model_validate({**request, **checks, "split": "train"})
     except (orjson.JSONDecodeError, ValidationError):
         return None
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-from _pawl_learner.rl.trajectories import Group, Trajectory, rewards_of
+from _pawl_learner.rl.trajectories import Group, rewards_of
 
 _EPSILON = 1e-4
 
@@ -43,14 +43,10 @@ def stepwise(group: Group) -> list[list[float]]:
     """
     advantages = branch_relative(group)
     for episode, steps in zip(group, advantages, strict=True):
-        if episode.ending == "answer" and len(steps) > 1 and _diverged_earlier(episode, group):
+        others = (step.prompt for other in group if other is not episode for step in other.completions)
+        if episode.ending == "answer" and len(steps) > 1 and episode.completions[-1].prompt not in others:
             steps[-1] = 0
     return advantages
-
-
-def _diverged_earlier(episode: Trajectory, group: Group) -> bool:
-    last = episode.completions[-1].prompt
-    return not any(step.prompt == last for other in group if other is not episode for step in other.completions)
 
 
 def pass_or_fail(group: Group, *, success: float) -> list[list[float]]:

@@ -1,9 +1,8 @@
 """Ways to average a batch's loss. Each maps lengths in tokens to the weight of one token, both as [group][episode]."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
-Lengths: TypeAlias = Sequence[Sequence[int]]
+Lengths = Sequence[Sequence[int]]
 
 # Dr. GRPO's divisor. Any constant will do, so long as it does not depend on the episode.
 FIXED_LENGTH = 128

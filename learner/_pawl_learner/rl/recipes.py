@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise, starmap
 from random import Random
+from statistics import fmean
 from typing import Literal
 
 from _pawl_core import Step
@@ -16,7 +17,7 @@ from _pawl_learner.objectives import policy_losses as losses
 from _pawl_learner.objectives.likelihood import token_logprobs
 from _pawl_learner.objectives.policy_gradient import PolicyGradient
 from _pawl_learner.rl import advantages, aggregation
-from _pawl_learner.rl.trajectories import Group, Trajectory, all_equal, pass_rate
+from _pawl_learner.rl.trajectories import Group, Trajectory, all_equal
 from _pawl_learner.types import Sample
 
 # A rated turn's loss is a sum over its tokens, and a recipe's is a mean. This puts an episode on a par with a turn.
@@ -79,7 +80,7 @@ RECIPES: dict[RecipeName, Recipe] = {
     "nft": Recipe(
         advantage=partial(advantages.pass_or_fail, success=1),
         scale=advantages.unscaled,
-        loss=lambda group: partial(losses.nft, pass_rate=pass_rate(group)),
+        loss=lambda group: partial(losses.nft, pass_rate=fmean(each.passed for each in group)),
         aggregate=aggregation.per_token,
     ),
     "rl-zvp": replace(_CLIP_HIGHER, equal_groups="shape"),

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from _pawl_core import Step, hermes
 from _pawl_learner.types import Completion
@@ -26,7 +25,7 @@ class Trajectory:
     has_void_step: bool = False
 
 
-Group: TypeAlias = Sequence[Trajectory]
+Group = Sequence[Trajectory]
 
 
 def trajectory_from(rollout: Rollout) -> Trajectory:
@@ -49,10 +48,6 @@ def is_void(step: Step) -> bool:
 
 def rewards_of(group: Group) -> list[float]:
     return [episode.reward for episode in group]
-
-
-def pass_rate(group: Group) -> float:
-    return fmean(episode.passed for episode in group)
 
 
 def all_equal(group: Group) -> bool:

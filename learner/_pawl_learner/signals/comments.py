@@ -58,9 +58,8 @@ def retry(
         unresolved = []
         for case in waiting:
             step = case.steps.pop(number := min(case.steps))
-            listed = [
-                Correction(number, step.content, [each.call]) for each in islice(variations(step), _MAX_VARIATIONS)
-            ]
+            others = islice(variations(step), _MAX_VARIATIONS)
+            listed = [Correction(number, step.content, [each.call]) for each in others]
             case.amendment = _supported_correction(policy, step, case.comment, listed)
             if not case.amendment:
                 unresolved.append((case, number, step, listed))

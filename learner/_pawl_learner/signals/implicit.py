@@ -11,19 +11,15 @@ from _pawl_store import AgentState, Store
 _SCANNED_PER_RUN = 2048
 _ERROR_CHARACTERS = 500
 
+_ReadTones = Callable[[Sequence[str]], list[float | None]]
+
 
 def unscanned(store: Store, state: AgentState, signals: SignalsConfig, limit: int = _SCANNED_PER_RUN) -> list[str]:
     enabled = signals.regenerated or signals.next_message or signals.tool_error
     return store.signal_scan.unscanned(state.name, limit) if enabled else []
 
 
-def infer_feedback(
-    store: Store,
-    state: AgentState,
-    signals: SignalsConfig,
-    tones: Callable[[Sequence[str]], list[float | None]],
-    limit: int,
-) -> None:
+def infer_feedback(store: Store, state: AgentState, signals: SignalsConfig, tones: _ReadTones, limit: int) -> None:
     """Scans new interactions. Reading a message's tone costs a forward pass, so it stops after `limit` messages."""
     scanned, messages = [], []
     for interaction in filter(None, map(store.interactions.get, unscanned(store, state, signals))):

@@ -78,7 +78,8 @@ def test_the_config_refuses_just_the_settings_that_a_recipe_cannot_learn_from(re
 
     advantage = recipes.RECIPES[recipe].advantage
     assert accepted(group_size=1) == (recipes.RECIPES[recipe].equal_groups == "train")
-    assert accepted(methods=["gated-steps"]) == (advantage(group(1, 0)) != advantage(group(1.1, 0)))
+    plain, raised = (advantage([episode(reward), episode(0, length=2)]) for reward in (1, 1.1))
+    assert accepted(methods=["gated-steps"]) == accepted(methods=["branching"]) == (plain != raised)
 
 
 def test_methods_apply_once_and_in_one_order_however_they_are_listed():

@@ -22,8 +22,6 @@ from tests.support.scripted import call
 from tests.support.serving import eventually, running
 from tests.support.wire import user
 
-pytestmark = pytest.mark.slow
-
 METHODS = {
     "anchored-grpo": ["branching", "self-imitation"],
     "grpo": ["success-replay", "task-choice"],
@@ -76,6 +74,7 @@ def start(served, tmp_path):
         yield start
 
 
+@pytest.mark.slow
 def test_every_recipe_and_method_makes_a_version_through_pawl_learn(start, tmp_path):
     assert set(METHODS) == set(get_args(RecipeName))
     pawl = start(
@@ -96,6 +95,7 @@ def test_every_recipe_and_method_makes_a_version_through_pawl_learn(start, tmp_p
     assert not list((tmp_path / "data/adapters").glob("practice+*"))
 
 
+@pytest.mark.slow
 def test_practice_raises_the_pass_rate_that_pawl_eval_reports(start, tmp_path):
     pawl = start(episodes=192)
     assert pawl.ended(learn(pawl).id)["status"] == "done"

@@ -8,8 +8,7 @@ from importlib import import_module
 from typing import get_args
 
 from _pawl_core.config import MethodName
-from _pawl_learner.rl.recipes import Recipe
-from _pawl_learner.rl.state import RlState
+from _pawl_learner.rl import Recipe, RlState
 
 
 def with_methods(recipe: Recipe, names: Collection[MethodName], state: RlState) -> Recipe:

@@ -5,9 +5,8 @@ from dataclasses import replace
 from statistics import fmean
 
 from _pawl_core import Step
+from _pawl_learner.rl import Recipe, RlState
 from _pawl_learner.rl.advantages import branch_relative, group_relative
-from _pawl_learner.rl.recipes import Recipe
-from _pawl_learner.rl.state import RlState
 
 _FIRST_TOKENS = 20
 

@@ -9,9 +9,7 @@ from torch import Tensor
 
 from _pawl_learner.objectives.policy_gradient import PolicyGradient
 from _pawl_learner.objectives.policy_losses import LossInputs, TokenLoss
-from _pawl_learner.rl.recipes import Recipe
-from _pawl_learner.rl.state import RlState
-from _pawl_learner.rl.trajectories import Group
+from _pawl_learner.rl import Group, Recipe, RlState
 from _pawl_learner.types import Sample
 
 _DECAY = 0.9

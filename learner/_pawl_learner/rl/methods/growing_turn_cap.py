@@ -3,8 +3,7 @@
 import math
 from dataclasses import replace
 
-from _pawl_learner.rl.recipes import Recipe
-from _pawl_learner.rl.state import RlState
+from _pawl_learner.rl import Recipe, RlState
 
 _BATCHES_PER_STEP = 8
 

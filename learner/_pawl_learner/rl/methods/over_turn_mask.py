@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from _pawl_learner.rl.recipes import Recipe
-from _pawl_learner.rl.state import RlState
-from _pawl_learner.rl.trajectories import Trajectory
+from _pawl_learner.rl import Recipe, RlState, Trajectory
 
 
 def apply(recipe: Recipe, state: RlState) -> Recipe:

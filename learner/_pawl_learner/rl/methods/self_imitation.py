@@ -6,9 +6,8 @@ from dataclasses import replace
 from statistics import fmean, median
 
 from _pawl_learner.objectives.policy_losses import clipped
-from _pawl_learner.rl.recipes import EPISODE_WEIGHT, Recipe, policy_gradient
-from _pawl_learner.rl.state import RlState
-from _pawl_learner.rl.trajectories import Group, Trajectory
+from _pawl_learner.rl import Group, Recipe, RlState, Trajectory
+from _pawl_learner.rl.recipes import EPISODE_WEIGHT, policy_gradient
 from _pawl_learner.types import Sample
 
 _MAX_EPISODES = 2048

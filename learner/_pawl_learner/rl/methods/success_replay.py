@@ -3,9 +3,7 @@
 from dataclasses import replace
 
 from _pawl_core import Json
-from _pawl_learner.rl.recipes import Recipe
-from _pawl_learner.rl.state import RlState
-from _pawl_learner.rl.trajectories import Group, Trajectory
+from _pawl_learner.rl import Group, Recipe, RlState, Trajectory
 from _pawl_learner.types import Completion
 
 _PASSES_PER_TASK = 2

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 
-from _pawl_learner.rl.recipes import Recipe
-from _pawl_learner.rl.state import RlState
-from _pawl_learner.rl.trajectories import Group
+from _pawl_learner.rl import Group, Recipe, RlState
 
 _TARGET_PASS_RATE = 0.5
 _DECAY = 0.9
