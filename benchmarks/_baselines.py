@@ -22,7 +22,7 @@ from trl.trainer.sft_config import SFTConfig
 from trl.trainer.sft_trainer import SFTTrainer
 
 from _pawl_control.lessons.retrieval import TfidfIndex
-from _pawl_core import BASE, CHARACTERS, Json, Lesson, text_of
+from _pawl_core import BASE, MAX_NGRAM_CHARACTERS, Json, Lesson, text_of
 from _pawl_core.chat import render_prompt
 from _pawl_core.config import Config, load_config
 from _pawl_core.models import load_model, release_memory
@@ -72,7 +72,7 @@ class Retrieval(_Baseline):
         runs = self._runs() if version is None else 0 if version == BASE else int(version[1:])
         liked = [each for each in self._heard(range(1, runs + 1)) if each["liked"]]
         index = TfidfIndex([Lesson("", "", 0, 0, _request(each["messages"]), _shown(each["reply"])) for each in liked])
-        if examples := index.like(_request(row.messages))[:_EXAMPLES]:
+        if examples := index.search(_request(row.messages))[:_EXAMPLES]:
             shown = "".join(f"\n\nConversation: {each.request}\nReply: {each.text}" for each in examples)
             system = "".join(f"{text_of(each)}\n\n" for each in row.messages if each["role"] == "system")
             others = [each for each in row.messages if each["role"] != "system"]
@@ -157,7 +157,7 @@ class FineTuning(_Baseline):
 
 
 def _request(messages: list[Json]) -> str:
-    return " / ".join(text_of(each) for each in messages if each["role"] != "system")[-CHARACTERS:]
+    return " / ".join(text_of(each) for each in messages if each["role"] != "system")[-MAX_NGRAM_CHARACTERS:]
 
 
 def _shown(reply: Json) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from random import Random
 
 from _pawl_control.release.canary_rules import Action, Arms, Trial, judge_canary
-from _pawl_control.release.statistics import Arm, worth
+from _pawl_control.release.statistics import Arm, effective_count
 from _pawl_core.config import GateConfig
 
 APPROVAL = 0.7
@@ -74,7 +74,7 @@ def canary(rng: Random, effect: float, limit: int, raters: int | None = None, li
     ratings, errors = (kind(), kind()), (kind(), kind())
     people = _people(rng, raters, live) if raters else []
     weekly = RATINGS_A_DAY * GATE.canary_days
-    quiet = (raters * worth(weekly / raters) if raters else weekly) < GATE.quiet_ratings
+    quiet = (raters * effective_count(weekly / raters) if raters else weekly) < GATE.quiet_ratings
     own = everyone = next_look = 0
     while own < limit:
         rater = int(rng.random() * len(people))

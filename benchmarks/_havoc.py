@@ -18,7 +18,7 @@ from _pawl_core.config import load_config
 from _pawl_store import Store
 from benchmarks._cluster import AGENT, tiny_router
 from pawl_cli._supervision.children import Child
-from pawl_cli._supervision.supervisor import _health, free_port
+from pawl_cli._supervision.supervisor import free_port, get_health
 
 _COMMANDS = {"gateway": "serve", "learner": "learn", "engine": "engine"}
 # Those that take long to start are killed less often.
@@ -44,7 +44,7 @@ class Site:
 
     def close(self) -> None:
         for child in self._children.values():
-            child.await_end(0)
+            child.wait_or_kill(0)
         self.store.close()
         self._log.close()
 
@@ -54,7 +54,7 @@ class Site:
     def kill(self, name: str) -> bool:
         """False if there is no such process just now. The gateway starts its MCP server again by itself."""
         if name in self._children:
-            self._children[name].await_end(0)
+            self._children[name].wait_or_kill(0)
             self._children[name] = self._start(name)
             return True
         for server in psutil.Process(self._children["gateway"].pid).children():
@@ -78,11 +78,11 @@ class Site:
         await asyncio.to_thread(wait)
 
     async def settle(self) -> None:
-        await self.until(lambda: _health(self.config.url))
+        await self.until(lambda: get_health(self.config.url))
 
     async def recover(self) -> None:
         """The gateway's health can lag behind its engine's death, so this asks the engine too."""
-        await self.until(lambda: _health(self.config.engine.replicas[0]) is not None)
+        await self.until(lambda: get_health(self.config.engine.replicas[0]) is not None)
         await self.settle()
 
     def _start(self, name: str) -> Child:
@@ -95,7 +95,7 @@ class Havoc:
         self._site, self._rng = site, rng
 
     async def wreak(self, kills: int, progress: Callable[[], float]) -> None:
-        """The kills keep pace with `progress`, which goes from 0 to 1, so that they are spread over the work."""
+        """The kills keep lr_scale with `progress`, which goes from 0 to 1, so that they are spread over the work."""
         for number in range(1, kills + 1):
             await self._site.settle()
             await self._site.until(lambda due=(number - 5) / (kills - 5): progress() >= due)  # type: ignore[misc]

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from _pawl_core import Json
 from _pawl_core.config import Config
-from _pawl_learner.samples.generate import Question, ask_all
+from _pawl_learner.samples.generate import GenerationRequest, generate_all
 from _pawl_store import Store
 from pawl_environments._rollouts import open_rollout_runner
 
@@ -42,11 +42,13 @@ def _is_right(reply: str, answer: str) -> bool:
 def retention(config: Config, store: Store, agent: str) -> Json:
     """The same items for the base model and the live version, greedily, without the agent's prompt or tools."""
     items = dict(islice(_distinct(_items(Random(0))), ITEMS))
-    questions = [Question([{"role": "user", "content": q}], [], {"temperature": 0, "max_tokens": 12}) for q in items]
+    questions = [
+        GenerationRequest([{"role": "user", "content": q}], [], {"temperature": 0, "max_tokens": 12}) for q in items
+    ]
     live, marks = store.registry.servable(agent, store.registry.state(agent).live), []
     with open_rollout_runner(config, store, agent, 1) as runner, runner.guest_pool.holding(live):
         for version in (None, live):
-            steps = ask_all(config, runner, version, questions)
+            steps = generate_all(config, runner, version, questions)
             marks.append([_is_right(step.content, answer) for step, answer in zip(steps, items.values(), strict=True)])
     before, after = map(fmean, marks)
     changed = sum(first != second for first, second in zip(*marks, strict=True))

@@ -19,7 +19,7 @@ from _pawl_learner.objectives.likelihood import Likelihood
 from _pawl_learner.objectives.thumbs import Thumb
 from _pawl_learner.publish import Publisher
 from _pawl_learner.samples.builder import TurnReader
-from _pawl_learner.samples.replay import allow_switches
+from _pawl_learner.samples.credit import allow_switches
 from _pawl_learner.samples.select import Selection, read_all
 from _pawl_learner.training import checkpoints
 from _pawl_learner.training.trainer import Trainer
@@ -64,7 +64,7 @@ class Saboteur:
         origin = {"run": lease.run.id, "created": time.time(), "recipe": fault, "evidence": {}, "replaced": None}
         version = replace(live, **identity, **origin, state=VersionState.CANDIDATE, probe=make_probe(policy))
         checkpoints.save(policy, trainer, config.adapter_path(version.adapter))
-        version = self._publisher.examined(policy, version, self._reader, set())
+        version = self._publisher.evaluate(policy, version, self._reader, set())
         self._publisher.publish(lease, version, Selection(), [], lambda: None)
         return version
 

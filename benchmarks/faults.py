@@ -128,7 +128,7 @@ async def survive(site: Site, seed: int, kills: int, versions: int, ratings: int
                 visit.cancel()
         await site.recover()
         # A run that a killed learner held is taken again before this one ends.
-        await gateway.order(f"/agents/{AGENT}/pause")
+        await gateway.command(f"/agents/{AGENT}/pause")
         await gateway.train(AGENT)
     found = corruptions(site)
     for problem in found:

@@ -33,7 +33,7 @@ from _pawl_learner.types import Completion
 from _pawl_store import Store
 from benchmarks._peers import clock
 from benchmarks._report import json_option, report
-from pawl_cli._supervision.supervisor import some_engine
+from pawl_cli._supervision.supervisor import ensure_engine
 from pawl_environments._rollouts import RolloutRunner, open_rollout_runner
 from pawl_environments._tasks import load_task_set
 from pawl_mcp_servers.helpdesk import POLICY, OrderDesk, create_server
@@ -160,7 +160,7 @@ def main(steps: int, seed: int, as_json: bool) -> None:
         asked = [[{"role": "system", "content": POLICY}, {"role": "user", "content": task.prompt}] for task in tasks]
         with (
             closing(Store(config)) as store,
-            some_engine(config, config_file, store),
+            ensure_engine(config, config_file, store),
             open_rollout_runner(config, store, AGENT, PROMPTS * GROUP_SIZE) as runner,
             closing(Ours(config, runner, tools)) as ours,
         ):

@@ -36,8 +36,8 @@ from benchmarks.jobs import RATINGS_PER_RUN, data_option, job_option, set_option
 def logged(config: Config, count: int) -> Iterator[tuple[Interaction, list[Feedback]]]:
     """The first so many rated interactions, in the order of their ratings."""
     with closing(Store(config)) as store:
-        opinions = sorted(store.ratings.latest(AGENT, 10**6), key=lambda each: each.serial)
-        for name in list(dict.fromkeys(each.interaction for each in opinions))[:count]:
+        ratings = sorted(store.ratings.latest(AGENT, 10**6), key=lambda each: each.serial)
+        for name in list(dict.fromkeys(each.interaction for each in ratings))[:count]:
             if interaction := store.interactions.get(name):
                 yield interaction, store.feedback.of(name)
 

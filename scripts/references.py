@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import get_args, get_origin
+from typing import Literal, get_args, get_origin
 
 import click
 import orjson
@@ -33,7 +33,7 @@ def _rows(section: type[BaseModel], prefix: str) -> Iterator[str]:
     meanings = _meanings(section)
     for key, field in section.model_fields.items():
         if key in meanings:
-            yield f"| `{prefix}{key}` | {_default(field)} | {meanings[key]} |"
+            yield f"| `{prefix}{key}` | {_default(field)} | {meanings[key]}{_choices(field, meanings[key])} |"
             continue
         inner = [kind for kind in (field.annotation, *get_args(field.annotation)) if hasattr(kind, "model_fields")]
         if not inner:
@@ -50,6 +50,13 @@ def _meanings(section: type[BaseModel]) -> dict[str, str]:
                 case ast.AnnAssign(target=ast.Name(id=key)), ast.Expr(value=ast.Constant(value=str(text))):
                     meanings[key] = " ".join(text.split())
     return meanings
+
+
+def _choices(field: FieldInfo, meaning: str) -> str:
+    """Lists the values that a key takes, alone or in a list, unless its docstring quotes any."""
+    kinds = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
+    values = ", ".join(f'`"{value}"`' for kind in kinds for value in get_args(kind))
+    return f" Values: {values}." if values and '`"' not in meaning else ""
 
 
 def _default(field: FieldInfo) -> str:

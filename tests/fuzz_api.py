@@ -15,7 +15,7 @@ from pydantic.json_schema import models_json_schema
 
 from _pawl_control import CreateKey
 from _pawl_control.lessons import WriteLesson
-from _pawl_control.release import requests as orders
+from _pawl_control.release import requests as commands
 from _pawl_core.http import new_app
 from _pawl_gateway import app as _app
 from _pawl_gateway.admin.comparison import Comparison
@@ -33,12 +33,12 @@ BODIES = {
     "/feedback": _feedback.FeedbackRequest,
     "/tokens": _feedback._TokenRequest,
     "/batch": _feedback._Batch,
-    "/promote": orders.Promotion,
-    "/rollback": orders.Rollback,
-    "/pin": orders.Pinning,
-    "/quarantines": orders.Quarantining,
-    "/raters": orders.Marking,
-    "/forget": orders.Forgetting,
+    "/promote": commands.Promote,
+    "/rollback": commands.Rollback,
+    "/pin": commands.Pin,
+    "/quarantines": commands.AddQuarantine,
+    "/raters": commands.MarkRater,
+    "/forget": commands.Forget,
     "/lessons": WriteLesson,
     "/{lesson_id}": WriteLesson,
     "/keys": CreateKey,

@@ -72,8 +72,16 @@ def test_links_lead_somewhere(page):
 
 def test_the_folder_table_names_files_that_exist():
     rows = re.findall(r"(?m)^\| `(\w+)/` \|.*\| `([\w./]+)` \|$", PAGES[ROOT / "docs/architecture.md"])
-    assert sorted(folder for folder, _ in rows) == sorted(path.parent.name for path in ROOT.glob("*/*pawl_*"))
+    assert sorted(folder for folder, _ in rows) == sorted(
+        path.parents[1].name for path in ROOT.glob("*/*pawl_*/__init__.py")
+    )
     assert [row for row in rows if not any((ROOT / row[0]).glob(f"*pawl_{row[0]}/{row[1]}"))] == []
+
+
+@each_page
+def test_the_source_files_in_the_text_exist(page):
+    paths = re.findall(r"(?<!Write )`((?:tests|\w+/_?pawl_\w+)/[\w./]*)`", prose(page))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_the_routes_in_the_text_exist(pawl):

@@ -1,6 +1,6 @@
 """The agent loop, its MCP tools and its engines."""
 
-from _pawl_agent.agent import Agent, idle_patterns, permitted_tools
+from _pawl_agent.agent import Agent, permitted_tools, warn_unmatched_patterns
 from _pawl_agent.context import Summaries
 from _pawl_agent.engines.chunks import Delta, StepAssembler
 from _pawl_agent.engines.client import NEUTRAL_SAMPLING, EngineClient

@@ -51,7 +51,7 @@ def permitted_tools(config: AgentConfig, listed: list[ServerTool]) -> dict[str, 
     )
 
 
-def idle_patterns(name: str, config: AgentConfig, listed: list[ServerTool]) -> list[str]:
+def warn_unmatched_patterns(name: str, config: AgentConfig, listed: list[ServerTool]) -> list[str]:
     """Warns of each tool pattern that matches nothing. A mistyped one lets through what it was meant to stop."""
     return [
         f"agents.{name}.{key}: {pattern!r} matches no tool"

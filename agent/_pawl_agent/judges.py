@@ -47,14 +47,14 @@ class Judges:
         for judge in self._judges.values():
             await judge.aclose()
 
-    async def cautious_score(self, messages: Sequence[Json]) -> float:
+    async def lowest_trusted_score(self, messages: Sequence[Json]) -> float:
         """Returns the lowest score of the judges that agree with users."""
         standings = await asyncio.to_thread(self._judgements.standings, self._agent)
         if not (trusted := [each.name for each in standings if each.trusted]):
             raise PawlError("every judge disagrees with the users")
-        return min([await self.ask(name, messages) for name in trusted])
+        return min([await self.score(name, messages) for name in trusted])
 
-    async def ask(self, name: str, messages: Sequence[Json]) -> float:
+    async def score(self, name: str, messages: Sequence[Json]) -> float:
         """Returns the share of the rubric's criteria that the named judge finds met."""
         judge, mark = self._judges[name], secrets.token_hex(6)
         if not await asyncio.to_thread(self._judgements.spend, name):

@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
-from _pawl_agent.agent import Agent, idle_patterns, permitted_tools
+from _pawl_agent.agent import Agent, permitted_tools, warn_unmatched_patterns
 from _pawl_agent.engines.hosted import HostedModel
 from _pawl_agent.engines.pool import ReplicaPool
 from _pawl_agent.engines.reconciler import Reconciler
@@ -81,7 +81,7 @@ class Runtime:
             agent = Agent(name, config, permitted_tools(config, listed))
             await asyncio.to_thread(self._register, agent)
             self._agents[name], self._inputs[name] = agent, inputs
-            for warning in idle_patterns(name, config, listed):
+            for warning in warn_unmatched_patterns(name, config, listed):
                 log.warning("%s", warning)
         return self._agents[name]
 

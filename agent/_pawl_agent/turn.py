@@ -13,7 +13,7 @@ from _pawl_agent.engines.chunks import Delta
 from _pawl_agent.engines.hosted import HostedModel
 from _pawl_agent.tools.search import SEARCH, recently_used, search_tool
 from _pawl_agent.tools.tool import NO_CALLER, Caller, ServerTool
-from _pawl_core import BASE, TEACHER, Json, Lesson, Step, ToolResult, Version, conversation_steps, tokens_of
+from _pawl_core import BASE, TEACHER, Json, Lesson, Step, ToolResult, Version, conversation_steps, token_counts
 from _pawl_core.chat import named_tool
 
 
@@ -105,7 +105,7 @@ class Turn(Struct, dict=True):
     def tokens_left(self) -> int | None:
         """What is left of `max_tokens`, which is one limit for all steps together."""
         limit: int | None = self.sampling.get("max_tokens", self.agent.sampling_defaults.get("max_tokens"))
-        return limit and max(limit - tokens_of(conversation_steps(self.steps))[1], 0)
+        return limit and max(limit - token_counts(conversation_steps(self.steps))[1], 0)
 
     @property
     def wants_json(self) -> bool:

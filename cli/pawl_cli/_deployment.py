@@ -29,7 +29,7 @@ class Deployment:
     @property
     def is_served(self) -> bool:
         """Whether a gateway is running. Processes that only borrow the engines announce themselves too."""
-        return any(not each.id.startswith("visitor-") for each in self.store.gateways.present())
+        return any(not each.id.startswith("guest-") for each in self.store.gateways.present())
 
     def agent(self, name: str | None) -> str:
         agents = self.config.agents
@@ -50,7 +50,7 @@ class Deployment:
 
     def move_traffic(self, agent: str, route: str, command: "MoveTraffic") -> None:
         """Sends the command through a running gateway, which probes the version first, or else runs it here."""
-        command = command.bound(self.store, agent)
+        command = command.resolved(self.store, agent)
         if not self.is_served:
             return command.execute(self.config, self.store, agent)
         import asyncio
@@ -60,10 +60,10 @@ class Deployment:
         async def send(key: str | None) -> None:
             async with GatewayClient(self.config.url, admin_key=key) as gateway:
                 with gateway.plain_errors():
-                    await gateway.order(f"/agents/{agent}/{route}", **command.model_dump())
+                    await gateway.command(f"/agents/{agent}/{route}", **command.model_dump())
 
         # A rollback must not wait for someone to find an admin key.
-        with self.store.keys.borrowed() if self.store.keys.exist() else nullcontext() as key:
+        with self.store.keys.temporary_admin() if self.store.keys.exist() else nullcontext() as key:
             return asyncio.run(send(key))
 
     def wait_until_unserved(self, adapters: set[str]) -> None:

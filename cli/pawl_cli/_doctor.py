@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 
-from _pawl_agent import EngineClient, EngineDoctor, Finding, HostedModel, McpHub, finding, idle_patterns
+from _pawl_agent import EngineClient, EngineDoctor, Finding, HostedModel, McpHub, finding, warn_unmatched_patterns
 from _pawl_control.status import unlearned_feedback
 from _pawl_core import Json, PawlError
 from _pawl_core.chat import render_prompt
@@ -91,7 +91,8 @@ async def _mcp_servers(config: Config) -> list[Finding]:
         ]
         for name, agent in config.agents.items():
             findings += [
-                finding("tool rules", each) for each in idle_patterns(name, agent, mcp.listed(agent.mcp_servers))
+                finding("tool rules", each)
+                for each in warn_unmatched_patterns(name, agent, mcp.listed(agent.mcp_servers))
             ]
         return findings
 

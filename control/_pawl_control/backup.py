@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import orjson
 
 from _pawl_control.erasure import ErasureManager
-from _pawl_core import Json, PawlError, StoreUnavailableError, flush, make_writable, put_in_place, remove_folder
+from _pawl_core import Json, PawlError, StoreUnavailableError, fsync, make_writable, remove_folder, rename_durably
 from _pawl_core.config import Config, StoreConfig, read_file
 from _pawl_store import SQLITE_FILE, LedgerEntry, Sqlite, Store, copy_tables, is_empty, open_database, unix_user
 
@@ -50,7 +50,7 @@ def back_up(config: Config, store: Store, folder: Path) -> Json:
         manifest |= {"interactions": counts["interactions"], "ratings": counts["feedback"], "adapters": adapters}
         (unfinished / MANIFEST).write_bytes(orjson.dumps(manifest))
         (unfinished / "migrate.lock").unlink(missing_ok=True)
-        put_in_place(unfinished, folder)
+        rename_durably(unfinished, folder)
     return manifest
 
 
@@ -83,7 +83,7 @@ def restore_backup(config: Config, folder: Path, *, replace: bool, without_ledge
         for adapter in kept:
             shutil.copytree(folder / _ADAPTERS / adapter, scratch / _ADAPTERS / adapter)
         make_writable(scratch)
-        flush(*scratch.rglob("*"))
+        fsync(*scratch.rglob("*"))
         _swap_in(config, scratch, kept)
     erased = manifest["interactions"] - remaining
     return {
@@ -143,7 +143,7 @@ def _replay_ledger(config: Config, store: Store, later: list[LedgerEntry]) -> No
             case ("lesson", lesson_id):
                 store.lessons.erase(lesson_id)
             case ("mark", subject, marked, standing):
-                store.raters.repeat_mark(subject, marked, standing)
+                store.raters.replay_standing(subject, marked, standing)
     store.erasure.repeat({(kind, fact) for kind, fact, *_ in later}, time.time())
     ErasureManager(config, store).forget(now=True)
 
@@ -161,7 +161,7 @@ def _swap_in(config: Config, scratch: Path, adapters: list[str]) -> None:
         for ending in ("-wal", "-shm"):
             Path(config.data_dir, SQLITE_FILE + ending).unlink(missing_ok=True)
         (scratch / SQLITE_FILE).replace(Path(config.data_dir, SQLITE_FILE))
-    flush(Path(config.data_dir), config.adapter_path(""))
+    fsync(Path(config.data_dir), config.adapter_path(""))
     for path in config.adapter_path("").iterdir():
         if path.is_dir() and path.name not in adapters:
             remove_folder(path)

@@ -2,20 +2,20 @@
 
 from _pawl_core.admin_key import local_key, local_key_path
 from _pawl_core.errors import ApiError, PawlError, StoreUnavailableError, describe_invalid, first_line
-from _pawl_core.files import flush, make_writable, put_in_place, remove_folder, state_folder
-from _pawl_core.ids import DIGITS, SIGNATURE_DIGITS, InteractionIds
+from _pawl_core.files import fsync, make_writable, remove_folder, rename_durably, state_folder
+from _pawl_core.ids import ID_PATTERN, SIGNATURE_DIGITS, InteractionIds
 from _pawl_core.interrupts import interrupt_on_sigterm
 from _pawl_core.intervals import Z_95, wilson_interval
 from _pawl_core.json import Json, JsonPath, loads_exact, loads_shallow
-from _pawl_core.lesson_prompt import last_request, quoted, with_lessons, without_lessons
+from _pawl_core.lesson_prompt import last_user_text, quoted, with_lessons, without_lessons
 from _pawl_core.logs import logged_interaction, requests_log, start_logging
 from _pawl_core.records import (
     BASE,
-    COMPLETION,
-    CONSOLE,
+    COMPLETION_PREFIX,
+    CONSOLE_USER,
     IMPORTED,
-    PLAYGROUND,
-    RESPONSE,
+    PLAYGROUND_PREFIX,
+    RESPONSE_PREFIX,
     TEACHER,
     Canary,
     Decision,
@@ -32,8 +32,8 @@ from _pawl_core.records import (
     conversation_steps,
     logprob_distance,
     text_of,
-    tokens_of,
+    token_counts,
     tool_message,
     transcript,
 )
-from _pawl_core.text_features import CHARACTERS, character_ngrams
+from _pawl_core.text_features import MAX_NGRAM_CHARACTERS, character_ngrams

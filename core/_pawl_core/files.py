@@ -12,7 +12,7 @@ def state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "pawl"
 
 
-def flush(*paths: Path) -> None:
+def fsync(*paths: Path) -> None:
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -21,11 +21,11 @@ def flush(*paths: Path) -> None:
             os.close(descriptor)
 
 
-def put_in_place(unfinished: Path, folder: Path) -> None:
+def rename_durably(unfinished: Path, folder: Path) -> None:
     """Syncs a finished folder to disk and renames it, so that it appears whole or not at all."""
-    flush(*unfinished.rglob("*"), unfinished)
+    fsync(*unfinished.rglob("*"), unfinished)
     unfinished.rename(folder)
-    flush(folder.parent)
+    fsync(folder.parent)
 
 
 def make_writable(folder: Path) -> None:

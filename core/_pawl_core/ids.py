@@ -7,10 +7,10 @@ from hashlib import blake2b
 
 import orjson
 
-from _pawl_core.records import COMPLETION
+from _pawl_core.records import COMPLETION_PREFIX
 
 # The pattern of an id after its prefix.
-DIGITS = "[0-9a-f]{40}"
+ID_PATTERN = "[0-9a-f]{40}"
 SIGNATURE_DIGITS = 16
 
 _KEY_DIGITS = 4
@@ -24,7 +24,7 @@ class InteractionIds:
         self._process = secrets.token_hex(3)
         self._last = 0
 
-    def new(self, key: str, prefix: str = COMPLETION, *, stored: bool = True) -> str:
+    def new(self, key: str, prefix: str = COMPLETION_PREFIX, *, stored: bool = True) -> str:
         """An id is the prefix, the time (by which ids sort), a process tag, a hash of the key, and a signature."""
         self._last = max(time.time_ns() // 1000, self._last + 1)
         unsigned = self._with_key(f"{prefix}{self._last:014x}{self._process}", key)
@@ -41,7 +41,7 @@ class InteractionIds:
     def is_unstored(self, interaction_id: str) -> bool:
         return self._is_signed(_UNSTORED + interaction_id)
 
-    def seal(self, *values: object) -> str:
+    def sign(self, *values: object) -> str:
         """Signs any JSON values with the same secret."""
         return self._signature(orjson.dumps(values).decode())
 

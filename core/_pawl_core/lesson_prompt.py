@@ -20,7 +20,7 @@ def quoted(text: str) -> str:
     return orjson.dumps(text).decode()
 
 
-def last_request(messages: Sequence[Json]) -> str:
+def last_user_text(messages: Sequence[Json]) -> str:
     content = next((each["content"] for each in reversed(messages) if each["role"] == "user"), "")
     return content if isinstance(content, str) else " ".join(part.get("text", "") for part in content)
 

@@ -18,11 +18,11 @@ BASE = "base"
 # These stand in for a version name where a reply came from a teacher model, or from `pawl import`.
 TEACHER, IMPORTED = "teacher", "imported"
 # The user name under which the console posts ratings.
-CONSOLE = "pawl-console"
+CONSOLE_USER = "pawl-console"
 # The prefix of the console's own conversations. In those it rates as a user would, and in others as a reviewer.
-PLAYGROUND = "playground-"
+PLAYGROUND_PREFIX = "playground-"
 # The prefixes of an interaction's id in the Chat Completions API and in the Responses API.
-COMPLETION, RESPONSE = "chatcmpl-", "resp_"
+COMPLETION_PREFIX, RESPONSE_PREFIX = "chatcmpl-", "resp_"
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def conversation_steps(steps: list[Step]) -> list[Step]:
     return [step for step in steps if step.purpose == "act"]
 
 
-def tokens_of(steps: Iterable[Step]) -> tuple[int, int]:
+def token_counts(steps: Iterable[Step]) -> tuple[int, int]:
     """The total prompt tokens and completion tokens, as the engine counted them."""
     prompt = completion = 0
     for step in steps:
@@ -152,7 +152,7 @@ class Interaction:
     approved: list[ToolResult] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
 
-    def targeted(self, target: str, part: str) -> dict[int, Step]:
+    def steps_targeted(self, target: str, part: str) -> dict[int, Step]:
         """The steps, by index, that feedback with this `target` and `part` is about."""
         return {
             number: step

@@ -24,7 +24,7 @@ from _pawl_gateway.api.feedback import feedback_routes
 from _pawl_gateway.api.mcp import create_mcp_server
 from _pawl_gateway.api.responses.routes import response_routes
 from _pawl_gateway.auth.capacity import Capacity
-from _pawl_gateway.auth.keyring import GivenKeys, Keyring
+from _pawl_gateway.auth.keyring import EnvironmentKeys, Keyring
 from _pawl_gateway.auth.middleware import AuthMiddleware
 from _pawl_gateway.console.routes import console_routes
 from _pawl_gateway.inference.service import InferenceService
@@ -33,7 +33,7 @@ from _pawl_gateway.telemetry.counters import counting_responses
 from _pawl_store import Store
 
 
-def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, keys: GivenKeys) -> ASGIApp:
+def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, keys: EnvironmentKeys) -> ASGIApp:
     store.registry.require_pins_servable(config.agents)
     runtime = Runtime(config, servers, store)
     service = InferenceService(config, runtime, store)

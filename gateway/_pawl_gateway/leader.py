@@ -44,7 +44,7 @@ class LeaderTasks:
             yield
 
     async def _if_leading(self, job: Callable[[], Awaitable[None]]) -> None:
-        if self._service.runtime.router.leads:
+        if self._service.runtime.router.is_leader:
             await job()
 
     async def _judge(self, agent: str) -> None:

@@ -13,7 +13,7 @@ from _pawl_control.status import outcome_of
 from _pawl_core import ApiError, PawlError, Run, first_line
 from _pawl_core.config import Config, next_run
 from _pawl_learner.heartbeat import Heartbeat, heartbeat
-from _pawl_learner.publish import unexamined
+from _pawl_learner.publish import unevaluated_head
 from _pawl_learner.run import Learner
 from _pawl_learner.samples.reconsider import circumstances_of
 from _pawl_learner.signals.collect import may_find_signals
@@ -119,10 +119,10 @@ class Daemon:
         practice = self._config.agents[agent].practice
         has_work = (practice and practice.environments) or self._store.training_queue.backlog(agent)
         has_work = has_work or may_find_signals(self._config, self._store, state)
-        has_work = has_work or self._store.training_queue.skipped_otherwise(
+        has_work = has_work or self._store.training_queue.skipped_under_other_setup(
             agent, circumstances_of(self._config, self._store, state), 1
         )
-        return None if has_work or unexamined(self._config, self._store, agent) else "there are no new ratings"
+        return None if has_work or unevaluated_head(self._config, self._store, agent) else "there are no new ratings"
 
     def _work_or_wait(self) -> None:
         if (lease := self._store.runs.take(self._config.agents, self._config.learner.lease_seconds)) is None:

@@ -19,7 +19,7 @@ class ErasedError(PawlError):
     """Something that the run was using has been erased."""
 
 
-def unexamined(config: Config, store: Store, agent: str) -> Version | None:
+def unevaluated_head(config: Config, store: Store, agent: str) -> Version | None:
     """Returns the head, if the offline gate could not finish evaluating it for want of an engine."""
     head = store.registry.version(agent, store.registry.state(agent).head)
     waiting = head and head.state is VersionState.CANDIDATE and _verdict(head) == "unexamined"
@@ -37,7 +37,7 @@ class Publisher:
         self._erasure_manager = erasure_manager
         self._evaluator = OfflineEvaluator(config, store)
 
-    def examined(self, policy: Policy, version: Version, reader: TurnReader, newly_held_out: set[str]) -> Version:
+    def evaluate(self, policy: Policy, version: Version, reader: TurnReader, newly_held_out: set[str]) -> Version:
         """Returns the version with the offline gate's report in its evidence, if the gate is on."""
         if not self._config.gated:
             return version
@@ -73,7 +73,7 @@ class Publisher:
         """Stores the gate's new report on a version that was published before."""
         store = self._store
         with store.transaction():
-            head = unexamined(self._config, store, version.agent)
+            head = unevaluated_head(self._config, store, version.agent)
             if not head or head.name != version.name:
                 raise PawlError(f"another version was chosen while {version.name} was examined")
             store.registry.set_evidence(version)

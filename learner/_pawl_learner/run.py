@@ -20,9 +20,8 @@ from _pawl_learner.model.microbatches import TooLargeError
 from _pawl_learner.model.packing import packed_size
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.model.probe import make_probe
-from _pawl_learner.publish import ErasedError, Publisher, unexamined
+from _pawl_learner.publish import ErasedError, Publisher, unevaluated_head
 from _pawl_learner.rl.setup import open_rl_loop, recipe_name, task_sets_of
-from _pawl_learner.samples import replay as recipe
 from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.samples.reconsider import circumstances_of, reconsider
 from _pawl_learner.samples.select import Selection, select
@@ -92,7 +91,7 @@ class Learner:
                 return self._learn(lease, state, selection, reader, check, problems)
             except TooLargeError as error:
                 # It may have been the text that calibrates the rate. The next try must still be a smaller one.
-                sizes = [packed_size([sample]) for sample in selection.examples + selection.watched]
+                sizes = [packed_size([sample]) for sample in selection.examples + selection.monitored]
                 practises = config.agents[state.name].practice is not None
                 reader.leave_out(error.tokens if practises else min(error.tokens, max(sizes, default=error.tokens)))
                 had_ratings, selection = bool(selection.examples), select(config, store, state, reader, circumstances)
@@ -103,7 +102,7 @@ class Learner:
 
     def _check_erasures(self, state: AgentState, selection: Selection, started: float) -> None:
         parent = self._store.registry.version(state.name, state.head)
-        used = selection.trained_on.union(*(sample.interactions for sample in selection.watched))
+        used = selection.trained_on.union(*(sample.interactions for sample in selection.monitored))
         if (parent and parent.doomed) or self._store.erasure.touched(used, started):
             raise ErasedError("some of its data has been erased")
 
@@ -137,10 +136,10 @@ class Learner:
             if task_sets:
                 update = self._practise(state, trainer, selection, task_sets, reader.max_tokens, metrics)
             else:
-                update = trainer.train(selection.samples(), selection.watched_steps)
-        elif not selection.seen and (head := unexamined(self._config, self._store, state.name)):
+                update = trainer.train(selection.samples(), selection.monitored_steps)
+        elif not selection.seen and (head := unevaluated_head(self._config, self._store, state.name)):
             self._report(f"testing {head.name}")
-            return publisher.republish(lease, publisher.examined(policy, head, reader, set()))
+            return publisher.republish(lease, publisher.evaluate(policy, head, reader, set()))
         if update is None:
             return publisher.skip(lease, selection, _why_nothing_was_learned(metrics), metrics)
 
@@ -154,7 +153,7 @@ class Learner:
         checkpoints.save(policy, trainer, self._config.adapter_path(version.adapter))
         try:
             lessons = mastered(policy, self._store, state, reader)
-            version = publisher.examined(policy, version, reader, selection.held_out)
+            version = publisher.evaluate(policy, version, reader, selection.held_out)
             return publisher.publish(lease, version, selection, lessons, check_erasures)
         finally:
             publisher.discard(version)
@@ -175,11 +174,11 @@ class Learner:
         ) as rl_loop:
             batches = rl_loop.batches()
             if (first := list(islice(batches, 1))) or selection.examples:
-                watched = selection.watched_steps + rl_loop.watched
-                update = trainer.train(selection.samples(), watched, chain(first, batches))
-        trainer.practice, metrics["practice"] = rl_loop.memory.saved(), rl_loop.tally.metrics()
-        if update is None and not rl_loop.tally.passes:
-            raise PawlError(f"no episode could be scored: {'; '.join(rl_loop.tally.missing)}")
+                monitored = selection.monitored_steps + rl_loop.monitored
+                update = trainer.train(selection.samples(), monitored, chain(first, batches))
+        trainer.practice, metrics["practice"] = rl_loop.state.saved(), rl_loop.stats.metrics()
+        if update is None and not rl_loop.stats.passes:
+            raise PawlError(f"no episode could be scored: {'; '.join(rl_loop.stats.missing)}")
         return update
 
     def _resume(
@@ -209,7 +208,7 @@ class Learner:
 
     def _new_version(self, run: Run, state: AgentState, evidence: Json, probe: Probe) -> Version:
         name = self._store.registry.reserve_name(run.agent)
-        practice, recipes = self._config.agents[run.agent].practice, [recipe.NAME] if evidence["new"] else []
+        practice, recipes = self._config.agents[run.agent].practice, ["thumbs"] if evidence["new"] else []
         if practice and evidence.get("practice", {}).get("batches"):
             recipes.append(recipe_name(practice))
         return Version(

@@ -84,7 +84,7 @@ class Objective(Protocol):
     """A loss function, with whatever it needs to know of one sample."""
 
     @property
-    def pace(self) -> float:
+    def lr_scale(self) -> float:
         """A factor on the learning rate. Adam rescales a weak gradient, so a loss weight would not slow it."""
 
     def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:

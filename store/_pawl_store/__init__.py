@@ -9,7 +9,7 @@ from _pawl_store.feedback.ratings import Rating
 from _pawl_store.feedback.training_queue import HELD_OUT, Replayable, why_opted_out
 from _pawl_store.feedback.trust import Agreement, Standing, Trust
 from _pawl_store.log.conversations import ConversationOwner, Conversations, HistoryKey, Match
-from _pawl_store.log.interactions import Gist, InteractionLog
+from _pawl_store.log.interactions import InteractionLog, InteractionSummary
 from _pawl_store.log.rows import LogEntry, compact
 from _pawl_store.log.search import LogQuery, Unrated
 from _pawl_store.log.trends import Period
@@ -20,7 +20,7 @@ from _pawl_store.privacy.ledger import LedgerEntry
 from _pawl_store.privacy.subjects import EVERYWHERE, Tenant
 from _pawl_store.store import Store, open_database
 from _pawl_store.versions import lifecycle
-from _pawl_store.versions.canary_traffic import TrafficRow, Watch
+from _pawl_store.versions.canary_traffic import Baseline, TrafficRow
 from _pawl_store.versions.decisions import DecisionLog
 from _pawl_store.versions.gate_report import Check, CheckResult, GateReport, GateVerdict, gate_report
 from _pawl_store.versions.registry import AgentState, Registry

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from mcp.shared.exceptions import MCPError
 from mcp.types import INTERNAL_ERROR, METHOD_NOT_FOUND, ServerCapabilities
 
-from _pawl_agent.tools.listing import Offer, list_offers
+from _pawl_agent.tools.listing import ListedTool, list_server_tools
 from tests.agent.test_tools import result_of
 from tests.support import odd_server
 from tests.support.scripted import call
@@ -132,8 +132,8 @@ def test_r3_one_failed_listing_of_resources_takes_no_tool_away():
 
     def offers(code, earlier):
         Failing.code = code
-        return list(asyncio.run(list_offers(Failing(), earlier))[0])
+        return list(asyncio.run(list_server_tools(Failing(), earlier))[0])
 
-    had = {"read_resource": Offer("", {}, True, stands_in=True)}
+    had = {"read_resource": ListedTool("", {}, True, is_resource_tool=True)}
     assert offers(INTERNAL_ERROR, had) == ["list_resources", "read_resource"]
     assert offers(INTERNAL_ERROR, {}) == offers(METHOD_NOT_FOUND, had) == []

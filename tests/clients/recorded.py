@@ -5,13 +5,13 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from _pawl_core.config import load_config, load_mcp_servers
-from _pawl_gateway import GivenKeys, create_app
+from _pawl_gateway import EnvironmentKeys, create_app
 from _pawl_store import Store
 from tests.support.gateway import Client, write_config
 from tests.support.scripted import MODEL, ScriptedEngine
 from tests.support.serving import running
 
-KEYS = GivenKeys(client="client-key", admin="admin-key")
+KEYS = EnvironmentKeys(client="client-key", admin="admin-key")
 
 # Of a whole reply, and of a stream's event.
 _SCHEMAS = {

@@ -171,7 +171,7 @@ def test_the_commands_gateway_gives_plain_json(pawl):
         async with GatewayClient(pawl.url) as gateway:
             await gateway.rate((await ask(gateway.openai)).id, up=True)
             assert await gateway.ended(run["id"]) == run
-            assert (await gateway.order("/agents/support/pin", version=None))["backlog"] == 1
+            assert (await gateway.command("/agents/support/pin", version=None))["backlog"] == 1
             assert (await gateway.admin("/agents/support/runs?limit=1"))["data"] == [run]
 
     asyncio.run(use())

@@ -93,7 +93,7 @@ def test_r8_a_student_that_loses_to_its_teacher_keeps_its_ratings_and_its_progre
 
 def test_a_command_to_end_one_canary_does_not_end_the_next(pawl):
     offer(pawl)
-    meant = Rollback().bound(pawl.store, "support")
+    meant = Rollback().resolved(pawl.store, "support")
     offer(pawl)
     eventually(lambda: state(pawl, "v2") == "canary")
     assert (command(pawl, "rollback", **meant.model_dump()).status_code, state(pawl, "v2")) == (409, "canary")

@@ -10,7 +10,7 @@ from _pawl_control.release import cap_scales, run_weights
 from _pawl_control.release.canary_rules import Action, Arms, Span, Trial, has_slipped, judge_canary, judge_challenge
 from _pawl_control.release.guardrails import Reading, guardrails_of
 from _pawl_control.release.rater_caps import arm_of
-from _pawl_control.release.statistics import Arm, difference, worth
+from _pawl_control.release.statistics import Arm, difference, effective_count
 from _pawl_core.config import GateConfig, GuardrailsConfig, RatersConfig
 from _pawl_store import TrafficRow, Trust
 from benchmarks._canaries import Regulars, Strangers, canary
@@ -37,7 +37,7 @@ def test_the_interval():
 
 
 def test_raters_count_and_not_clicks():
-    assert [worth(count) for count in (1, 6, 10**9)] == pytest.approx([1, 3, 5])
+    assert [effective_count(count) for count in (1, 6, 10**9)] == pytest.approx([1, 3, 5])
     angry = strangers(21, 9).plus(Arm.of_rater(10_000, 0))
     assert angry.mean == pytest.approx(21 / 35, abs=1e-3)
     assert difference(angry, strangers(280, 120), 0.05).high > 0

@@ -80,7 +80,7 @@ def test_migration_reopens_skipped_ratings_and_marks_the_gates_quarantines(tmp_p
     """
     write_store(tmp_path, store_url, changes)
     with opened(tmp_path, store_url) as store:
-        assert store.training_queue.skipped_otherwise("support", "today", 10) == [CORRECTED]
+        assert store.training_queue.skipped_under_other_setup("support", "today", 10) == [CORRECTED]
         assert [each.id for each in store.quarantines.of("support") if each.by_gate] == ["gate"]
 
 

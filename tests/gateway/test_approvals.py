@@ -74,9 +74,9 @@ def test_only_what_the_model_asked_for_can_be_approved_and_only_by_its_user(pawl
     engine.will(call("lookup", order="7777"))
     history = answered(pawl.ask(user="u1"), '{"approve": true}')
     changed = json.loads(json.dumps(history).replace('\\"7777', '\\"8888'))
-    for messages, asker in [(changed, "u1"), (history, "u2"), (history[::2], "u1")]:
+    for messages, requester in [(changed, "u1"), (history, "u2"), (history[::2], "u1")]:
         with pytest.raises(openai.BadRequestError, match="approval request"):
-            pawl.ask(messages, user=asker)
+            pawl.ask(messages, user=requester)
     assert tool_calls == []
 
 

@@ -152,8 +152,8 @@ def test_no_request_reads_all_of_an_agents_interactions(pawl, monkeypatch):
 
     monkeypatch.setattr(db, "rows", explained)
     for conversation, named in (("c", None), (None, "id")):
-        asker, sought = ConversationOwner("support", "k", "u", conversation, "caller"), HistoryKey("f", "a", named)
-        pawl.store.conversations.match(sought, asker)
-        pawl.store.conversations.opted_out(asker, [sought])
+        requester, sought = ConversationOwner("support", "k", "u", conversation, "caller"), HistoryKey("f", "a", named)
+        pawl.store.conversations.match(sought, requester)
+        pawl.store.conversations.opted_out(requester, [sought])
     assert len(plans) == 6
     assert not [each for each in plans if "SCAN" in each or "by_agent" in each]

@@ -6,7 +6,7 @@ import pytest
 
 from _pawl_core.config import RatersConfig
 from _pawl_learner.signals.rater_agreement import agreement
-from _pawl_store import Gist, Trust
+from _pawl_store import InteractionSummary, Trust
 from _pawl_store.privacy.subjects import Subjects
 from tests.support.learning import daemon, learn, rated
 from tests.support.records import rating
@@ -21,7 +21,9 @@ def weights(users, inverting, trusted=()):
     rng, opinions, gists, subjects = Random(0), [], {}, Subjects(b"secret")
     for number, name in enumerate(users):
         right, chosen = rng.choices(list(TOPICS), k=2)
-        gists[str(number)] = Gist(f"About my {TOPICS[right]}, case {number}", [("route", f'{{"to":"{chosen}"}}')], "")
+        gists[str(number)] = InteractionSummary(
+            f"About my {TOPICS[right]}, case {number}", [("route", f'{{"to":"{chosen}"}}')], ""
+        )
         opinions.append(rating(str(number), name, (right == chosen) ^ (rng.random() < 0.1) ^ (name in inverting)))
     trust = Trust(subjects, {subjects.user(name): "trusted" for name in trusted}, [])
     return {each.user: each.weight for each in agreement(opinions, gists, trust, RatersConfig())}

@@ -2,7 +2,8 @@ from random import Random
 
 import pytest
 
-from _pawl_learner.samples.replay import allow_switches, replay_order, thin_closing_text
+from _pawl_learner.samples.credit import allow_switches, thin_closing_text
+from _pawl_learner.samples.replay import replay_order
 from _pawl_learner.types import Completion, Example, Opening, Slot
 from _pawl_store import Replayable
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from _pawl_learner.samples import replay as _recipe
+from _pawl_learner.samples import credit
 from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.training.trainer import Trainer
 from tests.support.learning import daemon, learn, rated
@@ -78,7 +78,7 @@ def test_a_denied_call_is_learned_from_and_an_image_says_why_it_is_not(start, en
 
 
 def test_r3_only_sampled_tokens_are_trained_not_tool_results(start, engine, trained, monkeypatch):
-    monkeypatch.setattr(_recipe, "CLOSING_TEXT_CHANCE", 1)
+    monkeypatch.setattr(credit, "CLOSING_TEXT_CHANCE", 1)
     pawl = start()
     engine.will(call("mixed"), "Done.")
     steps = pawl.record(rated(pawl))["steps"]

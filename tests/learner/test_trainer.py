@@ -9,7 +9,7 @@ import torch
 from _pawl_core import PawlError, Probe, Step
 from _pawl_core.models import load_model
 from _pawl_learner.model.policy import Policy
-from _pawl_learner.samples.replay import start_of_loop
+from _pawl_learner.samples.credit import start_of_loop
 from _pawl_learner.training import checkpoints
 from _pawl_learner.training.batches import in_batches
 from _pawl_learner.training.checks import refusal

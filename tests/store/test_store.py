@@ -145,7 +145,7 @@ def test_withdrawing_a_rating_requeues_the_other_ratings_of_its_interaction(stor
     if how == "erased":
         assert store.erasure.forget_user("goes", EVERYWHERE, 0)["ratings"] == 1
     else:
-        assert store.feedback.take_back("i", "anonymous", "goes", None) == [3]
+        assert store.feedback.withdraw("i", "anonymous", "goes", None) == [3]
     assert [each.user for each in store.feedback.of("i")] == ["stays"]
     assert list(store.training_queue.new("a", 10)) == ["i"]
     assert store.training_queue.replayable("a", 10) == [Replayable("j", 1, 1)]
@@ -165,6 +165,7 @@ def test_versions_go_live_and_roll_back(store):
 
 
 def test_another_base_model_sees_none_of_the_versions_and_changes_none(another, store):
+    store.registry.adopt_base_model("a")
     store.registry.confirm(trained(store))
     with another(model="newer") as newer:
         assert (newer.registry.state("a").live, newer.registry.state("a").head) == ("base", "base")

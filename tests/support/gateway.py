@@ -12,7 +12,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from _pawl_core import Probe, Version, VersionState, local_key_path
 from _pawl_core.config import load_config, load_mcp_servers
-from _pawl_gateway import GivenKeys, create_app
+from _pawl_gateway import EnvironmentKeys, create_app
 from _pawl_store import Store
 from pawl_cli._supervision.supervisor import free_port
 from tests.support import scripted
@@ -93,7 +93,7 @@ def write_config(folder, settings, servers=None):
 def gateway(folder, settings, servers=None):
     config = load_config(write_config(folder, settings, servers))
     with closing(Store(config)) as store:
-        keys = GivenKeys.from_environment(config.gateway.host, port := free_port(), store.keys)
+        keys = EnvironmentKeys.from_environment(config.gateway.host, port := free_port(), store.keys)
         app = create_app(config, load_mcp_servers(config), store, keys)
         with running(app, port, config.gateway) as url, closing(Client(url)) as client:
             client.config, client.store = config, store

@@ -30,7 +30,7 @@ PUBLIC = {
 
 
 def test_only_what_is_declared_is_public():
-    packages = list(ROOT.glob("*/pawl_*"))
+    packages = [path.parent for path in ROOT.glob("*/pawl_*/__init__.py")]
     inside = [
         f"{path.parent.name}.{path.stem}"
         for each in packages

@@ -60,4 +60,7 @@ def test_the_base_model_reads_tone_and_follows_a_hint():
     steps = {0: Step(MODEL, "base", "r", {}, user(TICKETS[0]), [ROUTE], tool_calls=routed)}
     cases = [hints.open_case(comment, steps) for comment in ("Not cards, this is one for fraud.", "Useless.")]
     hints.retry(policy, cases, lambda questions: [None] * len(questions))
-    assert (cases[0].amendment.tool_calls[0]["function"]["arguments"], cases[1].amendment) == ('{"desk":"fraud"}', None)
+    assert (cases[0].correction.tool_calls[0]["function"]["arguments"], cases[1].correction) == (
+        '{"desk":"fraud"}',
+        None,
+    )

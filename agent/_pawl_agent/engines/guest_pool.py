@@ -17,7 +17,7 @@ class GuestPool:
     def __init__(self, config: Config, store: Store) -> None:
         self.pool = ReplicaPool(config)
         self._gateways = store.gateways
-        self._id = f"visitor-{secrets.token_hex(8)}"
+        self._id = f"guest-{secrets.token_hex(8)}"
         self._held: list[str] = []
 
     @asynccontextmanager

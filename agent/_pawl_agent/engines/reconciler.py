@@ -31,7 +31,7 @@ class Reconciler:
         self._erased = await asyncio.to_thread(self._registry.erased_adapters)
 
     async def sync(self) -> None:
-        if not self._router.leads:
+        if not self._router.is_leader:
             return
         for version in self._router.staged:
             await self._roll_out(version)

@@ -34,7 +34,7 @@ class Router:
         self.staged: list[Version] = []
         # By agent, the canaries whose probe has passed. A version of None is the base model.
         self.canaries: dict[str, tuple[Canary, Version | None]] = {}
-        self.leads = False
+        self.is_leader = False
         # Why the store could not be read or written when it was last tried.
         self.store_problem: str | None = None
         self.others: list[GatewayPresence] = []
@@ -48,7 +48,9 @@ class Router:
         """Returns the version that a request names, or None for the base model."""
         return None if name == BASE else await asyncio.to_thread(self._store.registry.ask_for, agent, name)
 
-    def draw(self, agent: str, caller: tuple[str, str], parent: Match | None) -> tuple[Version | None, str | None]:
+    def choose_version(
+        self, agent: str, caller: tuple[str, str], parent: Match | None
+    ) -> tuple[Version | None, str | None]:
         """Returns the version for a request that names none, and the id of the canary in which it counts.
 
         A conversation keeps the version that it began with, so long as that has traffic, and counts only in the canary
@@ -145,7 +147,7 @@ class Router:
             for agent, canary in canaries.items()
             if agent in self._config.agents and (canary.version == BASE or (agent, canary.version) in in_canary)
         }
-        self.leads = next((each.id for each in present if each.pool == self.pool_id), None) == self.id
+        self.is_leader = next((each.id for each in present if each.pool == self.pool_id), None) == self.id
         self.others = [each for each in present if each.id != self.id]
         peers = [other for other in self.others if other.pool == self.pool_id]
         for replica in self._pool.replicas:

@@ -13,7 +13,7 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types import CallToolResult, ToolListChangedNotification
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from _pawl_agent.tools.listing import Offer, call_resource_tool, list_offers
+from _pawl_agent.tools.listing import ListedTool, call_resource_tool, list_server_tools
 from _pawl_agent.tools.results import sanitise
 from _pawl_agent.tools.server_log import ServerLog
 from _pawl_agent.tools.tool import CONVERSATION_META, Caller
@@ -38,7 +38,7 @@ class McpConnection:
         self.name = name
         self.server = server
         # The last good list. It outlives a lost connection, so that the agent's revision does not flap.
-        self.tools: dict[str, Offer] = {}
+        self.tools: dict[str, ListedTool] = {}
         self.left_out: list[str] = []
         self.error: str | None = "it has not listed its tools yet"
         self.tried = asyncio.Event()
@@ -111,7 +111,7 @@ class McpConnection:
                 if caller.conversation and tool in self.tools and self.tools[tool].needs_conversation:
                     known = (known or {}) | {CONVERSATION_META: caller.conversation}
                 meta: Any = known or None
-                if tool in self.tools and self.tools[tool].stands_in:
+                if tool in self.tools and self.tools[tool].is_resource_tool:
                     return await call_resource_tool(client, tool, arguments, meta)
                 return await client.call_tool(tool, arguments, meta=meta)
         except (ConnectionClosedError, SessionNotFoundError):
@@ -156,7 +156,7 @@ class McpConnection:
 
     async def _list(self, client: Client) -> None:
         with naming_statuses():
-            self.tools, left_out = await list_offers(client, self.tools)
+            self.tools, left_out = await list_server_tools(client, self.tools)
         if left_out and left_out != self.left_out:
             log.warning("MCP server %s: %s (%d in all)", self.name, left_out[0], len(left_out))
         self.left_out = left_out

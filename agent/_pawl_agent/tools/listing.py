@@ -23,12 +23,12 @@ _NAME = re.compile(r'[^\x00-\x1f"\\<>]{1,128}')
 
 
 @dataclass(frozen=True)
-class Offer:
+class ListedTool:
     description: str
     parameters: Json
     read_only: bool
     # True for the two tools that Pawl adds for a server's resources.
-    stands_in: bool = False
+    is_resource_tool: bool = False
     # Its `_meta` asks to be told which conversation a call is from.
     needs_conversation: bool = False
 
@@ -38,12 +38,14 @@ def _one_string(name: str, *, required: bool) -> Json:
 
 
 _RESOURCE_TOOLS = {
-    "list_resources": Offer("List the resources that can be read.", _one_string("cursor", required=False), True, True),
-    "read_resource": Offer("Read a resource by its URI.", _one_string("uri", required=True), True, True),
+    "list_resources": ListedTool(
+        "List the resources that can be read.", _one_string("cursor", required=False), True, True
+    ),
+    "read_resource": ListedTool("Read a resource by its URI.", _one_string("uri", required=True), True, True),
 }
 
 
-async def list_offers(client: Client, earlier: dict[str, Offer]) -> tuple[dict[str, Offer], list[str]]:
+async def list_server_tools(client: Client, earlier: dict[str, ListedTool]) -> tuple[dict[str, ListedTool], list[str]]:
     """Returns the usable tools by name, and a reason for each tool that is left out."""
     offers, faults = {}, []
     for tool in await _all_tools(client):
@@ -51,7 +53,7 @@ async def list_offers(client: Client, earlier: dict[str, Offer]) -> tuple[dict[s
             offers[tool.name] = _offer(tool)
         except PawlError as fault:
             faults.append(f"the tool {tool.name[:64]!r} is left out: {fault}")
-    if await _has_resources(client, any(each.stands_in for each in earlier.values())):
+    if await _has_resources(client, any(each.is_resource_tool for each in earlier.values())):
         offers |= {name: offer for name, offer in _RESOURCE_TOOLS.items() if name not in offers}
     return offers, faults
 
@@ -100,7 +102,7 @@ async def _has_resources(client: Client, had_any: bool) -> bool:
     )
 
 
-def _offer(tool: Tool) -> Offer:
+def _offer(tool: Tool) -> ListedTool:
     if not _NAME.fullmatch(tool.name):
         raise PawlError("its name is too long, or has quotes, brackets or control characters")
     try:
@@ -112,4 +114,6 @@ def _offer(tool: Tool) -> Offer:
     description = sanitise(tool.description or "", limit=MAX_DESCRIPTION_CHARACTERS)
     parameters = orjson.loads(sanitise(schema.decode(), limit=MAX_SCHEMA_BYTES))
     read_only = bool(tool.annotations and tool.annotations.read_only_hint)
-    return Offer(description, parameters, read_only, needs_conversation=bool((tool.meta or {}).get(CONVERSATION_META)))
+    return ListedTool(
+        description, parameters, read_only, needs_conversation=bool((tool.meta or {}).get(CONVERSATION_META))
+    )

@@ -42,7 +42,7 @@ def evaluate(
     from _pawl_core.config import load_config
     from _pawl_store import Store
     from pawl_cli._output.eval_report import print_eval_report
-    from pawl_cli._supervision.supervisor import some_engine
+    from pawl_cli._supervision.supervisor import ensure_engine
     from pawl_environments._rollouts import attempt_all, compare, open_rollout_runner, plan_eval
 
     config = load_config(config_file)
@@ -55,10 +55,13 @@ def evaluate(
     temperature = float(k > 1) if temperature is None else temperature
     with closing(Store(config)) as store:
         plan = plan_eval(config, store.registry, agent, target, versions, split, tasks)
-        with some_engine(config, config_file, store), open_rollout_runner(config, store, agent, concurrency) as runner:
+        with (
+            ensure_engine(config, config_file, store),
+            open_rollout_runner(config, store, agent, concurrency) as runner,
+        ):
             results = {}
             for name in plan.versions:
                 with progress_bar(name, len(plan.tasks) * k) as advance:
-                    results[name] = attempt_all(runner, plan.assignments(name, temperature), k, advance)
+                    results[name] = attempt_all(runner, plan.requests(name, temperature), k, advance)
     heading = {"agent": agent, "target": target, "tasks": len(plan.tasks), "k": k, "temperature": temperature}
     print_eval_report(heading | {"versions": compare(results, k)}, as_json)

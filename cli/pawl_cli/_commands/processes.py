@@ -56,7 +56,7 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool, d
     with _imports_blocked("numpy", "pandas"), _gc_paused():
         from _pawl_core.config import load_mcp_servers
         from _pawl_core.http import listen, run_server
-        from _pawl_gateway import GivenKeys, create_app
+        from _pawl_gateway import EnvironmentKeys, create_app
         from _pawl_store import Store, why_move_first
 
     config = _set_up_process("gateway", config_file, supervised)
@@ -64,7 +64,7 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool, d
     servers, settings = load_mcp_servers(config), config.gateway
     with closing(Store(config)) as store:
         if descriptor is None:
-            GivenKeys.require_for(settings.host, store.keys)
+            EnvironmentKeys.require_for(settings.host, store.keys)
             listener = listen(settings.host, settings.port, "gateway.port")
             if warning := why_move_first(config, store):
                 log.warning("%s", warning)
@@ -73,7 +73,7 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool, d
             listener = socket.socket(fileno=descriptor)
             listener.set_inheritable(False)
         # The local admin key is named after the port, so it is read only once this gateway holds the port.
-        keys = GivenKeys.from_environment(settings.host, settings.port, store.keys)
+        keys = EnvironmentKeys.from_environment(settings.host, settings.port, store.keys)
         if descriptor is None and settings.workers > 1:
             _run_workers(config, config_file, listener)
         else:
@@ -85,7 +85,7 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool, d
 def _run_workers(config: "Config", config_file: Path | None, listener: socket.socket) -> None:
     """Starts and watches the workers. Each is a whole gateway, and they share the listening socket."""
 
-    from _pawl_gateway import SHARED_FOLDER
+    from _pawl_gateway import MULTIPROC_DIR_VARIABLE
     from pawl_cli._supervision.children import ChildGroup
 
     arguments = ["serve", "--engine-port", str(config.engine.port), "--listener", str(listener.fileno())]
@@ -95,7 +95,7 @@ def _run_workers(config: "Config", config_file: Path | None, listener: socket.so
         ChildGroup(config, config_file) as group,
         listener,
     ):
-        os.environ[SHARED_FOLDER] = metrics_folder
+        os.environ[MULTIPROC_DIR_VARIABLE] = metrics_folder
         for number in range(1, config.gateway.workers + 1):
             group.start(f"gateway's worker {number}", *arguments, descriptors=[listener.fileno()])
         group.watch()

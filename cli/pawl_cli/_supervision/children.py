@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import IO, NoReturn, Self
 
 from _pawl_core import PawlError, interrupt_on_sigterm
-from _pawl_core.config import USER_KEY, WEBHOOK_SECRET, Config
+from _pawl_core.config import SIMULATED_USER_KEY, WEBHOOK_SECRET, Config
 
 POLL_SECONDS = 0.2
 
 # Each command gets only the secrets that it needs.
 _WITHHELD = {
-    "serve": (USER_KEY,),
+    "serve": (SIMULATED_USER_KEY,),
     "learn": ("PAWL_API_KEY", "PAWL_ADMIN_KEY", WEBHOOK_SECRET),
-    "engine": ("PAWL_API_KEY", "PAWL_ADMIN_KEY", "PGPASSWORD", USER_KEY, WEBHOOK_SECRET),
+    "engine": ("PAWL_API_KEY", "PAWL_ADMIN_KEY", "PGPASSWORD", SIMULATED_USER_KEY, WEBHOOK_SECRET),
 }
 _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.5, 60
 # A child gets this long beyond gateway.drain_seconds, for the log's last commit and for MCP servers to end.
@@ -45,7 +45,7 @@ class Child:
         """Restarts the process if it has died. The delay doubles each time that it dies within a minute."""
         now = time.monotonic()
         if self._restart_at is not None and now >= self._restart_at:
-            self.await_end(0)
+            self.wait_or_kill(0)
             self._start()
         elif self._restart_at is None and (status := self.process.poll()) is not None:
             if now - self._started > _MAX_BACKOFF_SECONDS:
@@ -53,7 +53,7 @@ class Child:
             print(f"The {name} stopped (exit status {status}); it restarts in {self._backoff:g} s.", file=sys.stderr)
             self._restart_at, self._backoff = now + self._backoff, min(2 * self._backoff, _MAX_BACKOFF_SECONDS)
 
-    def await_end(self, seconds: float) -> None:
+    def wait_or_kill(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(seconds)
         self.process.kill()
@@ -97,7 +97,7 @@ class ChildGroup:
             for child in group:
                 child.process.terminate()
             for child in group:
-                child.await_end(self.config.gateway.drain_seconds + _CLOSING_SECONDS)
+                child.wait_or_kill(self.config.gateway.drain_seconds + _CLOSING_SECONDS)
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 

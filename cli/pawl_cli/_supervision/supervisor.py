@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from _pawl_core import Json
 from _pawl_core.config import Config, EngineConfig, load_config, load_mcp_servers
 from _pawl_core.http import listen
-from _pawl_gateway import GivenKeys
+from _pawl_gateway import EnvironmentKeys
 from _pawl_store import Store
 from pawl_cli._supervision.children import POLL_SECONDS, ChildGroup
 from pawl_environments._tasks import named_task_sets, practice_copies
@@ -36,9 +36,9 @@ class Supervisor(ChildGroup):
         load_mcp_servers(config)
         with closing(Store(config)) as store:
             store.registry.require_pins_servable(config.agents)
-            GivenKeys.require_for(config.gateway.host, store.keys)
+            EnvironmentKeys.require_for(config.gateway.host, store.keys)
             listen(config.gateway.host, config.gateway.port, "gateway.port").close()
-            self.keys = GivenKeys.from_environment(config.gateway.host, config.gateway.port, store.keys)
+            self.keys = EnvironmentKeys.from_environment(config.gateway.host, config.gateway.port, store.keys)
         for agent in config.agents:
             named_task_sets(config, agent, [])
             practice_copies(config, agent)
@@ -57,7 +57,7 @@ class Supervisor(ChildGroup):
     def wait_until_ready(self) -> Json:
         """Returns what `/health` said."""
         warn_at = time.monotonic() + _WARN_AFTER_SECONDS if self.config.engine.urls else float("inf")
-        while (health := _health(self.config.url)) is None:
+        while (health := get_health(self.config.url)) is None:
             self.check()
             if time.monotonic() > warn_at:
                 print("Still waiting for the engine in engine.urls to answer.", file=sys.stderr)
@@ -67,14 +67,14 @@ class Supervisor(ChildGroup):
 
 
 @contextmanager
-def some_engine(config: Config, config_file: Path | None, store: Store) -> Iterator[None]:
+def ensure_engine(config: Config, config_file: Path | None, store: Store) -> Iterator[None]:
     """Points `config` at an engine: those in `engine.urls`, the one that is running already, or one of its own."""
     engine, own_port = config.engine, _own_port(config.engine)
     if not engine.urls:
         # `pawl up` picks a port, and its gateway announces it.
         announced = [name for gateway in store.gateways.present() for name in gateway.proven]
         engine.port = next((urlsplit(f"//{name}").port for name in announced), None) or engine.port
-    if engine.urls or _health(engine.replicas[0]) is not None:
+    if engine.urls or get_health(engine.replicas[0]) is not None:
         yield
         return
     engine.port = own_port
@@ -85,7 +85,7 @@ def some_engine(config: Config, config_file: Path | None, store: Store) -> Itera
 
 
 def wait_for_engine(group: ChildGroup) -> None:
-    while _health(group.config.engine.replicas[0]) is None:
+    while get_health(group.config.engine.replicas[0]) is None:
         group.check()
         time.sleep(POLL_SECONDS)
 
@@ -94,7 +94,7 @@ def _own_port(engine: EngineConfig) -> int:
     return engine.port if "port" in engine.model_fields_set else free_port()
 
 
-def _health(url: str) -> bytes | None:
+def get_health(url: str) -> bytes | None:
     """Returns the body of the server's `/health`, or None unless the status is 200."""
     connection = HTTPConnection(urlsplit(url).netloc, timeout=10)
     try:

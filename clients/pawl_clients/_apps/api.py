@@ -32,7 +32,7 @@ class GatewayClient:
     async def rate(self, reply_id: str, *, up: bool) -> None:
         await self.openai.rate(reply_id, "up" if up else "down")
 
-    async def order(self, path: str, **fields: Any) -> Any:
+    async def command(self, path: str, **fields: Any) -> Any:
         return await self.openai._command(object, path, **fields)
 
     async def admin(self, path: str) -> Any:

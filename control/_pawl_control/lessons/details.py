@@ -5,7 +5,7 @@ from dataclasses import replace
 import orjson
 
 from _pawl_core import Interaction, Lesson, text_of
-from _pawl_core.privacy import COMMON_WORDS, MASK, hidden, personal_words, words_in
+from _pawl_core.privacy import COMMON_WORDS, MASK, mask_words, personal_words, words_in
 
 # How a lesson that gives a whole reply begins.
 ANSWER = "the right answer is "
@@ -45,12 +45,12 @@ class Recipient:
         """Returns the lesson with other people's details masked, or None if that would leave gaps in an answer."""
         request, text = lesson.request, lesson.text or ""
         if request and not (lesson.edited and lesson.details is None):
-            request = hidden(request.replace(MASK, "…"), self._lacks, "…")
+            request = mask_words(request.replace(MASK, "…"), self._lacks, "…")
         if not lesson.edited:
             details = set(filter(self._lacks, words_in(text if lesson.details is None else lesson.details)))
             if details and text.startswith(ANSWER):
                 return None
-            text = hidden(text, details.__contains__, MASK)
+            text = mask_words(text, details.__contains__, MASK)
         return replace(lesson, request=request, text=text)
 
     def _lacks(self, word: str) -> bool:

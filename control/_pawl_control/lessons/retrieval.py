@@ -9,7 +9,7 @@ import orjson
 
 from _pawl_control.lessons.details import Recipient
 from _pawl_control.lessons.rules import in_force, write_pending
-from _pawl_core import Json, Lesson, Version, character_ngrams, last_request, text_of
+from _pawl_core import Json, Lesson, Version, character_ngrams, last_user_text, text_of
 from _pawl_core.config import Config
 from _pawl_store import Store
 
@@ -34,7 +34,7 @@ class TfidfIndex:
             for ngram, weight in self._unit_vector(bag).items():
                 self._postings[ngram].append((number, weight))
 
-    def like(self, request: str) -> list[Lesson]:
+    def search(self, request: str) -> list[Lesson]:
         """Returns the lessons with similar requests: the most similar first, and among equals the newest."""
         similarity: defaultdict[int, float] = defaultdict(float)
         for ngram, weight in self._unit_vector(character_ngrams(request)).items():
@@ -79,9 +79,9 @@ class LessonRetriever:
     ) -> list[Lesson]:
         """Returns the lessons for a prompt. The most similar comes last, nearest to the request."""
         index = self._indexes.get(agent)
-        if not (index and index.lessons and (request := last_request(messages))):
+        if not (index and index.lessons and (request := last_user_text(messages))):
             return []
-        nearest = index.like(request)[: self._config.agents[agent].lessons.per_request]
+        nearest = index.search(request)[: self._config.agents[agent].lessons.per_request]
         needed = _still_needed(nearest, await self._inherited(version), version.created) if version else nearest
         lessons = index.general + needed[::-1]
         if not (self._config.privacy.filter and any(each.interaction for each in lessons)):

@@ -9,17 +9,17 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from _pawl_control.lessons.details import ANSWER, details_of, limit_of
 from _pawl_core import (
-    CHARACTERS,
+    MAX_NGRAM_CHARACTERS,
     ApiError,
     Feedback,
     Interaction,
     Json,
     Lesson,
     conversation_steps,
-    last_request,
+    last_user_text,
     quoted,
 )
-from _pawl_core.chat import as_reply, fault_in_correction
+from _pawl_core.chat import as_assistant_message, why_correction_unusable
 from _pawl_core.config import Config
 from _pawl_core.privacy import PrivacyFilter, possible_names
 from _pawl_store import Store
@@ -90,7 +90,10 @@ def write_pending(config: Config, store: Store) -> None:
             standing = store.raters.trust(interaction.agent).standing(feedback.key, feedback.user or interaction.user)
             is_wanted = settings.lessons.raters in ("all", standing)
             request, text = _lesson_from(interaction, feedback) if is_wanted else ("", "")
-        request, text = privacy.redacted(request[: 2 * CHARACTERS])[:CHARACTERS], privacy.redacted(text)
+        request, text = (
+            privacy.redacted(request[: 2 * MAX_NGRAM_CHARACTERS])[:MAX_NGRAM_CHARACTERS],
+            privacy.redacted(text),
+        )
         # Half of a reply would teach the model to break off.
         text = text if request.strip() and len(text) <= MAX_CHARACTERS else ""
         if text:
@@ -131,24 +134,24 @@ def _with_reasons_withheld(config: Config, store: Store, agent: str) -> list[tup
             return None
         if (rating := ratings.get(lesson.feedback or 0)) is None:
             return "its feedback has been replaced"
-        if misfit := revision_updater.misfit(rating.revision, _calls_in(lesson.text or "")):
+        if misfit := revision_updater.why_invalid(rating.revision, _calls_in(lesson.text or "")):
             return misfit
         if rating.taught_to:
             return f"it was taught to {rating.taught_to}, which was rolled back"
         if raters == "none" or (raters == "trusted" and not trust.is_trusted(rating)):
             return f'lessons.raters is "{raters}"'
-        return trust.objection(rating)
+        return trust.why_excluded(rating)
 
     return [(lesson, why_withheld(lesson)) for lesson in lessons]
 
 
 def _lesson_from(interaction: Interaction, feedback: Feedback) -> tuple[str, str]:
     """Returns the request and the text of the lesson that the feedback gives. The text is empty if it gives none."""
-    if not (steps := conversation_steps(interaction.steps)) or fault_in_correction(interaction, feedback):
+    if not (steps := conversation_steps(interaction.steps)) or why_correction_unusable(interaction, feedback):
         return "", ""
-    request = last_request(steps[0].own_messages)
+    request = last_user_text(steps[0].own_messages)
     if isinstance(feedback.correction, dict):
-        message = as_reply(feedback.correction)
+        message = as_assistant_message(feedback.correction)
         return request, _describe_reply(message.get("tool_calls", []), str(message["content"]))
     if feedback.correction:
         return request, f"{ANSWER}{quoted(feedback.correction)}"

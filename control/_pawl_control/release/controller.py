@@ -12,7 +12,7 @@ from _pawl_control.release.evidence import Evidence
 from _pawl_control.release.statistics import Arm
 from _pawl_core import TEACHER, Canary, Json
 from _pawl_core.config import Config
-from _pawl_store import Store, Watch, lifecycle
+from _pawl_store import Baseline, Store, lifecycle
 
 # A write to the store that has been decided on, and is still to be made.
 Change: TypeAlias = Callable[[], object]
@@ -96,7 +96,7 @@ class ReleaseController:
             traffic.set_watch(replace(watch, best=record))
         return None
 
-    def _challenge(self, evidence: Evidence, watch: Watch, name: str, slip: str) -> None:
+    def _challenge(self, evidence: Evidence, watch: Baseline, name: str, slip: str) -> None:
         """Gives an earlier version a canary, and clears its record, so that one record causes one challenge."""
         self._store.canary_traffic.set_watch(replace(watch, since=time.time(), best=None))
         if name in evidence.served():

@@ -69,7 +69,7 @@ class Evidence:
     def judge(self, canary: Canary) -> tuple[Trial, Verdict]:
         """Returns the canary's measurements so far, and the verdict on them."""
         limits = self._config.agents[self._agent].guardrails
-        ratings = self._trust.admitted(self._store.ratings.in_canary(canary.id))
+        ratings = self._trust.counted(self._store.ratings.in_canary(canary.id))
         replies = self._store.canary_traffic.in_canary(canary.id, [*limits.max_call_rate, *limits.min_call_rate])
         sides = (self.logged_as(canary.version), self.logged_as(self.state.live))
         own, others = ([reply for reply in replies if reply.version == side] for side in sides)
@@ -108,7 +108,7 @@ class Evidence:
     @cached_property
     def _latest(self) -> list[Rating]:
         limit = max(_LATEST_RATINGS, 2 * self._config.gate.quiet_ratings)
-        return self._trust.admitted(self._store.ratings.latest(self._agent, limit))
+        return self._trust.counted(self._store.ratings.latest(self._agent, limit))
 
     def _arm(self, ratings: Sequence[Rating]) -> Arm:
         return arm_of(ratings, self._trust, self._config.raters)
@@ -117,5 +117,5 @@ class Evidence:
 def _errors(replies: Iterable[TrafficRow]) -> Arm:
     by_caller: defaultdict[tuple[str, str], list[bool]] = defaultdict(list)
     for reply in replies:
-        by_caller[reply.asker].append(reply.faulty)
+        by_caller[reply.requester].append(reply.faulty)
     return summed(Arm.of_rater(len(faults), fmean(faults)) for faults in by_caller.values())

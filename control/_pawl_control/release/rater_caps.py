@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import TypeVar
 
-from _pawl_control.release.statistics import Arm, worth
+from _pawl_control.release.statistics import Arm, effective_count
 from _pawl_core.config import RatersConfig
 from _pawl_store import Rating, Trust
 
@@ -60,10 +60,12 @@ def arm_of(ratings: Sequence[Rating], trust: Trust, limits: RatersConfig) -> Arm
     shares = [[(trust.strength(r) / per_reply[r.interaction], r.approval) for r in own] for own in by_rater.values()]
     counts = [sum(share for share, _ in own) for own in shares]
     totals = [sum(share * approval for share, approval in own) for own in shares]
-    weights = [trust.weight(first) * worth(count) for first, count in zip(firsts, counts, strict=True)]
+    weights = [trust.weight(first) * effective_count(count) for first, count in zip(firsts, counts, strict=True)]
     weights = _capped(firsts, weights, trust, lambda each: each.key, limits.max_key_share)
     raters = zip(counts, totals, weights, strict=True)
-    return summed(Arm.of_rater(count, total / count, weight / worth(count)) for count, total, weight in raters)
+    return summed(
+        Arm.of_rater(count, total / count, weight / effective_count(count)) for count, total, weight in raters
+    )
 
 
 def summed(arms: Iterable[Arm]) -> Arm:

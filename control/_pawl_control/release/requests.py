@@ -30,7 +30,7 @@ class MoveTraffic(_Command, ABC):
     # The command is refused unless this version is live.
     if_live: str | None = None
 
-    def bound(self, store: Store, agent: str) -> Self:
+    def resolved(self, store: Store, agent: str) -> Self:
         """Returns a copy with the version and `if_live` filled in, so that its meaning cannot change before it runs."""
         with store.transaction():
             live = store.registry.state(agent).live
@@ -45,7 +45,7 @@ class MoveTraffic(_Command, ABC):
 
     def execute(self, config: Config, store: Store, agent: str) -> None:
         with store.transaction():
-            self._move(config, store, agent, self.bound(store, agent).destination(store, agent))
+            self._move(config, store, agent, self.resolved(store, agent).destination(store, agent))
 
     @abstractmethod
     def _version(self, store: Store, agent: str) -> str: ...

@@ -18,7 +18,7 @@ _TYPICAL_DIFFERENCE = 0.1
 _PRIOR_RATERS, _PRIOR_VARIANCE = 8, 0.25
 
 
-def worth(count: float) -> float:
+def effective_count(count: float) -> float:
     """Returns the effective sample size of `count` correlated ratings from one rater."""
     return count / (1 + CORRELATION * max(count - 1, 0))
 
@@ -35,7 +35,7 @@ class Arm(NamedTuple):
 
     @classmethod
     def of_rater(cls, count: float, mean: float, trust: float = 1) -> "Arm":
-        weight = trust * worth(count)
+        weight = trust * effective_count(count)
         return cls(count, trust * min(count, 1), weight, weight * mean, weight * mean**2, trust * weight)
 
     def plus(self, other: "Arm", times: int = 1) -> "Arm":

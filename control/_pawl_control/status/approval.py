@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from _pawl_core import CONSOLE, PLAYGROUND, TEACHER, Json, wilson_interval
+from _pawl_core import CONSOLE_USER, PLAYGROUND_PREFIX, TEACHER, Json, wilson_interval
 from _pawl_store import Store
 
 _LATEST_RATINGS = 5000
@@ -40,7 +40,7 @@ def approval_by_version(store: Store, agent: str, live: str) -> Json:
     by_version: defaultdict[str, list[float]] = defaultdict(list)
     reviewed = []
     for each in store.ratings.latest(agent, _LATEST_RATINGS):
-        if each.user == CONSOLE and not each.conversation.startswith(PLAYGROUND):
+        if each.user == CONSOLE_USER and not each.conversation.startswith(PLAYGROUND_PREFIX):
             reviewed.append(each.approval)
         elif each.source == "user":
             by_version[each.version].append(each.approval)

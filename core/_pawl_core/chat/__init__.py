@@ -2,14 +2,14 @@
 
 from _pawl_core.chat.argument_schema import ArgumentSchema, leaves, value_at, with_value
 from _pawl_core.chat.control_tokens import escape_control_tokens, escape_messages, escape_tools
-from _pawl_core.chat.corrections import Correction, correction_of, does_the_same, fault_in_correction, variations
+from _pawl_core.chat.corrections import Correction, correction_of, same_output, variations, why_correction_unusable
 from _pawl_core.chat.request import (
     ChatRequest,
     ExtensibleModel,
     Function,
     Message,
     Tool,
-    as_reply,
+    as_assistant_message,
     named_tool,
     tool_call,
 )

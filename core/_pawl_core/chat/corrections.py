@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from _pawl_core.chat.argument_schema import ArgumentSchema, leaves, value_at, with_value
-from _pawl_core.chat.request import as_reply, tool_call
+from _pawl_core.chat.request import as_assistant_message, tool_call
 from _pawl_core.errors import PawlError
 from _pawl_core.records import Feedback, Interaction, Json, Step
 
@@ -41,8 +41,8 @@ def correction_of(interaction: Interaction, feedback: Feedback) -> Correction:
     """
     if not feedback.correction:
         return Correction(**(feedback.retry or {}))
-    steps = interaction.targeted(feedback.target, feedback.part)
-    message = as_reply(feedback.correction)
+    steps = interaction.steps_targeted(feedback.target, feedback.part)
+    message = as_assistant_message(feedback.correction)
     if not isinstance(text := message["content"], str):
         raise _unusable("it is not text")
     if not steps:
@@ -68,7 +68,7 @@ def correction_of(interaction: Interaction, feedback: Feedback) -> Correction:
     return renamed[0] if len(renamed) == 1 else Correction(max(steps), text, [])
 
 
-def fault_in_correction(interaction: Interaction, feedback: Feedback) -> str | None:
+def why_correction_unusable(interaction: Interaction, feedback: Feedback) -> str | None:
     try:
         if feedback.correction:
             correction_of(interaction, feedback)
@@ -109,7 +109,7 @@ def variations(step: Step) -> Iterator[Variation]:
                 yield Variation(was, option, tool_call(call["id"], name, changed))
 
 
-def does_the_same(step: Step, other: Step) -> bool:
+def same_output(step: Step, other: Step) -> bool:
     """Whether two steps make the same tool calls or, if neither makes any, give the same text."""
     if step.tool_calls or other.tool_calls:
         return list(map(_parsed, step.tool_calls)) == list(map(_parsed, other.tool_calls))

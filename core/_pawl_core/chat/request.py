@@ -86,7 +86,7 @@ class Message(ExtensibleModel):
         return message
 
 
-def as_reply(correction: str | Json) -> Json:
+def as_assistant_message(correction: str | Json) -> Json:
     """A correction as a plain assistant message. Its calls need no ids, and their arguments may be objects."""
     message = {"content": correction} if isinstance(correction, str) else correction
     if isinstance(calls := message.get("tool_calls"), list):

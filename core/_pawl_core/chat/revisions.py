@@ -55,7 +55,7 @@ class RevisionUpdater:
             return logged
         return replace(logged, revision=self.revision, messages=messages, tools=tools, prompt_token_ids=[])
 
-    def misfit(self, revision: str, functions: Iterable[Json]) -> str | None:
+    def why_invalid(self, revision: str, functions: Iterable[Json]) -> str | None:
         """Says why one of these tool calls, valid under `revision`, is invalid now. Returns None if all still fit."""
         if not (change := self._change(revision)):
             return None

@@ -19,7 +19,7 @@ COMMON_WORDS = frozenset(
 )
 
 
-def words_of(text: str) -> Iterator[re.Match[str]]:
+def word_matches(text: str) -> Iterator[re.Match[str]]:
     return (match for match in _WORD.finditer(text) if match[1])
 
 
@@ -42,11 +42,11 @@ def personal_words(text: str, names: set[str]) -> set[str]:
     return names | unusual_words(text) if names else set()
 
 
-def hidden(text: str, is_hidden: Callable[[str], bool], mask: str) -> str:
+def mask_words(text: str, is_hidden: Callable[[str], bool], mask: str) -> str:
     """Replaces the hidden words with `mask`. A run of them with only spaces or commas between gets one mask."""
     kept: list[str] = []
     cursor = 0
-    for word in words_of(text):
+    for word in word_matches(text):
         if is_hidden(word[0].casefold()):
             between = text[cursor : word.start()]
             kept += [between, mask] if not kept or between.strip(" ,") else []
@@ -55,7 +55,7 @@ def hidden(text: str, is_hidden: Callable[[str], bool], mask: str) -> str:
 
 
 def _unusual(text: str) -> Iterator[str]:
-    for match in words_of(text):
+    for match in word_matches(text):
         word, (start, end) = match[0], match.span()
         opens = word.istitle() and _BEFORE_A_SENTENCE.search(text[max(start - 4, 0) : start])
         # As in "Ann Lee", "Mrs. Lee" and "Ann, your order".

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from _pawl_core import Interaction, Json, Step, conversation_steps, loads_shallow, transcript
-from _pawl_core.chat import ArgumentSchema, does_the_same
+from _pawl_core.chat import ArgumentSchema, same_output
 from _pawl_core.privacy import PrivacyFilter
 from _pawl_dataio.exporting.labels import Label, Labelled, LeftOutError
 
@@ -18,7 +18,7 @@ def trl_rows(
 ) -> Iterator[Json]:
     """Yields TRL rows for one step, so that no loss falls on a tool's result or on an earlier, unrated reply."""
     corrected = label.correction.applied_to(step) if label.correction else None
-    is_changed = corrected is not None and not does_the_same(step, corrected)
+    is_changed = corrected is not None and not same_output(step, corrected)
     good = corrected or (step if label.approval > 0.5 else None)
     good = good if good and _is_sound(good) else None
     bad = step if is_changed or (not corrected and label.approval <= 0.5) else None

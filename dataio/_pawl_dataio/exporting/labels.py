@@ -43,7 +43,7 @@ class Labeller:
             raise LeftOutError("it has been erased")
         self._check(interaction)
         ratings, feedback = store.ratings.of(interaction_id), store.feedback.by_serial(interaction_id)
-        admitted = [each for each in trust.admitted(ratings) if each.serial in feedback]
+        admitted = [each for each in trust.counted(ratings) if each.serial in feedback]
         blocked = {n for n, each in feedback.items() if trust.standing(each.key, each.user) == "blocked"}
         is_quarantined = store.exports.is_quarantined(interaction_id)
         if any(each.taught_to for each in ratings) or (is_quarantined and not admitted):
@@ -53,7 +53,7 @@ class Labeller:
 
         by_step: defaultdict[int | None, list[Rating]] = defaultdict(list)
         for each in admitted:
-            for number in interaction.targeted(each.target, each.part) if each.part else [None]:
+            for number in interaction.steps_targeted(each.target, each.part) if each.part else [None]:
                 by_step[number].append(each)
         labels = {number: self._label(interaction, own, feedback) for number, own in by_step.items()}
         # A comment alone has no rating until the learner has scored its sentiment, but it is still exported.

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from _pawl_core import PawlError, flush
+from _pawl_core import PawlError, fsync
 
 
 @contextmanager
@@ -17,7 +17,7 @@ def atomic_output(path: Path, *, force: bool, folder_of: Collection[str] = ()) -
         target.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".pawl-export-", dir=target.parent) as scratch:
             yield (new := Path(scratch, "new"))
-            flush(*(new.iterdir() if folder_of else [new]))
+            fsync(*(new.iterdir() if folder_of else [new]))
             _check(path, force, folder_of)
             if target.is_dir():
                 target.rename(Path(scratch, "old"))

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import count, takewhile
 
 from _pawl_agent import Agent, McpHub, Turn, permitted_tools
-from _pawl_core import COMPLETION, IMPORTED, Interaction, InteractionIds, Json, PawlError, Step, ToolResult
+from _pawl_core import COMPLETION_PREFIX, IMPORTED, Interaction, InteractionIds, Json, PawlError, Step, ToolResult
 from _pawl_core.config import Config, load_mcp_servers
 from _pawl_dataio.importing.layouts import Exchange
 from _pawl_dataio.importing.rows import ImportRow
@@ -22,7 +22,7 @@ class DatedIds(InteractionIds):
 
     def at(self, moment: float) -> str:
         """An id for that time, since retention needs ids to sort by date. Rows of one date keep the file's order."""
-        unsigned = f"{COMPLETION}{round(moment * 1e6):014x}{next(self._serials):010x}"
+        unsigned = f"{COMPLETION_PREFIX}{round(moment * 1e6):014x}{next(self._serials):010x}"
         return unsigned + self._signature(unsigned)
 
 

@@ -9,7 +9,7 @@ import orjson
 from pydantic import ValidationError
 
 from _pawl_core import Json, describe_invalid
-from _pawl_core.chat import Message, Tool, as_reply
+from _pawl_core.chat import Message, Tool, as_assistant_message
 from _pawl_dataio.importing.columns import BadRowError, short_repr
 
 MAX_MESSAGES = 500
@@ -182,7 +182,9 @@ def _message(raw: Any, open_call: str | None) -> Json:
         raise BadRowError("function_call is not read; write it as tool_calls")
     role = str(raw.get("role")).strip().lower()
     if role == "assistant":
-        return as_reply(raw | {"content": raw.get("refusal") if raw.get("content") is None else raw["content"]})
+        return as_assistant_message(
+            raw | {"content": raw.get("refusal") if raw.get("content") is None else raw["content"]}
+        )
     return Message.model_validate(raw | {"role": role, "tool_call_id": raw.get("tool_call_id") or open_call}).plain()
 
 

@@ -77,7 +77,7 @@ class EpisodeRunner:
                         raise PawlError(f"a tool's server failed: {mcp.fault}")
                     await asyncio.to_thread(_score, rollout, world, _episode(request.task, rollout.steps, messages))
             if (share := request.judges_share) and rollout.ending == "answer" and rollout.steps[-1].content.strip():
-                judged = await self.judges.cautious_score(rollout.steps[-1].messages + messages[-1:])
+                judged = await self.judges.lowest_trusted_score(rollout.steps[-1].messages + messages[-1:])
                 rollout.reward += share * (judged - rollout.reward)
         except (PawlError, SandboxError) as error:
             rollout.missing = first_line(error)

@@ -20,7 +20,7 @@ class EvalPlan:
     tasks: list[Task]
     versions: dict[str, Version | None]
 
-    def assignments(self, version: str, temperature: float) -> list[RolloutRequest]:
+    def requests(self, version: str, temperature: float) -> list[RolloutRequest]:
         return [RolloutRequest(self.task_set, task, self.versions[version], temperature) for task in self.tasks]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from openai import APIStatusError, AsyncOpenAI, OpenAIError
 
 from _pawl_core import Json, PawlError, first_line
-from _pawl_core.config import USER_KEY, SimulatedUserConfig
+from _pawl_core.config import SIMULATED_USER_KEY, SimulatedUserConfig
 from pawl_environments._types import User
 
 _DONE = "[DONE]"
@@ -21,7 +21,7 @@ _SECONDS = 120
 class SimulatedUser:
     def __init__(self, config: SimulatedUserConfig) -> None:
         self._model = config.model
-        key = os.environ.get(USER_KEY, "").strip() or "none"
+        key = os.environ.get(SIMULATED_USER_KEY, "").strip() or "none"
         self._client = AsyncOpenAI(base_url=config.url, api_key=key, timeout=_SECONDS) if config.url else None
 
     async def aclose(self) -> None:

@@ -40,7 +40,7 @@ def command_routes(service: InferenceService) -> APIRouter:
     @router.post("/agents/{name}/pin")
     async def move_traffic(request: Request, agent: Agent = named_agent) -> Response:
         command = await read_body(request, _TRAFFIC_COMMANDS[request.scope["path"].rpartition("/")[2]])
-        command = await asyncio.to_thread(command.bound, store, agent.name)
+        command = await asyncio.to_thread(command.resolved, store, agent.name)
         name = await asyncio.to_thread(command.destination, store, agent.name)
         version = await runtime.router.find(agent.name, name)
         with runtime.router.lease(version):

@@ -20,7 +20,7 @@ _GAUGES = {
     "learning_paused": "Whether the operator has paused learning.",
     "backlog": "Rated interactions that no run has seen.",
     "unlearned_share": "Of the latest rated replies, those that are skipped. `pawl status` says why.",
-    "last_feedback_timestamp_seconds": "Of the latest opinion that is not a judge's.",
+    "last_feedback_timestamp_seconds": "When the latest feedback that is not a judge's came.",
     "last_run_timestamp_seconds": "When a run last ended in this way.",
     "last_training_loss": "The mean loss of the run behind the newest version.",
     "last_training_kl": "How far that run moved the model, in nats a token.",
@@ -57,7 +57,7 @@ class _StateCollector(Collector):
             for agent in self._service.config.agents:
                 own = _agent_readings(store, agent, has_teacher=agent in runtime.teachers)
                 samples += [(name, {"agent": agent} | labels, value) for name, labels, value in own]
-                ended = store.runs.tally(agent)
+                ended = store.runs.count_by_status(agent)
                 for status in ("done", "skipped", "failed"):
                     count, latest = ended.get(status, (0, 0))
                     runs.add_metric([agent, status], count)

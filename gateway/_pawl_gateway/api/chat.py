@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from fastapi import APIRouter, Request, Response
 
 from _pawl_agent import Delta, Event
-from _pawl_core import ApiError, Interaction, Json, tokens_of
+from _pawl_core import ApiError, Interaction, Json, token_counts
 from _pawl_core.http import SSE_DONE, EventStream, Write, json_response, read_body, sse, while_connected
 from _pawl_gateway.api.chat_request import ClientRequest
 from _pawl_gateway.api.fields import ignored_header
@@ -93,9 +93,9 @@ class _Completion:
 
     def _usage(self) -> Json:
         first, *others = self._choices
-        prompt, completion = tokens_of(first.steps)
+        prompt, completion = token_counts(first.steps)
         for other in others:
-            completion += tokens_of(other.steps[-1:])[1]
+            completion += token_counts(other.steps[-1:])[1]
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 

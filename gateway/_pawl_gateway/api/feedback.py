@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from _pawl_control import at_most_days
 from _pawl_control.lessons import note_feedback
 from _pawl_core import ApiError, Feedback, Json, conversation_steps, describe_invalid
-from _pawl_core.chat import as_reply, fault_in_correction
+from _pawl_core.chat import as_assistant_message, why_correction_unusable
 from _pawl_core.http import json_response, read_body
 from _pawl_gateway.auth.keyring import FeedbackToken
 from _pawl_gateway.auth.middleware import headers_of, key_of
@@ -36,7 +36,7 @@ def _text_or_reply(correction: Any) -> Any:
     if not isinstance(correction, dict) or correction.get("role", "assistant") != "assistant":
         raise ValueError("should be text or an assistant message")
     try:
-        as_reply(correction)
+        as_assistant_message(correction)
     except ValidationError as error:
         raise ValueError(describe_invalid(error.errors())[1]) from None
     return correction
@@ -155,7 +155,7 @@ def record_feedback(service: InferenceService, request: Request, body: FeedbackR
             service.telemetry.counters.count_feedback(posted)
             note_feedback(service.config, service.store, feedback, serial)
         logged = service.store.interactions.get(interaction) if posted.correction else None
-        if logged and (fault := fault_in_correction(logged, feedback)):
+        if logged and (fault := why_correction_unusable(logged, feedback)):
             note = f"This feedback is stored, but {fault}. Post another correction, or an empty one to take it back."
     return {"object": "feedback", **body.model_dump(exclude_none=True), **({"note": note} if note else {})}
 
@@ -178,7 +178,7 @@ def _refuse_if_edited(service: InferenceService, interaction_id: str, shown: str
 
 def _delete(service: InferenceService, request: Request, reply: str, user: str | None, copied_from: str | None) -> Json:
     key, user = key_of(request), _rater(service, request, user)
-    serials = service.store.feedback.take_back(_find_reply(service, key, reply, user), key.name, user, copied_from)
+    serials = service.store.feedback.withdraw(_find_reply(service, key, reply, user), key.name, user, copied_from)
     service.store.lessons.erase_those_from(serials)
     return {"object": "feedback", "id": reply, "deleted": bool(serials)}
 
@@ -242,6 +242,6 @@ def _find_target(service: InferenceService, interaction_id: str, body: FeedbackR
         return {}
     target, part = ("step", str(body.step)) if body.call is None else ("call", call_id_in(body.call))
     logged = service.store.interactions.get(interaction_id)
-    if logged and logged.stored and not logged.targeted(target, part):
+    if logged and logged.stored and not logged.steps_targeted(target, part):
         raise ApiError(404, f"This reply has no {target} {part}.", code="not_found", param=target)
     return {"target": target, "part": part}

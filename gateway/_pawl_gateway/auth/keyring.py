@@ -25,7 +25,7 @@ _TOKEN_PREFIX = "pawl-feedback."
 
 
 @dataclass(frozen=True)
-class GivenKeys:
+class EnvironmentKeys:
     client: str = field(repr=False)
     admin: str = field(repr=False)
     # Whether other machines can reach the gateway.
@@ -64,18 +64,18 @@ class FeedbackToken:
 
     def encode(self, ids: InteractionIds) -> str:
         claims = _TOKEN_PREFIX + urlsafe_b64encode(orjson.dumps(astuple(self))).decode().rstrip("=")
-        return f"{claims}.{ids.seal(claims)}"
+        return f"{claims}.{ids.sign(claims)}"
 
     @classmethod
     def decode(cls, text: str, ids: InteractionIds) -> Self | None:
         claims, _, seal = text.rpartition(".")
-        if not (claims.startswith(_TOKEN_PREFIX) and hmac.compare_digest(seal.encode(), ids.seal(claims).encode())):
+        if not (claims.startswith(_TOKEN_PREFIX) and hmac.compare_digest(seal.encode(), ids.sign(claims).encode())):
             return None
         return cls(*orjson.loads(urlsafe_b64decode(claims.removeprefix(_TOKEN_PREFIX) + "==")))
 
 
 class Keyring:
-    def __init__(self, given: GivenKeys, stored: Keys, ids: InteractionIds) -> None:
+    def __init__(self, given: EnvironmentKeys, stored: Keys, ids: InteractionIds) -> None:
         self._given = given
         self._from_environment = (_ADMIN, given.admin), (_CLIENT, given.client)
         self._stored = stored

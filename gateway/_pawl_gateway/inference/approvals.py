@@ -16,9 +16,9 @@ from pydantic import BaseModel, StrictBool, ValidationError
 
 from _pawl_agent import ServerTool, Turn, failed_result
 from _pawl_core import (
-    COMPLETION,
-    DIGITS,
-    RESPONSE,
+    COMPLETION_PREFIX,
+    ID_PATTERN,
+    RESPONSE_PREFIX,
     SIGNATURE_DIGITS,
     ApiError,
     Feedback,
@@ -33,7 +33,9 @@ from _pawl_store import Store
 
 APPROVAL_FUNCTION = "mcp_approval_request"
 
-_ID = re.compile(rf"mcpr_([0-9a-f]{{{SIGNATURE_DIGITS}}})_((?:{COMPLETION}|{RESPONSE}){DIGITS})_(.*)", re.DOTALL)
+_ID = re.compile(
+    rf"mcpr_([0-9a-f]{{{SIGNATURE_DIGITS}}})_((?:{COMPLETION_PREFIX}|{RESPONSE_PREFIX}){ID_PATTERN})_(.*)", re.DOTALL
+)
 
 
 class _RequestedCall(BaseModel):
@@ -130,7 +132,7 @@ class Approvals:
 
     def _seal(self, current: Interaction, interaction_id: str, call_id: str, call: _RequestedCall) -> str:
         fields = (call_id, call.server_label, call.name, canonical_json(call.arguments))
-        return self._ids.seal(current.agent, current.key, current.user, interaction_id, *fields)
+        return self._ids.sign(current.agent, current.key, current.user, interaction_id, *fields)
 
     def _claim(self, current: Interaction, request: PendingApproval, call: Json, turn: Turn) -> None:
         """Runs an approved call only once. If the approval is sent again, the first result is reused."""

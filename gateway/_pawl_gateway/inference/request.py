@@ -10,7 +10,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from starlette.requests import Request
 
 from _pawl_agent import NO_CALLER, Caller
-from _pawl_core import COMPLETION, ApiError, Interaction, Json, ResponseItems
+from _pawl_core import COMPLETION_PREFIX, ApiError, Interaction, Json, ResponseItems
 from _pawl_core.config import Config, ForwardConfig
 from _pawl_gateway.auth.middleware import headers_of, key_of
 from _pawl_gateway.inference.idempotency import IdempotencyKey
@@ -91,7 +91,7 @@ class InferenceRequest(Struct, frozen=True):
     logprobs: bool = False
     store: bool = True
     n: int = 1
-    id_prefix: str = COMPLETION
+    id_prefix: str = COMPLETION_PREFIX
     # A system message for this request only. It is no part of the conversation's history.
     instructions: str | None = None
     # The keys are positions in `messages`.

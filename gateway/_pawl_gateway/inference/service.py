@@ -184,7 +184,9 @@ class InferenceService:
         turn.version, interaction.pinned = named, "@" in request.model
         if not (interaction.pinned or interaction.background):
             unit = interaction.key, interaction.user or interaction.conversation
-            turn.version, interaction.canary = self.runtime.router.draw(interaction.agent, unit, history.parent)
+            turn.version, interaction.canary = self.runtime.router.choose_version(
+                interaction.agent, unit, history.parent
+            )
         if turn.version is None and not request.model.endswith(f"@{BASE}"):
             turn.teacher = self.runtime.teachers.get(interaction.agent)
         interaction.version = turn.version_name

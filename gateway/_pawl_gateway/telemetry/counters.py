@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from _pawl_core import Feedback, Interaction, ToolResult
 
 # Where this is set, workers keep their counts in files there, so that any of them can report the sum.
-SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+MULTIPROC_DIR_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _ROUTES = {
@@ -36,13 +36,13 @@ class Counters:
         self._interactions = cache(counter("interactions", "By how they ended.", "agent", "status").labels)
         self._tokens = cache(counter("tokens", "Of prompts and completions.", "agent", "kind").labels)
         self._calls = counter("tool_calls", "Of server tools.", "agent", "tool", "outcome").labels
-        self._feedback = counter("feedback", "Opinions posted.", "rating").labels
+        self._feedback = counter("feedback", "Feedback posted.", "rating").labels
         meaning = "From a request to the end of its reply."
         seconds = Histogram("pawl_interaction_seconds", meaning, ["agent"], registry=registry, buckets=_SECONDS)
         self._seconds = cache(seconds.labels)
 
     def collector(self) -> Collector:
-        return MultiProcessCollector(None) if os.environ.get(SHARED_FOLDER) else self._registry  # type: ignore[no-untyped-call, return-value, unused-ignore]
+        return MultiProcessCollector(None) if os.environ.get(MULTIPROC_DIR_VARIABLE) else self._registry  # type: ignore[no-untyped-call, return-value, unused-ignore]
 
     def count_interaction(
         self, interaction: Interaction, tokens: Sequence[int], results: list[ToolResult], tools: Container[str]

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from _pawl_agent import Turn
-from _pawl_core import Interaction, PawlError, requests_log, tokens_of
+from _pawl_core import Interaction, PawlError, requests_log, token_counts
 from _pawl_core.config import TelemetryConfig
 from _pawl_gateway.telemetry.counters import Counters
 
@@ -23,7 +23,7 @@ class Telemetry:
     def report(self, interaction: Interaction, turn: Turn, trace_headers: Mapping[str, str]) -> None:
         # An extra choice shares its earlier steps with the first choice, which has reported them.
         steps = turn.steps[min(turn.timings, default=len(turn.steps)) :]
-        tokens, results = tokens_of(steps), list(interaction.approved)
+        tokens, results = token_counts(steps), list(interaction.approved)
         for step in steps:
             results += step.tool_results
         self.counters.count_interaction(interaction, tokens, results, turn.agent.tools)

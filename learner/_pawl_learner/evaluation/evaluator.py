@@ -22,8 +22,8 @@ from _pawl_learner.evaluation.behaviour import Prompt, behaviour_of, prompts_fro
 from _pawl_learner.evaluation.likelihoods import RatingLikelihood, gain, rating_likelihoods, right_answers
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.builder import RatedTurn, TurnReader
-from _pawl_learner.samples.generate import Question, ask_all
-from _pawl_learner.samples.replay import allow_switches
+from _pawl_learner.samples.credit import allow_switches
+from _pawl_learner.samples.generate import GenerationRequest, generate_all
 from _pawl_learner.samples.select import read_all
 from _pawl_learner.training import checkpoints
 from _pawl_learner.types import Example
@@ -54,7 +54,7 @@ class OfflineEvaluator:
         adapters = [BASE, candidate.adapter, live.adapter if live else BASE]
         self._caches = {adapter: self._caches.get(adapter, ScoreCache()).carried_over() for adapter in adapters}
         rated = list(read_all(reader, held_out, {}))
-        weights = run_weights([rating for each in rated for rating in each.opinions], reader.trust, self._config.raters)
+        weights = run_weights([rating for each in rated for rating in each.ratings], reader.trust, self._config.raters)
         evaluation = _Evaluation(
             self._config, self._store, policy, self._caches, candidate, live, rated, weights, reader, {}
         )
@@ -135,8 +135,8 @@ class _Evaluation:
         """Whether the gain vanishes without one user's ratings. One user must not choose the version for others."""
         by_user: defaultdict[Hashable, float] = defaultdict(float)
         for rated, own in zip(self.rated, gains, strict=True):
-            raters = {each.rater for each in rated.opinions}
-            if len(raters) == 1 and self.reader.provenance.is_one_of_many(rated.opinions[0]):
+            raters = {each.rater for each in rated.ratings}
+            if len(raters) == 1 and self.reader.provenance.is_one_of_many(rated.ratings[0]):
                 by_user[raters.pop()] += own
         return any(own >= sum(gains) - 1e-9 for own in by_user.values())
 
@@ -164,14 +164,14 @@ class _Evaluation:
     def _behaviour(self, runner: RolloutRunner, version: Version | None, prompts: list[Prompt]) -> list[Behaviour]:
         def measure(some: list[Prompt]) -> list[Behaviour]:
             questions = [
-                Question(
+                GenerationRequest(
                     each.logged.own_messages,
                     each.logged.tools,
                     each.logged.sampling | {"temperature": 0, "max_tokens": each.max_tokens},
                 )
                 for each in some
             ]
-            steps = ask_all(self.config, runner, version, questions)
+            steps = generate_all(self.config, runner, version, questions)
             return [behaviour_of(each, step, self.policy.vocabulary) for each, step in zip(some, steps, strict=True)]
 
         return self._cache(version).get(

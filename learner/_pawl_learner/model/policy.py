@@ -14,8 +14,8 @@ from torch import Tensor
 from _pawl_core.models import adaptable_layers, has_plain_attention, stop_token_ids
 from _pawl_learner.model.activation_cache import ActivationCache
 from _pawl_learner.model.packing import TREE_ATTENTION, Branches, Tree, build_tree
+from _pawl_learner.model.precision import upcast
 from _pawl_learner.model.vocabulary import Vocabulary
-from _pawl_learner.model.widening import widened
 from _pawl_learner.types import Completion
 
 # A pass over more tokens than this recomputes its activations, rather than keeping them.
@@ -95,7 +95,7 @@ class Policy:
         """Computes in float32, without gradients. The activation cache is bypassed, since it holds another dtype."""
         activations, self.activations = self.activations, None
         try:
-            with widened(self.model):
+            with upcast(self.model):
                 yield
         finally:
             self.activations = activations

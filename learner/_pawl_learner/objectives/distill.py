@@ -18,7 +18,7 @@ class Distill:
 
     tokens: Tensor  # [sampled tokens, likeliest]
     logprobs: Tensor  # [sampled tokens, likeliest]
-    pace = 1.0
+    lr_scale = 1.0
 
     @classmethod
     def towards(cls, logits: Tensor) -> Self:

@@ -13,7 +13,7 @@ from _pawl_learner.types import Completion, Example, RatingQuality, TokenRules
 @dataclass(frozen=True)
 class Likelihood:
     # A whole reply says far more than a thumb.
-    pace = 3.5
+    lr_scale = 3.5
 
     def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:
         by_step = (token_logprobs(each, rows)[each.trained] for each, rows in zip(completions, logits, strict=True))

@@ -38,7 +38,7 @@ class Thumb:
     is_replayed: bool = False
 
     @property
-    def pace(self) -> float:
+    def lr_scale(self) -> float:
         """1 for an agent that is right half the time. Where it is nearly always wrong or right, a thumb says less."""
         return 2 * math.sqrt(self.accuracy * (1 - self.accuracy))
 

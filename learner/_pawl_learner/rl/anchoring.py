@@ -11,7 +11,7 @@ from torch import Tensor
 
 from _pawl_learner.objectives.decisions import alternatives_present, decisions_in
 from _pawl_learner.objectives.thumbs import Thumb
-from _pawl_learner.samples.replay import thin_closing_text
+from _pawl_learner.samples.credit import thin_closing_text
 from _pawl_learner.types import Completion, Example, Sample, TokenRules
 
 _GROUPS_KEPT = 256
@@ -26,7 +26,7 @@ class Elimination:
     """A thumbs-down that also raises every listed alternative, so that even one that is never sampled gets tried."""
 
     noise: float
-    pace = 1.0
+    lr_scale = 1.0
 
     def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:
         mean_alternatives = []

@@ -38,8 +38,8 @@ class RlLoop:
         self._privacy = privacy
         self._recipe = replace(queue.recipe, masks=(*queue.recipe.masks, self._too_long))
         self._anchors = AnchorReplay()
-        self.memory, self.tally = queue.state, queue.state.stats
-        self.watched: list[Completion] = []
+        self.state, self.stats = queue.state, queue.state.stats
+        self.monitored: list[Completion] = []
         self._episodes_watched = 0
 
     def batches(self) -> Iterator[Batch]:
@@ -60,8 +60,8 @@ class RlLoop:
             log.info("practice: %d of %d groups; %.0f%% passed", queue.taken, queue.total, 100 * passed)
             if samples:
                 yield from self._minibatches(samples, progress)
-                self.memory.batches += 1
-                self.tally.batches += 1
+                self.state.batches += 1
+                self.stats.batches += 1
                 if queue.taken + len(queue.pending) < queue.total:
                     self._snapshots.keep_only([each.version for each in queue.pending])
                     snapshot = self._snapshots.take()
@@ -71,17 +71,17 @@ class RlLoop:
         scored = []
         for rollout in pending.rollouts.result():
             if reason := rollout.missing or self._unusable(pending, rollout):
-                self.tally.missing[reason] += 1
+                self.stats.missing[reason] += 1
             else:
                 scored.append(rollout)
         if not scored:
             return []
-        self.tally.passes[pending.task_set] += [rollout.passed for rollout in scored]
-        self.tally.staleness = max(self.tally.staleness, self.memory.batches - pending.batches)
+        self.stats.passes[pending.task_set] += [rollout.passed for rollout in scored]
+        self.stats.staleness = max(self.stats.staleness, self.state.batches - pending.batches)
         group: Group = [trajectory_from(rollout) for rollout in scored]
         fitting = [rollout for rollout, episode in zip(scored, group, strict=True) if not self._too_long(episode)]
         if fitting and self._episodes_watched < _WATCHED_EPISODES:
-            self.watched += [self._read(s) or Completion(s.prompt_token_ids, s.token_ids) for s in fitting[0].steps]
+            self.monitored += [self._read(s) or Completion(s.prompt_token_ids, s.token_ids) for s in fitting[0].steps]
             self._episodes_watched += 1
 
         for reward in self._recipe.reward_hooks:
@@ -99,11 +99,11 @@ class RlLoop:
         return self._recipe.equal_groups == "refill" and short and self._queue.taken < self._queue.total
 
     def _samples(self, groups: Sequence[Group]) -> list[Sample]:
-        samples = list(map(recipes.without_idle_steps, recipes.samples_of(self._recipe, groups, self.tally.left_out)))
+        samples = list(map(recipes.without_idle_steps, recipes.samples_of(self._recipe, groups, self.stats.left_out)))
         if not self._recipe.anchored:
             return samples
-        anchors = self._anchors.draw(_ANCHORS_PER_GROUP * len(groups), self.memory.rng)
-        self.tally.replayed += len(anchors)
+        anchors = self._anchors.draw(_ANCHORS_PER_GROUP * len(groups), self.state.rng)
+        self.stats.replayed += len(anchors)
         # One task's samples share most of their tokens, so they belong in one pack.
         return sorted(samples + anchors, key=lambda sample: sample.completions[0].prompt)
 

@@ -14,8 +14,8 @@ from _pawl_core.privacy import PrivacyFilter, words_in
 from _pawl_learner.model.capacity import machine_memory, max_sample_tokens
 from _pawl_learner.model.packing import tree_size
 from _pawl_learner.model.policy import Policy
+from _pawl_learner.samples.credit import CONVERSATION_TURNS, EARLIER_TURN_SHARES, start_of_loop
 from _pawl_learner.samples.provenance import Provenance
-from _pawl_learner.samples.replay import CONVERSATION_TURNS, EARLIER_TURN_SHARES, start_of_loop
 from _pawl_learner.samples.token_roles import read_step
 from _pawl_learner.samples.tokenize import imported, tokenized_without_lessons
 from _pawl_learner.types import Example, UnlearnableError, WithheldError
@@ -34,7 +34,7 @@ class RatedTurn:
 
     id: str
     # The ratings that count: none from a rater who is blocked, for instance.
-    opinions: list[Rating]
+    ratings: list[Rating]
     # From 0 to 1: the trust in its most trusted rater.
     trust: float
     # How well the logged reply was liked, even where its example is a correction.
@@ -44,12 +44,12 @@ class RatedTurn:
     @property
     def is_liked(self) -> bool:
         """Whether the whole turn got an explicit thumbs-up, and no correction."""
-        said = all(each.rank == 2 and not each.part for each in self.opinions)
+        said = all(each.rank == 2 and not each.part for each in self.ratings)
         return said and self.approval > 0.5 and not self.examples[0].corrected
 
     @property
     def is_model_labelled(self) -> bool:
-        return all(each.source == "judge" or each.signal == "next_message" for each in self.opinions)
+        return all(each.source == "judge" or each.signal == "next_message" for each in self.ratings)
 
 
 class TurnReader:
@@ -76,14 +76,14 @@ class TurnReader:
 
     def read(self, interaction_id: str) -> RatedTurn:
         """Raises UnlearnableError, with the reason, if it gives no example."""
-        opinions = self._admitted_ratings(interaction_id)
+        ratings = self._admitted_ratings(interaction_id)
         if (interaction := self._store.interactions.get(interaction_id)) is None:
             raise UnlearnableError("it has been erased")
         self.check(interaction)
         # The ratings of each step. Those of the whole turn are under None.
         by_step: defaultdict[int | None, list[Rating]] = defaultdict(list)
-        for each in sorted(opinions, key=lambda each: bool(each.part)):
-            for number in interaction.targeted(each.target, each.part) if each.part else [None]:
+        for each in sorted(ratings, key=lambda each: bool(each.part)):
+            for number in interaction.steps_targeted(each.target, each.part) if each.part else [None]:
                 by_step[number].append(each)
 
         examples, faults = [], [UnlearnableError("it has no step or call by the name that its feedback gives")]
@@ -94,8 +94,8 @@ class TurnReader:
                 faults.insert(-1, fault)
         if not examples:
             raise faults[0]
-        trust = max(map(self._trust_in, opinions))
-        return RatedTurn(interaction_id, opinions, trust, self._approval(by_step.get(None, opinions)), examples)
+        trust = max(map(self._trust_in, ratings))
+        return RatedTurn(interaction_id, ratings, trust, self._approval(by_step.get(None, ratings)), examples)
 
     def check(self, interaction: Interaction) -> None:
         if interaction.status != "completed":
@@ -108,37 +108,37 @@ class TurnReader:
             raise UnlearnableError("its prompt holds an image or other media, which cannot be trained on yet")
 
     def _admitted_ratings(self, interaction_id: str) -> list[Rating]:
-        if not (opinions := self._store.ratings.of(interaction_id)):
+        if not (ratings := self._store.ratings.of(interaction_id)):
             raise UnlearnableError("its feedback has no rating or score, and its comment showed neither")
-        if version := opinions[0].taught_to:
+        if version := ratings[0].taught_to:
             raise WithheldError(f"it is quarantined, since it was taught to {version}, which was rolled back")
-        if not (admitted := self.trust.admitted(opinions)):
-            raise WithheldError(self.trust.objection(opinions[0]))
+        if not (admitted := self.trust.counted(ratings)):
+            raise WithheldError(self.trust.why_excluded(ratings[0]))
         return admitted
 
     def _trust_in(self, rating: Rating) -> float:
         return max(self.trust.weight(rating), _LEAST_TRUST)
 
-    def _approval(self, opinions: Sequence[Rating]) -> float:
+    def _approval(self, ratings: Sequence[Rating]) -> float:
         """The mean of the ratings, weighted by trust. Where only judges rated, it is the lowest."""
-        if all(each.source == "judge" for each in opinions):
-            return min(each.approval for each in opinions)
-        weights = [self._trust_in(each) * self.trust.strength(each) for each in opinions]
-        return fmean([each.approval for each in opinions], weights)
+        if all(each.source == "judge" for each in ratings):
+            return min(each.approval for each in ratings)
+        weights = [self._trust_in(each) * self.trust.strength(each) for each in ratings]
+        return fmean([each.approval for each in ratings], weights)
 
     def _examples(
-        self, interaction: Interaction, opinions: list[Rating], step: int | None, rated: Collection[int | None]
+        self, interaction: Interaction, ratings: list[Rating], step: int | None, rated: Collection[int | None]
     ) -> list[Example]:
         """The examples for one step. With no `step`, those for the turn, less the `rated` steps, which get theirs."""
-        approval, weight = self._approval(opinions), max(map(self.trust.strength, opinions))
-        if correction := self._best_correction(interaction, opinions, approval):
+        approval, weight = self._approval(ratings), max(map(self.trust.strength, ratings))
+        if correction := self._best_correction(interaction, ratings, approval):
             return [self._corrected_example(interaction, *correction)]
         if step is not None:
             return [self._example([replace(interaction, steps=[interaction.steps[step]])], approval, weight)]
         rest = [each for number, each in enumerate(interaction.steps) if number not in rated]
         if not conversation_steps(rest):
             return []
-        whole = any(each.target == "conversation" for each in opinions)
+        whole = any(each.target == "conversation" for each in ratings)
         turns = self._turns(replace(interaction, steps=rest), past_rated=whole)
         examples = [self._example(next(turns), approval, weight)]
         with suppress(UnlearnableError):
@@ -147,14 +147,14 @@ class TurnReader:
         return examples
 
     def _best_correction(
-        self, interaction: Interaction, opinions: list[Rating], approval: float
+        self, interaction: Interaction, ratings: list[Rating], approval: float
     ) -> tuple[Correction, Rating, float] | None:
         """The most trusted rater's correction, with its rating and its weight.
 
         A correction is ignored if its rater dislikes a reply that the others like.
         """
         feedback, signals, found = self._store.feedback.by_serial(interaction.id), self.trust.signals, []
-        for each in opinions:
+        for each in ratings:
             if (own := feedback.get(each.serial)) and (approval <= 0.5 or each.approval > 0.5):
                 is_correction = bool(own.correction)
                 if weight := signals.correction if is_correction else signals.comment * bool(own.retry):
@@ -163,7 +163,7 @@ class TurnReader:
             return None
         *_, serial, weight = max(found)
         try:
-            rating = next(each for each in opinions if each.serial == serial)
+            rating = next(each for each in ratings if each.serial == serial)
             return correction_of(self.revision_updater.interaction(interaction), feedback[serial]), rating, weight
         except PawlError as fault:
             raise UnlearnableError(str(fault)) from None
@@ -217,7 +217,7 @@ class TurnReader:
         for interaction in turn:
             self.check(interaction)
             calls = (call["function"] for step in interaction.steps for call in step.tool_calls)
-            if misfit := self.revision_updater.misfit(interaction.revision, calls):
+            if misfit := self.revision_updater.why_invalid(interaction.revision, calls):
                 raise UnlearnableError(misfit)
         if approval <= 0.5 and any(step.origin == "teacher" for each in turn for step in each.steps):
             raise UnlearnableError("only a teacher's approved replies are learned from")

@@ -12,22 +12,22 @@ from pawl_environments._rollouts import PRIORITY, RolloutRunner
 
 
 @dataclass(frozen=True)
-class Question:
+class GenerationRequest:
     messages: list[Json]
     tools: list[Json]
     sampling: Json
 
 
-def ask_all(
-    config: Config, runner: RolloutRunner, version: Version | None, questions: Sequence[Question]
+def generate_all(
+    config: Config, runner: RolloutRunner, version: Version | None, requests: Sequence[GenerationRequest]
 ) -> list[Step]:
-    return [future.result() for future in _start(config, runner, version, questions)]
+    return [future.result() for future in _start(config, runner, version, requests)]
 
 
-def ask_each(
-    config: Config, runner: RolloutRunner, version: Version | None, questions: Sequence[Question]
+def generate_each(
+    config: Config, runner: RolloutRunner, version: Version | None, requests: Sequence[GenerationRequest]
 ) -> list[Step | None]:
-    """Like `ask_all`, but gives None for a prompt that the engine refuses, as for being too long."""
+    """Like `generate_all`, but gives None for a prompt that the engine refuses, as for being too long."""
 
     def answer(future: Future[Step]) -> Step | None:
         try:
@@ -37,17 +37,17 @@ def ask_each(
                 return None
             raise
 
-    return list(map(answer, _start(config, runner, version, questions)))
+    return list(map(answer, _start(config, runner, version, requests)))
 
 
 def _start(
-    config: Config, runner: RolloutRunner, version: Version | None, questions: Sequence[Question]
+    config: Config, runner: RolloutRunner, version: Version | None, requests: Sequence[GenerationRequest]
 ) -> list[Future[Step]]:
-    async def ask(question: Question) -> Step:
-        agent, sampling = Agent("", AgentConfig(max_steps=1), {}), question.sampling | {"priority": PRIORITY}
-        turn = Turn(agent, version, question.messages, question.tools, sampling, stream=False)
+    async def ask(request: GenerationRequest) -> Step:
+        agent, sampling = Agent("", AgentConfig(max_steps=1), {}), request.sampling | {"priority": PRIORITY}
+        turn = Turn(agent, version, request.messages, request.tools, sampling, stream=False)
         loop = AgentLoop(config.engine, runner.guest_pool.pool.chat, McpHub({}, config.mcp.call_timeout))
         await loop.run(turn)
         return turn.steps[0]
 
-    return [runner.start(partial(ask, question)) for question in questions]
+    return [runner.start(partial(ask, request)) for request in requests]

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, pairwise
 
-from _pawl_core import CONSOLE, Json
+from _pawl_core import CONSOLE_USER, Json
 from _pawl_core.chat import leaves, value_at
 from _pawl_core.config import PrivacyConfig
-from _pawl_core.privacy import PrivacyFilter, personal_words, words_in, words_of
+from _pawl_core.privacy import PrivacyFilter, personal_words, word_matches, words_in
 from _pawl_learner.model.names import NameFinder
 from _pawl_store import Rating, Store, Trust
 
@@ -36,7 +36,7 @@ class Unshared:
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
         """The start and end of each part of the text that is masked from the loss."""
         yield from self.privacy.spans(text)
-        for is_private, run in groupby(words_of(text), lambda match: self.is_private(match[0].casefold())):
+        for is_private, run in groupby(word_matches(text), lambda match: self.is_private(match[0].casefold())):
             if is_private:
                 words = list(run)
                 yield from (match.span() for match in words)
@@ -89,7 +89,7 @@ class Provenance:
         return rating.source in ("import", "judge") or self._trust.is_trusted(rating) or self._is_operator(rating)
 
     def _is_operator(self, rating: Rating) -> bool:
-        if rating.user != CONSOLE:
+        if rating.user != CONSOLE_USER:
             return False
         stored = self._store.keys.named(rating.key)
         return stored.role == "admin" if stored else rating.key in ("admin", "anonymous")
@@ -101,7 +101,7 @@ class Provenance:
     @cached_property
     def _suppliers(self) -> dict[str, set[tuple[str, str | None]]]:
         found = defaultdict(set)
-        for each in self._store.feedback.latest_amendments(self._agent, _CORRECTIONS):
+        for each in self._store.feedback.latest_corrections(self._agent, _CORRECTIONS):
             if self._trust.standing(each.key, each.user) != "blocked":
                 for word in words_in(_text_of([each.correction, each.retry])):
                     found[word].add((each.key, each.user))

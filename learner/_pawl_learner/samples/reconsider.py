@@ -26,7 +26,7 @@ def circumstances_of(config: Config, store: Store, state: AgentState) -> str:
         config.agents[state.name].signals.model_dump(),
         config.raters.model_dump(),
         config.privacy.model_dump(include={"filter", "name_model"}),
-        store.raters.marks(),
+        store.raters.hashed_standings(),
         sorted(store.judgements.trusted(state.name)),
         [each.id for each in store.quarantines.of(state.name)],
     ]
@@ -35,9 +35,9 @@ def circumstances_of(config: Config, store: Store, state: AgentState) -> str:
 
 def reconsider(store: Store, agent: str, reader: TurnReader, circumstances: str) -> None:
     """Requeues the skipped ratings that can now be learned from, and updates the reason of the others."""
-    while skipped := store.training_queue.skipped_otherwise(agent, circumstances, _BATCH):
+    while skipped := store.training_queue.skipped_under_other_setup(agent, circumstances, _BATCH):
         faults: dict[str, UnlearnableError] = {}
         learnable = [each.id for each in read_all(reader, skipped, faults)]
-        store.training_queue.reconsidered(
+        store.training_queue.requeue_skipped(
             learnable, {each: str(fault) for each, fault in faults.items()}, circumstances
         )

@@ -12,7 +12,8 @@ from _pawl_core.config import Config
 from _pawl_learner.objectives.choose import choose_objective
 from _pawl_learner.objectives.thumbs import accuracy_from
 from _pawl_learner.samples.builder import RatedTurn, TurnReader
-from _pawl_learner.samples.replay import allow_switches, is_held_out, replay_order, thin_closing_text
+from _pawl_learner.samples.credit import allow_switches, thin_closing_text
+from _pawl_learner.samples.replay import is_held_out, replay_order
 from _pawl_learner.types import Completion, Example, RatingQuality, Sample, UnlearnableError, WithheldError, only_picks
 from _pawl_store import HELD_OUT, AgentState, Replayable, Store
 
@@ -24,7 +25,7 @@ _MIN_REPLAY = 32
 # Up to this many ratings are read for each one that is replayed, since some cannot be.
 _DRAWS_PER_REPLAY = 16
 # KL and valid calls are measured on this many rated turns.
-_WATCHED = 8
+_MONITORED = 8
 # The agent's accuracy is estimated from this many of the latest ratings.
 _RECENT = 128
 
@@ -45,7 +46,7 @@ class Selection:
     replayed: int = 0
     examples: list[Example] = field(default_factory=list)
     # KL and valid calls are measured on these.
-    watched: list[Example] = field(default_factory=list)
+    monitored: list[Example] = field(default_factory=list)
     # The interactions that are trained on and got a thumbs-up. Practice can make tasks of them.
     liked: list[str] = field(default_factory=list)
     # The number of ratings that a model gave, and not a person.
@@ -56,8 +57,8 @@ class Selection:
         return [Sample(each.completions, choose_objective(each, self.quality), each.weight) for each in self.examples]
 
     @property
-    def watched_steps(self) -> list[Completion]:
-        return [step for example in self.watched for step in example.completions]
+    def monitored_steps(self) -> list[Completion]:
+        return [step for example in self.monitored for step in example.completions]
 
     @property
     def learnable(self) -> set[str]:
@@ -92,7 +93,7 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
     wanted = max(len(new), _MIN_REPLAY) if settings.replay is None else settings.replay
     ancestors = store.lineage.ancestors(state.name, state.head) if pool else set()
     is_learned = cache(lambda interaction: bool(store.lineage.taught_to(interaction) & ancestors))
-    draws = _replay_draws(reader, pool, wanted + _WATCHED, is_learned, rng)
+    draws = _replay_draws(reader, pool, wanted + _MONITORED, is_learned, rng)
     replayed = list(islice(draws, wanted))
 
     # 3. Keep any one rater from outweighing the rest.
@@ -102,7 +103,7 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
     examples = [example for rated in new for example in rated.examples]
     examples += [replace(example, is_replayed=is_learned(rated.id)) for rated in replayed for example in rated.examples]
     rng.shuffle(examples)
-    unseen = [rated.examples[0] for rated in islice(draws, _WATCHED if new else 0)]
+    unseen = [rated.examples[0] for rated in islice(draws, _MONITORED if new else 0)]
     prepared = [thin_closing_text(example, rng) for example in allow_switches(unseen + examples)]
 
     approvals = [each.approval for each in pool] + [rated.approval for rated in new]
@@ -113,7 +114,7 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
         circumstances=circumstances,
         replayed=len(replayed),
         examples=prepared[len(unseen) :],
-        watched=prepared[:_WATCHED],
+        monitored=prepared[:_MONITORED],
         liked=[rated.id for rated in new + replayed if rated.is_liked],
         model_labelled=sum(rated.is_model_labelled for rated in new + replayed),
         quality=RatingQuality(settings.rating_noise, accuracy_from(approvals[-_RECENT:], settings.rating_noise)),
@@ -141,8 +142,8 @@ def _not_held_out(
     """A conversation is wholly trained on or wholly held out. Its first rating decides which."""
     sides: dict[str, bool] = {}
     for rated in sorted(new, key=lambda rated: serials[rated.id]):
-        if (conversation := rated.opinions[0].conversation) not in sides:
-            side = store.training_queue.side_of(conversation)
+        if (conversation := rated.ratings[0].conversation) not in sides:
+            side = store.training_queue.is_held_out(conversation)
             sides[conversation] = is_held_out(serials[rated.id], share) if side is None else side
         if sides[conversation]:
             faults[rated.id] = UnlearnableError(HELD_OUT)
@@ -167,7 +168,7 @@ def _within_caps(
     rng: Random,
 ) -> tuple[list[RatedTurn], list[RatedTurn]]:
     """Drops ratings at random by their weight. A lower loss weight would not do, since Adam scales a batch back up."""
-    weights = run_weights([each for rated in new + replayed for each in rated.opinions], reader.trust, config.raters)
+    weights = run_weights([each for rated in new + replayed for each in rated.ratings], reader.trust, config.raters)
     for rated in new:
         if not _by_chance(weights[rated.id] / rated.trust * _credence(rated), rng):
             cause = "disagrees with the others" if rated.trust < 0.5 else "or key has more than their share of this run"

@@ -11,7 +11,7 @@ from _pawl_core.config import Config
 from _pawl_learner.model.microbatches import TooLargeError
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.builder import TurnReader
-from _pawl_learner.samples.generate import Question, ask_each
+from _pawl_learner.samples.generate import GenerationRequest, generate_each
 from _pawl_learner.signals.comments import CommentedStep, open_case, retry
 from _pawl_learner.signals.implicit import infer_feedback, unscanned
 from _pawl_learner.signals.judges import has_work, judge_new
@@ -67,8 +67,8 @@ class SignalCollector:
                 lambda: stack.enter_context(open_rollout_runner(self._config, self._store, state.name, _CONCURRENCY))
             )
 
-            def generate(questions: list[Question]) -> Sequence[Step | None]:
-                return ask_each(self._config, runner(), None, questions) if questions else []
+            def generate(questions: list[GenerationRequest]) -> Sequence[Step | None]:
+                return generate_each(self._config, runner(), None, questions) if questions else []
 
             try:
                 retry(policy, list(cases.values()), generate)
@@ -76,8 +76,8 @@ class SignalCollector:
                 for serial, case in cases.items():
                     tone = tones.get(serial, critical[serial].tone)
                     is_unclear = tone is None and critical[serial].approval is None
-                    if case.amendment and (case.amendment.tool_calls or not is_unclear):
-                        self._store.feedback.note(serial, 0 if is_unclear else tone, vars(case.amendment))
+                    if case.correction and (case.correction.tool_calls or not is_unclear):
+                        self._store.feedback.note(serial, 0 if is_unclear else tone, vars(case.correction))
 
     def _case(self, reader: TurnReader, feedback: Feedback) -> CommentedStep | None:
         if (interaction := self._store.interactions.get(feedback.interaction)) is None:
@@ -86,6 +86,6 @@ class SignalCollector:
             reader.check(interaction)
         except UnlearnableError:
             return None
-        steps = reader.revision_updater.interaction(interaction).targeted(feedback.target, feedback.part)
+        steps = reader.revision_updater.interaction(interaction).steps_targeted(feedback.target, feedback.part)
         fits = all(len(step.prompt_token_ids) <= reader.max_tokens for step in interaction.steps)
         return open_case(feedback.comment or "", steps) if steps and fits else None

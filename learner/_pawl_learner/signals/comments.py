@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from _pawl_core import Json, Step
-from _pawl_core.chat import Correction, does_the_same, variations
+from _pawl_core.chat import Correction, same_output, variations
 from _pawl_learner.model.microbatches import per_completion
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.objectives.likelihood import token_logprobs
-from _pawl_learner.samples.generate import Question
+from _pawl_learner.samples.generate import GenerationRequest
 from _pawl_learner.samples.token_roles import read_step
 from _pawl_learner.samples.tokenize import imported
 from _pawl_learner.types import Completion, UnlearnableError
@@ -38,7 +38,7 @@ class CommentedStep:
     comment: str
     # The steps that have yet to be retried, by number.
     steps: dict[int, Step]
-    amendment: Correction | None = None
+    correction: Correction | None = None
 
 
 def open_case(comment: str, steps: dict[int, Step]) -> CommentedStep:
@@ -51,24 +51,24 @@ def open_case(comment: str, steps: dict[int, Step]) -> CommentedStep:
 
 
 def retry(
-    policy: Policy, cases: Sequence[CommentedStep], generate: Callable[[list[Question]], Sequence[Step | None]]
+    policy: Policy, cases: Sequence[CommentedStep], generate: Callable[[list[GenerationRequest]], Sequence[Step | None]]
 ) -> None:
     """Gives each case a correction, at the first of its steps that the hint changes."""
-    while waiting := [case for case in cases if case.steps and not case.amendment]:
+    while waiting := [case for case in cases if case.steps and not case.correction]:
         unresolved = []
         for case in waiting:
             step = case.steps.pop(number := min(case.steps))
             others = islice(variations(step), _MAX_VARIATIONS)
             listed = [Correction(number, step.content, [each.call]) for each in others]
-            case.amendment = _supported_correction(policy, step, case.comment, listed)
-            if not case.amendment:
+            case.correction = _supported_correction(policy, step, case.comment, listed)
+            if not case.correction:
                 unresolved.append((case, number, step, listed))
         answers = generate([_question(step, case.comment) for case, _, step, _ in unresolved])
         for (case, number, step, listed), answer in zip(unresolved, answers, strict=True):
             tried = [step, *(each.applied_to(step) for each in listed)]
-            if answer and _is_usable(policy, answer, step) and not any(does_the_same(answer, each) for each in tried):
+            if answer and _is_usable(policy, answer, step) and not any(same_output(answer, each) for each in tried):
                 again = Correction(number, answer.content, answer.tool_calls)
-                case.amendment = _supported_correction(policy, step, case.comment, [again])
+                case.correction = _supported_correction(policy, step, case.comment, [again])
 
 
 def best_supported(hinted: Tensor, plain: Tensor) -> int | None:
@@ -109,11 +109,13 @@ def _logprobs(policy: Policy, prompt: list[int], completions: list[list[int]]) -
         return torch.tensor(per_completion(policy, endings, lambda each, rows: token_logprobs(each, rows).sum().item()))
 
 
-def _question(step: Step, comment: str) -> Question:
+def _question(step: Step, comment: str) -> GenerationRequest:
     kept = {name: step.sampling[name] for name in ("tool_choice", "response_format") if name in step.sampling}
     # This leaves room for a longer reply than the original, at about two characters to a token.
     max_tokens = min(len(step.content + str(step.tool_calls)) // 2 + 96, 1024)
-    return Question(_hinted(step.messages, comment), step.tools, kept | {"temperature": 0, "max_tokens": max_tokens})
+    return GenerationRequest(
+        _hinted(step.messages, comment), step.tools, kept | {"temperature": 0, "max_tokens": max_tokens}
+    )
 
 
 def _is_usable(policy: Policy, answer: Step, original: Step) -> bool:

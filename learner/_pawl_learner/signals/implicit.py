@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import zip_longest
 
-from _pawl_core import Feedback, Interaction, Json, Step, conversation_steps, last_request
+from _pawl_core import Feedback, Interaction, Json, Step, conversation_steps, last_user_text
 from _pawl_core.config import SignalsConfig
 from _pawl_store import AgentState, Store
 
@@ -30,7 +30,7 @@ def infer_feedback(store: Store, state: AgentState, signals: SignalsConfig, tone
                 store.feedback.infer(implicit(interaction.id, "tool_error", 0, **fields))
         if signals.regenerated and (replaced := store.signal_scan.replaced_by(interaction)):
             store.feedback.infer(implicit(replaced, "regenerated", 0))
-        if signals.next_message and interaction.parent and (text := last_request(interaction.messages[:1]).strip()):
+        if signals.next_message and interaction.parent and (text := last_user_text(interaction.messages[:1]).strip()):
             messages.append((partial(implicit, interaction.parent, "next_message"), text))
         if len(messages) == limit:
             break

@@ -31,7 +31,7 @@ async def judge_new(config: Config, store: Store, state: AgentState) -> list[str
         scores = store.judgements.scores(interaction_id)
         for judge in (each for each in standings if each.hash not in scores):
             try:
-                scores[judge.hash] = await judges.ask(judge.name, messages)
+                scores[judge.hash] = await judges.score(judge.name, messages)
             except NoVerdictError as error:
                 scores[judge.hash] = None
                 unusable[str(error)] += 1

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from _pawl_control.release import cap_scales
-from _pawl_core import CHARACTERS, character_ngrams
+from _pawl_core import MAX_NGRAM_CHARACTERS, character_ngrams
 from _pawl_core.config import RatersConfig
-from _pawl_store import Agreement, Gist, Rating, Store, Trust
+from _pawl_store import Agreement, InteractionSummary, Rating, Store, Trust
 
 _RATINGS = 1000
 _FEATURES = 4096
@@ -32,14 +32,14 @@ _TRUSTED_VOTES = 10
 
 def weigh_raters(store: Store, agent: str, limits: RatersConfig) -> None:
     read_at, trust = store.now(), store.raters.trust(agent)
-    ratings = trust.admitted(store.ratings.latest(agent, _RATINGS))
+    ratings = trust.counted(store.ratings.latest(agent, _RATINGS))
     gists = store.interactions.gists({each.interaction for each in ratings})
     ratings = [each for each in ratings if each.interaction in gists]
     store.raters.set_agreement(agent, agreement(ratings, gists, trust, limits), read_at)
 
 
 def agreement(
-    ratings: Sequence[Rating], gists: Mapping[str, Gist], trust: Trust, limits: RatersConfig
+    ratings: Sequence[Rating], gists: Mapping[str, InteractionSummary], trust: Trust, limits: RatersConfig
 ) -> list[Agreement]:
     rows: defaultdict[tuple[str, str | None], list[int]] = defaultdict(list)
     for row, each in enumerate(ratings):
@@ -78,7 +78,7 @@ def _posteriors(kernel: Tensor, approvals: Tensor, mass: Tensor, raters: Iterabl
         yield min((_PRIOR.log() + evidence).softmax(0)[0].item() / _PRIOR[0].item(), 1)
 
 
-def _kernel(gists: Sequence[Gist]) -> Tensor:
+def _kernel(gists: Sequence[InteractionSummary]) -> Tensor:
     requests = _hashed_features([character_ngrams(gist.request) for gist in gists])
     requests = normalize(requests * (len(gists) / requests.sum(0).clamp(min=1)).log())
     actions = normalize(_hashed_features([_action(gist) for gist in gists]))
@@ -87,9 +87,9 @@ def _kernel(gists: Sequence[Gist]) -> Tensor:
     return ((requests @ requests.T + _ACTION_ALONE) * (actions @ actions.T)).double()
 
 
-def _action(gist: Gist) -> set[str]:
-    calls = {f"{name} {part}" for name, arguments in gist.calls for part in arguments[:CHARACTERS].split(",")}
-    return calls or set(re.findall(r"\w+", gist.answer[:CHARACTERS].casefold()))
+def _action(gist: InteractionSummary) -> set[str]:
+    calls = {f"{name} {part}" for name, arguments in gist.calls for part in arguments[:MAX_NGRAM_CHARACTERS].split(",")}
+    return calls or set(re.findall(r"\w+", gist.answer[:MAX_NGRAM_CHARACTERS].casefold()))
 
 
 def _hashed_features(bags: Sequence[set[str]]) -> Tensor:

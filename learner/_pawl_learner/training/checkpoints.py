@@ -11,7 +11,7 @@ from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from _pawl_core import PawlError, first_line, put_in_place
+from _pawl_core import PawlError, first_line, rename_durably
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.training.trainer import Trainer
 
@@ -34,7 +34,7 @@ def save(policy: Policy, trainer: Trainer | None, folder: Path) -> None:
         save_file(_adapter_weights(policy), unfinished / _WEIGHTS)
         if trainer:
             torch.save(trainer.state(), unfinished / _OPTIMIZER)
-        put_in_place(unfinished, folder)
+        rename_durably(unfinished, folder)
     except (OSError, SafetensorError, RuntimeError) as error:
         raise PawlError(f"cannot save to {folder.parent} ({first_line(error)}); is its disk full?") from error
     finally:

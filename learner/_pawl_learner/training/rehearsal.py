@@ -10,7 +10,7 @@ from _pawl_learner.model.microbatches import per_completion
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.objectives.distill import Distill
 from _pawl_learner.samples.general_prompts import REHEARSED
-from _pawl_learner.samples.generate import Question, ask_all
+from _pawl_learner.samples.generate import GenerationRequest, generate_all
 from _pawl_learner.types import Completion, Sample
 from _pawl_store import Store
 from pawl_environments._rollouts import open_rollout_runner
@@ -41,11 +41,11 @@ class Rehearsal:
     def _base_answers(self, agent: str, policy: Policy) -> list[Completion]:
         sampling = {"temperature": 1, "max_tokens": _MAX_TOKENS}
         questions = [
-            Question([{"role": "user", "content": text}], [], sampling | {"seed": seed})
+            GenerationRequest([{"role": "user", "content": text}], [], sampling | {"seed": seed})
             for seed, text in enumerate(REHEARSED)
         ]
         with open_rollout_runner(self._config, self._store, agent, _CONCURRENCY) as runner:
-            steps = ask_all(self._config, runner, None, questions)
+            steps = generate_all(self._config, runner, None, questions)
         answers = (Completion(step.prompt_token_ids, step.token_ids) for step in steps)
         return [each for each in answers if each.prompt and each.tokens and policy.vocabulary.knows(each.sequence)]
 

@@ -78,11 +78,13 @@ class Trainer:
             self._optimizer.load_state_dict(state["adam"]["state"])
             self._learning_rate = LearningRate(**state["learning_rate"])
 
-    def train(self, samples: Sequence[Sample], watched: Sequence[Completion], practice: Iterable[Batch] = ()) -> Update:
-        """Trains on `samples` and `practice` together, and ends within the KL bound on `watched`."""
+    def train(
+        self, samples: Sequence[Sample], monitored: Sequence[Completion], practice: Iterable[Batch] = ()
+    ) -> Update:
+        """Trains on `samples` and `practice` together, and ends within the KL bound on `monitored`."""
         rate = self._learning_rate.rate
         warm_up(self._policy, samples)
-        monitor = KlMonitor(self._policy, watched)
+        monitor = KlMonitor(self._policy, monitored)
         parent = [weight.detach().clone() for weight in self._weights]
         rated = in_batches(samples, self._batch_size, Random(self._learning_rate.steps))
         # Steps shrink through the run. A last step at full size would leave every reply leaning one way.
@@ -112,7 +114,7 @@ class Trainer:
         norm = torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
         if not (math.isfinite(loss) and norm.isfinite()):
             return None
-        self._optimizer.param_groups[0]["lr"] = rate * max(sample.objective.pace for sample in batch)
+        self._optimizer.param_groups[0]["lr"] = rate * max(sample.objective.lr_scale for sample in batch)
         self._optimizer.step()
         return loss / len(batch)
 

@@ -110,7 +110,7 @@ class Keys:
         self._db.write("update api_keys set revoked = ? where hash = ? and revoked is null", [time.time(), digest])
 
     @contextmanager
-    def borrowed(self) -> Iterator[str]:
+    def temporary_admin(self) -> Iterator[str]:
         """Yields the secret of a temporary admin key, for a command that can already write to the store."""
         now, name = time.time(), f"command line {secrets.token_hex(4)}"
         try:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import orjson
 
-from _pawl_core import COMPLETION, RESPONSE, Json
+from _pawl_core import COMPLETION_PREFIX, RESPONSE_PREFIX, Json
 
 Parameters: TypeAlias = Sequence[Any] | Json
 SqlRow: TypeAlias = Sequence[Any]
@@ -112,7 +112,7 @@ def _placeholders(values: Sequence[Any]) -> str:
 
 def by_age(interaction_id: str) -> str:
     """Returns SQL that sorts interaction ids by time, whatever their prefix. The indexes are on this expression."""
-    return f"replace({interaction_id}, '{RESPONSE}', '{COMPLETION}')"
+    return f"replace({interaction_id}, '{RESPONSE_PREFIX}', '{COMPLETION_PREFIX}')"
 
 
 def quoted(columns: Iterable[str]) -> str:

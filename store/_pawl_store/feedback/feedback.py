@@ -56,7 +56,7 @@ class FeedbackLog:
                 return merged, None
             return merged, self.put(merged, earlier)
 
-    def take_back(self, interaction_id: str, key: str, user: str | None, copied_from: str | None) -> list[int]:
+    def withdraw(self, interaction_id: str, key: str, user: str | None, copied_from: str | None) -> list[int]:
         """Deletes what the rater posted, or only what was `copied_from` that system. Returns the serial numbers."""
         with self._db.transaction(interaction_id):
             serials = [
@@ -96,7 +96,7 @@ class FeedbackLog:
         """
         return self._find(sql, [agent, limit])
 
-    def latest_amendments(self, agent: str, limit: int) -> list[Feedback]:
+    def latest_corrections(self, agent: str, limit: int) -> list[Feedback]:
         """Returns the latest feedback with a correction or a retry. Its user defaults to the interaction's."""
         sql = """
             feedback cross join interactions where id = interaction and agent = ? and not opted_out

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Literal
 
-from _pawl_core import CONSOLE, ApiError, Feedback, Json
+from _pawl_core import CONSOLE_USER, ApiError, Feedback, Json
 from _pawl_core.config import Config
 from _pawl_store.db.base import CONTROL, Database, by_age
 from _pawl_store.feedback.judges import Judgements
@@ -65,7 +65,7 @@ class Raters:
             where id = interaction and agent = :agent and source = 'user' and feedback."user" != :console
             and serial > (select max(serial) from feedback) - :searched
         """
-        values = {"agent": agent, "console": CONSOLE, "searched": MAX_SCANNED_RATINGS}
+        values = {"agent": agent, "console": CONSOLE_USER, "searched": MAX_SCANNED_RATINGS}
         distinct = (f"select distinct * from ({each}) as latest limit 2" for each in (requesters, raters))
         return any(len(self._db.rows(sql, values)) > 1 for sql in distinct)
 
@@ -78,7 +78,7 @@ class Raters:
         """
         return [Tenant(**row) for row in self._db.rows(sql, {"user": user})]
 
-    def marks(self) -> list[Json]:
+    def hashed_standings(self) -> list[Json]:
         """Returns every standing by its hashed subject, without names."""
         return self._db.rows("select subject, standing from standings order by subject")
 
@@ -96,14 +96,14 @@ class Raters:
     ) -> None:
         """Sets a rater's standing for a tenant, and drops their standings for narrower tenants."""
         wider = {with_tenant(self._subjects.of(kind, name), each) for each in tenant.enclosing()[1:]}
-        if standing == "normal" and wider & {row["subject"] for row in self.marks()}:
+        if standing == "normal" and wider & {row["subject"] for row in self.hashed_standings()}:
             message = "This rater has a mark that holds more widely. Clear that one, which `pawl raters` lists."
             raise ApiError(409, message, param="standing")
         subject = with_tenant(self._subjects.of(kind, name), tenant)
         self._ledger.add("mark", subject, kind, standing)
         self._set(subject, kind, name, standing)
 
-    def repeat_mark(self, subject: str, kind: str, standing: Standing) -> None:
+    def replay_standing(self, subject: str, kind: str, standing: Standing) -> None:
         """Replays a standing from the ledger, which has only hashes. The name is recovered if the store has it."""
         tables = ("interactions", "feedback")
         sql = " union ".join(f'select "{kind}" as name from {table} where "{kind}" is not null' for table in tables)
@@ -133,7 +133,7 @@ class Raters:
 
     def _standings_within(self, scoped: str) -> list[str]:
         subject, tenant = split_scoped(scoped)
-        marks = (row["subject"] for row in self.marks())
+        marks = (row["subject"] for row in self.hashed_standings())
         return [
             each for each in marks if split_scoped(each)[0] == subject and tenant in split_scoped(each)[1].enclosing()
         ]

@@ -63,7 +63,7 @@ class TrainingQueue:
         """
         self._db.write_in(sql, held_out)
 
-    def side_of(self, conversation: str) -> bool | None:
+    def is_held_out(self, conversation: str) -> bool | None:
         """Returns True if the conversation is held out, False if any of it is open to training, and otherwise None."""
         sql = """
             select held_out, coalesce(replayable, false) or exists (
@@ -117,7 +117,7 @@ class TrainingQueue:
                 outcome = [run, reason, each in replayable, reason == HELD_OUT, circumstances.get(each)]
                 self._db.write(sql, [*outcome, each])
 
-    def skipped_otherwise(self, agent: str, circumstances: str, limit: int) -> list[str]:
+    def skipped_under_other_setup(self, agent: str, circumstances: str, limit: int) -> list[str]:
         """Returns the interactions that were skipped under a different setup than `circumstances`."""
         # Two range scans use the index, where `!=` would read every skipped row.
         each = "select interaction from outcomes where agent = :agent and circumstances {} :now"
@@ -125,7 +125,7 @@ class TrainingQueue:
         rows = self._db.rows(sql, {"agent": agent, "now": circumstances, "limit": limit})
         return [row["interaction"] for row in rows]
 
-    def reconsidered(self, learnable: Collection[str], reasons: Mapping[str, str], circumstances: str) -> None:
+    def requeue_skipped(self, learnable: Collection[str], reasons: Mapping[str, str], circumstances: str) -> None:
         """Requeues the skipped interactions that are now `learnable`, and gives the others their new `reasons`."""
         with self._db.transaction(CONTROL):
             self.requeue(learnable)

@@ -61,7 +61,7 @@ class Trust:
             return self.signals.judge
         return float(getattr(self.signals, rating.signal)) if rating.signal else 1
 
-    def objection(self, rating: Rating) -> str | None:
+    def why_excluded(self, rating: Rating) -> str | None:
         """Returns why the rating is excluded from training and from release decisions, if it is."""
         if self.standing(rating.key, rating.user) == "blocked":
             return "its rater is blocked"
@@ -73,9 +73,9 @@ class Trust:
             return f"it is in the quarantine {rating.quarantine}"
         return "the engine or a tool's server was down" if rating.outage else None
 
-    def admitted(self, ratings: Iterable[Rating]) -> list[Rating]:
+    def counted(self, ratings: Iterable[Rating]) -> list[Rating]:
         """Returns the ratings that count: those neither excluded nor outranked by another of the same target."""
-        valid = [each for each in ratings if not self.objection(each)]
+        valid = [each for each in ratings if not self.why_excluded(each)]
         best = {(each.interaction, each.target, each.part): each.rank for each in sorted(valid, key=lambda o: o.rank)}
         return [each for each in valid if each.rank == best[each.interaction, each.target, each.part]]
 

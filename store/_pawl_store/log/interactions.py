@@ -13,7 +13,7 @@ from _pawl_store.privacy.subjects import Subjects, Tenant, with_tenant
 
 
 @dataclass(frozen=True)
-class Gist:
+class InteractionSummary:
     """An interaction in brief: the last message that it was sent, and what the agent did."""
 
     request: str
@@ -130,19 +130,19 @@ class InteractionLog:
     def image(self, name: str) -> bytes | None:
         return self._chains.get_image(name)
 
-    def gists(self, ids: Collection[str]) -> dict[str, Gist]:
+    def gists(self, ids: Collection[str]) -> dict[str, InteractionSummary]:
         sql = """
             select id, data, content, tool_calls from interactions
             join links on hash = interactions.messages join steps on interaction = id
             where id in ({}) and purpose = 'act' order by number
         """
-        gists: dict[str, Gist] = {}
+        gists: dict[str, InteractionSummary] = {}
         for row in self._db.rows_in(sql, ids):
             calls = [
                 (call["function"]["name"], call["function"]["arguments"]) for call in orjson.loads(row["tool_calls"])
             ]
             earlier = gists[row["id"]].calls if row["id"] in gists else []
-            gists[row["id"]] = Gist(text_of(orjson.loads(row["data"])), earlier + calls, row["content"])
+            gists[row["id"]] = InteractionSummary(text_of(orjson.loads(row["data"])), earlier + calls, row["content"])
         return gists
 
     def _without_erased(self, entries: Sequence[LogEntry], lessons: set[str]) -> list[LogEntry] | None:

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from operator import attrgetter
 from typing import TypeAlias
 
-from _pawl_core import Interaction, ResponseItems, Step, tokens_of
+from _pawl_core import Interaction, ResponseItems, Step, token_counts
 from _pawl_store.db.base import Database, SqlRow, as_json
 from _pawl_store.log.prefix_chains import NewLinks, pack, packed_view
 
@@ -58,7 +58,7 @@ class Rows:
         # A request whose sender is known is looked up by its tip, to see whether it was sent again.
         has_sender = kept.user or kept.conversation != kept.id
         messages = links.objects(kept.messages) if has_sender else links.messages(kept.messages)
-        key, (_, tokens) = interaction.idempotency_key, tokens_of(kept.steps)
+        key, (_, tokens) = interaction.idempotency_key, token_counts(kept.steps)
         for number, step in enumerate(kept.steps):
             self._add_step(kept.id, number, step, messages if step.messages == kept.messages else None)
         row = (

@@ -10,7 +10,7 @@ import orjson
 from _pawl_core import Json
 from _pawl_store.db.base import Database, by_age, decoded
 from _pawl_store.feedback.ratings import APPROVAL
-from _pawl_store.log.interactions import Gist, InteractionLog
+from _pawl_store.log.interactions import InteractionLog, InteractionSummary
 from _pawl_store.log.prefix_chains import undated, unpack
 
 # One page of a search looks at no more than this many.
@@ -37,7 +37,7 @@ class LogQuery:
         pairs = ((self.version, row["version"]), (self.status, row["status"]), (self.rating, rating))
         return all(not wanted or wanted == found for wanted, found in pairs)
 
-    def matches_text(self, gist: Gist | None) -> bool:
+    def matches_text(self, gist: InteractionSummary | None) -> bool:
         if not (words := (self.q or "").casefold().split()) or gist is None:
             return not words
         text = " ".join([gist.request, gist.answer, *(f"{name} {_unescaped(given)}" for name, given in gist.calls)])
@@ -124,6 +124,6 @@ def _unescaped(arguments: str) -> str:
     return arguments
 
 
-def _truncated(gist: Gist | None) -> Json:
+def _truncated(gist: InteractionSummary | None) -> Json:
     calls = [{"name": name, "arguments": given[:_SHOWN_CHARACTERS]} for name, given in gist.calls] if gist else []
     return {"request": gist.request[:_SHOWN_CHARACTERS] if gist else "", "calls": calls}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from _pawl_core import COMPLETION, CONSOLE, PLAYGROUND, RESPONSE
+from _pawl_core import COMPLETION_PREFIX, CONSOLE_USER, PLAYGROUND_PREFIX, RESPONSE_PREFIX
 from _pawl_store.db.base import Database, by_age
 from _pawl_store.feedback.ratings import APPROVAL, MAX_SCANNED_RATINGS
 
@@ -39,21 +39,23 @@ class Trends:
         return next((row["created"] for row in self._db.rows(sql, [agent, MAX_SCANNED_RATINGS])), None)
 
     def period(self, agent: str, start: float, end: float) -> Period:
-        span = [agent, *_ids(COMPLETION, start, end)]
+        span = [agent, *_ids(COMPLETION_PREFIX, start, end)]
         if not (count := self._db.rows(f"select count(*) as count {_WITHIN}", span)[0]["count"]):
             return Period(0, [], None, [])
         latest = self._db.rows(f"select seconds, status {_WITHIN} order by {by_age('id')} desc limit {MAX_TIMED}", span)
         seconds = [row["seconds"] for row in latest if row["status"] == "completed" and row["seconds"]]
         failed = self._db.rows(f"select count(*) as count {_WITHIN} and status = 'failed'", span)[0]["count"] / count
-        rated = sorted(each for prefix in (COMPLETION, RESPONSE) for each in self._ratings(agent, prefix, start, end))
+        rated = sorted(
+            each for prefix in (COMPLETION_PREFIX, RESPONSE_PREFIX) for each in self._ratings(agent, prefix, start, end)
+        )
         return Period(count, seconds, failed, [approval for _, approval in rated[-MAX_RATINGS:]])
 
     def _ratings(self, agent: str, prefix: str, start: float, end: float) -> list[tuple[float, float]]:
         sql = f"""
             select interactions.created, {APPROVAL} as approval from feedback cross join interactions
             where id = interaction and agent = ? and interaction >= ? and interaction < ?
-            and (coalesce(feedback."user", '') != '{CONSOLE}'
-                or substr(conversation, 1, {len(PLAYGROUND)}) = '{PLAYGROUND}')
+            and (coalesce(feedback."user", '') != '{CONSOLE_USER}'
+                or substr(conversation, 1, {len(PLAYGROUND_PREFIX)}) = '{PLAYGROUND_PREFIX}')
             and source = 'user' and {APPROVAL} is not null order by interaction desc limit {MAX_RATINGS}
         """
         return [(row["created"], row["approval"]) for row in self._db.rows(sql, [agent, *_ids(prefix, start, end)])]

@@ -17,7 +17,7 @@ _MAX_REPLIES = 50_000
 class TrafficRow:
     version: str
     # The key, with the user or else the conversation.
-    asker: tuple[str, str]
+    requester: tuple[str, str]
     faulty: bool
     seconds: float
     tokens: int
@@ -25,7 +25,7 @@ class TrafficRow:
 
 
 @dataclass(frozen=True)
-class Watch:
+class Baseline:
     """The baseline for noticing that an agent's live version has become worse, under one revision."""
 
     agent: str
@@ -43,13 +43,13 @@ class CanaryTraffic:
         """Returns the canary's requests, earliest first. A row's `called` is limited to `tools`."""
         called = "".join(f", {called_tool('?')} as tool_{number}" for number in range(len(tools)))
         sql = f"""
-            select version, key, coalesce("user", conversation) as asker, faulty, seconds, tokens {called}
+            select version, key, coalesce("user", conversation) as requester, faulty, seconds, tokens {called}
             from interactions where canary = ? order by {by_age("id")} limit ?
         """
         return [
             TrafficRow(
                 row["version"],
-                (row["key"], row["asker"]),
+                (row["key"], row["requester"]),
                 bool(row["faulty"]),
                 row["seconds"],
                 row["tokens"],
@@ -58,10 +58,10 @@ class CanaryTraffic:
             for row in self._db.rows(sql, [*tools, canary_id, _MAX_REPLIES])
         ]
 
-    def watch(self, agent: str, revision: str) -> Watch:
+    def watch(self, agent: str, revision: str) -> Baseline:
         for row in self._db.rows("select * from watches where agent = ? and revision = ?", [agent, revision]):
-            return Watch(agent, revision, row["since"], row["best"] and orjson.loads(row["best"]))
-        return Watch(agent, revision)
+            return Baseline(agent, revision, row["since"], row["best"] and orjson.loads(row["best"]))
+        return Baseline(agent, revision)
 
-    def set_watch(self, watch: Watch) -> None:
+    def set_watch(self, watch: Baseline) -> None:
         self._db.insert("watches", vars(watch), replacing="agent")

@@ -99,7 +99,7 @@ class Runs:
     def count(self, agent: str) -> int:
         return int(self._db.rows("select count(*) as count from runs where agent = ?", [agent])[0]["count"])
 
-    def tally(self, agent: str) -> dict[str, tuple[int, float]]:
+    def count_by_status(self, agent: str) -> dict[str, tuple[int, float]]:
         """Returns, for each status, the number of runs and when the last one finished."""
         sql = "select status, count(*) as count, max(finished) as latest from runs where agent = ? group by status"
         return {row["status"]: (row["count"], row["latest"] or 0) for row in self._db.rows(sql, [agent])}

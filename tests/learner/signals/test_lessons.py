@@ -189,10 +189,10 @@ def test_weights_learn_without_the_lesson_and_then_retire_it(start, engine, trai
     assert listed(pawl)[0]["state"] == "active"
 
 
-@pytest.mark.parametrize("forgotten", ["asker", "lead"])
+@pytest.mark.parametrize("forgotten", ["requester", "lead"])
 def test_erasure_reaches_the_prompts_that_carried_a_lesson(start, engine, trained, tmp_path, forgotten):
     pawl = trusting(start())
-    pawl.rate(pawl.ask(LOST, user="asker").id, correction="Ring the quillfeather desk.", user="lead")
+    pawl.rate(pawl.ask(LOST, user="requester").id, correction="Ring the quillfeather desk.", user="lead")
     listed(pawl)
     carrier = pawl.ask("Someone took my wallet", user="bob").id
     pawl.http.post("/admin/forget", json={"user": forgotten}).raise_for_status()

@@ -7,7 +7,7 @@ from itertools import count
 from fastapi import Request
 
 from _pawl_agent import Event
-from _pawl_core import RESPONSE, ApiError, Interaction, Json, ResponseItems
+from _pawl_core import RESPONSE_PREFIX, ApiError, Interaction, Json, ResponseItems
 from _pawl_core.http import Write, sse
 from _pawl_gateway.api.fields import ignored_header
 from _pawl_gateway.api.responses.envelope import as_response
@@ -91,7 +91,7 @@ class ResponseHandler:
             idempotency=sender.idempotency_key(self._request, body),
             logprobs=body.wants_logprobs,
             store=body.store,
-            id_prefix=RESPONSE,
+            id_prefix=RESPONSE_PREFIX,
             instructions=body.instructions,
             client_replies=client_replies,
             servers=body.servers,

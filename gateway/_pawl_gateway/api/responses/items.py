@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, TypeAlias
 import orjson
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from _pawl_core import DIGITS, RESPONSE, Json
+from _pawl_core import ID_PATTERN, RESPONSE_PREFIX, Json
 from _pawl_core.chat import ExtensibleModel
 
-_OUR_ID = re.compile(rf"[a-z]+_(?:[0-9a-f]+_{RESPONSE})?({DIGITS})_")
+_OUR_ID = re.compile(rf"[a-z]+_(?:[0-9a-f]+_{RESPONSE_PREFIX})?({ID_PATTERN})_")
 
 
 class _Model(ExtensibleModel):
@@ -150,11 +150,11 @@ def tool_error(text: str) -> Json:
 
 
 def output_id(kind: str, response_id: str, number: int) -> str:
-    return f"{kind}_{response_id.removeprefix(RESPONSE)}_{number}"
+    return f"{kind}_{response_id.removeprefix(RESPONSE_PREFIX)}_{number}"
 
 
 def response_of(item_id: str) -> str | None:
-    return RESPONSE + found[1] if (found := _OUR_ID.match(item_id)) else None
+    return RESPONSE_PREFIX + found[1] if (found := _OUR_ID.match(item_id)) else None
 
 
 def chat_content(parts: list[Json]) -> str | list[Json]:

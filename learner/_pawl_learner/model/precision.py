@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 @contextmanager
-def widened(model: nn.Module) -> Iterator[None]:
+def upcast(model: nn.Module) -> Iterator[None]:
     originals: dict[nn.Parameter, Tensor] = {}
 
     def widen(part: nn.Module, _: object) -> None:
