@@ -1,9 +1,10 @@
-"""Starts and stops everything that the agent loop needs."""
+"""Starts and stops everything that the agent loop needs, and reloads the agents' tools when their config changes."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
 from _pawl_agent.agent import Agent, permitted_tools, warn_unmatched_patterns
 from _pawl_agent.engines.hosted import HostedModel
@@ -11,12 +12,11 @@ from _pawl_agent.engines.pool import ReplicaPool
 from _pawl_agent.engines.reconciler import Reconciler
 from _pawl_agent.engines.router import Router
 from _pawl_agent.loop import AgentLoop
-from _pawl_agent.reloading import Reloader
 from _pawl_agent.tools.hub import McpHub
 from _pawl_control.lessons import LessonRetriever
-from _pawl_core import ApiError
+from _pawl_core import ApiError, PawlError
 from _pawl_core.concurrency import in_background, repeat
-from _pawl_core.config import Config, McpServer
+from _pawl_core.config import Config, McpServer, load_config, load_mcp_servers
 from _pawl_store import Store
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 _SYNC_SECONDS = 0.25
 _RELOAD_SECONDS = 0.5
 _CHECK_SECONDS = 1
+
+_TOOL_KEYS = ("mcp_servers", "allow_tools", "deny_tools", "require_approval", "search_tools_above")
 
 
 class Runtime:
@@ -103,3 +105,39 @@ class Runtime:
         owner = self._store.registry.state(agent.name).described_by
         if owner != self.router.id and owner not in [each.id for each in self._store.gateways.present()]:
             self._register(agent)
+
+
+class Reloader:
+    def __init__(self, config: Config, mcp_hub: McpHub) -> None:
+        self._config = config
+        self._mcp_hub = mcp_hub
+        self._last_stats = self._applied_stats = self._file_stats()
+
+    async def check(self) -> None:
+        """Applies a change once it has lasted for two checks, so that no file is read while it is being written."""
+        before, self._last_stats = self._last_stats, self._file_stats()
+        if self._last_stats != before or self._last_stats == self._applied_stats:
+            return
+        self._applied_stats = self._last_stats
+        try:
+            await self._reload()
+        except PawlError as error:
+            log.warning("the tools stay as they were: %s", error)
+
+    async def _reload(self) -> None:
+        config = self._config
+        read = await asyncio.to_thread(load_config, config.file) if self._last_stats[0] else config
+        agents = {
+            name: agent.model_copy(update={key: getattr(read.agents.get(name, agent), key) for key in _TOOL_KEYS})
+            for name, agent in config.agents.items()
+        }
+        servers = load_mcp_servers(config.model_copy(update={"agents": agents, "mcp": read.mcp}))
+        await self._mcp_hub.update(servers)
+        config.agents, config.mcp, self._mcp_hub.call_timeout = agents, read.mcp, read.mcp.call_timeout
+        log.info("reloaded the tools; MCP servers: %s", ", ".join(servers) or "none")
+        if read.agents != agents:
+            log.warning("%s: the agents' other changes need a restart", config.file)
+
+    def _file_stats(self) -> list[tuple[int, int] | None]:
+        files = (self._config.file, Path(self._config.mcp.config))
+        return [((status := file.stat()).st_mtime_ns, status.st_size) if file.exists() else None for file in files]

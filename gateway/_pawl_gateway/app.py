@@ -12,9 +12,8 @@ from _pawl_agent import Runtime
 from _pawl_core import ApiError
 from _pawl_core.config import Config, McpServer
 from _pawl_core.http import json_response, new_app, with_shortcut
-from _pawl_gateway.admin.audit import audit_request
 from _pawl_gateway.admin.commands import command_routes
-from _pawl_gateway.admin.keys import key_routes
+from _pawl_gateway.admin.keys import audit_request, key_routes
 from _pawl_gateway.admin.lessons import lesson_routes
 from _pawl_gateway.admin.metrics import metrics_routes
 from _pawl_gateway.admin.read import read_routes

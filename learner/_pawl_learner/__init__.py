@@ -1,5 +1,5 @@
 """Turns rated interactions into LoRA versions."""
 
 from _pawl_learner.daemon import Daemon
-from _pawl_learner.model.trial_adapter import write_trial_adapter
+from _pawl_learner.model.probe import write_trial_adapter
 from _pawl_learner.training.distributed import DataParallel

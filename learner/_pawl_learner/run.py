@@ -15,7 +15,7 @@ from _pawl_control import ErasureManager
 from _pawl_control.release import adapter_name
 from _pawl_core import Json, PawlError, Probe, Run, Version, VersionState
 from _pawl_core.config import Config
-from _pawl_learner.evaluation.retiring import mastered
+from _pawl_learner.evaluation.likelihoods import mastered
 from _pawl_learner.model.microbatches import TooLargeError
 from _pawl_learner.model.packing import packed_size
 from _pawl_learner.model.policy import Policy
@@ -28,10 +28,9 @@ from _pawl_learner.samples.select import Selection, select
 from _pawl_learner.signals.collect import SignalCollector
 from _pawl_learner.signals.rater_agreement import weigh_raters
 from _pawl_learner.training import checkpoints
-from _pawl_learner.training.checks import refusal
 from _pawl_learner.training.distributed import DataParallel
 from _pawl_learner.training.rehearsal import Rehearsal
-from _pawl_learner.training.trainer import Trainer, Update
+from _pawl_learner.training.trainer import Trainer, Update, refusal
 from _pawl_learner.types import Sample
 from _pawl_store import AgentState, Lease, Store
 from pawl_environments._tasks import TaskSet

@@ -14,8 +14,7 @@ from _pawl_store.log.rows import LogEntry, compact
 from _pawl_store.log.search import LogQuery, Unrated
 from _pawl_store.log.trends import Period
 from _pawl_store.move import copy_tables, is_empty, move_to_postgres, why_move_first
-from _pawl_store.presence.gateways import GatewayPresence
-from _pawl_store.presence.learners import LearnerPresence, Learners
+from _pawl_store.presence import GatewayPresence, LearnerPresence, Learners
 from _pawl_store.privacy.ledger import LedgerEntry
 from _pawl_store.privacy.subjects import EVERYWHERE, Tenant
 from _pawl_store.store import Store, open_database

@@ -7,7 +7,7 @@ from _pawl_core import PawlError
 from _pawl_core.config import Config
 from _pawl_store.db.base import CONTROL, Database
 from _pawl_store.db.sqlite import SQLITE_FILE, Sqlite
-from _pawl_store.presence.gateways import Gateways
+from _pawl_store.presence import Gateways
 from _pawl_store.store import Store
 
 

@@ -24,8 +24,7 @@ from _pawl_store.log.imports import Imports
 from _pawl_store.log.interactions import InteractionLog
 from _pawl_store.log.search import LogSearch
 from _pawl_store.log.trends import Trends
-from _pawl_store.presence.gateways import Gateways
-from _pawl_store.presence.learners import Learners
+from _pawl_store.presence import Gateways, Learners
 from _pawl_store.privacy.erasure import Erasure
 from _pawl_store.privacy.ledger import Ledger
 from _pawl_store.privacy.subjects import Subjects

@@ -12,9 +12,8 @@ from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.credit import start_of_loop
 from _pawl_learner.training import checkpoints
 from _pawl_learner.training.batches import in_batches
-from _pawl_learner.training.checks import refusal
 from _pawl_learner.training.monitor import KlMonitor, Measurement
-from _pawl_learner.training.trainer import Trainer, Update
+from _pawl_learner.training.trainer import Trainer, Update, refusal
 from _pawl_learner.types import Batch, Completion
 from tests.support import tiny
 from tests.support.samples import MESSAGES, chance, completions_of, log_chance, read, routed, thumb

@@ -14,9 +14,8 @@ from mcp.types import CallToolResult, ToolListChangedNotification
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from _pawl_agent.tools.listing import ListedTool, call_resource_tool, list_server_tools
-from _pawl_agent.tools.results import sanitise
 from _pawl_agent.tools.server_log import ServerLog
-from _pawl_agent.tools.tool import CONVERSATION_META, Caller
+from _pawl_agent.tools.tool import CONVERSATION_META, Caller, sanitise
 from _pawl_agent.tools.transports import RefusedError, acting_for, naming_statuses, transports
 from _pawl_core import Json, PawlError, first_line
 from _pawl_core.config import McpServer

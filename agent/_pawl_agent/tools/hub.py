@@ -12,8 +12,7 @@ from mcp.server import MCPServer
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from _pawl_agent.tools.connection import START_SECONDS, McpConnection
-from _pawl_agent.tools.results import as_text, sanitise
-from _pawl_agent.tools.tool import Caller, ServerTool
+from _pawl_agent.tools.tool import Caller, ServerTool, as_text, sanitise
 from _pawl_core import Json, PawlError, ToolResult, first_line, loads_exact
 from _pawl_core.config import McpServer
 

@@ -11,8 +11,7 @@ from mcp import Client
 from mcp.shared.exceptions import MCPError
 from mcp.types import METHOD_NOT_FOUND, CallToolResult, EmbeddedResource, TextContent, Tool
 
-from _pawl_agent.tools.results import sanitise
-from _pawl_agent.tools.tool import CONVERSATION_META
+from _pawl_agent.tools.tool import CONVERSATION_META, sanitise
 from _pawl_core import Json, PawlError
 
 MAX_TOOLS = 1000

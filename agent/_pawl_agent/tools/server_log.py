@@ -8,7 +8,7 @@ from functools import partial
 from threading import Thread
 from typing import TextIO
 
-from _pawl_agent.tools.results import sanitise
+from _pawl_agent.tools.tool import sanitise
 
 log = logging.getLogger(__name__)
 

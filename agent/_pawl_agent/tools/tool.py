@@ -1,13 +1,23 @@
-"""A tool that the gateway runs itself, and the caller on whose behalf it is called."""
+"""A server's tool as an agent has it, whom it is called for, and its result as safe text."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Protocol
+from typing import Any, Protocol
 
-from mcp.types import CallToolResult
+from mcp.types import CallToolResult, ContentBlock, EmbeddedResource, ResourceLink, TextContent, TextResourceContents
+from pydantic import TypeAdapter, ValidationError
 
 from _pawl_core import Json
+from _pawl_core.chat import escape_control_tokens
+
+MAX_RESULT_CHARACTERS = 32_000
+
+# A shorter secret would match text that has nothing to do with it.
+_SHORTEST_SECRET = 8
+# Parses JSON as the MCP SDK does. orjson has no integers beyond 64 bits.
+_JSON = TypeAdapter[Any](Any)
 
 
 @dataclass(frozen=True)
@@ -43,3 +53,49 @@ class ServerTool:
         """Matches the tool's own and server-qualified names, since other servers can change the one the model sees."""
         names = (self.name_on_server, f"{self.server}/{self.name_on_server}", f"{self.server}__{self.name_on_server}")
         return any(fnmatchcase(name, pattern) for pattern in patterns for name in names)
+
+
+def as_text(result: CallToolResult) -> str:
+    parts = [_block_as_text(block) for block in result.content]
+    if result.structured_content is not None and not _text_repeats_data(result):
+        parts.append(_JSON.dump_json(result.structured_content).decode())
+    return "\n".join(parts) or "(the tool returned nothing)"
+
+
+def sanitise(text: str, secrets: Iterable[str] = (), limit: int = MAX_RESULT_CHARACTERS) -> str:
+    """Redacts secrets, truncates the text, and escapes the chat template's control tokens."""
+    # A secret's last word is redacted too, since a server may quote a token without its `Bearer`.
+    for secret in (part for whole in secrets for part in (whole, whole.rpartition(" ")[2])):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "[redacted]")
+    if len(text) > limit:
+        text = f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
+    return escape_control_tokens(text)
+
+
+def _text_repeats_data(result: CallToolResult) -> bool:
+    """Servers are told to give structured data as text too, and most do: as JSON, or unwrapped from its one field."""
+    texts = [block.text for block in result.content if isinstance(block, TextContent)]
+    data = result.structured_content
+    forms = [data, *data.values()] if isinstance(data, dict) and len(data) == 1 else [data]
+    parsed = [_parsed(text) for text in texts]
+    blocks = [block.model_dump(mode="json", by_alias=True, exclude_none=True) for block in result.content]
+    return bool(result.content) and any(form in (texts, parsed, blocks, *texts, *parsed) for form in forms)
+
+
+def _parsed(text: str) -> object:
+    with suppress(ValidationError):
+        return _JSON.validate_json(text)
+    return text
+
+
+def _block_as_text(block: ContentBlock) -> str:
+    match block:
+        case TextContent(text=text) | EmbeddedResource(resource=TextResourceContents(text=text)):
+            return text
+        case EmbeddedResource():
+            return f"[binary resource {block.resource.uri}]"
+        case ResourceLink():
+            return f"[link to {block.uri}]"
+        case _:
+            return f"[{block.type}, {block.mime_type}]"

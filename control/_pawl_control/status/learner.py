@@ -1,10 +1,17 @@
-"""What the learner is doing for an agent, or waiting for."""
+"""What the learner is doing for an agent, and how much of its feedback is not being learned from."""
+
+from collections import Counter
 
 from _pawl_core import Json, Run
 from _pawl_core.config import Config
 from _pawl_store import Store
 
 _NO_LEARNER = "No learner is running yet. One takes up to a minute to load, after `pawl up` or `pawl learn`."
+# How many of the latest rated replies are counted.
+WINDOW = 500
+# A summary is given from this share and this count of unlearned ratings.
+LARGE_SHARE, _MIN_COUNT = 0.25, 4
+_REASONS = 3
 
 
 def learner_state(config: Config, store: Store, agent: str) -> Json:
@@ -58,3 +65,14 @@ def _roughly(seconds: float) -> str:
         if seconds >= 1.5 * size:
             return f"{round(seconds / size)} {unit}"
     return f"{max(round(seconds), 2)} seconds"
+
+
+def unlearned_feedback(store: Store, agent: str) -> Json:
+    """`summary` is None unless the share is large. Ratings that are held out or still waiting count as learned."""
+    skips = store.training_queue.latest_skips(agent, WINDOW)
+    reasons = Counter(filter(None, skips))
+    share, summary = reasons.total() / max(len(skips), 1), None
+    if share >= LARGE_SHARE and reasons.total() >= _MIN_COUNT:
+        causes = "; ".join(f"{count} because {reason}" for reason, count in reasons.most_common(_REASONS))
+        summary = f"{reasons.total()} of the last {len(skips)} rated replies are not learned from: {causes}."
+    return {"rated": len(skips), "share": share, "reasons": dict(reasons.most_common()), "summary": summary}

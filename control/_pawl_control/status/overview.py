@@ -4,8 +4,7 @@ import math
 from itertools import pairwise
 
 from _pawl_control.status.approval import Approval, approval_by_version
-from _pawl_control.status.learner import learner_state
-from _pawl_control.status.unlearned import unlearned_feedback
+from _pawl_control.status.learner import learner_state, unlearned_feedback
 from _pawl_control.status.versions import version_overview
 from _pawl_core import TEACHER, Json
 from _pawl_core.config import Config

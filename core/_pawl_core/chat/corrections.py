@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from _pawl_core.chat.argument_schema import ArgumentSchema, leaves, value_at, with_value
+from _pawl_core.chat.json_schema import ArgumentSchema, leaves, value_at, with_value
 from _pawl_core.chat.request import as_assistant_message, tool_call
 from _pawl_core.errors import PawlError
 from _pawl_core.records import Feedback, Interaction, Json, Step

@@ -7,8 +7,8 @@ from hashlib import blake2b
 
 import orjson
 
-from _pawl_core.chat.argument_schema import ArgumentSchema
 from _pawl_core.chat.control_tokens import escape_messages, escape_tools
+from _pawl_core.chat.json_schema import ArgumentSchema
 from _pawl_core.records import Interaction, Json, Step
 
 

@@ -1,20 +1,23 @@
-"""Writes an agent's data to a file, a row at a time."""
+"""Writes an agent's data to a file, a row at a time, or a version as a plain PEFT adapter."""
 
 import csv
+import json
+import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import orjson
 
-from _pawl_core import Json, PawlError
+from _pawl_core import BASE, Json, PawlError, VersionState, fsync
 from _pawl_core.config import Config
 from _pawl_core.privacy import PrivacyFilter
 from _pawl_dataio.cells import escape_cell
 from _pawl_dataio.exporting.formats import table_row, trl_rows
 from _pawl_dataio.exporting.labels import Labeller, LeftOutError
-from _pawl_dataio.exporting.output import atomic_output
 from _pawl_store import Store
 
 _UNRATED = "it has no rating that counts"
@@ -23,6 +26,7 @@ _NOTHING_FOR = {
     "dpo": "it has no sound correction or retry",
     "kto": "it has no sound reply that was approved, and none that was disliked",
 }
+_SETTINGS, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def export_data(
@@ -102,3 +106,65 @@ def _cell(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat()
     return escape_cell(value) if isinstance(value, str) else value
+
+
+@contextmanager
+def atomic_output(path: Path, *, force: bool, folder_of: Collection[str] = ()) -> Iterator[Path]:
+    """Yields a temporary path that then replaces `path`: for a file, or for a folder of the files in `folder_of`."""
+    try:
+        _check(path, force, folder_of)
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".pawl-export-", dir=target.parent) as scratch:
+            yield (new := Path(scratch, "new"))
+            fsync(*(new.iterdir() if folder_of else [new]))
+            _check(path, force, folder_of)
+            if target.is_dir():
+                target.rename(Path(scratch, "old"))
+            new.replace(target)
+    except OSError as error:
+        raise PawlError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _check(path: Path, force: bool, folder_of: Collection[str]) -> None:
+    if not path.exists():
+        return
+    if not (path.is_dir() if folder_of else path.is_file()):
+        raise PawlError(f"{path} exists, and is not a {'folder' if folder_of else 'plain file'}")
+    held = {each.name for each in path.iterdir()} if folder_of else {path.name}
+    if folder_of and held - set(folder_of):
+        raise PawlError(f"{path} holds other files than an adapter's; name a new folder")
+    if held and not force:
+        raise PawlError(f"{path} exists; give --force to replace it")
+
+
+def export_adapter(config: Config, store: Store, agent: str, name: str | None, path: Path, *, force: bool) -> Json:
+    """Exports the version called `name`, or the live version if that is None."""
+    name = name or store.registry.state(agent).live
+    if name == BASE:
+        raise PawlError(f"{agent}@{BASE} has no adapter; name one of `pawl versions` with --version")
+    if (version := store.registry.version(agent, name)) is None:
+        raise PawlError(f"--version: {agent} has no version {name!r}")
+    # A version that is only due for erasure is refused too, since its copy would outlive the erasure.
+    if version.state is VersionState.ERASED or version.erase_by is not None:
+        raise PawlError(f"{agent}@{name} learned from data that has been erased, so it cannot be exported")
+    source = config.adapter_path(version.adapter)
+    try:
+        settings = json.loads((source / _SETTINGS).read_bytes())
+        weights = (source / _WEIGHTS).open("rb")
+    except (OSError, ValueError) as error:
+        raise PawlError(f"cannot read {agent}@{name}: {error}") from error
+    model = _without_folders(version.base_model, config)
+    with weights, atomic_output(path, force=force, folder_of=(_SETTINGS, _WEIGHTS)) as folder:
+        folder.mkdir()
+        settings |= {"base_model_name_or_path": model, "inference_mode": True}
+        (folder / _SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
+        with (folder / _WEIGHTS).open("wb") as copy:
+            shutil.copyfileobj(weights, copy)
+    return {"version": name, "base_model": model, "rank": settings["r"]}
+
+
+def _without_folders(model: str, config: Config) -> str:
+    """Shortens a local path to its last part. A Hugging Face name stays whole."""
+    is_local = model == config.engine.model and Path(config.engine.source).is_dir()
+    return Path(model).name if is_local or model.startswith(("/", ".", "~")) or model.count("/") > 1 else model

@@ -1,6 +1,5 @@
 """Finds environments, and loads their tasks."""
 
-from pawl_environments._tasks.cases import Cases
+from pawl_environments._tasks.cases import Cases, case_from
 from pawl_environments._tasks.catalogue import load_task_set, named_task_sets, practice_copies, practised_task_sets
-from pawl_environments._tasks.liked_requests import case_from
 from pawl_environments._tasks.task_set import TaskSet, make_task_set

@@ -1,15 +1,18 @@
 """The operator's routes for keys and the audit log. A change to a key is answered once it holds on every gateway."""
 
 import asyncio
+from collections.abc import AsyncIterator
 
 from fastapi import APIRouter, Request, Response
 
 from _pawl_control import CreateKey, describe_keys, revoke_key, rotate_key
-from _pawl_core.http import json_response, read_body
+from _pawl_core import ApiError
+from _pawl_core.http import json_response, read_body, read_object
 from _pawl_gateway.admin.read import Limit, listing
 from _pawl_gateway.auth.keyring import LOCAL_ADMIN
 from _pawl_gateway.auth.middleware import key_of
 from _pawl_gateway.inference.service import InferenceService
+from _pawl_store import AuditLog
 
 
 def key_routes(service: InferenceService) -> APIRouter:
@@ -37,3 +40,20 @@ def key_routes(service: InferenceService) -> APIRouter:
         return listing(store.audit.newest(limit, before))
 
     return router
+
+
+async def audit_request(log: AuditLog, request: Request) -> AsyncIterator[None]:
+    """A FastAPI dependency of the admin routes."""
+    if request.method in ("GET", "HEAD"):
+        yield
+        return
+    action, outcome = f"{request.method} {request.scope['path']}", "failed"
+    entry = await asyncio.to_thread(log.begin, key_of(request).name, action, await read_object(request))
+    try:
+        yield
+        outcome = "done"
+    except ApiError as error:
+        outcome = "refused" if error.status < 500 else "failed"
+        raise
+    finally:
+        await asyncio.to_thread(log.end, entry, outcome)

@@ -12,7 +12,7 @@ from _pawl_core.config import Config
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.model.probe import make_probe
 from _pawl_learner.training import checkpoints
-from _pawl_learner.training.checks import MIN_EFFECT
+from _pawl_learner.training.trainer import MIN_EFFECT
 from pawl_environments._rollouts import RolloutRunner
 
 

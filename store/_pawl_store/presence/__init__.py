@@ -1,1 +1,0 @@
-"""Which gateways and learners are running."""
