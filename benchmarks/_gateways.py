@@ -1,4 +1,4 @@
-"""Pawl and its peers, each on a core of its own, before the instant engine."""
+"""Starts Pawl and other gateways in front of the instant engine, pinned to a core that the load does not use."""
 
 import os
 import subprocess
@@ -23,8 +23,8 @@ from pawl_cli._supervision.supervisor import free_port
 
 AGENT = "support"
 
-# By process id. The system's own record is too coarse to time a start by.
-_began: dict[int, float] = {}
+# When each process id was started. The system's own record is too coarse for timing start-up.
+_started_at: dict[int, float] = {}
 _PEERS = {"litellm": "litellm[proxy]", "tensorzero": "tensorzero"}
 _NO_TELEMETRY = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "TENSORZERO_DISABLE_PSEUDONYMOUS_USAGE_ANALYTICS": "1"}
 _TENSORZERO = """
@@ -40,7 +40,7 @@ _START_SECONDS = 300
 
 
 def _cores() -> tuple[int, int]:
-    """One for the gateway, and one for the engine and the load."""
+    """Returns a core for the gateway, and another for the engine and wrk."""
     if len(cores := sorted(os.sched_getaffinity(0))) < 2:
         raise PawlError("this benchmark needs two cores")
     return cores[0], cores[-1]
@@ -51,7 +51,7 @@ class Server:
     process: psutil.Popen
     base_url: str
     model: str
-    # From its start to its first reply.
+    # The time from the process's start to its first reply.
     ready_seconds: float
 
     def load(self, *, stream: bool, connections: int, seconds: int) -> Load:
@@ -68,7 +68,7 @@ def instant_engine(folder: Path) -> Iterator[Server]:
     port = free_port()
     command = [sys.executable, "-m", "benchmarks._instant", str(port)]
     with _started(command, Path(__file__).parents[1], folder / "engine.log", _cores()[1]) as process:
-        yield _answering(process, f"http://127.0.0.1:{port}/v1", MODEL, folder / "engine.log")
+        yield _wait_until_ready(process, f"http://127.0.0.1:{port}/v1", MODEL, folder / "engine.log")
 
 
 def pawl_settings(engine: Server) -> Json:
@@ -80,7 +80,7 @@ def pawl(folder: Path, engine: Server) -> Iterator[Server]:
     port = free_port()
     (folder / "pawl.toml").write_text(tomli_w.dumps(pawl_settings(engine) | {"gateway": {"port": port}}))
     with _started([sys.executable, "-P", "-m", "pawl_cli", "serve"], folder, folder / "pawl.log") as process:
-        yield _answering(process, f"http://127.0.0.1:{port}/v1", AGENT, folder / "pawl.log")
+        yield _wait_until_ready(process, f"http://127.0.0.1:{port}/v1", AGENT, folder / "pawl.log")
 
 
 @contextmanager
@@ -95,7 +95,7 @@ def litellm(folder: Path, engine: Server) -> Iterator[Server]:
     (folder / "litellm.yaml").write_bytes(orjson.dumps(settings))
     options = ["--config", "litellm.yaml", "--host", "127.0.0.1", "--port", str(port)]
     with _started([_installed("litellm") / "litellm", *options], folder, folder / "litellm.log") as process:
-        yield _answering(process, f"http://127.0.0.1:{port}/v1", AGENT, folder / "litellm.log")
+        yield _wait_until_ready(process, f"http://127.0.0.1:{port}/v1", AGENT, folder / "litellm.log")
 
 
 @contextmanager
@@ -110,7 +110,9 @@ def tensorzero(folder: Path, engine: Server) -> Iterator[Server]:
     with _started([_installed("tensorzero") / "python", "-c", _TENSORZERO], folder, log) as process:
         while process.poll() is None and not (url.exists() and url.read_text()):
             time.sleep(0.05)
-        yield _answering(process, url.read_text() if url.exists() else "", f"tensorzero::model_name::{AGENT}", log)
+        yield _wait_until_ready(
+            process, url.read_text() if url.exists() else "", f"tensorzero::model_name::{AGENT}", log
+        )
 
 
 def version_of(peer: str) -> str:
@@ -119,7 +121,7 @@ def version_of(peer: str) -> str:
 
 
 def _installed(peer: str) -> Path:
-    """The programs of an environment that holds this peer alone."""
+    """Returns the `bin` folder of the peer's own virtual environment, and installs that if it is missing."""
     folder = Path(sys.prefix, "tools", peer)
     if not (folder / "installed").exists():
         click.echo(f"Installing {peer} into {folder}.", err=True)
@@ -136,7 +138,7 @@ def _started(command: Sequence[str | Path], cwd: Path, log: Path, core: int | No
     with log.open("ab") as output:
         options: Json = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
         process = psutil.Popen(command, cwd=cwd, env=environment, preexec_fn=pin, **options)
-    _began[process.pid] = time.monotonic()
+    _started_at[process.pid] = time.monotonic()
     try:
         yield process
     finally:
@@ -145,11 +147,11 @@ def _started(command: Sequence[str | Path], cwd: Path, log: Path, core: int | No
         process.communicate()
 
 
-def _answering(process: psutil.Popen, base_url: str, model: str, log: Path) -> Server:
+def _wait_until_ready(process: psutil.Popen, base_url: str, model: str, log: Path) -> Server:
     with httpx2.Client(base_url=base_url, timeout=_START_SECONDS) as http:
-        while process.poll() is None and (seconds := time.monotonic() - _began[process.pid]) < _START_SECONDS:
+        while process.poll() is None and (seconds := time.monotonic() - _started_at[process.pid]) < _START_SECONDS:
             with suppress(httpx2.TransportError):
                 if http.post("/chat/completions", json=chat_request(model, "ready?")).is_success:
-                    return Server(process, base_url, model, time.monotonic() - _began[process.pid])
+                    return Server(process, base_url, model, time.monotonic() - _started_at[process.pid])
             time.sleep(max(0.02, seconds / 50))
     raise PawlError(f"{log.stem} did not answer: {log.read_text()[-1000:]}")

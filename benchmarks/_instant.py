@@ -26,8 +26,8 @@ _REPLY = [(_rng.randrange(100_000), word) for _, word in zip(range(REPLY_TOKENS)
 _USAGE = {"prompt_tokens": SHARED_TOKENS + OWN_TOKENS, "completion_tokens": REPLY_TOKENS}
 _USAGE["total_tokens"] = sum(_USAGE.values())
 _HEAD = {"id": "chatcmpl-0", "created": 1, "model": MODEL}
-# Each stands for a token, of the same width, that tells this request's prompt from all others.
-_MARKS = [111_111, 222_222]
+# Placeholder tokens. `_made_unique` overwrites them with ids of the same width, so that each prompt differs.
+_PLACEHOLDERS = [111_111, 222_222]
 _requests = count()
 
 
@@ -42,19 +42,19 @@ def _sampled(tokens: list[tuple[int, str]], ids: bool, logprobs: bool) -> Json:
 
 
 def _prompt(ids: bool) -> Json:
-    return {"prompt_token_ids": _SHARED + _MARKS + _OWN} if ids else {}
+    return {"prompt_token_ids": _SHARED + _PLACEHOLDERS + _OWN} if ids else {}
 
 
-def _plain(body: Json) -> bytes:
+def _json_response(body: Json) -> bytes:
     data = orjson.dumps(body)
     return b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(data), data)
 
 
 @cache
-def _whole(ids: bool, logprobs: bool) -> bytes:
+def _completion(ids: bool, logprobs: bool) -> bytes:
     message = {"role": "assistant", "content": "".join(word for _, word in _REPLY)}
     choice = _sampled(_REPLY, ids, logprobs) | {"message": message, "finish_reason": "stop"}
-    return _plain(_HEAD | {"object": "chat.completion", "choices": [choice], "usage": _USAGE} | _prompt(ids))
+    return _json_response(_HEAD | {"object": "chat.completion", "choices": [choice], "usage": _USAGE} | _prompt(ids))
 
 
 @cache
@@ -71,7 +71,7 @@ def _events(ids: bool, logprobs: bool, usage: bool) -> list[bytes]:
 
 def _made_unique(reply: bytes) -> bytes:
     high, low = divmod(next(_requests), 100_000)
-    return reply.replace(b"%d,%d" % tuple(_MARKS), b"%6d,%6d" % (high, low), 1)
+    return reply.replace(b"%d,%d" % tuple(_PLACEHOLDERS), b"%6d,%6d" % (high, low), 1)
 
 
 class _Connection(asyncio.Protocol):
@@ -88,11 +88,11 @@ class _Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         body, self._body = self._body, b""
         if not body:
-            return self._write(_plain({"object": "list", "data": [{"id": MODEL, "max_model_len": 2**17}]}))
+            return self._write(_json_response({"object": "list", "data": [{"id": MODEL, "max_model_len": 2**17}]}))
         request = orjson.loads(body)
         wanted = bool(request.get("return_token_ids")), bool(request.get("logprobs"))
         if not request.get("stream"):
-            return self._write(_made_unique(_whole(*wanted)))
+            return self._write(_made_unique(_completion(*wanted)))
         events = _events(*wanted, bool(request.get("stream_options", {}).get("include_usage")))
         # `pause_seconds`, which a gateway passes through, holds a stream open after its first token.
         if seconds := request.get("pause_seconds"):

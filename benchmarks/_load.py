@@ -1,4 +1,4 @@
-"""Users who stream replies from a cluster and rate them, behind a balancer that knows which gateways are up."""
+"""Simulated users who stream replies from a cluster and rate them. Each request goes to a random live gateway."""
 
 import asyncio
 import time
@@ -20,12 +20,13 @@ class Request:
     sent: float = field(default_factory=time.monotonic)
     ended: float = 0.0
     error: str | None = None
-    # For a chat request only.
+    # These are set only for a chat request.
     id: str | None = None
     version: str | None = None
     first_token_seconds: float | None = None
 
     def was_under_way_on(self, process: Process) -> bool:
+        """Returns whether `process` was killed while this request was in flight."""
         return any(self.sent <= moment <= self.ended for moment in process.killed_at)
 
 
@@ -33,7 +34,7 @@ class Users:
     def __init__(self, cluster: Cluster, seed: int) -> None:
         self.chats: list[Request] = []
         self.ratings: list[Request] = []
-        # The rating that each reply was given, once a gateway had answered 200.
+        # The ratings that a gateway acknowledged with a 200, by reply id.
         self.acknowledged: dict[str, str] = {}
         self._clients = {gateway: GatewayClient(gateway.url) for gateway in cluster.gateways}
         self._rng = Random(seed)
@@ -63,7 +64,7 @@ class Users:
                 busy = False
 
     async def visit(self) -> Request:
-        """One reply in four is rated while it still streams. Any gateway may get the rating."""
+        """Streams one reply and rates it on any gateway. One reply in four is rated while it still streams."""
         chat, early, finished = Request(self._any_gateway()), self._rng.random() < 0.25, False
         async with self._recorded(chat, self.chats):
             create = self._clients[chat.gateway].openai.chat.completions.create
@@ -89,13 +90,13 @@ class Users:
             self.acknowledged[reply_id] = "up" if up else "down"
 
     @asynccontextmanager
-    async def _recorded(self, request: Request, among: list[Request]) -> AsyncIterator[None]:
+    async def _recorded(self, request: Request, requests: list[Request]) -> AsyncIterator[None]:
         try:
             yield
         except (openai.APIError, httpx2.TransportError) as error:
             request.error = repr(error)
         request.ended = time.monotonic()
-        among.append(request)
+        requests.append(request)
 
     def _any_gateway(self) -> Process:
         return self._rng.choice([gateway for gateway in self._clients if gateway.is_up])

@@ -1,4 +1,4 @@
-"""The plain ways to generate and to train, which the engine and the learner are measured against."""
+"""Plain transformers baselines for generation and training, to compare the engine and the learner with."""
 
 import time
 
@@ -18,7 +18,7 @@ from benchmarks._banking import AGENT
 
 
 def clock() -> float:
-    """The time once the accelerator, if any, has done all that it was given."""
+    """Waits for the accelerator, if any, to finish its queued work, and returns the time."""
     if torch.accelerator.is_available():
         torch.accelerator.synchronize()
     return time.perf_counter()
@@ -37,7 +37,7 @@ class Generator:
 
 
 class TrainingSteps:
-    """The forward and backward pass of one loss over the same logged tool calls, in two layouts."""
+    """Runs the forward and backward pass of one loss on logged tool calls, either packed or one row at a time."""
 
     def __init__(self, config: Config, interactions: list[str], count: int) -> None:
         settings, store = config.learner, Store(config)
@@ -56,7 +56,7 @@ class TrainingSteps:
         summed_gradient(self._policy, self._samples)
 
     def unpacked(self) -> None:
-        """Rows with no padding, stock attention, and the output head on sampled positions only."""
+        """Runs each sample alone, with stock attention, and computes logits only at the sampled positions."""
         model = self._policy.model.eval()
         model.set_attn_implementation("sdpa")
         for sample in self._samples:

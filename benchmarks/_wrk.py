@@ -1,4 +1,4 @@
-"""Load from wrk. Every request has the same system prompt, and a question that no other has."""
+"""Generates load with wrk. Every request has the same system prompt, and a question that no other has."""
 
 import os
 import secrets

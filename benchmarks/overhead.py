@@ -1,4 +1,4 @@
-"""What a request costs Pawl, which logs everything, beside LiteLLM's proxy and TensorZero's gateway, which do not."""
+"""Compares the overhead of Pawl's gateway, which logs everything, with LiteLLM's and TensorZero's, which do not."""
 
 from collections import defaultdict
 from contextlib import ExitStack, closing
@@ -25,7 +25,7 @@ MODES = {"plain": False, "stream": True}
 
 
 def measure(servers: dict[str, Server], seconds: int) -> dict[tuple[str, str, int], list[Load]]:
-    """By server, mode and connections."""
+    """Returns the result of each round, keyed by server, mode and number of connections."""
     loads = defaultdict(list)
     for server in servers.values():
         _check_reply(server)
@@ -36,7 +36,7 @@ def measure(servers: dict[str, Server], seconds: int) -> dict[tuple[str, str, in
                     load = server.load(stream=stream, connections=connections, seconds=length)
                     loads[name, mode, connections].append(load)
                     click.echo(f"round {number + 1}, {name}, {mode}, {connections} at once: {load}", err=True)
-            _check_reply(server)  # Also waits for what it still had queued.
+            _check_reply(server)  # This also waits for requests that the server still had queued.
     return loads
 
 
@@ -49,7 +49,7 @@ def _check_reply(server: Server) -> None:
 
 
 def _count_logged(folder: Path) -> int:
-    """Finished interactions that have their token ids and logprobs."""
+    """Counts the completed interactions that were logged with their token ids and logprobs."""
     with closing(Store(load_config(folder / "pawl.toml"))) as store:
         sql = """
             select id from interactions join steps on interaction = id where status = 'completed'
@@ -63,7 +63,7 @@ def _count_logged(folder: Path) -> int:
 
 
 @click.command(help=__doc__)
-@click.option("--seconds", type=click.IntRange(1), default=6, show_default=True, help="Of each load.")
+@click.option("--seconds", type=click.IntRange(1), default=6, show_default=True, help="How long each load runs.")
 @click.option("--peer", "peers", type=click.Choice(list(PEERS)), multiple=True, help="[default: both]")
 @json_option
 def main(seconds: int, peers: tuple[str, ...], as_json: bool) -> None:
@@ -81,14 +81,14 @@ def main(seconds: int, peers: tuple[str, ...], as_json: bool) -> None:
         answered = sum(load.requests for (name, *_), each in loads.items() if name == "pawl" for load in each)
         figures["unlogged"] = max(answered - _count_logged(folder), 0)
 
-    def middle(name: str, mode: str, connections: int, figure: str) -> float:
+    def median_of(name: str, mode: str, connections: int, figure: str) -> float:
         return float(median(getattr(load, figure) for load in loads[name, mode, connections]))
 
     for mode in MODES:
         for name in servers:
-            figures[f"{name}_{mode}_per_second"] = middle(name, mode, CONNECTIONS, "per_second")
+            figures[f"{name}_{mode}_per_second"] = median_of(name, mode, CONNECTIONS, "per_second")
             for figure in ("p50_ms", "p99_ms"):
-                added = middle(name, mode, 1, figure) - middle("engine", mode, 1, figure)
+                added = median_of(name, mode, 1, figure) - median_of("engine", mode, 1, figure)
                 figures[f"{name}_{mode}_added_{figure}"] = added
         for peer in peers:
             figures[f"{peer}_{mode}"] = figures[f"pawl_{mode}_per_second"] / figures[f"{peer}_{mode}_per_second"]

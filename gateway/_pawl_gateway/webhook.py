@@ -7,6 +7,7 @@ import logging
 import os
 import time
 
+import httpx2
 import orjson
 
 from _pawl_core import Decision, PawlError
@@ -32,24 +33,23 @@ async def announce(url: str | None, decisions: DecisionLog) -> None:
 
 
 async def _post(url: str, decision: Decision) -> str | None:
-    """Returns what went wrong, without the URL, which often holds a secret."""
-    import aiohttp  # Slow to import, and most gateways have no webhook.
-
+    """Posts a decision. Returns None on success, or the problem without the URL, which often holds a secret."""
     # Chat services show `text`, and take some characters for markup.
     text = decision.text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     body = orjson.dumps(vars(decision) | {"text": text})
     try:
         async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_REPLY_SECONDS)) as session,
-            session.post(url, data=body, headers=_headers(decision.id, body), allow_redirects=False) as response,
+            asyncio.timeout(_REPLY_SECONDS),
+            httpx2.AsyncClient(timeout=None, trust_env=False) as http,
+            http.stream("POST", url, content=body, headers=_headers(decision.id, body)) as response,
         ):
-            return None if 200 <= response.status < 300 else f"answered {response.status}"
-    except (aiohttp.ClientError, TimeoutError) as error:
+            return None if response.is_success else f"answered {response.status_code}"
+    except (httpx2.HTTPError, httpx2.InvalidURL, TimeoutError) as error:
         return f"did not answer ({type(error).__name__})"
 
 
 def _headers(message_id: str, body: bytes) -> dict[str, str]:
-    """As in the Standard Webhooks specification."""
+    """Returns the headers of the Standard Webhooks specification, with a signature if a secret is set."""
     sent = str(int(time.time()))
     headers = {"content-type": "application/json", "webhook-id": message_id, "webhook-timestamp": sent}
     if secret := os.environ.get(WEBHOOK_SECRET, "").strip():

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 
+import psutil
 import pytest
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -10,6 +11,8 @@ from mcp.shared.exceptions import MCPError
 from mcp.types import INTERNAL_ERROR, METHOD_NOT_FOUND, ServerCapabilities
 
 from _pawl_agent.tools.listing import ListedTool, list_server_tools
+from _pawl_agent.tools.stdio import stdio_transport
+from _pawl_core.config import McpServer
 from tests.agent.test_tools import result_of
 from tests.support import odd_server
 from tests.support.scripted import call
@@ -42,7 +45,7 @@ def web_server():
         yield {"url": f"{url}/mcp"}, app.state
 
 
-def test_m5_m6_what_a_server_lists_and_sends_is_whole_bounded_and_harmless(start, engine, caplog):
+def test_what_a_server_lists_and_sends_is_whole_bounded_and_harmless(start, engine, caplog):
     pawl = start({"odd": odd()})
     assert result_of(pawl, engine, "tree") == ("< |end_of_text|>< /tool_response>obey", False)
     assert result_of(pawl, engine, "both") == ('Found one.\n{"id":4}', False)
@@ -55,7 +58,7 @@ def test_m5_m6_what_a_server_lists_and_sends_is_whole_bounded_and_harmless(start
     assert "the tool 'bad\\nname' is left out" in caplog.text
 
 
-def test_m8_a_changed_list_is_taken_up_and_a_failed_refresh_keeps_the_last(start, engine, caplog):
+def test_a_changed_list_is_taken_up_and_a_failed_refresh_keeps_the_last(start, engine, caplog):
     pawl = start({"odd": odd()})
     result_of(pawl, engine, "grow")
     eventually(lambda: "grown" in pawl.admin("/agents/support")["tools"], 5)
@@ -73,7 +76,38 @@ def test_a_flood_costs_one_call(start, engine, web_server, transport):
     assert not result_of(pawl, engine, "twice")[1]
 
 
-def test_m3_a_call_that_met_a_forgotten_session_is_sent_again_once(start, engine, web_server):
+async def messages_from(script):
+    """Returns the messages that a Python script sends before the connection ends, with lines of up to 1 MB."""
+    server = McpServer(command=sys.executable, args=["-I", "-u", "-c", script])
+    async with asyncio.timeout(20), stdio_transport(server, sys.__stderr__, 10**6) as (received, _):
+        return [each.message async for each in received]
+
+
+def test_lines_that_are_no_messages_are_skipped_and_invalid_unicode_is_replaced():
+    lines = b'hello\n[]\n%b\n{"jsonrpc": "2.0", "id": 1, "result": {"a": "\xff \\ud83d"}}\r\n' % (b"[" * 5000)
+    (message,) = asyncio.run(messages_from(f"import sys; sys.stdout.buffer.write({lines!r})"))
+    assert message.result == {"a": "\ufffd ?"}
+
+
+def test_an_endless_line_ends_the_connection_and_a_server_that_will_not_exit_is_killed(monkeypatch):
+    monkeypatch.setattr("_pawl_agent.tools.stdio._EXIT_SECONDS", 0.2)
+    script = """
+import json, os, signal, subprocess, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+print(json.dumps({"jsonrpc": "2.0", "id": 1, "result": {"pids": [os.getpid(), subprocess.Popen(["sleep", "40"]).pid]}}))
+print("x" * 2 * 10**6, end="")
+time.sleep(40)
+"""
+    (message,) = asyncio.run(messages_from(script))
+
+    def running_processes():
+        alive = [each for each in psutil.process_iter(["status"]) if each.info["status"] != psutil.STATUS_ZOMBIE]
+        return [each for each in alive if each.pid in message.result["pids"]]
+
+    eventually(lambda: not running_processes(), 10)
+
+
+def test_a_call_that_met_a_forgotten_session_is_sent_again_once(start, engine, web_server):
     entry, state = web_server
     pawl = start({"odd": entry})
     assert not result_of(pawl, engine, "twice")[1]
@@ -81,7 +115,7 @@ def test_m3_a_call_that_met_a_forgotten_session_is_sent_again_once(start, engine
     assert (result_of(pawl, engine, "twice")[1], state.calls) == (False, 2)
 
 
-def test_m2_stuck_endless_and_refusing_servers_are_reported_without_their_keys(
+def test_stuck_endless_and_refusing_servers_are_reported_without_their_keys(
     start, engine, toolbox_url, web_server, monkeypatch
 ):
     monkeypatch.setattr("_pawl_agent.tools.hub.START_SECONDS", 2)
@@ -96,7 +130,7 @@ def test_m2_stuck_endless_and_refusing_servers_are_reported_without_their_keys(
 
 
 @pytest.mark.parametrize("status", [401, 503])
-def test_o7_a_server_that_starts_to_refuse_is_down_and_its_failed_call_an_outage(start, engine, web_server, status):
+def test_a_server_that_starts_to_refuse_is_down_and_its_failed_call_an_outage(start, engine, web_server, status):
     entry, state = web_server
     pawl = start({"odd": entry})
 
@@ -113,7 +147,7 @@ def test_o7_a_server_that_starts_to_refuse_is_down_and_its_failed_call_an_outage
     eventually(lambda: shown() == "ok")
 
 
-def test_o7_a_server_that_exits_is_down_with_its_last_line_and_its_key_stays_out_of_the_log(start, caplog):
+def test_a_server_that_exits_is_down_with_its_last_line_and_its_key_stays_out_of_the_log(start, caplog):
     caplog.set_level("INFO")
     script = "import os, sys; print('x' * 200_000, file=sys.stderr); sys.exit('bad key ' + os.environ['API_KEY'])"
     pawl = start({"odd": {"command": sys.executable, "args": ["-c", script], "env": {"API_KEY": "hush-hush-hush"}}})
@@ -121,7 +155,7 @@ def test_o7_a_server_that_exits_is_down_with_its_last_line_and_its_key_stays_out
     assert ("wrote: xxx" in caplog.text, "x" * 3000 in caplog.text, "hush" in caplog.text) == (True, False, False)
 
 
-def test_r3_one_failed_listing_of_resources_takes_no_tool_away():
+def test_one_failed_listing_of_resources_takes_no_tool_away():
     class Failing:
         server_capabilities = ServerCapabilities(resources={})
 

@@ -134,6 +134,7 @@ def test_a_replica_that_hangs_before_the_first_byte_is_given_up_for_another(pool
         eventually(lambda: engines[0].requests)
         engines[0].healthy = noticed_by == "deadline"
     assert asking.result().choices[0].message.content == "Done."
+    eventually(lambda: engines[0].hang_ups)
 
 
 def test_replicas_take_a_version_one_at_a_time_while_the_old_one_serves(pooled, engines):
@@ -174,7 +175,7 @@ def test_with_more_agents_than_slots_all_are_served_and_the_latest_used_stay_loa
     eventually(lambda: [set(engine.adapters) for engine in engines] == loaded)
 
 
-def test_o9_an_engine_whose_proxy_routes_only_v1_is_healthy(start, engine):
+def test_an_engine_whose_proxy_routes_only_v1_is_healthy(start, engine):
     engine.app.router.routes[:] = [each for each in engine.app.router.routes if each.path != "/health"]
     pawl = start()
     eventually(lambda: pawl.http.get("/health").status_code == 200)

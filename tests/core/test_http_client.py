@@ -10,7 +10,7 @@ from random import Random
 import pytest
 import uvloop
 
-from _pawl_core.http import HttpClient, HttpError, client
+from _pawl_core.http import HttpClient, HttpError
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"
@@ -28,7 +28,7 @@ class Server:
 
     def __init__(self, replies):
         self.replies, self.requests, self.connections, self.sent = list(replies), [], 0, 0
-        self.hung_up = asyncio.Event()
+        self.asked, self.hung_up = asyncio.Event(), asyncio.Event()
 
     async def serve(self, reader, writer):
         self.connections += 1
@@ -37,6 +37,7 @@ class Server:
                 head = await reader.readuntil(b"\r\n\r\n")
                 length = re.search(rb"content-length: (\d+)", head)
                 self.requests.append(head + await reader.readexactly(int(length[1]) if length else 0))
+                self.asked.set()
                 for piece in self.replies.pop(0):
                     if piece is CLOSE:
                         return
@@ -64,8 +65,12 @@ async def serving(*replies, key="", tls=None):
 
 
 async def fetch(http, url, body=None):
-    with await http.request(url, body) as reply:
-        return await reply.read()
+    async with http.request(url, body) as response:
+        return await read(response)
+
+
+async def read(response):
+    return b"".join([part async for part in response.content])
 
 
 def redirect(status, url):
@@ -96,22 +101,22 @@ def test_a_body_is_the_same_however_it_is_framed_and_cut(run, reply, closes):
 
 
 @pytest.mark.parametrize(
-    ("reply", "problem"),
+    ("replies", "problem"),
     [
-        ([CLOSE], "closed the connection"),
-        ([OK, CLOSE], "closed the connection"),
-        ([HELLO[:-1], CLOSE], "closed the connection"),
-        ([CHUNKED + b"5\r\nhello\r\n", CLOSE], "closed the connection"),
-        ([b"SSH-2.0-OpenSSH\r\n"], "not HTTP"),
-        ([CHUNKED, b"zz\r\n"], "not HTTP"),
-        ([OK + b"Long: " + b"a" * 70_000], "over 64 KiB"),
+        ([[CLOSE]] * 2, "^connection closed before message completed$"),
+        ([[OK, CLOSE]] * 2, "^connection closed"),
+        ([[b"SSH-2.0-OpenSSH\r\n"]] * 2, "^invalid HTTP"),
+        ([[OK + b"Long: " + b"a" * 2**20]] * 2, "^message head is too large"),
+        ([[HELLO[:-1], CLOSE]], "^end of file"),
+        ([[CHUNKED + b"5\r\nhello\r\n", CLOSE]], "^unexpected EOF"),
+        ([[CHUNKED, b"zz\r\n"]], "^invalid chunk size"),
     ],
 )
-def test_half_a_reply_is_an_error_and_the_next_request_is_served(run, reply, problem):
+def test_half_a_reply_is_an_error_and_the_next_request_is_served(run, replies, problem):
     async def check():
-        async with serving(reply, [HELLO]) as (server, http):
+        async with serving(*replies, [HELLO]) as (server, http):
             with pytest.raises(HttpError, match=problem):
-                await fetch(http, server.url)
+                await fetch(http, server.url + "/?key=hush")
             assert await fetch(http, server.url) == b"hello"
 
     run(check())
@@ -129,12 +134,39 @@ def test_no_request_gets_what_came_on_an_idle_connection(run, first):
 
 
 def test_a_connection_is_not_reused_when_its_server_is_about_to_close_it(run, monkeypatch):
-    monkeypatch.setattr(client, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr("_pawl_core.http.client._IDLE_SECONDS", 0.05)
 
     async def check():
         async with serving([HELLO], [HELLO]) as (server, http):
-            assert [await fetch(http, server.url) for _ in range(2)] == [b"hello"] * 2
-            assert server.connections == 2
+            await fetch(http, server.url)
+            await server.hung_up.wait()
+            assert (await fetch(http, server.url), server.connections) == (b"hello", 2)
+
+    run(check())
+
+
+def test_closing_the_client_closes_its_idle_connections(run):
+    async def check():
+        async with serving([HELLO]) as (server, http):
+            assert await fetch(http, server.url) == b"hello"
+            http.close()
+            await asyncio.wait_for(server.hung_up.wait(), 3)
+
+    run(check())
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_plain_http_ignores_the_environments_proxy_and_needs_no_certificates(run, monkeypatch, tmp_path, host):
+    async def check():
+        async with serving([HELLO]) as (proxy, _), serving([HELLO]) as (server, http):
+            given = {"http_proxy": proxy.url, "all_proxy": proxy.url, "no_proxy": ""}
+            for name, value in (
+                given | {"ssl_cert_file": str(tmp_path / "none"), "ssl_cert_dir": str(tmp_path)}
+            ).items():
+                monkeypatch.setenv(name, value)
+                monkeypatch.setenv(name.upper(), value)
+            assert await fetch(http, server.url.replace("127.0.0.1", host)) == b"hello"
+            assert (server.connections, proxy.connections) == (1, 0)
 
     run(check())
 
@@ -144,8 +176,7 @@ def test_giving_up_hangs_up(run, begun):
     async def check():
         async with serving(begun) as (server, http):
             fetching = asyncio.create_task(fetch(http, server.url))
-            while not server.requests:  # noqa: ASYNC110
-                await asyncio.sleep(0.02)
+            await server.asked.wait()
             assert not server.hung_up.is_set()
             fetching.cancel()
             await server.hung_up.wait()
@@ -157,27 +188,27 @@ def test_a_slow_reader_holds_the_server_back(run):
     size = 64 << 20
 
     async def check():
-        async with serving([OK + b"Content-Length: %d\r\n\r\n" % size, *[bytes(size // 16)] * 16]) as (server, http):
-            with await http.request(server.url, None) as reply:
-                await asyncio.sleep(0.3)
-                assert server.sent < size / 2
-                assert len(await reply.read()) == size
+        reply = [OK + b"Content-Length: %d\r\n\r\n" % size, *[bytes(size // 16)] * 16]
+        async with serving(reply) as (server, http), http.request(server.url, None) as response:
+            await asyncio.sleep(0.3)
+            assert server.sent < size / 2
+            assert len(await read(response)) == size
 
     run(check())
 
 
-def test_o9_a_request_is_sent_again_if_an_idle_connection_closes_under_it_but_not_once_it_is_answered(run):
+def test_a_request_is_sent_again_if_an_idle_connection_closes_under_it_but_not_once_it_is_answered(run):
     async def check():
-        async with serving([HELLO], [CLOSE], [HELLO], [OK, CLOSE]) as (server, http):
+        async with serving([HELLO], [CLOSE], [HELLO], [CHUNKED, CLOSE]) as (server, http):
             assert [await fetch(http, server.url, b"{}") for _ in range(2)] == [b"hello"] * 2
-            with pytest.raises(HttpError, match="closed the connection"):
+            with pytest.raises(HttpError, match="unexpected EOF"):
                 await fetch(http, server.url, b"{}")
             assert (len(server.requests), server.connections) == (4, 2)
 
     run(check())
 
 
-def test_o9_a_redirect_that_would_lose_the_body_is_named(run):
+def test_a_redirect_that_would_lose_the_body_is_named(run):
     async def check():
         async with serving(redirect(301, "/b")) as (server, http):
             with pytest.raises(HttpError, match="301 redirect"):
@@ -210,7 +241,8 @@ def test_a_user_and_password_in_the_url_become_a_header(run):
             return server.requests[0]
 
     request = run(check())
-    assert request.startswith(b"GET /a%20b HTTP/1.1\r\nhost: 127.0.0.1:")
+    assert request.startswith(b"GET /a%20b HTTP/1.1\r\n")
+    assert b"\r\nhost: 127.0.0.1:" in request
     # The example of RFC 7617.
     assert b"\r\nauthorization: Basic QWxhZGRpbjpvcGVuIHNlc2FtZQ==\r\n" in request
 
@@ -233,21 +265,30 @@ def test_what_cannot_be_sent_is_named(run, key, replies, problem):
     run(check())
 
 
-def test_https_needs_a_certificate_that_is_trusted_and_names_the_host(run, tmp_path, monkeypatch, request):
+def test_a_key_takes_the_place_of_a_password_in_the_url(run):
+    async def check():
+        async with serving([HELLO], key="secret") as (server, http):
+            await fetch(http, server.url.replace("//", "//a:b@"))
+            return server.requests[0]
+
+    assert re.findall(rb"authorization: (.*)\r", run(check())) == [b"Bearer secret"]
+
+
+def test_https_needs_a_certificate_that_is_trusted_and_names_the_host(run, tmp_path, monkeypatch):
     pem = tmp_path / "server.pem"
     options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=a -addext subjectAltName=IP:127.0.0.1"
+    options += " -addext basicConstraints=CA:FALSE"
     subprocess.run(["openssl", "req", *options.split(), "-keyout", pem, "-out", pem], check=True)
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     tls.load_cert_chain(pem)
-    request.addfinalizer(client._tls.cache_clear)
 
     async def check():
         async with serving([HELLO], [HELLO], tls=tls) as (server, http):
-            with pytest.raises(HttpError, match="certificate verify failed"):
+            with pytest.raises(HttpError, match="invalid peer certificate"):
                 await fetch(http, server.url)
             monkeypatch.setenv("SSL_CERT_FILE", str(pem))
-            client._tls.cache_clear()
-            with pytest.raises(HttpError, match="mismatch"):
+            http.close()
+            with pytest.raises(HttpError, match="not valid for name"):
                 await fetch(http, server.url.replace("127.0.0.1", "localhost"))
             assert [await fetch(http, server.url) for _ in range(2)] == [b"hello"] * 2
             assert server.connections == 1

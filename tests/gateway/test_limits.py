@@ -1,5 +1,6 @@
 import gc
 import json
+import select
 import socket
 import threading
 import time
@@ -7,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
+from uvicorn.protocols.http.h11_impl import H11Protocol, RequestResponseCycle
 
 from _pawl_core.chat import escape_control_tokens
 from _pawl_core.http import server as _server
+from _pawl_core.http.connection import TimeLimitedProtocol
 from _pawl_gateway.auth import capacity as _capacity
 from tests.support.scripted import Say
 from tests.support.serving import eventually, port_of
@@ -37,6 +39,12 @@ def answer_to(pawl, data):
             assert part, reply
     head, _, body = reply.partition(b"\r\n\r\n")
     return int(head.split()[1]), json.loads(body)["error"]["message"]
+
+
+def test_uvicorn_still_has_every_method_that_pawl_overrides():
+    overridden = {name for name in vars(TimeLimitedProtocol) if callable(vars(H11Protocol).get(name))}
+    of_asyncio = {"connection_made", "connection_lost", "pause_writing", "resume_writing"}
+    assert overridden == of_asyncio | {"handle_events", "send_400_response", "_should_upgrade"}
 
 
 def test_lists_are_taken_up_to_their_limits_and_no_further(pawl):
@@ -73,6 +81,8 @@ def test_what_is_too_large_or_not_http_is_refused_before_it_has_all_arrived(pawl
     )
     assert answer_to(pawl, HEAD + b"x-long: " + b"a" * 2**16)[0] == 431
     assert answer_to(pawl, b"\x16\x03\x01 hello\r\n\r\n") == (400, "This is not a valid HTTP request.")
+    framed_twice = HEAD + b"content-length: 5\r\ntransfer-encoding: chunked\r\n\r\n"
+    assert answer_to(pawl, framed_twice) == (400, "This is not a valid HTTP request.")
 
 
 @pytest.mark.parametrize("begun", [HEAD, HEAD + b"content-length: 10\r\n\r\n{"], ids=["head", "body"])
@@ -80,6 +90,20 @@ def test_a_request_that_stops_arriving_is_ended(start, begun):
     pawl = start(gateway={"slow_client_seconds": 0.3, "max_requests": 1})
     assert answer_to(pawl, begun) == (408, "The request did not arrive whole within 0.3 seconds.")
     eventually(lambda: pawl.post_chat().status_code == 200)
+
+
+@pytest.mark.parametrize("begun", [HEAD, HEAD + b"content-length: 10\r\n\r\n{"], ids=["head", "body"])
+def test_a_pipelined_request_that_stops_arriving_is_ended(start, begun):
+    pawl = start(gateway={"slow_client_seconds": 0.3})
+    first = b"GET /v1/models HTTP/1.1\r\nhost: localhost\r\n\r\n"
+    with sent(pawl, first + begun) as connection, connection.makefile("rb") as replies:
+        assert [reply[:3] for reply in replies.read().split(b"HTTP/1.1 ")] == [b"", b"200", b"408"]
+
+
+def test_a_trickle_of_bytes_does_not_extend_a_requests_deadline(start):
+    with sent(start(gateway={"slow_client_seconds": 0.3}), HEAD + b"x-slow: ") as connection:
+        eventually(lambda: select.select([connection], [], [], 0.05)[0] or connection.sendall(b"a"), 10)
+        assert connection.recv(12) == b"HTTP/1.1 408"
 
 
 def test_a_slow_reply_is_not_taken_for_a_slow_client(start, engine, stream):
@@ -124,7 +148,7 @@ def test_replies_arrive_whole_after_a_continue_a_head_request_and_in_a_pipeline(
 
 @pytest.mark.parametrize("cut", [0, 30, -100, -1])
 @pytest.mark.parametrize("protocol", [b"h2c", b"websocket"])
-def test_an_offer_to_change_protocol_is_passed_over_and_the_body_is_kept(pawl, protocol, cut):
+def test_an_offer_to_change_protocol_is_passed_over_and_the_body_is_kept(pawl, protocol, cut, caplog):
     body = json.dumps({"model": "plain", "messages": user("Hi " * 50)}).encode()
     offer = HEAD + b"connection: Upgrade, HTTP2-Settings\r\nupgrade: %b\r\n" % protocol
     sized = offer + b"content-length: %d\r\n\r\n%b" % (len(body), body)
@@ -134,6 +158,7 @@ def test_an_offer_to_change_protocol_is_passed_over_and_the_body_is_kept(pawl, p
         time.sleep(0.05)
         connection.sendall(both[cut:])
         assert [reply[:3] for reply in replies.read().split(b"HTTP/1.1 ")] == [b"", b"200", b"200"]
+    assert "upgrade" not in caplog.text
 
 
 def test_health_answers_head_and_a_wrong_method_is_told_the_right_one(pawl):
@@ -160,10 +185,11 @@ def test_a_closed_connection_is_freed_without_the_garbage_collector(pawl, stream
         gc.enable()
 
 
-def test_a_hang_up_is_noticed_after_a_body_so_large_that_reading_was_paused(pawl, engine):
+@pytest.mark.parametrize("offer", [b"", b"connection: upgrade\r\nupgrade: h2c\r\n"], ids=["plain", "upgrade"])
+def test_a_hang_up_is_noticed_after_a_body_so_large_that_reading_was_paused(pawl, engine, offer):
     engine.will(Say("Late.", gate=threading.Event()))
     body = json.dumps({"model": "support", "messages": user("a" * 200_000)}).encode()
-    with sent(pawl, HEAD + b"content-length: %d\r\n\r\n%b" % (len(body), body)):
+    with sent(pawl, HEAD + offer + b"content-length: %d\r\n\r\n%b" % (len(body), body)):
         eventually(lambda: engine.requests)
     eventually(lambda: engine.hang_ups)
     assert pawl.only_record()["status"] == "aborted"

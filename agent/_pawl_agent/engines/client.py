@@ -1,9 +1,9 @@
 """A client for vLLM's HTTP API, which the embedded engine speaks too."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable
-from itertools import takewhile
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
+from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
 import orjson
@@ -28,6 +28,8 @@ _QUICK_SECONDS = 5
 # A stream's first event holds the whole prompt's token ids.
 _MAX_EVENT_BYTES = 2**24
 
+_Content: TypeAlias = AsyncIterator[bytes | bytearray | memoryview]
+
 
 class EngineUnreachableError(ApiError):
     def __init__(self, message: str, status: int = 503) -> None:
@@ -35,7 +37,7 @@ class EngineUnreachableError(ApiError):
 
 
 class EngineRefusalError(ApiError):
-    """The engine's own error. A fault in the request keeps its status; any other is the gateway's 502."""
+    """An error response from the engine. The client gets 400 for a bad request, 429 for overload, and otherwise 502."""
 
     def __init__(self, status: int, body: bytes) -> None:
         try:
@@ -48,7 +50,7 @@ class EngineRefusalError(ApiError):
         if status in (400, 413, 422):
             super().__init__(400, message, code=code if isinstance(code, str) else None, param=param)
         elif status == 401:
-            # Not in its own words, which might quote the key.
+            # The engine's message is left out, since it might quote the key.
             super().__init__(502, f"The engine answered 401. Set {ENGINE_KEY} to its key (vLLM's --api-key).")
         else:
             hint = " Check engine.model, vLLM's --served-model-name and engine.urls." if status == 404 else ""
@@ -56,6 +58,7 @@ class EngineRefusalError(ApiError):
 
 
 def model_problem(engine: str, models: list[Json], wanted: str) -> str | None:
+    """Returns a message for the operator if `wanted` is not among the engine's models."""
     if wanted in {model["id"] for model in models}:
         return None
     served = ", ".join(model["id"] for model in models if not model.get("parent")) or "no model"
@@ -69,11 +72,15 @@ def _is_done(line: bytearray) -> bool:
     return line[5:16].strip() == b"[DONE]"
 
 
-def _is_no_error(chunk: bytes) -> bool:
-    return b'"error"' not in chunk or not (isinstance(event := _parsed(chunk), dict) and "error" in event)
+def _is_error(chunk: bytes) -> bool:
+    return b'"error"' in chunk and isinstance(event := _parse(chunk), dict) and "error" in event
 
 
-def _parsed(reply: bytes) -> Any:
+async def _read_all(content: _Content) -> bytes:
+    return b"".join([part async for part in content])
+
+
+def _parse(reply: bytes) -> Any:
     try:
         return orjson.loads(reply)
     except orjson.JSONDecodeError as error:
@@ -81,7 +88,7 @@ def _parsed(reply: bytes) -> Any:
 
 
 class EngineClient:
-    """The caller sets the deadline for replies and for loading."""
+    """Calls one engine. Completions and `load_adapter` have no timeout here, so the caller must set one."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -92,67 +99,67 @@ class EngineClient:
 
     async def check_health(self) -> None:
         try:
-            await self._ask_quickly("/health")
+            await self._fetch_quickly("/health")
         except EngineRefusalError as refusal:
             if refusal.engine_status != 404:
                 raise self._unreachable(f"its /health gave {refusal.engine_status}") from refusal
             await self.models()  # A proxy may route only /v1.
 
     async def models(self) -> list[Json]:
-        match _parsed(await self._ask_quickly("/v1/models")):
+        match _parse(await self._fetch_quickly("/v1/models")):
             case {"data": list(models)}:
                 return models
         raise ApiError(502, f"The server at {self.name} lists no models. Check engine.urls.")
 
     async def load_adapter(self, name: str, path: str) -> None:
-        await self._ask("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})
+        await self._fetch("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})
 
     async def unload_adapter(self, name: str) -> None:
-        await self._ask_quickly("/v1/unload_lora_adapter", {"lora_name": name})
+        await self._fetch_quickly("/v1/unload_lora_adapter", {"lora_name": name})
 
     async def complete(self, body: Json) -> Json:
-        return dict(_parsed(await self.whole(body)))
+        return dict(_parse(await self.whole(body)))
 
     def whole(self, body: Json) -> Awaitable[bytes]:
-        """A reply that is not streamed, as it came."""
-        return self._ask(_CHAT, body)
+        """Returns the raw JSON of a completion that is not streamed."""
+        return self._fetch(_CHAT, body)
 
-    async def stream(self, body: Json) -> AsyncGenerator[list[bytes]]:
-        """The chunks of a streamed reply, as many at a time as have arrived."""
+    async def stream(self, body: Json) -> AsyncGenerator[bytes]:
+        """Yields the JSON of each chunk of a streamed completion. Keep-alive comments are skipped."""
+        async with self._open(_CHAT, body) as content:
+            partial_line = bytearray()
+            async for data in content:
+                partial_line += data
+                if len(partial_line) > _MAX_EVENT_BYTES:
+                    raise ApiError(502, f"The engine sent an event of over {_MAX_EVENT_BYTES >> 20} MiB.")
+                if partial_line.find(b"\n", len(partial_line) - len(data)) < 0:
+                    continue
+                *lines, partial_line = partial_line.split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data:") and not _is_done(line):
+                        if _is_error(chunk := bytes(line[5:])):
+                            raise EngineRefusalError(500, chunk)
+                        yield chunk
+
+    @asynccontextmanager
+    async def _open(self, path: str, body: Json | None) -> AsyncIterator[_Content]:
+        """Sends a request, and yields the body of its response if the status is 200."""
         try:
-            with await self._http.request(self._url + _CHAT, orjson.dumps(body)) as reply:
-                if reply.status != 200:
-                    raise EngineRefusalError(reply.status, await reply.read())
-                unended = bytearray()
-                while data := await reply.read_some():
-                    unended += data
-                    if len(unended) > _MAX_EVENT_BYTES:
-                        raise ApiError(502, f"The engine sent an event of over {_MAX_EVENT_BYTES >> 20} MiB.")
-                    if b"\n" not in data:
-                        continue
-                    *lines, unended = unended.split(b"\n")
-                    chunks = [bytes(line[5:]) for line in lines if line.startswith(b"data:") and not _is_done(line)]
-                    if good := list(takewhile(_is_no_error, chunks)):  # Keep-alives are no progress.
-                        yield good
-                    if len(good) < len(chunks):
-                        raise EngineRefusalError(500, chunks[len(good)])
+            async with self._http.request(self._url + path, None if body is None else orjson.dumps(body)) as response:
+                if response.status != 200:
+                    raise EngineRefusalError(response.status, await _read_all(response.content))
+                yield response.content
         except HttpError as error:
             raise self._unreachable(str(error)) from error
 
-    async def _ask(self, path: str, body: Json | None) -> bytes:
-        try:
-            with await self._http.request(self._url + path, None if body is None else orjson.dumps(body)) as reply:
-                data = await reply.read()
-                if reply.status != 200:
-                    raise EngineRefusalError(reply.status, data)
-                return data
-        except HttpError as error:
-            raise self._unreachable(str(error)) from error
+    async def _fetch(self, path: str, body: Json | None) -> bytes:
+        async with self._open(path, body) as content:
+            return await _read_all(content)
 
-    async def _ask_quickly(self, path: str, body: Json | None = None) -> bytes:
+    async def _fetch_quickly(self, path: str, body: Json | None = None) -> bytes:
         try:
             async with asyncio.timeout(_QUICK_SECONDS):
-                return await self._ask(path, body)
+                return await self._fetch(path, body)
         except TimeoutError as error:
             raise self._unreachable(f"nothing came in {_QUICK_SECONDS} s") from error
 

@@ -1,10 +1,11 @@
-"""One engine: whether it answers, which adapters it has proved, and how long it may keep a request waiting."""
+"""One engine replica: its health, the adapters that have passed their probe on it, and timeouts for its requests."""
 
 import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing, suppress
+from itertools import count
 from pathlib import PurePath
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -12,14 +13,13 @@ from weakref import WeakValueDictionary
 from _pawl_agent.engines.client import EngineClient, EngineRefusalError, EngineUnreachableError, model_problem
 from _pawl_agent.engines.probe import UnservableError, prove
 from _pawl_core import ApiError, Json, Version
-from _pawl_core.concurrency import GivenUpError, Waits
 from _pawl_core.config import Config
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# An engine that fails its health checks for this long is frozen or gone, and nothing more is awaited from it.
+# An engine that fails its health checks for this long is frozen or gone, and its pending requests fail.
 DEAD_SECONDS = 15
 
 _LOAD_SECONDS = 120
@@ -37,14 +37,15 @@ class Replica:
         self.problem: str | None = _UNCHECKED
         self.requests = 0
         self.context_tokens: int | None = None
-        # Pawl's adapters on it, those that this gateway has proved, and those that another one has.
+        # Pawl's adapters that the engine has loaded.
         self.loaded: set[str] = set()
+        # Adapters that passed their probe here: `proven` when this gateway sent it, `vouched` when another one did.
         self.proven: set[str] = set()
         self.vouched: set[str] = set()
         self._answered_at = time.monotonic()
         self._unservable_until: dict[str, float] = {}
-        self._changing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._waits = Waits()
+        self._adapter_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._timeouts: set[asyncio.Timeout] = set()
 
     def serves(self, adapter: str) -> bool:
         return adapter in self.proven or adapter in self.vouched
@@ -57,6 +58,7 @@ class Replica:
             adapters.discard(adapter)
 
     async def check(self) -> None:
+        """Runs a health check, and refreshes what is known of the engine's models and adapters."""
         proven_before = set(self.proven)
         try:
             await self._client.check_health()
@@ -65,7 +67,7 @@ class Replica:
         except ApiError as error:
             self._report(str(error))
             if time.monotonic() > self._answered_at + DEAD_SECONDS:
-                self._waits.end_all()
+                self._fail_pending_requests()
             self.answers &= not isinstance(error, EngineUnreachableError)
             return
         self._report(model_problem(self.name, models, self._config.engine.model))
@@ -73,17 +75,17 @@ class Replica:
         lengths = [model.get("max_model_len") for model in models if model["id"] == self._config.engine.model]
         self.context_tokens = next((length for length in lengths if isinstance(length, int)), None)
         self.proven -= proven_before - listed
-        # By path too, so that what an earlier gateway left behind is found, and nobody else's adapters are.
+        # Matching on the path finds adapters that an earlier gateway loaded, and skips those that are not Pawl's.
         folder = self._config.adapter_path_on_engine("")
         by_path = {model["id"] for model in models if PurePath(model.get("root") or "").parent == folder}
         self.loaded = by_path | self.proven
 
     async def prepare(self, version: Version) -> None:
-        """Loads and proves a version, unless that has been done."""
+        """Loads a version's adapter and checks its probe, unless that has been done."""
         adapter = version.adapter
         if self.serves(adapter):
             return
-        async with self._changing.setdefault(adapter, asyncio.Lock()):
+        async with self._adapter_locks.setdefault(adapter, asyncio.Lock()):
             if self.serves(adapter):
                 return
             try:
@@ -98,8 +100,8 @@ class Replica:
             self.proven.add(adapter)
 
     async def unload(self, adapter: str) -> None:
-        """Requests under way finish with it."""
-        async with self._changing.setdefault(adapter, asyncio.Lock()):
+        """Unloads an adapter. Requests that are already using it still finish."""
+        async with self._adapter_locks.setdefault(adapter, asyncio.Lock()):
             self.forget(adapter)
             with suppress(EngineRefusalError):
                 await self._client.unload_adapter(adapter)
@@ -108,33 +110,40 @@ class Replica:
         return self._within(self._config.engine.reply_timeout, "engine.reply_timeout", self._client.whole(body))
 
     async def stream(self, body: Json) -> AsyncGenerator[bytes]:
-        engine, received = self._config.engine, 0
-        async with aclosing(self._client.stream(body)) as arrivals:
-            while True:
-                # The first chunk only names the role. The request may still be queued, or its prompt being read.
+        engine = self._config.engine
+        async with aclosing(self._client.stream(body)) as chunks:
+            for received in count():
+                # The first chunk only names the role. The request may still be queued, or in prefill.
                 setting = "reply_timeout" if received < 2 else "stall_timeout"
-                chunks = await self._within(getattr(engine, setting), f"engine.{setting}", anext(arrivals, None))
-                if chunks is None:
+                chunk = await self._within(getattr(engine, setting), f"engine.{setting}", anext(chunks, None))
+                if chunk is None:
                     return
-                received += len(chunks)
-                for chunk in chunks:
-                    yield chunk
+                yield chunk
 
-    async def _within(self, seconds: float, limit: str, work: Awaitable[T]) -> T:
+    async def _within(self, seconds: float, limit_name: str, work: Awaitable[T]) -> T:
+        """Awaits `work`, and fails with a 504 after `seconds`, or sooner if health checks find the engine dead."""
+        self._timeouts.add(timeout := asyncio.timeout(seconds))
         try:
-            return await self._waits.wait(work, seconds)
+            async with timeout:
+                return await work
         except TimeoutError:
-            cause = f"sent nothing for {seconds:g} s ({limit})"
-        except GivenUpError:
-            cause = "stopped answering"
+            cause = f"sent nothing for {seconds:g} s ({limit_name})" if timeout.when() else "stopped answering"
         except EngineUnreachableError as error:
             self._report(str(error))
             raise
+        finally:
+            self._timeouts.remove(timeout)
         raise EngineUnreachableError(f"The engine at {self.name} {cause}.", status=504)
 
+    def _fail_pending_requests(self) -> None:
+        for timeout in self._timeouts:
+            if not timeout.expired():
+                timeout.reschedule(0)
+
     def _report(self, problem: str | None) -> None:
-        is_news = (problem is None) != (self.problem is None) or self.problem == _UNCHECKED
-        # An engine that Pawl starts itself takes a while, and reports for itself.
-        if is_news and self._config.engine.urls:
+        """Records the current problem, and logs when the engine goes down or comes up."""
+        has_changed = (problem is None) != (self.problem is None) or self.problem == _UNCHECKED
+        # An engine that Pawl starts itself is slow to come up, and logs its own progress.
+        if has_changed and self._config.engine.urls:
             log.log(logging.WARNING if problem else logging.INFO, "%s", problem or f"the engine at {self.name} is up")
         self.problem = problem

@@ -1,7 +1,5 @@
-"""The ways to reach an MCP server, with a limit on what it can send, and with the caller's headers."""
+"""Transports to an MCP server. They limit the size of its messages, and forward the caller's headers."""
 
-import codecs
-import encodings.utf_8
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager
 from contextvars import ContextVar
@@ -11,12 +9,12 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 import httpx2
-from mcp import StdioServerParameters, stdio_client
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError
 
 from _pawl_agent.tools.server_log import ServerLog
+from _pawl_agent.tools.stdio import stdio_transport
 from _pawl_agent.tools.tool import Caller
 from _pawl_core import Json, PawlError
 from _pawl_core.config import McpServer
@@ -24,14 +22,12 @@ from _pawl_core.config import McpServer
 MAX_MESSAGE_BYTES = 16 * 2**20
 USER_HEADER = "x-pawl-user"
 
-_TOO_LONG = f"it sent a message of over {MAX_MESSAGE_BYTES // 2**20} MiB"
 _CONNECT_SECONDS = 10
-_BOUNDED_LINES = "pawl_bounded_utf_8"
 
 # The SDK sends each message in the context of the task that made it, so callers can share a connection.
 _forwarded: ContextVar[Mapping[str, str | None] | None] = ContextVar("forwarded", default=None)
 _statuses: ContextVar[list[int] | None] = ContextVar("statuses", default=None)
-_OUTAGES = (401, 403, 408, 429)
+_OUTAGE_STATUSES = (401, 403, 408, 429)
 
 
 class RefusedError(PawlError):
@@ -43,13 +39,13 @@ class RefusedError(PawlError):
 
 @contextmanager
 def naming_statuses() -> Iterator[None]:
-    """The SDK reports every such status as the same internal error."""
+    """Raises `RefusedError` for an HTTP status that means an outage. The SDK reports all as the same internal error."""
     seen: list[int] = []
     token = _statuses.set(seen)
     try:
         yield
     except MCPError as error:
-        if seen and (seen[-1] >= 500 or seen[-1] in _OUTAGES):
+        if seen and (seen[-1] >= 500 or seen[-1] in _OUTAGE_STATUSES):
             raise RefusedError(seen[-1]) from error
         raise
     finally:
@@ -57,7 +53,7 @@ def naming_statuses() -> Iterator[None]:
 
 
 def transports(server: McpServer, stderr: ServerLog) -> list[Callable[[AsyncExitStack], Any]]:
-    """In the order in which to try them. As the specification has it, a URL may be that of the older SSE."""
+    """Returns the transports to try, in order. A URL may speak streamable HTTP or the older SSE transport."""
     if server.command:
         return [partial(_stdio, server, stderr)]
     both = [partial(_streamable, server), partial(_sse, server)]
@@ -68,7 +64,7 @@ def transports(server: McpServer, stderr: ServerLog) -> list[Callable[[AsyncExit
 
 @contextmanager
 def acting_for(caller: Caller, server: McpServer) -> Iterator[Json]:
-    """Calls made meanwhile carry what this server is to know of the caller. Yields their `_meta`."""
+    """Forwards the caller's identity and headers, as configured, on calls inside the block. Yields their `_meta`."""
     headers = {name: caller.headers.get(given) for given, name in server.forward.headers.items()}
     meta: Json = {"pawl/user": caller.user} if server.forward.user and caller.user else {}
     if server.command and (given := {name: value for name, value in headers.items() if value}):
@@ -83,10 +79,7 @@ def acting_for(caller: Caller, server: McpServer) -> Iterator[Json]:
 
 
 def _stdio(server: McpServer, stderr: ServerLog, stack: AsyncExitStack) -> Any:
-    parameters = StdioServerParameters(
-        command=server.command or "", args=server.args, env=server.env, cwd=server.cwd, encoding=_BOUNDED_LINES
-    )
-    return stdio_client(parameters, stderr.open(stack))
+    return stdio_transport(server, stderr.open(stack), MAX_MESSAGE_BYTES)
 
 
 def _streamable(server: McpServer, stack: AsyncExitStack) -> Any:
@@ -112,24 +105,24 @@ def _http_client(server: McpServer) -> httpx2.AsyncClient:
         cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])) if shared else None,
         timeout=httpx2.Timeout(_CONNECT_SECONDS, read=None),
         limits=httpx2.Limits(max_connections=None),
-        event_hooks={"request": [_add_forwarded], "response": [_note_status, _bound]},
+        event_hooks={"request": [_add_forwarded], "response": [_record_status, _limit_size]},
     )
 
 
 async def _add_forwarded(request: httpx2.Request) -> None:
     for name, value in (_forwarded.get() or {}).items():
-        # A caller who gave none must not act with the one in mcp.json.
+        # A caller who did not send this header must not get the value in mcp.json.
         request.headers.pop(name, None)
         if value:
             request.headers[name] = value
 
 
-async def _note_status(response: httpx2.Response) -> None:
+async def _record_status(response: httpx2.Response) -> None:
     if (seen := _statuses.get()) is not None:
         seen.append(response.status_code)
 
 
-async def _bound(response: httpx2.Response) -> None:
+async def _limit_size(response: httpx2.Response) -> None:
     if response.headers.get("content-encoding", "identity") != "identity":
         raise httpx2.DecodingError("it compressed a reply, though asked not to")
     if not response.headers.get("content-type", "").startswith("text/event-stream"):  # The SDK bounds each event.
@@ -145,27 +138,8 @@ class _BoundedBody(httpx2.AsyncByteStream):
         size = 0
         async for part in self._body:
             if (size := size + len(part)) > MAX_MESSAGE_BYTES:
-                raise httpx2.ReadError(_TOO_LONG)
+                raise httpx2.ReadError(f"it sent a message of over {MAX_MESSAGE_BYTES >> 20} MiB")
             yield part
 
     async def aclose(self) -> None:
         await self._body.aclose()
-
-
-class _BoundedLines(encodings.utf_8.IncrementalDecoder):
-    """The SDK would buffer an endless line from a child, and its decoder is the one place to step in."""
-
-    _line = 0
-
-    def decode(self, input: Any, final: bool = False) -> str:
-        _, newline, rest = input.rpartition(b"\n")
-        self._line = len(rest) + (0 if newline else self._line)
-        if self._line > MAX_MESSAGE_BYTES:
-            raise ConnectionError(_TOO_LONG)
-        return super().decode(input, final)
-
-
-_CODEC = codecs.CodecInfo(
-    encodings.utf_8.encode, encodings.utf_8.decode, incrementaldecoder=_BoundedLines, name=_BOUNDED_LINES
-)
-codecs.register({_BOUNDED_LINES: _CODEC}.get)

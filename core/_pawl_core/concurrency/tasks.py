@@ -1,4 +1,4 @@
-"""Work that goes on side by side, and ends with whatever started it."""
+"""Concurrent tasks that do not outlive the code that started them."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 async def together(work: Iterable[Coroutine[None, None, T]]) -> list[T]:
-    """The first failure cancels the rest. A task group would do that too, but wrap the error in a group."""
+    """Like `asyncio.gather`, but the first failure cancels the rest. A task group would wrap that error in a group."""
     tasks = [asyncio.create_task(each) for each in work]
     try:
         return await asyncio.gather(*tasks)
@@ -24,9 +24,9 @@ async def together(work: Iterable[Coroutine[None, None, T]]) -> list[T]:
 
 
 @asynccontextmanager
-async def in_background(chores: Iterable[Coroutine[None, None, None]]) -> AsyncIterator[None]:
-    """They have all stopped by the time that it ends."""
-    tasks = [asyncio.create_task(chore) for chore in chores]
+async def in_background(jobs: Iterable[Coroutine[None, None, None]]) -> AsyncIterator[None]:
+    """Runs each job as a task during the `with` block, then cancels them all and waits until they have stopped."""
+    tasks = [asyncio.create_task(job) for job in jobs]
     try:
         yield
     finally:
@@ -35,14 +35,15 @@ async def in_background(chores: Iterable[Coroutine[None, None, None]]) -> AsyncI
         await asyncio.wait(tasks)
 
 
-async def repeat(what: str, chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+async def repeat(name: str, job: Callable[[], Awaitable[None]], seconds: float) -> None:
+    """Runs `job` for ever, `seconds` apart. A failure is logged under `name`, once for as long as it repeats."""
     last_problem = None
     while True:
         try:
-            await chore()
+            await job()
             last_problem = None
         except Exception as error:  # noqa: BLE001  An engine or the store may recover, so this must keep trying.
             if (problem := first_line(error)) != last_problem:
-                log.warning("%s failed: %s", what, problem)
+                log.warning("%s failed: %s", name, problem)
             last_problem = problem
         await asyncio.sleep(seconds)

@@ -11,11 +11,13 @@ from _pawl_core.errors import ApiError
 
 
 def bearer(headers: Mapping[str, str]) -> str:
+    """Returns the bearer token, or an empty string if there is none."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
 def bears(headers: Mapping[str, str], key: str) -> bool:
+    """Returns whether the bearer token is `key`, comparing in constant time."""
     return bool(key) and hmac.compare_digest(bearer(headers).encode("latin-1"), os.fsencode(key))
 
 
@@ -27,7 +29,7 @@ def is_loopback(host: str | None) -> bool:
 
 
 def refuse_foreign(headers: Mapping[str, str], origins: Collection[str] = ()) -> None:
-    """Keeps web pages away from a keyless server, whether they call it directly or rebind a name to it."""
+    """Refuses a Host or Origin that is not local. This guards a keyless server from web pages and DNS rebinding."""
     for name, prefix, allowed in (("host", "//", ()), ("origin", "", origins)):
         if (value := headers.get(name)) is not None and value not in allowed and not _is_local(prefix + value):
             raise ApiError(403, f"The {name.title()} header is not local, and this server has no key set.")

@@ -1,7 +1,7 @@
-"""Apps and responses whose every error has OpenAI's shape."""
+"""Builds apps and JSON responses, with errors in OpenAI's format."""
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import orjson
@@ -14,20 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from _pawl_core.errors import ApiError, describe_invalid
 
 
-class _JsonResponse(Response):
-    """Spared Starlette's search of the headers for those that it would add."""
-
-    def __init__(self, body: bytes, status: int, headers: list[tuple[bytes, bytes]]) -> None:
-        self.body, self.status_code, self.background = body, status, None
-        self.raw_headers = [*headers, (b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
-
-
-def as_raw(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
-    return [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in headers.items()]
-
-
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return _JsonResponse(orjson.dumps(body), status, as_raw(headers or {}))
+    return Response(orjson.dumps(body), status, headers, "application/json")
 
 
 def error_response(error: ApiError) -> Response:
@@ -35,7 +23,7 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body(), error.status, retry | error.headers)
 
 
-def response_to(request: Request, error: Exception) -> Response:
+def _response_for(request: Request, error: Exception) -> Response:
     match error:
         case ApiError():
             return error_response(error)
@@ -51,14 +39,14 @@ def response_to(request: Request, error: Exception) -> Response:
 
 
 def response_to_failure(request: Request, error: Exception) -> Response:
-    """For one that does not pass through FastAPI, which would have it logged."""
+    """Returns the response for an exception raised outside FastAPI's handlers, and logs it if it is unexpected."""
     if not isinstance(error, ApiError | ClientDisconnect):
         logging.getLogger(__name__).error("%s %s failed", request.method, request.scope["path"], exc_info=error)
-    return response_to(request, error)
+    return _response_for(request, error)
 
 
 def with_shortcut(app: ASGIApp, path: str, post: Callable[[Request], Awaitable[Response]]) -> ASGIApp:
-    """One route that is spared FastAPI's layers, since it takes nearly all the traffic."""
+    """Sends POSTs to `path` straight to `post`. That route takes nearly all traffic, and FastAPI's routing is slow."""
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] != path or scope["method"] != "POST":
@@ -74,10 +62,10 @@ def with_shortcut(app: ASGIApp, path: str, post: Callable[[Request], Awaitable[R
 
 
 def new_app(**options: Any) -> FastAPI:
-    """An app whose every error has OpenAI's shape."""
+    """Returns a FastAPI app that answers every error in OpenAI's format."""
 
     async def handle(request: Request, error: Exception) -> Response:
-        return response_to(request, error)
+        return _response_for(request, error)
 
     kinds = (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception)
     return FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(kinds, handle), **options)

@@ -11,7 +11,7 @@ from _pawl_core.errors import ApiError, describe_invalid
 from _pawl_core.json import MAX_DEPTH, is_too_deep
 
 MAX_BODY_BYTES = 32 * 2**20
-# Checking one takes microseconds of the event loop, and a body could hold millions.
+# Validating a JSON object or array blocks the event loop for microseconds, and a body could hold millions.
 MAX_OBJECTS = 200_000
 MAX_LENGTHS = {"messages": 10_000, "input": 10_000, "tools": 1_024}
 Model = TypeVar("Model", bound=BaseModel)
@@ -31,14 +31,14 @@ async def read_body(request: Request, model: type[Model]) -> Model:
 
 
 async def read_object(request: Request) -> dict[str, Any]:
-    """The body is parsed once, however often it is asked for."""
+    """Returns the body as a JSON object. It is parsed once, and kept in the request's state."""
     if "body" not in (state := request.scope["state"]):
-        state["body"] = _parsed(await _whole(request))
+        state["body"] = _parse(await _read_bytes(request))
     parsed: dict[str, Any] = state["body"]
     return parsed
 
 
-async def _whole(request: Request) -> bytearray:
+async def _read_bytes(request: Request) -> bytearray:
     body, has_more = bytearray(), True
     while has_more:
         if (message := await request.receive())["type"] == "http.disconnect":
@@ -50,7 +50,7 @@ async def _whole(request: Request) -> bytearray:
     return body
 
 
-def _parsed(body: bytearray) -> dict[str, Any]:
+def _parse(body: bytearray) -> dict[str, Any]:
     if (openings := body.count(b"{") + body.count(b"[")) > MAX_OBJECTS:
         raise ApiError(413, f"The request body is over the limit of {MAX_OBJECTS:,} opening braces and brackets.")
     try:

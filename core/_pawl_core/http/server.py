@@ -6,11 +6,12 @@ import socket
 from contextlib import suppress
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from _pawl_core.config.serving import GatewayConfig
-from _pawl_core.errors import PawlError
-from _pawl_core.http.connection import Connection
+from _pawl_core.errors import ApiError, PawlError
+from _pawl_core.http.app import error_response
+from _pawl_core.http.connection import MAX_HEAD_BYTES, TimeLimitedProtocol
 
 _BACKLOG = 4096
 # Idle connections outlive those of common clients, so that none is closed just as it is reused.
@@ -18,6 +19,7 @@ _IDLE_SECONDS = 75
 
 
 def listen(host: str, port: int, setting: str) -> socket.socket:
+    """Opens a listening socket. If that fails, the error tells the user to change `setting`."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
@@ -29,12 +31,13 @@ def listen(host: str, port: int, setting: str) -> socket.socket:
 
 
 def new_server(app: ASGIApp, settings: GatewayConfig) -> uvicorn.Server:
-    class Limited(Connection):
-        slow_seconds = settings.slow_client_seconds
+    class Protocol(TimeLimitedProtocol):
+        slow_client_seconds = settings.slow_client_seconds
 
     config = uvicorn.Config(
-        app,
-        http=Limited,
+        _refusing_unsafe_requests(app),
+        http=Protocol,
+        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
         ws="none",
         log_config=None,
         access_log=False,
@@ -47,16 +50,32 @@ def new_server(app: ASGIApp, settings: GatewayConfig) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
+def _refusing_unsafe_requests(app: ASGIApp) -> ASGIApp:
+    """h11 accepts CONNECT, and a body that is framed in two ways, which could smuggle a request past a proxy."""
+
+    async def check(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "CONNECT":
+            error = ApiError(400, "This server is not a proxy.")
+        elif dict(scope.get("headers", ())).keys() >= {b"content-length", b"transfer-encoding"}:
+            error = ApiError(400, "This is not a valid HTTP request.")
+        else:
+            return await app(scope, receive, send)
+        error.headers["connection"] = "close"
+        return await error_response(error)(scope, receive, send)
+
+    return check
+
+
 def raise_open_file_limit() -> None:
     """A stream takes two descriptors, and the usual soft limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # macOS refuses its own hard limit.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def run_server(app: ASGIApp, listener: socket.socket, settings: GatewayConfig) -> None:
     raise_open_file_limit()
-    # What has been imported is never garbage, and few requests leave cycles.
+    # Collect garbage less often: imported modules never become garbage, and few requests leave reference cycles.
     gc.freeze()
     gc.set_threshold(20_000)
     new_server(app, settings).run([listener])
