@@ -2,7 +2,9 @@
 
 import asyncio
 import re
+import socket
 import ssl
+import struct
 import subprocess
 from contextlib import asynccontextmanager
 from random import Random
@@ -15,7 +17,7 @@ from _pawl_core.http import HttpClient, HttpError
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"
 CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"
-CLOSE = None
+CLOSE, RESET = object(), object()
 
 
 @pytest.fixture(params=[asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
@@ -39,7 +41,10 @@ class Server:
                 self.requests.append(head + await reader.readexactly(int(length[1]) if length else 0))
                 self.asked.set()
                 for piece in self.replies.pop(0):
-                    if piece is CLOSE:
+                    if piece is RESET:
+                        linger = struct.pack("ii", 1, 0)
+                        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+                    if piece in (CLOSE, RESET):
                         return
                     writer.write(piece)
                     await writer.drain()
@@ -104,6 +109,8 @@ def test_a_body_is_the_same_however_it_is_framed_and_cut(run, reply, closes):
     ("replies", "problem"),
     [
         ([[CLOSE]] * 2, "^connection closed before message completed$"),
+        ([[RESET]] * 2, "^connection reset"),
+        ([[CHUNKED + b"1\r\na\r\n", *[b""] * 100, RESET]], "^connection reset"),
         ([[OK, CLOSE]] * 2, "^connection closed"),
         ([[b"SSH-2.0-OpenSSH\r\n"]] * 2, "^invalid HTTP"),
         ([[OK + b"Long: " + b"a" * 2**20]] * 2, "^message head is too large"),
@@ -127,7 +134,7 @@ def test_no_request_gets_what_came_on_an_idle_connection(run, first):
     async def check():
         async with serving(first, [OK + b"Content-Length: 3\r\n\r\nown"]) as (server, http):
             assert await fetch(http, server.url) == b"hello"
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.2)  # Lets the stray bytes arrive while the connection is idle.
             assert await fetch(http, server.url) == b"own"
 
     run(check())
