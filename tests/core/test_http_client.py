@@ -20,7 +20,7 @@ CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"
 CLOSE, RESET = object(), object()
 
 
-@pytest.fixture(params=[asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+@pytest.fixture(params=[asyncio.run, uvloop.run], ids=["asyncio-whole", "uvloop-streamed"])
 def run(request):
     return lambda work: request.param(asyncio.wait_for(work, 20))
 
@@ -70,7 +70,10 @@ async def serving(*replies, key="", tls=None):
 
 
 async def fetch(http, url, body=None):
-    async with http.request(url, body) as response:
+    """Reads the body whole under asyncio's loop and as a stream under uvloop's, so that each test covers both ways."""
+    if not isinstance(asyncio.get_running_loop(), uvloop.Loop):
+        return (await http.fetch(url, body)).content
+    async with http.stream(url, body) as response:
         return await read(response)
 
 
@@ -196,7 +199,7 @@ def test_a_slow_reader_holds_the_server_back(run):
 
     async def check():
         reply = [OK + b"Content-Length: %d\r\n\r\n" % size, *[bytes(size // 16)] * 16]
-        async with serving(reply) as (server, http), http.request(server.url, None) as response:
+        async with serving(reply) as (server, http), http.stream(server.url, None) as response:
             await asyncio.sleep(0.3)
             assert server.sent < size / 2
             assert len(await read(response)) == size

@@ -1,9 +1,8 @@
 """A client for vLLM's HTTP API, which the embedded engine speaks too."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
-from contextlib import asynccontextmanager
-from typing import Any, TypeAlias
+from collections.abc import AsyncGenerator, Awaitable
+from typing import Any
 from urllib.parse import urlsplit
 
 import orjson
@@ -27,8 +26,6 @@ _CHAT = "/v1/chat/completions"
 _QUICK_SECONDS = 5
 # A stream's first event holds the whole prompt's token ids.
 _MAX_EVENT_BYTES = 2**24
-
-_Content: TypeAlias = AsyncIterator[bytes | bytearray | memoryview]
 
 
 class EngineUnreachableError(ApiError):
@@ -68,16 +65,15 @@ def model_problem(engine: str, models: list[Json], wanted: str) -> str | None:
     )
 
 
-def _is_done(line: bytearray) -> bool:
-    return line[5:16].strip() == b"[DONE]"
+def _is_chunk(line: bytearray) -> bool:
+    return line.startswith(b"data:") and line[5:16].strip() != b"[DONE]"
 
 
-def _is_error(chunk: bytes) -> bool:
-    return b'"error"' in chunk and isinstance(event := _parse(chunk), dict) and "error" in event
-
-
-async def _read_all(content: _Content) -> bytes:
-    return b"".join([part async for part in content])
+def _unless_error(chunk: bytes) -> bytes:
+    """Returns the chunk, or raises the error that the engine sent in its place."""
+    if b'"error"' in chunk and isinstance(event := _parse(chunk), dict) and "error" in event:
+        raise EngineRefusalError(500, chunk)
+    return chunk
 
 
 def _parse(reply: bytes) -> Any:
@@ -126,35 +122,30 @@ class EngineClient:
 
     async def stream(self, body: Json) -> AsyncGenerator[bytes]:
         """Yields the JSON of each chunk of a streamed completion. Keep-alive comments are skipped."""
-        async with self._open(_CHAT, body) as content:
-            partial_line = bytearray()
-            async for data in content:
-                partial_line += data
-                if len(partial_line) > _MAX_EVENT_BYTES:
-                    raise ApiError(502, f"The engine sent an event of over {_MAX_EVENT_BYTES >> 20} MiB.")
-                if partial_line.find(b"\n", len(partial_line) - len(data)) < 0:
-                    continue
-                *lines, partial_line = partial_line.split(b"\n")
-                for line in lines:
-                    if line.startswith(b"data:") and not _is_done(line):
-                        if _is_error(chunk := bytes(line[5:])):
-                            raise EngineRefusalError(500, chunk)
-                        yield chunk
-
-    @asynccontextmanager
-    async def _open(self, path: str, body: Json | None) -> AsyncIterator[_Content]:
-        """Sends a request, and yields the body of its response if the status is 200."""
         try:
-            async with self._http.request(self._url + path, None if body is None else orjson.dumps(body)) as response:
+            async with self._http.stream(self._url + _CHAT, orjson.dumps(body)) as response:
                 if response.status != 200:
-                    raise EngineRefusalError(response.status, await _read_all(response.content))
-                yield response.content
+                    raise EngineRefusalError(response.status, b"".join([part async for part in response.content]))
+                partial_line = bytearray()
+                async for data in response.content:
+                    partial_line += data
+                    if len(partial_line) > _MAX_EVENT_BYTES:
+                        raise ApiError(502, f"The engine sent an event of over {_MAX_EVENT_BYTES >> 20} MiB.")
+                    if partial_line.find(b"\n", -len(data)) >= 0:
+                        *lines, partial_line = partial_line.split(b"\n")
+                        for line in filter(_is_chunk, lines):
+                            yield _unless_error(bytes(line[5:]))
         except HttpError as error:
             raise self._unreachable(str(error)) from error
 
     async def _fetch(self, path: str, body: Json | None) -> bytes:
-        async with self._open(path, body) as content:
-            return await _read_all(content)
+        try:
+            response = await self._http.fetch(self._url + path, None if body is None else orjson.dumps(body))
+        except HttpError as error:
+            raise self._unreachable(str(error)) from error
+        if response.status != 200:
+            raise EngineRefusalError(response.status, response.content)
+        return response.content
 
     async def _fetch_quickly(self, path: str, body: Json | None = None) -> bytes:
         try:

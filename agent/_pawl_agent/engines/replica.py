@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 from _pawl_agent.engines.client import EngineClient, EngineRefusalError, EngineUnreachableError, model_problem
 from _pawl_agent.engines.probe import UnservableError, prove
 from _pawl_core import ApiError, Json, Version
+from _pawl_core.concurrency import AbortedError, Timeouts
 from _pawl_core.config import Config
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class Replica:
         self._answered_at = time.monotonic()
         self._unservable_until: dict[str, float] = {}
         self._adapter_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._timeouts: set[asyncio.Timeout] = set()
+        self._timeouts = Timeouts()
 
     def serves(self, adapter: str) -> bool:
         return adapter in self.proven or adapter in self.vouched
@@ -67,7 +68,7 @@ class Replica:
         except ApiError as error:
             self._report(str(error))
             if time.monotonic() > self._answered_at + DEAD_SECONDS:
-                self._fail_pending_requests()
+                self._timeouts.abort_all()
             self.answers &= not isinstance(error, EngineUnreachableError)
             return
         self._report(model_problem(self.name, models, self._config.engine.model))
@@ -122,23 +123,16 @@ class Replica:
 
     async def _within(self, seconds: float, limit_name: str, work: Awaitable[T]) -> T:
         """Awaits `work`, and fails with a 504 after `seconds`, or sooner if health checks find the engine dead."""
-        self._timeouts.add(timeout := asyncio.timeout(seconds))
         try:
-            async with timeout:
-                return await work
+            return await self._timeouts.wait(work, seconds)
         except TimeoutError:
-            cause = f"sent nothing for {seconds:g} s ({limit_name})" if timeout.when() else "stopped answering"
+            cause = f"sent nothing for {seconds:g} s ({limit_name})"
+        except AbortedError:
+            cause = "stopped answering"
         except EngineUnreachableError as error:
             self._report(str(error))
             raise
-        finally:
-            self._timeouts.remove(timeout)
         raise EngineUnreachableError(f"The engine at {self.name} {cause}.", status=504)
-
-    def _fail_pending_requests(self) -> None:
-        for timeout in self._timeouts:
-            if not timeout.expired():
-                timeout.reschedule(0)
 
     def _report(self, problem: str | None) -> None:
         """Records the current problem, and logs when the engine goes down or comes up."""

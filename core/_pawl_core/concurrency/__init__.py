@@ -1,3 +1,4 @@
-"""Helpers for running asyncio tasks."""
+"""Helpers for asyncio: background tasks, and cheap timeouts."""
 
 from _pawl_core.concurrency.tasks import in_background, repeat, together
+from _pawl_core.concurrency.timeouts import AbortedError, Timeouts

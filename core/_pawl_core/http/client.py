@@ -2,11 +2,15 @@
 
 import re
 from base64 import b64encode
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from typing import TypeVar
 from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
 import pyqwest
+
+R = TypeVar("R", pyqwest.Response, pyqwest.FullResponse)
 
 _CONNECT_SECONDS = 5
 # vLLM closes idle connections after 5 s.
@@ -31,32 +35,33 @@ class HttpClient:
         self._key = key
         self._transports: dict[bool, pyqwest.HTTPTransport] = {}
 
+    async def fetch(self, url: str, body: bytes | None) -> pyqwest.FullResponse:
+        """POSTs `body`, or sends a GET if there is none, and reads the whole response. Cancelling it hangs up."""
+        with _as_http_error():
+            return await self._follow_redirects(_send_and_read, url, body)
+
     @asynccontextmanager
-    async def request(self, url: str, body: bytes | None) -> AsyncIterator[pyqwest.Response]:
-        """POSTs `body`, or sends a GET if there is none. Leaving before the response has ended hangs up."""
-        try:
-            async with await self._follow_redirects(url, body) as response:
+    async def stream(self, url: str, body: bytes | None) -> AsyncIterator[pyqwest.Response]:
+        """Like `fetch`, but yields the response as soon as its headers arrive. Leaving before its end hangs up."""
+        with _as_http_error():
+            async with await self._follow_redirects(_send, url, body) as response:
                 yield response
-        except pyqwest.ConnectTimeout:
-            raise HttpError(f"no connection in {_CONNECT_SECONDS} s") from None
-        except (ConnectionError, *_BROKEN_CONNECTION) as error:
-            # The message is a chain of causes. An early one quotes the URL, and the last says what happened.
-            cause = _OUTER_CAUSES.sub("", str(error)).partition(" (os error")[0]
-            raise HttpError(cause[:1].lower() + cause[1:]) from None
 
     def close(self) -> None:
         """Drops the connection pools, which closes their idle connections."""
         self._transports.clear()
 
-    async def _follow_redirects(self, url: str, body: bytes | None) -> pyqwest.Response:
+    async def _follow_redirects(self, send: Callable[..., Awaitable[R]], url: str, body: bytes | None) -> R:
         """pyqwest's own handling would silently turn a POST into a GET."""
         try:
             headers = _HEADERS | _authorization(url, self._key)
             for _ in range(_MAX_REDIRECTS):
-                response = await self._send(url, headers, body)
+                transport, method = self._transport(url.lower().startswith("https:")), "GET" if body is None else "POST"
+                response = await _retry_once(partial(send, transport, method, url, headers, body))
                 if response.status not in _REDIRECTS or "location" not in response.headers:
                     return response
-                await response.aclose()
+                if isinstance(response, pyqwest.Response):
+                    await response.aclose()
                 if body is not None and response.status not in _REDIRECTS_THAT_KEEP_A_BODY:
                     raise HttpError(
                         f"it answers with a {response.status} redirect, which would lose the request's body"
@@ -67,14 +72,6 @@ class HttpClient:
         except (ValueError, RuntimeError):
             raise HttpError("its URL, or one that it redirects to, is not valid") from None
         raise HttpError("it redirects in a circle")
-
-    async def _send(self, url: str, headers: dict[str, str], body: bytes | None) -> pyqwest.Response:
-        """Tries twice if no headers come back, since a server may close an idle connection just as it is reused."""
-        transport, method = self._transport(url.lower().startswith("https:")), "GET" if body is None else "POST"
-        try:
-            return await transport.execute(pyqwest.Request(method, url, pyqwest.Headers(headers.items()), body))
-        except _BROKEN_CONNECTION:
-            return await transport.execute(pyqwest.Request(method, url, pyqwest.Headers(headers.items()), body))
 
     def _transport(self, uses_tls: bool) -> pyqwest.HTTPTransport:
         """Plain HTTP has a pool of its own, so that it works on a machine that has no CA certificates."""
@@ -94,6 +91,40 @@ class HttpClient:
                 enable_otel=False,
             )
         return self._transports[uses_tls]
+
+
+def _send(
+    transport: pyqwest.Transport, method: str, url: str, headers: dict[str, str], body: bytes | None
+) -> Awaitable[pyqwest.Response]:
+    return transport.execute(pyqwest.Request(method, url, pyqwest.Headers(headers.items()), body))
+
+
+def _send_and_read(
+    transport: pyqwest.Transport, method: str, url: str, headers: dict[str, str], body: bytes | None
+) -> Awaitable[pyqwest.FullResponse]:
+    return pyqwest.Client(transport).execute(method, url, headers, body)
+
+
+async def _retry_once(send: Callable[[], Awaitable[R]]) -> R:
+    """Sends again if no headers came back, since a server may close an idle connection just as it is reused."""
+    try:
+        return await send()
+    except _BROKEN_CONNECTION as error:
+        if "error sending request" not in str(error):
+            raise
+    return await send()
+
+
+@contextmanager
+def _as_http_error() -> Iterator[None]:
+    try:
+        yield
+    except pyqwest.ConnectTimeout:
+        raise HttpError(f"no connection in {_CONNECT_SECONDS} s") from None
+    except (ConnectionError, *_BROKEN_CONNECTION) as error:
+        # The message is a chain of causes. An early one quotes the URL, and the last says what happened.
+        cause = _OUTER_CAUSES.sub("", str(error)).partition(" (os error")[0]
+        raise HttpError(cause[:1].lower() + cause[1:]) from None
 
 
 def _authorization(url: str, key: str) -> dict[str, str]:

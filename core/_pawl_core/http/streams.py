@@ -17,8 +17,8 @@ from _pawl_core.http.app import response_to_failure
 SSE_DONE = b"data: [DONE]\n\n"
 
 _MAX_UNSENT_BYTES = 2**16
-# Events that follow one another faster than this share a write to the socket.
-_FLUSH_SECONDS = 0.005
+# Events that follow one another faster than a screen refreshes share a write to the socket.
+_FLUSH_SECONDS = 1 / 60
 _STREAM_HEADERS = {"cache-control": "no-cache", "content-type": "text/event-stream; charset=utf-8"}
 
 T = TypeVar("T")
