@@ -66,9 +66,9 @@ def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, k
     async def health() -> Response:
         service.check_store()
         replicas = runtime.pool.replicas
-        if not any(replica.answers for replica in replicas):
+        if not any(replica.is_reachable for replica in replicas):
             await asyncio.gather(*(replica.check() for replica in replicas))
-        if not any(replica.answers for replica in replicas):
+        if not any(replica.is_reachable for replica in replicas):
             # This route needs no key, so it gives no addresses.
             raise ApiError(503, "No engine is answering. Check engine.urls.", code="engine_unavailable")
         if not runtime.mcp_hub.ready.is_set():

@@ -105,7 +105,7 @@ class ReplicaPool:
         def penalty(replica: Replica) -> tuple[bool, ...]:
             # A replica that looks down is still tried last, since it may have come back.
             unready = version is not None and not replica.serves(version.adapter)
-            failed = version is not None and unready and replica.lately_failed(version.adapter)
+            failed = version is not None and unready and replica.recently_failed(version.adapter)
             return replica.problem is not None, unready, failed
 
         lowest_penalty = min(map(penalty, among))

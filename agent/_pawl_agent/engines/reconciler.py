@@ -44,7 +44,7 @@ class Reconciler:
         """Loads and probes a staged version on one replica at a time, so that the others serve at full speed."""
         proved, refusal = False, None
         with self._router.lease(version):
-            for replica in [each for each in self._pool.replicas if each.answers]:
+            for replica in [each for each in self._pool.replicas if each.is_reachable]:
                 try:
                     await replica.prepare(version)
                     proved = True
@@ -67,7 +67,7 @@ class Reconciler:
                 await replica.unload(adapter)
         wanted = self._wanted()
         for version in self._router.serving():
-            if version.adapter in wanted and not replica.lately_failed(version.adapter):
+            if version.adapter in wanted and not replica.recently_failed(version.adapter):
                 try:
                     await replica.prepare(version)
                 except UnservableError as error:

@@ -34,7 +34,7 @@ class Replica:
         self._client = EngineClient(url)
         self.name = self._client.name
         self.close = self._client.close
-        self.answers = False
+        self.is_reachable = False
         self.problem: str | None = _UNCHECKED
         self.requests = 0
         self.context_tokens: int | None = None
@@ -42,20 +42,20 @@ class Replica:
         self.loaded: set[str] = set()
         # Adapters that passed their probe here: `proven` when this gateway sent it, `vouched` when another one did.
         self.proven: set[str] = set()
-        self.vouched: set[str] = set()
+        self.proven_by_peers: set[str] = set()
         self._answered_at = time.monotonic()
         self._unservable_until: dict[str, float] = {}
         self._adapter_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._timeouts = Timeouts()
 
     def serves(self, adapter: str) -> bool:
-        return adapter in self.proven or adapter in self.vouched
+        return adapter in self.proven or adapter in self.proven_by_peers
 
-    def lately_failed(self, adapter: str) -> bool:
+    def recently_failed(self, adapter: str) -> bool:
         return time.monotonic() < self._unservable_until.get(adapter, 0)
 
     def forget(self, adapter: str) -> None:
-        for adapters in (self.loaded, self.proven, self.vouched):
+        for adapters in (self.loaded, self.proven, self.proven_by_peers):
             adapters.discard(adapter)
 
     async def check(self) -> None:
@@ -63,13 +63,13 @@ class Replica:
         proven_before = set(self.proven)
         try:
             await self._client.check_health()
-            self.answers, self._answered_at = True, time.monotonic()
+            self.is_reachable, self._answered_at = True, time.monotonic()
             models = await self._client.models()
         except ApiError as error:
             self._report(str(error))
             if time.monotonic() > self._answered_at + DEAD_SECONDS:
                 self._timeouts.abort_all()
-            self.answers &= not isinstance(error, EngineUnreachableError)
+            self.is_reachable &= not isinstance(error, EngineUnreachableError)
             return
         self._report(model_problem(self.name, models, self._config.engine.model))
         listed = {model["id"] for model in models}

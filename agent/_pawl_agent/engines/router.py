@@ -151,4 +151,4 @@ class Router:
         self.others = [each for each in present if each.id != self.id]
         peers = [other for other in self.others if other.pool == self.pool_id]
         for replica in self._pool.replicas:
-            replica.vouched = {adapter for peer in peers for adapter in peer.proven.get(replica.name, ())}
+            replica.proven_by_peers = {adapter for peer in peers for adapter in peer.proven.get(replica.name, ())}

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-async def together(work: Iterable[Coroutine[None, None, T]]) -> list[T]:
+async def gather_or_cancel(work: Iterable[Coroutine[None, None, T]]) -> list[T]:
     """Like `asyncio.gather`, but the first failure cancels the rest. A task group would wrap that error in a group."""
     tasks = [asyncio.create_task(each) for each in work]
     try:

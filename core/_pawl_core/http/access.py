@@ -10,15 +10,15 @@ from urllib.parse import urlsplit
 from _pawl_core.errors import ApiError
 
 
-def bearer(headers: Mapping[str, str]) -> str:
+def bearer_token(headers: Mapping[str, str]) -> str:
     """Returns the bearer token, or an empty string if there is none."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
-def bears(headers: Mapping[str, str], key: str) -> bool:
+def has_bearer_token(headers: Mapping[str, str], key: str) -> bool:
     """Returns whether the bearer token is `key`, comparing in constant time."""
-    return bool(key) and hmac.compare_digest(bearer(headers).encode("latin-1"), os.fsencode(key))
+    return bool(key) and hmac.compare_digest(bearer_token(headers).encode("latin-1"), os.fsencode(key))
 
 
 def is_loopback(host: str | None) -> bool:
@@ -28,7 +28,7 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
-def refuse_foreign(headers: Mapping[str, str], origins: Collection[str] = ()) -> None:
+def require_local_origin(headers: Mapping[str, str], origins: Collection[str] = ()) -> None:
     """Refuses a Host or Origin that is not local. This guards a keyless server from web pages and DNS rebinding."""
     for name, prefix, allowed in (("host", "//", ()), ("origin", "", origins)):
         if (value := headers.get(name)) is not None and value not in allowed and not _is_local(prefix + value):

@@ -13,12 +13,12 @@ from fastapi.responses import PlainTextResponse
 from _pawl_core import ApiError
 from _pawl_core.http import (
     EventStream,
-    bears,
+    has_bearer_token,
     json_response,
     new_app,
     read_body,
-    refuse_foreign,
     relay,
+    require_local_origin,
     while_connected,
 )
 from _pawl_engine.embedded.engine import Engine
@@ -30,8 +30,8 @@ from _pawl_engine.embedded.replies import ResponseWriter
 def create_app(engine: Engine, key: str = "") -> FastAPI:
     async def authenticate(request: Request) -> None:
         if not key:
-            refuse_foreign(request.headers)
-        elif request.url.path != "/health" and not bears(request.headers, key):
+            require_local_origin(request.headers)
+        elif request.url.path != "/health" and not has_bearer_token(request.headers, key):
             raise ApiError(401, "Send the engine's key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
     @asynccontextmanager

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from _pawl_agent import NEUTRAL_SAMPLING, Agent, StepAssembler
 from _pawl_core import Json, Step, Version, conversation_steps
-from _pawl_core.concurrency import together
+from _pawl_core.concurrency import gather_or_cancel
 from _pawl_gateway.inference.history import canonical_json
 from _pawl_gateway.inference.service import InferenceService
 from _pawl_store import LogQuery, Store
@@ -27,7 +27,7 @@ class Comparison(BaseModel):
         first, second = [await router.find(agent.name, name) for name in self.versions]
         prompts = await asyncio.to_thread(_latest_prompts, service.store, agent, self.limit)
         with router.lease(first), router.lease(second):
-            replies = await together(
+            replies = await gather_or_cancel(
                 self._reply(service, version, step) for _, step in prompts for version in (first, second)
             )
         return [

@@ -128,5 +128,5 @@ def _describe_feedback(feedback: Feedback) -> Json:
 
 
 def _describe_replica(replica: Replica) -> Json:
-    adapters = sorted(replica.proven | replica.vouched)
+    adapters = sorted(replica.proven | replica.proven_by_peers)
     return {"name": replica.name, "problem": replica.problem, "requests": replica.requests, "adapters": adapters}

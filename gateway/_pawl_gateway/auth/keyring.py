@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 import orjson
 
 from _pawl_core import ApiError, InteractionIds, PawlError, local_key, local_key_path
-from _pawl_core.http import bearer, bears, is_loopback
+from _pawl_core.http import bearer_token, has_bearer_token, is_loopback
 from _pawl_store import CACHE_SECONDS, SECRET, Key, Keys
 
 T = TypeVar("T")
@@ -90,17 +90,17 @@ class Keyring:
 
     async def identify(self, headers: Mapping[str, str]) -> tuple[Key, FeedbackToken | None]:
         """Returns the request's key and any feedback token. If no key is sent or required, the key is `ANONYMOUS`."""
-        offered = bearer(headers)
+        offered = bearer_token(headers)
         if offered and (token := FeedbackToken.decode(offered, self._ids)):
             return _require_active(await self._issuer(token)), token
         for key, secret in self._from_environment:
-            if secret and bears(headers, secret):
+            if secret and has_bearer_token(headers, secret):
                 return key, None
         if SECRET.fullmatch(offered) and (stored := await self._cached_read(self._stored.with_secret, offered)):
             return _require_active(stored), None
         if await self.is_required():
             return _require_active(None), None
-        return LOCAL_ADMIN if bears(headers, self._given.local) else ANONYMOUS, None
+        return LOCAL_ADMIN if has_bearer_token(headers, self._given.local) else ANONYMOUS, None
 
     async def _issuer(self, token: FeedbackToken) -> Key | None:
         if token.expires <= time.time():

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from _pawl_core import ApiError
-from _pawl_core.http import error_response, refuse_foreign
+from _pawl_core.http import error_response, require_local_origin
 from _pawl_gateway.auth.keyring import ANONYMOUS, LOCAL_ADMIN, Keyring, unauthorised
 from _pawl_gateway.auth.rate_limits import RateLimiter
 from _pawl_gateway.console.routes import is_console
@@ -78,7 +78,7 @@ class AuthMiddleware:
         method, path = scope["method"], scope["path"]
         if path == "/health" or is_console(path):
             if not await self._keyring.is_required():
-                refuse_foreign(headers)
+                require_local_origin(headers)
             return
         key, token = await self._keyring.identify(headers)
         scope["state"] |= {"key": key, "token": token, "headers": headers}
@@ -87,7 +87,7 @@ class AuthMiddleware:
             if (method, path) != ("POST", "/v1/feedback"):
                 raise _forbidden("A feedback token opens only POST /v1/feedback.")
         elif key is ANONYMOUS:
-            refuse_foreign(headers, self._named_origins if path.startswith("/v1/") else ())
+            require_local_origin(headers, self._named_origins if path.startswith("/v1/") else ())
             # A proxy on this machine can make any request look local. The metrics hold nothing of any user's.
             if not (is_for_clients(path) or path == "/metrics"):
                 raise unauthorised(_NO_LOCAL_KEY)

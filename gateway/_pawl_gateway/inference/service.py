@@ -20,7 +20,7 @@ from _pawl_core import (
     first_line,
     logged_interaction,
 )
-from _pawl_core.concurrency import together
+from _pawl_core.concurrency import gather_or_cancel
 from _pawl_core.config import Config
 from _pawl_gateway.auth.keyring import ANONYMOUS
 from _pawl_gateway.auth.middleware import require_agent
@@ -269,7 +269,7 @@ class InferenceService:
             await self._run_and_log(request, choice, history, forked, buffer)
             return choice, events
 
-        return sorted(await together(map(run, range(1, request.n))), key=lambda pair: pair[0].id)
+        return sorted(await gather_or_cancel(map(run, range(1, request.n))), key=lambda pair: pair[0].id)
 
 
 def _for_client(cause: Exception, interaction: Interaction) -> ApiError:
