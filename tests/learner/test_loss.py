@@ -5,7 +5,7 @@ from math import exp, log
 import pytest
 import torch
 
-from _pawl_learner.evaluation.likelihoods import LogChances, RatingLikelihood, gain
+from _pawl_learner.evaluation.likelihoods import Logprobs, RatingLikelihood, gain
 from _pawl_learner.objectives.distill import Distill, divergence
 from _pawl_learner.objectives.likelihood import Likelihood
 from _pawl_learner.objectives.thumbs import Thumb, accuracy_from
@@ -159,7 +159,7 @@ def test_rehearsal_pulls_only_where_the_policy_has_left_the_base_model():
 
 def test_the_gate_credits_liked_wording_and_charges_for_broken_replies():
     def version(same, valid):
-        return RatingLikelihood(LogChances(), LogChances(log(same), log(valid)), words=3)
+        return RatingLikelihood(Logprobs(), Logprobs(log(same), log(valid)), words=3)
 
     live = version(0.4, 1)
     # With a usual approval of 0.25, a liked reply is worth 0.75 more than another, and a disliked one 0.25 less.
