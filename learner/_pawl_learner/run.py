@@ -151,9 +151,9 @@ class Learner:
         self._report(f"testing {version.name}")
         checkpoints.save(policy, trainer, self._config.adapter_path(version.adapter))
         try:
-            lessons = mastered(policy, self._store, state, reader)
+            lessons_to_retire = mastered(policy, self._store, state, reader)
             version = publisher.evaluate(policy, version, reader, selection.held_out)
-            return publisher.publish(lease, version, selection, lessons, check_erasures)
+            return publisher.publish(lease, version, selection, lessons_to_retire, check_erasures)
         finally:
             publisher.discard(version)
 

@@ -58,7 +58,7 @@ def test_they_work_while_pawl_is_down_and_make_no_store_in_a_wrong_folder(comman
     assert "there is no store in" in command("forget", "--user", "u", fails=True)
     write_config(tmp_path, {"engine": {"model": "m"}, "agents": {"a": {}}})
     with opened(tmp_path / "data") as store:
-        store.registry.confirm(trained(store))
+        store.registry.record_probe_passed(trained(store))
     assert (command("rollback"), command("promote")) == ("Rolled v1 back. a serves base.", "a serves v1.")
 
 

@@ -31,7 +31,7 @@ def logged(store, name, user=None, **fields):
 
 def taught(store, name, user=None, **fields):
     logged(store, name, user, **fields)
-    store.registry.confirm(trained(store, name))
+    store.registry.record_probe_passed(trained(store, name))
 
 
 def states(store):
@@ -129,7 +129,7 @@ def test_o11_a_retrained_version_joins_the_queue_unless_the_stand_in_was_chosen(
 def test_a_rating_of_anothers_conversation_reaches_the_weights_too(store, erasure_manager):
     logged(store, "i", "bob")
     store.feedback.put(opinion("i", "ann", rating="down"))
-    store.registry.confirm(trained(store, "i"))
+    store.registry.record_probe_passed(trained(store, "i"))
     erasure_manager().forget(user="ann", now=True)
     assert (states(store), store.training_queue.backlog("a")) == (["erased"], 1)
 

@@ -30,7 +30,7 @@ def moves(config, store, rng):
 
     def prove():
         if staged := registry.in_state(AGENT, VersionState.STAGED):
-            registry.confirm(staged) if rng.random() < 0.7 else registry.refuse(staged, "no")
+            registry.record_probe_passed(staged) if rng.random() < 0.7 else registry.record_probe_failed(staged, "no")
 
     def prune():
         prune_adapters(config, store, store.runs.request(AGENT, "request"))

@@ -112,7 +112,9 @@ def test_the_page_names_every_table_and_only_real_columns(tmp_path, store_url):
 
 
 def test_the_pages_queries_run(tmp_path, store_url):
-    write_store(tmp_path, store_url, f"update outcomes set reason = 'it is too long' where interaction = '{LIKED}';")
+    # Both were skipped at first, and one has been trained on since.
+    skip = f"update outcomes set reason = 'it is too long' where interaction in ('{LIKED}', '{CORRECTED}');"
+    write_store(tmp_path, store_url, f"{skip} delete from trained_on where interaction = '{CORRECTED}';")
     migrate(tmp_path, store_url)
     thumbs, corrections, trained_on, skipped = (
         query(tmp_path, store_url, sql) for sql in re.findall(r"(?ms)^```sql\n(.*?)^```", PAGE)

@@ -122,7 +122,7 @@ def test_ratings_become_replayable_once_a_run_has_seen_them(store):
         [Replayable("i", 0.75, 1)],
     )
     assert [store.training_queue.outcome(name)["status"] for name in "ijk"] == ["learned", "skipped", "unrated"]
-    store.registry.refuse(version, "no")
+    store.registry.record_probe_failed(version, "no")
     assert (store.training_queue.backlog("a"), store.runs.get(version.run).status) == (2, "failed")
 
 
@@ -157,7 +157,7 @@ def test_versions_go_live_and_roll_back(store):
         registry.describe("a", {"system": "", "tools": []})
         version = trained(store)
         assert store.runs.get(version.run).status == "running"
-        registry.confirm(version)
+        registry.record_probe_passed(version)
         assert store.runs.newest("a", 1)[0].status == "done"
     control.roll_back(store, "a", control.previous(store, "a"), "")
     assert {each.name: each.state for each in registry.versions("a")} == {"v1": "live", "v2": "rolled_back"}
@@ -166,7 +166,7 @@ def test_versions_go_live_and_roll_back(store):
 
 def test_another_base_model_sees_none_of_the_versions_and_changes_none(another, store):
     store.registry.adopt_base_model("a")
-    store.registry.confirm(trained(store))
+    store.registry.record_probe_passed(trained(store))
     with another(model="newer") as newer:
         assert (newer.registry.state("a").live, newer.registry.state("a").head) == ("base", "base")
         assert [newer.registry.adopt_base_model("a") for _ in range(2)] == [True, False]

@@ -55,9 +55,9 @@ class Reconciler:
                     continue  # It gets the version when it is back.
             if proved:
                 await self._router.refresh()
-                await asyncio.to_thread(self._registry.confirm, version)
+                await asyncio.to_thread(self._registry.record_probe_passed, version)
             elif refusal:
-                await asyncio.to_thread(self._registry.refuse, version, str(refusal))
+                await asyncio.to_thread(self._registry.record_probe_failed, version, str(refusal))
             await self._router.refresh()
 
     async def _sync_replica(self, replica: Replica) -> None:

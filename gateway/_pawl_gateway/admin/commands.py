@@ -49,7 +49,7 @@ def command_routes(service: InferenceService) -> APIRouter:
             await asyncio.to_thread(command.execute, config, store, agent.name)
             staged = await asyncio.to_thread(store.registry.in_state, agent.name, VersionState.STAGED)
             if staged and staged.name == name:
-                await asyncio.to_thread(store.registry.confirm, staged)
+                await asyncio.to_thread(store.registry.record_probe_passed, staged)
             return await describe_once_applied(agent)
 
     @router.post("/agents/{name}/unpin")

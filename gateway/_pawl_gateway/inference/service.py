@@ -241,6 +241,7 @@ class InferenceService:
             if step.reasoning and step.purpose == "act":
                 interaction.reply["reasoning"] = interaction.reply.get("reasoning", "") + step.reasoning
         if interaction.status == "completed" and not interaction.background:
+            # The hashes by which a later request finds this reply: of its whole history, and of its last messages.
             interaction.fingerprint, interaction.anchor = history.hash_reply(interaction.reply)
 
     async def _log(self, request: InferenceRequest, interaction: Interaction, turn: Turn) -> None:

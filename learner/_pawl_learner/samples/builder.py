@@ -44,8 +44,8 @@ class RatedTurn:
     @property
     def is_liked(self) -> bool:
         """Whether the whole turn got an explicit thumbs-up, and no correction."""
-        said = all(each.rank == 2 and not each.part for each in self.ratings)
-        return said and self.approval > 0.5 and not self.examples[0].corrected
+        is_posted = all(each.is_posted and not each.part for each in self.ratings)
+        return is_posted and self.approval > 0.5 and not self.examples[0].corrected
 
     @property
     def is_model_labelled(self) -> bool:
@@ -110,6 +110,7 @@ class TurnReader:
     def _admitted_ratings(self, interaction_id: str) -> list[Rating]:
         if not (ratings := self._store.ratings.of(interaction_id)):
             raise UnlearnableError("its feedback has no rating or score, and its comment showed neither")
+        # `taught_to` names a rolled-back version that learned from it.
         if version := ratings[0].taught_to:
             raise WithheldError(f"it is quarantined, since it was taught to {version}, which was rolled back")
         if not (admitted := self.trust.counted(ratings)):

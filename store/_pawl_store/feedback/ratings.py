@@ -51,9 +51,14 @@ class Rating:
     part: str = ""
 
     @property
+    def is_posted(self) -> bool:
+        """Whether a person gave it, and it was neither inferred nor a judge's."""
+        return self.source != "judge" and self.signal not in _INFERRED_SIGNALS
+
+    @property
     def rank(self) -> int:
         """Only a target's highest-ranked ratings count: posted ones, then inferred ones, then a judge's."""
-        return 0 if self.source == "judge" else 1 if self.signal in _INFERRED_SIGNALS else 2
+        return 2 if self.is_posted else 0 if self.source == "judge" else 1
 
     @property
     def rater(self) -> tuple[str, str | None, str | None]:

@@ -204,12 +204,12 @@ class Registry:
                 self._enter(agent, name, transition, event)
             return transition
 
-    def confirm(self, staged: Version) -> None:
+    def record_probe_passed(self, staged: Version) -> None:
         """Records that an engine has reproduced the version's probe."""
         with self._db.transaction(CONTROL):
             self.apply(staged.agent, staged.name, lifecycle.ProbePassed(staged.reason, staged.agent in self.canaries()))
 
-    def refuse(self, staged: Version, reason: str) -> None:
+    def record_probe_failed(self, staged: Version, reason: str) -> None:
         """Records that no engine can serve the version."""
         self.apply(staged.agent, staged.name, lifecycle.ProbeFailed(reason))
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import get_args
 
 import pytest
@@ -12,6 +13,7 @@ from _pawl_core.config import EngineConfig, MethodName, RecipeName
 from _pawl_engine.embedded import Engine, create_app
 from _pawl_learner.objectives.policy_gradient import PolicyGradient
 from _pawl_learner.objectives.thumbs import Thumb
+from _pawl_learner.rl.recipes import RECIPES
 from _pawl_learner.training.trainer import Trainer
 from tests.learner.rl import tiny_desk
 from tests.support import tiny
@@ -109,6 +111,13 @@ def test_practice_raises_the_pass_rate_that_pawl_eval_reports(start, tmp_path):
 def test_episodes_run_ahead_of_the_trainer_by_no_more_than_the_bound(start, bound):
     practice = learn(start(max_staleness=bound, recipe="w-reinforce", episodes=24, group_size=4)).metrics["practice"]
     assert (practice["batches"], practice["staleness"]) == (6, bound)
+
+
+def test_a_masked_episode_is_not_replayed_as_a_thumb_either(start, monkeypatch):
+    monkeypatch.setitem(RECIPES, "anchored-grpo", replace(RECIPES["anchored-grpo"], masks=(lambda _: "masked",)))
+    run = learn(start(episodes=16))
+    practice = run.metrics["practice"]
+    assert (run.status, practice["left_out"], practice["replayed"]) == ("skipped", {"masked": 16}, 0)
 
 
 def test_r3_r6_ratings_and_episodes_share_a_step_that_trains_only_sampled_tokens(start, monkeypatch):
