@@ -72,6 +72,11 @@ class WrittenCall:
         quoted = self._text[span.start] == '"'
         return span.start + quoted, span.end - quoted
 
+    def key_span(self, path: JsonPath) -> tuple[int, int]:
+        """The start and end offsets of the key of the value at `path`, without its quotes."""
+        span = self._span(path)
+        return span.member + 1, self._text.rindex('"', span.member, span.start)
+
     def with_name(self, name: str) -> Edit:
         return self._replacing(self._spans["name",], name)
 

@@ -50,10 +50,14 @@ class Completion:
     # Prose and free values, and the token that ends each. That one can be a choice as well.
     wording: dict[int, Slot] = field(default_factory=dict)
     opening: Opening | None = None
+    # The choices that cannot be what is wrong: a required key, where an optional one could have come first.
+    blameless: frozenset[int] = frozenset()
     # The number of tool calls that it makes.
     calls: int = 0
     # Whether the prompt ends in a tool's result.
     follows_tool: bool = False
+    # Of each token when it was sampled. A reply that this model did not sample has none.
+    logprobs: list[float] = field(default_factory=list)
 
     @property
     def sequence(self) -> list[int]:
@@ -85,7 +89,10 @@ class Objective(Protocol):
 
     @property
     def lr_scale(self) -> float:
-        """A factor on the learning rate. Adam rescales a weak gradient, so a loss weight would not slow it."""
+        """A factor on the learning rate. Adam rescales a weak gradient, so a loss weight would not slow it.
+
+        The largest in a batch applies to its whole step.
+        """
 
     def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:
         """A scalar. `logits` has a [sampled tokens, vocabulary] tensor for each completion."""
@@ -116,8 +123,8 @@ class Example:
     weight: float = 1.0
     # Its one completion is what a step should have been, and not what the agent did.
     corrected: bool = False
-    # The adapter that is being trained has learned from it before.
-    is_replayed: bool = False
+    # For each step, by position: the chance that the decision there was right. See `samples/blame.py`.
+    chances_right: Sequence[dict[int, float]] = ()
 
     @property
     def has_choices(self) -> bool:

@@ -1,6 +1,6 @@
 """The losses and the KL measure, against numbers worked out on paper."""
 
-from math import exp, log
+from math import log
 
 import pytest
 import torch
@@ -10,7 +10,8 @@ from _pawl_learner.objectives.distill import Distill, divergence
 from _pawl_learner.objectives.likelihood import Likelihood
 from _pawl_learner.objectives.thumbs import Thumb, accuracy_from
 from _pawl_learner.rl.anchoring import Elimination
-from _pawl_learner.types import Completion, Opening, Slot
+from _pawl_learner.samples.blame import chances_right
+from _pawl_learner.types import Completion, Example, Opening, Slot
 
 # In a vocabulary of eight, token 0 is the one that was sampled.
 BREAKS, OPENER = 3, 4
@@ -52,11 +53,16 @@ def test_one_choice():
 
 def test_the_example_in_the_docs_blames_a_doubted_value_and_not_a_sure_tool():
     logits, roles = logits_of([0.98, 0.02], [0.6, 0.4]), {"choices": {0: (1,)}, "wording": {1: Slot("string")}}
-    # The reply's chance of 0.588, times each decision's doubt.
-    assert pull(Thumb(0, 0.1), logits, **roles, calls=1)[:, 0].tolist() == pytest.approx([-0.01176, -0.2352])
-    # sqrt(0.588 / 0.412) = 1.195, which an up multiplies by 9: a chance of 0.915.
-    assert pull(Thumb(1, 0.1), logits, **roles, calls=1)[:, 0].tolist() == pytest.approx([0.0183, 0.366], abs=1e-4)
-    assert pull(Thumb(0, 0.1, is_replayed=True), logits, **roles, calls=1)[:, 0].tolist() == pytest.approx([0, 0])
+    reply = Completion([0], [0, 0], **roles, calls=1, logprobs=[log(0.98), log(0.6)])
+    # The hazards are 0.005 + 0.02 and 0.005 + 0.4, and 0.1 is unexplained, so the reply is right with a chance of
+    # exp(-0.53) = 0.589. A down multiplies the chance of each error by 0.9 / (0.589 * 0.1 + 0.411 * 0.9) = 2.097.
+    (down,), (up,) = (chances_right([Example((), [reply], approval)], 0.1) for approval in (0, 1))
+    assert down == [pytest.approx({0: 0.948, 1: 0.302}, abs=1e-3)]
+    # An up multiplies them by 0.175, once the unexplained hazard has been shared out.
+    assert up == [pytest.approx({0: 0.995, 1: 0.931}, abs=1e-3)]
+    # The beliefs are 7 / 8 and 0.551. A logit moves by half of its gap, and only the way that the thumb points.
+    moved = [pull(Thumb(approval, 0.1, 0.5, each), logits, **roles)[:, 0] for approval, each in ((0, down), (1, up))]
+    assert torch.cat(moved).tolist() == pytest.approx([0, -0.124, 0.060, 0.190], abs=1e-3)
 
 
 def test_the_example_in_the_docs_rules_out_a_listed_choice_that_the_model_was_sure_of():
@@ -65,10 +71,12 @@ def test_the_example_in_the_docs_rules_out_a_listed_choice_that_the_model_was_su
     assert moved[0, 0].item() == pytest.approx(-0.325)
 
 
-def test_a_down_on_free_text_fades_once_its_reply_is_unlikely_and_spares_what_is_sure():
-    chances = (0.999, 0.5, 0.001)
-    moved = [pull(Thumb(0, 0.1), logits_of([each, 1 - each]), wording=words(1))[0, 0].item() for each in chances]
-    assert moved == pytest.approx([-0.000999, -0.25, -0.000999])
+@pytest.mark.parametrize(("approval", "expected"), [(0, [-0.15, 0, 0]), (1, [0, 0, 0.25]), (0.5, [-0.075, 0, 0.125])])
+def test_a_thumb_moves_a_word_to_the_chance_that_it_was_right_and_no_further(approval, expected):
+    # At temperature 2 the beliefs are 0.9, 0.6 and 0.1.
+    tables = logits_of([81 / 82, 1 / 82]), logits_of([9 / 13, 4 / 13]), logits_of([1 / 82, 81 / 82])
+    moved = [pull(Thumb(approval, 0.1, 0.5, [{0: 0.6}]), each, wording=words(1))[0, 0].item() for each in tables]
+    assert moved == pytest.approx(expected)
 
 
 def test_a_thumb_can_contradict_a_sure_model():
@@ -85,19 +93,16 @@ def test_where_the_agent_is_rarely_right_an_up_is_probably_a_slip():
 
 
 @pytest.mark.parametrize("count", [10, 1000])
-def test_long_wording_is_scaled_to_two_nats_so_that_a_down_still_counts(count):
-    logits = logits_of(*[[0.5, 0.5]] * count)
-    assert [loss(Thumb(each, 0), logits, wording=words(count)).item() for each in (1, 0)] == pytest.approx(
-        [2, -2 * exp(-2)]
-    )
+def test_long_wording_is_scaled_to_two_nats(count):
+    assert loss(Thumb(1, 0), logits_of(*[[0.5, 0.5]] * count), wording=words(count)).item() == pytest.approx(2)
 
 
 def test_text_that_follows_a_call_is_scaled_to_half_a_nat():
     steps = [Completion([0], [0], form=[0], calls=1), Completion([0], [0] * 9, wording=words(9))]
     logits = [logits_of([1]), logits_of(*[[0.5, 0.5]] * 9)]
     (gradient,) = torch.autograd.grad(Thumb(1, noise=0).loss(steps, logits, Rules()), logits[1])
-    # Nine words of log 2 nats each, and a doubt of a half in each.
-    assert gradient[:, 0].tolist() == pytest.approx([-0.5 / (9 * log(2)) * 0.5] * 9)
+    # Nine words of log 2 nats each, and a doubt of a half in each, over the temperature.
+    assert gradient[:, 0].tolist() == pytest.approx([-0.5 / (9 * log(2)) * 0.25] * 9)
 
 
 @pytest.mark.parametrize("approval", [0, 0.5, 1])
@@ -106,7 +111,8 @@ def test_no_thumb_makes_a_token_likelier_that_would_break_the_reply(approval):
     roles = {"form": [0], "choices": {1: (1, 2), 2: (5,)}, "wording": dict.fromkeys((2, 3), Slot("string"))}
     for _ in range(50):
         logits = (3 * torch.randn(4, 8, dtype=torch.float64)).requires_grad_()
-        assert (pull(Thumb(approval, 0.1), logits, **roles)[:, BREAKS] < 0).all()
+        chances = [dict(enumerate(torch.rand(4).tolist()))]
+        assert (pull(Thumb(approval, 0.1, 0.5, chances), logits, **roles)[:, BREAKS] < 0).all()
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,16 @@ def test_every_token_of_any_valid_call_has_a_role_and_is_no_alternative_to_itsel
     assert not [at for at, others in reply.choices.items() if reply.tokens[at] in others]
 
 
+def test_a_required_key_is_not_blamed_and_a_made_up_one_is_not_form(policy):
+    text = {"type": "string"}
+    parameters = {"properties": {"note": text, "urgent": text, "desk": text}, "required": ["note"]}
+    tool = {"type": "function", "function": {"name": "lookup", "parameters": parameters}}
+    reply = read(policy, call("lookup", note="a", urgent="b", fraud="c").raw, [tool])
+    assert [policy.tokenizer.decode(reply.tokens[at]) for at in reply.blameless] == ["note"]
+    assert "fraud" in wording(policy, reply)
+    assert "urgent" not in wording(policy, reply)
+
+
 def test_options_that_begin_alike_fork_where_they_part(policy):
     tool = function("route_ticket", desk={"enum": ["cards_fraud", "cards_payments", "accounts"]})
     reply = read(policy, call("route_ticket", desk="cards_fraud").raw, [tool])
@@ -176,11 +186,16 @@ def test_options_are_found_through_references_and_unions(key, options):
     assert ArgumentSchema(TREE).options(arguments, ("children", 0, key)) == options
 
 
-def test_absent_keys_are_found_through_references_and_only_in_the_branch_that_fits():
+def test_declared_keys_are_found_through_references_and_only_in_the_branch_that_fits():
     arguments = {"children": [{"size": 2}]}
-    assert ArgumentSchema(TREE).absent_keys(arguments, ("children", 0)) == ["colour", "label", "children"]
+    assert set(ArgumentSchema(TREE).declared_keys(arguments, ("children", 0))) == {
+        "size",
+        "colour",
+        "label",
+        "children",
+    }
     union = {"anyOf": [{"properties": {"kind": {"const": kind}, f"{kind}_only": {}}} for kind in "ab"]}
-    assert ArgumentSchema(union).absent_keys({"kind": "b"}, ()) == ["b_only"]
+    assert ArgumentSchema(union).declared_keys({"kind": "b"}, ()) == ["kind", "b_only"]
 
 
 @pytest.mark.parametrize(

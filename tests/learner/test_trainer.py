@@ -16,7 +16,7 @@ from _pawl_learner.training.monitor import KlMonitor, Measurement
 from _pawl_learner.training.trainer import Trainer, Update, refusal
 from _pawl_learner.types import Batch, Completion
 from tests.support import tiny
-from tests.support.samples import MESSAGES, chance, completions_of, log_chance, read, routed, thumb
+from tests.support.samples import MESSAGES, as_sampled, chance, completions_of, log_chance, read, routed, thumb, thumbs
 from tests.support.scripted import call
 from tests.support.wire import ROUTE
 
@@ -83,9 +83,9 @@ def test_a_down_for_a_wrong_value_or_a_needless_argument_leaves_the_right_tool_a
     other_tool = call("route_ticket", desk="cards").raw
     model = taught(tmp_path, [right, *wrong] * 10 + [other_tool], tools)
     assert chance(model, read(model, right, tools)) == pytest.approx(10 / 31, abs=0.03)
-    # A down on free text is not replayed, so it has one run.
-    train(model, [thumb(read(model, text, tools), 0) for text in wrong] * 8, rounds=1)
-    assert chance(model, read(model, right, tools)) > 0.6
+    rated = [(read(model, text, tools), text == right) for text in (right, *wrong)]
+    train(model, thumbs(*rated * 6), rounds=6)
+    assert chance(model, read(model, right, tools)) > 0.8
     assert sum(chance(model, read(model, text, tools)) for text in wrong) < 0.05
     assert chance(model, read(model, other_tool, tools)) < 0.15
 
@@ -103,7 +103,7 @@ def test_a_disliked_loop_gives_way_to_answering(tmp_path):
 def test_disliked_prose_gives_way_to_other_prose_not_to_an_empty_reply(tmp_path):
     writer = taught(tmp_path, ["Hello there!", "Sent to the desk.", ""], [])
     disliked, other = (read(writer, text, tools=[]) for text in ("Hello there!", "Sent to the desk."))
-    train(writer, [thumb(disliked, 0)] * 16, rounds=10)
+    train(writer, thumbs(*[(as_sampled(writer, disliked), 0)] * 16), rounds=10)
     assert chance(writer, disliked) < 0.1
     assert chance(writer, replace(disliked, tokens=[writer.tokenizer.eos_token_id])) < 0.1
     assert chance(writer, other) > 0.7
@@ -123,7 +123,7 @@ def test_wording_does_not_shrink_under_thumbs_that_ignore_its_length(tmp_path, i
         return writer.logits([short])[fork].softmax(0)[short.tokens[fork]].item()
 
     assert chance_of_ending() == pytest.approx(0.5, abs=0.05)
-    train(writer, [thumb(reply, approval) for reply in [short] * 8 + [long] * 8], rounds=6)
+    train(writer, thumbs(*((reply, approval) for reply in [short] * 8 + [long] * 8)), rounds=6)
     assert least < chance_of_ending() < 0.6
 
 

@@ -6,16 +6,17 @@ from dataclasses import replace
 
 import torch
 
-from _pawl_core import Step
-from _pawl_core import hermes as hermes
-from _pawl_learner.objectives.likelihood import Likelihood
+from _pawl_core import Step, hermes
+from _pawl_learner.objectives.choose import choose_objective
+from _pawl_learner.objectives.likelihood import Likelihood, token_logprobs
 from _pawl_learner.objectives.thumbs import Thumb
 from _pawl_learner.rl.anchoring import Elimination
 from _pawl_learner.rl.recipes import RECIPES, samples_of
 from _pawl_learner.rl.trajectories import Trajectory
+from _pawl_learner.samples.blame import with_blame
 from _pawl_learner.samples.token_roles import read_step
 from _pawl_learner.training.rehearsal import as_the_base_model
-from _pawl_learner.types import Completion, Sample
+from _pawl_learner.types import Completion, Example, RatingQuality, Sample
 from tests.support.scripted import call
 from tests.support.wire import ROUTE, user
 
@@ -41,6 +42,12 @@ def thumb(completion, approval):
     return Sample([completion], Thumb(approval, noise=0.1))
 
 
+def thumbs(*rated):
+    """Takes pairs of a completion and an approval. Each thumb is shared out in the light of the others."""
+    examples = with_blame([Example((), [completion], approval) for completion, approval in rated], [], noise=0.1)
+    return [Sample(each.completions, choose_objective(each, RatingQuality(noise=0.1))) for each in examples]
+
+
 def completions_of(samples):
     return [completion for sample in samples for completion in sample.completions]
 
@@ -60,9 +67,14 @@ def of_every_kind(policy):
 
 
 @torch.no_grad()
+def as_sampled(policy, reply):
+    """With the logprobs that an engine would have logged."""
+    return replace(reply, logprobs=token_logprobs(reply, policy.logits([reply])).tolist())
+
+
 def log_chance(policy, reply):
     """Of the whole reply."""
-    return policy.logits([reply]).log_softmax(-1)[range(len(reply.tokens)), reply.tokens].sum().item()
+    return sum(as_sampled(policy, reply).logprobs)
 
 
 def chance(policy, reply):

@@ -47,10 +47,9 @@ class ArgumentSchema:
             listed += [True, False]
         return listed if value in listed else None
 
-    def absent_keys(self, arguments: Json, path: JsonPath) -> list[str]:
-        """The properties that the schema declares for the object at `path`, and that the object lacks."""
-        container = value_at(arguments, path)
-        return [key for key in self._validator.properties(arguments, container) if key not in container]
+    def declared_keys(self, arguments: Json, path: JsonPath) -> list[str]:
+        """The properties that the schema declares for the object at `path`."""
+        return self._validator.properties(arguments, value_at(arguments, path))
 
 
 def value_at(value: Any, path: JsonPath) -> Any:

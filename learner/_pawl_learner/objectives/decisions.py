@@ -21,6 +21,9 @@ class Decisions:
     form: Tensor  # [form tokens]
     choices: Tensor  # [choices, 1 + alternatives]; calling or answering may be one
     wording: Tensor  # [other tokens of free text, 1 + alternatives]
+    # The position in the completion of each row of those two.
+    choice_positions: list[int]
+    word_positions: list[int]
 
     @property
     def log_valid_form(self) -> Tensor:
@@ -46,18 +49,20 @@ def decisions_in(completion: Completion, logits: Tensor, rules: TokenRules) -> D
     )
     picked = logits.log_softmax(1).gather(1, columns.clamp(min=0)).masked_fill(columns < 0, _ABSENT).cpu().double()
     picked, calling = picked[:, :-1], picked[:, -1]
-    form, choices = picked[completion.form, 0], picked[list(listed)]
+    choice_positions, word_positions = list(listed), [at for at in completion.wording if at not in listed]
+    form, choices = picked[completion.form, 0], picked[choice_positions]
     if opening:
         at = opening.position
         answering = picked[at, int(opening.called) :].logsumexp(0)
         ways = torch.stack([calling[at], answering] if opening.called else [answering, calling[at]])
         if opening.may_switch:
             choices = torch.cat([choices, pad(ways, (0, width - 2), value=_ABSENT)[None]])
+            choice_positions.append(at)
         else:
             form = torch.cat([form, ways[:1]])
         # The first word is then a decision among answers only.
         picked = picked.index_put((torch.tensor(at),), picked[at] - answering)
-    return Decisions(form, choices, picked[[at for at in completion.wording if at not in listed]])
+    return Decisions(form, choices, picked[word_positions], choice_positions, word_positions)
 
 
 def alternatives_present(rows: Tensor) -> Tensor:

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
 from _pawl_learner.objectives.decisions import alternatives_present, decisions_in
 from _pawl_learner.types import Completion, Example, RatingQuality, TokenRules, only_picks
 
-# A thumb on listed choices is predicted at this temperature, and replies are served at 1. So what is served is surer
-# than the prediction, and a choice that is already likely still has something to learn from an up.
+# The model's belief that a decision is right is read at this temperature, and replies are served at 1. So what is
+# served is surer than the belief, and a decision that is already likely still has something to learn from an up.
 TEMPERATURE = 2.0
 # A step's free text is scaled down until its entropy is at most this many nats. A long text has many right wordings,
 # so the chance of one of them says little.
@@ -34,8 +34,8 @@ class Thumb:
     noise: float
     # The share of the agent's recent replies that were right.
     accuracy: float = 0.5
-    # The weights have learned from it before.
-    is_replayed: bool = False
+    # For each step, by position: the chance that the decision there was right. One that is not given was.
+    chances_right: Sequence[dict[int, float]] = ()
 
     @property
     def lr_scale(self) -> float:
@@ -43,11 +43,11 @@ class Thumb:
         return 2 * math.sqrt(self.accuracy * (1 - self.accuracy))
 
     def loss(self, completions: Sequence[Completion], logits: Sequence[Tensor], rules: TokenRules) -> Tensor:
-        # Scalars, summed over the turn's steps. Each is a log probability: that the reply is well formed, and, given
-        # that, of its free text, of its choices, and of its choices at `TEMPERATURE`.
-        log_valid = log_worded = log_chosen = log_tempered = torch.zeros((), dtype=torch.float64)
+        # Scalars, summed over the turn's steps. The log probabilities are that the reply is well formed and, given
+        # that, of its free text, and of its choices at `TEMPERATURE`.
+        log_valid = log_worded = log_picked = choices_loss = wording_loss = torch.zeros((), dtype=torch.float64)
         has_called = False
-        for completion, rows in zip(completions, logits, strict=True):
+        for step, (completion, rows) in enumerate(zip(completions, logits, strict=True)):
             decisions = decisions_in(completion, rows, rules)
             wording = decisions.wording.log_softmax(1)
             entropy = -(wording.exp() * wording).sum().item()
@@ -55,35 +55,37 @@ class Thumb:
             scale = limit / max(entropy, limit)
             log_valid = log_valid + decisions.log_valid_form + scale * decisions.wording.logsumexp(1).sum()
             log_worded = log_worded + scale * wording[:, 0].sum()
-            log_chosen = log_chosen + decisions.choices.log_softmax(1)[:, 0].sum()
-            log_tempered = log_tempered + _log_picked(decisions.choices, (1 - self.approval) * EVEN_SHARE)
+            log_picked = log_picked + _log_picked(decisions.choices, (1 - self.approval) * EVEN_SHARE)
+            choices_loss = choices_loss + self._decision_loss(step, decisions.choices, decisions.choice_positions)
+            wording_loss = wording_loss + scale * self._decision_loss(step, decisions.wording, decisions.word_positions)
             has_called |= bool(completion.calls)
         if only_picks(completions):
-            closing = self._free_text_loss(log_worded, log_valid=0)
-            return -log_valid + self._choice_loss(log_tempered + log_worded.detach()) + closing
-        return self._free_text_loss(log_chosen + log_worded, log_valid)
+            choices_loss = self._elimination_loss(log_picked + log_worded.detach())
+        return choices_loss + wording_loss - log_valid
 
-    def _choice_loss(self, log_belief: Tensor) -> Tensor:
-        """Binary cross-entropy between the probability of the choices and the chance that they were right.
+    def _decision_loss(self, step: int, rows: Tensor, positions: Sequence[int]) -> Tensor:
+        """Binary cross-entropy between the belief in each decision and the chance that it was right.
+
+        `rows` is [decisions, 1 + alternatives]. An up only raises a belief and a down only lowers one, and neither
+        goes past that chance. So replaying a down cannot drive free text to nonsense.
+        """
+        chances = [self.chances_right[step].get(at, 1) if self.chances_right else 1 for at in positions]
+        has_alternatives = alternatives_present(rows).any(1)
+        rows, targets = rows[has_alternatives], rows.new_tensor(chances)[has_alternatives]
+        log_odds = (rows[:, 0] - rows[:, 1:].logsumexp(1)) / TEMPERATURE
+        weights = torch.where(log_odds.detach().sigmoid() <= targets, self.approval, 1 - self.approval)
+        return binary_cross_entropy_with_logits(log_odds, targets, weights.double(), reduction="sum")
+
+    def _elimination_loss(self, log_belief: Tensor) -> Tensor:
+        """Binary cross-entropy between the belief in all of a reply's choices and the chance that they were right.
 
         With few options, one that is disliked can be ruled out, however sure the model was of it.
         """
         if log_belief == 0:  # No other valid reply, so the thumb has nothing to be about.
             return torch.zeros_like(log_belief)
-        log_doubt = (-log_belief.expm1()).log()
-        right = self.chance_right((log_belief - log_doubt).item())
-        return -right * log_belief - (1 - right) * log_doubt
-
-    def _free_text_loss(self, log_chance: Tensor, log_valid: Tensor | float) -> Tensor:
-        """Weighted likelihood for an up, and a weighted penalty on likelihood for a down.
-
-        Free text has endless wrong options, and ruling out each that is tried would end in nonsense. So a down weighs
-        only as much as its reply is likely, and falls only on what the model is in doubt about.
-        """
-        log_odds = (log_chance - (-log_chance.expm1()).log()).item()
-        liked = self.approval * replace(self, approval=1).chance_right(log_odds)
-        disliked = 0 if self.is_replayed else (1 - self.approval) * log_chance.exp().item()
-        return (disliked - liked) * log_chance - (disliked + liked) * log_valid
+        log_disbelief = (-log_belief.expm1()).log()
+        right = self.chance_right((log_belief - log_disbelief).item())
+        return -right * log_belief - (1 - right) * log_disbelief
 
     def chance_right(self, log_odds: float) -> float:
         """The posterior probability that the reply was right, given the thumb.
@@ -98,7 +100,7 @@ class Thumb:
 
 
 def objective_for(example: Example, quality: RatingQuality) -> Thumb:
-    return Thumb(example.approval, quality.noise, quality.accuracy, example.is_replayed)
+    return Thumb(example.approval, quality.noise, quality.accuracy, example.chances_right)
 
 
 def _log_picked(choices: Tensor, even_share: float) -> Tensor:

@@ -1,9 +1,8 @@
 """Chooses what a run trains on: the new ratings, less those held out or over a cap, and a draw of earlier ones."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cache
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
 from random import Random
 
@@ -11,10 +10,11 @@ from _pawl_control.release import run_weights
 from _pawl_core.config import Config
 from _pawl_learner.objectives.choose import choose_objective
 from _pawl_learner.objectives.thumbs import accuracy_from
+from _pawl_learner.samples.blame import with_blame
 from _pawl_learner.samples.builder import RatedTurn, TurnReader
 from _pawl_learner.samples.credit import allow_switches, thin_closing_text
 from _pawl_learner.samples.replay import is_held_out, replay_order
-from _pawl_learner.types import Completion, Example, RatingQuality, Sample, UnlearnableError, WithheldError, only_picks
+from _pawl_learner.types import Completion, Example, RatingQuality, Sample, UnlearnableError, WithheldError
 from _pawl_store import HELD_OUT, AgentState, Replayable, Store
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,8 @@ _DRAWS_PER_REPLAY = 16
 _MONITORED = 8
 # The agent's accuracy is estimated from this many of the latest ratings.
 _RECENT = 128
+# Which decisions tend to be wrong is estimated from this many.
+_BLAME_WINDOW = 256
 
 
 @dataclass(frozen=True)
@@ -91,20 +93,23 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
     # 2. Draw earlier ratings to replay.
     pool = queue.replayable(state.name, REPLAY_WINDOW) if new else []
     wanted = max(len(new), _MIN_REPLAY) if settings.replay is None else settings.replay
-    ancestors = store.lineage.ancestors(state.name, state.head) if pool else set()
-    is_learned = cache(lambda interaction: bool(store.lineage.taught_to(interaction) & ancestors))
-    draws = _replay_draws(reader, pool, wanted + _MONITORED, is_learned, rng)
+    draws = _replay_draws(reader, pool, wanted + _MONITORED, rng)
     replayed = list(islice(draws, wanted))
 
     # 3. Keep any one rater from outweighing the rest.
     new, replayed = _within_caps(config, reader, new, replayed, faults, rng)
 
     # 4. Make the examples. Where it can, a run is measured on turns that it does not train on.
-    examples = [example for rated in new for example in rated.examples]
-    examples += [replace(example, is_replayed=is_learned(rated.id)) for rated in replayed for example in rated.examples]
+    examples = [example for rated in new + replayed for example in rated.examples]
     rng.shuffle(examples)
     unseen = [rated.examples[0] for rated in islice(draws, _MONITORED if new else 0)]
     prepared = [thin_closing_text(example, rng) for example in allow_switches(unseen + examples)]
+
+    # 5. Share each thumb out among its reply's decisions, in the light of the other recent thumbs.
+    chosen = {rated.id for rated in new + replayed}
+    others = (each.interaction for each in pool[-_BLAME_WINDOW:] if new and each.interaction not in chosen)
+    recent, _ = _within_caps(config, reader, list(read_all(reader, others, {})), [], {}, rng)
+    trained = with_blame(prepared[len(unseen) :], [rated.examples[0] for rated in recent], settings.rating_noise)
 
     approvals = [each.approval for each in pool] + [rated.approval for rated in new]
     return Selection(
@@ -113,7 +118,7 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
         withheld={interaction for interaction, fault in faults.items() if isinstance(fault, WithheldError)},
         circumstances=circumstances,
         replayed=len(replayed),
-        examples=prepared[len(unseen) :],
+        examples=trained,
         monitored=prepared[:_MONITORED],
         liked=[rated.id for rated in new + replayed if rated.is_liked],
         model_labelled=sum(rated.is_model_labelled for rated in new + replayed),
@@ -150,13 +155,10 @@ def _not_held_out(
     return [rated for rated in new if rated.id not in faults]
 
 
-def _replay_draws(
-    reader: TurnReader, pool: list[Replayable], count: int, is_learned: Callable[[str], bool], rng: Random
-) -> Iterator[RatedTurn]:
+def _replay_draws(reader: TurnReader, pool: list[Replayable], count: int, rng: Random) -> Iterator[RatedTurn]:
     """Earlier ratings in random order, read only as they are taken. It aims to have `count` of them."""
     drawn = read_all(reader, replay_order(pool, rng)[: _DRAWS_PER_REPLAY * count], {})
-    useful = (each for each in drawn if _is_worth_replaying(each) or not is_learned(each.id))
-    return (each for each in useful if _by_chance(_credence(each), rng))
+    return (each for each in drawn if _by_chance(_credence(each), rng))
 
 
 def _within_caps(
@@ -175,11 +177,6 @@ def _within_caps(
             faults[rated.id] = WithheldError(f"its rater {cause}")
     new = [rated for rated in new if rated.id not in faults]
     return new, [rated for rated in replayed if new and _by_chance(weights[rated.id] / rated.trust, rng)]
-
-
-def _is_worth_replaying(rated: RatedTurn) -> bool:
-    """A bare thumbs-down on free text is not. Repeated, it would make the model give up the reply's right parts too."""
-    return any(each.approval > 0.5 or only_picks(each.completions) for each in rated.examples)
 
 
 def _credence(rated: RatedTurn) -> float:

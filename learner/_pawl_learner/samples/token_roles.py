@@ -3,7 +3,6 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, Literal
@@ -64,7 +63,9 @@ def read_step(step: Step, vocabulary: Vocabulary, privacy: PrivacyFilter | Unsha
         choices={position: tuple(sorted(tokens)) for position, tokens in sorted(reader.choices.items())},
         wording={position: slot for position, slot in sorted(reader.wording.items()) if position not in private},
         opening=opening,
+        blameless=frozenset(reader.blameless - reader.wording.keys()),
         calls=len(calls),
+        logprobs=step.logprobs,
         follows_tool=step.messages[-1]["role"] == "tool",
     )
 
@@ -72,33 +73,6 @@ def read_step(step: Step, vocabulary: Vocabulary, privacy: PrivacyFilter | Unsha
 @lru_cache(maxsize=256)
 def _schema(serialised: bytes) -> ArgumentSchema:
     return ArgumentSchema(orjson.loads(serialised))
-
-
-def _other_members(call: WrittenCall, schema: ArgumentSchema, path: JsonPath = ()) -> Iterator[Edit]:
-    """The valid ways to give more or fewer arguments, or items of a list. Another order says the same, and is none."""
-    holder = value_at(call.arguments, path)
-    if not isinstance(holder, dict | list):
-        return
-    is_list = isinstance(holder, list)
-    members: list[Any] = list(range(len(holder)) if is_list else holder)
-
-    def valid_with(kept: list[Any]) -> bool:
-        changed = [holder[each] for each in kept] if is_list else {each: holder[each] for each in kept}
-        return schema.accepts(with_value(call.arguments, path, changed))
-
-    absent = [] if is_list else schema.absent_keys(call.arguments, path)
-    for at, member in enumerate(members):
-        yield from _other_members(call, schema, (*path, member))
-        yield from (call.adding_before((*path, member), key) for key in absent)
-        # An empty list would be a way to do nothing.
-        if (at or not is_list) and valid_with(members[:at]):
-            yield call.closing_after(path, members[at - 1] if at else None)
-        if not is_list and at + 1 < len(members) and valid_with(members[:at] + members[at + 1 :]):
-            yield call.skipping_to((*path, member), members[at + 1])
-    last = members[-1] if members else None
-    yield from (call.adding_after(path, last, key) for key in absent)
-    if is_list and members and valid_with([*members, last]):
-        yield call.adding_after(path, last, None)
 
 
 class _Reader:
@@ -113,6 +87,7 @@ class _Reader:
         self.text = "".join(pieces)
         self.choices: defaultdict[int, set[int]] = defaultdict(set)
         self.wording: dict[int, Slot] = {}
+        self.blameless: set[int] = set()
 
     def token_at(self, offset: int) -> int:
         """The first token that contributes to the character at `offset`; a character may take several."""
@@ -153,10 +128,44 @@ class _Reader:
                 edits.append(call.with_value(path, "a"))
             elif value is not None:
                 self.mark_wording(*call.span(path), "string" if isinstance(value, str) else "number")
-        for edit in (*edits, *(_other_members(call, schema) if call.has_arguments else ())):
+        for edit in edits:
             self._mark_fork(edit)
+        if call.has_arguments:
+            self._read_members(call, schema, ())
 
-    def _mark_fork(self, edit: Edit) -> None:
+    def _read_members(self, call: WrittenCall, schema: ArgumentSchema, path: JsonPath) -> None:
+        """Marks the valid ways to give more or fewer arguments, or items of a list. Another order is none."""
+        holder = value_at(call.arguments, path)
+        if not isinstance(holder, dict | list):
+            return
+        is_list = isinstance(holder, list)
+        members: list[Any] = list(range(len(holder)) if is_list else holder)
+
+        def valid_with(kept: list[Any]) -> bool:
+            changed = [holder[each] for each in kept] if is_list else {each: holder[each] for each in kept}
+            return schema.accepts(with_value(call.arguments, path, changed))
+
+        declared = [] if is_list else schema.declared_keys(call.arguments, path)
+        absent = [key for key in declared if key not in holder]
+        for at, member in enumerate(members):
+            self._read_members(call, schema, here := (*path, member))
+            if declared and member not in declared:  # As form, a made-up key would be reinforced by a thumbs-down.
+                self.mark_wording(*call.key_span(here), "string")
+            is_optional = not is_list and valid_with(members[:at] + members[at + 1 :])
+            for key in absent:
+                self._mark_fork(call.adding_before(here, key), can_be_wrong=is_optional)
+            # An empty list would be a way to do nothing.
+            if (at or not is_list) and valid_with(members[:at]):
+                self._mark_fork(call.closing_after(path, members[at - 1] if at else None))
+            if is_optional and at + 1 < len(members):
+                self._mark_fork(call.skipping_to(here, members[at + 1]))
+        last = members[-1] if members else None
+        for key in absent:
+            self._mark_fork(call.adding_after(path, last, key))
+        if is_list and members and valid_with([*members, last]):
+            self._mark_fork(call.adding_after(path, last, None))
+
+    def _mark_fork(self, edit: Edit, *, can_be_wrong: bool = True) -> None:
         """Marks as a choice the first token that the edit would change, with the edit's token as an alternative."""
         # The character before it may share a token with what follows.
         first = self.token_at(edit.offset - 1)
@@ -168,5 +177,9 @@ class _Reader:
         other = [token for token, (_, end) in zip(encoded.ids, encoded.offsets, strict=True) if end > skipped]
         for position, (sampled, token) in enumerate(zip(self._tokens[first:], other, strict=False), first):
             if sampled != token:
+                if can_be_wrong:
+                    self.blameless.discard(position)
+                elif position not in self.choices:
+                    self.blameless.add(position)
                 self.choices[position].add(token)
                 return

@@ -1,0 +1,110 @@
+"""Works out which of a reply's decisions its thumb was about, from the thumbs on other replies.
+
+The model is a noisy OR. A reply is right only if all its decisions are, and each has a hazard of being wrong: the
+rate of its kind, plus a share of the doubt with which it was sampled. The rates are fitted by expectation
+maximisation. A reply is judged by rates that leave out its own thumb, so that one slip cannot vouch for itself.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
+
+from _pawl_learner.types import Completion, Example
+
+# A decision's kind is its token, and this many tokens of the call's syntax before it, which name the argument.
+_CONTEXT = 2
+# The two rates that all replies share: that of doubt, and that of errors which no decision explains.
+_DOUBT, _UNEXPLAINED = "doubt", "unexplained"
+# A rate starts at this, with the weight of one use. Few kinds of decision are ever wrong, and doubt is taken as it is.
+_PRIOR_RATE = 0.005
+_PRIOR_RATES: dict[Hashable, float] = {_DOUBT: 1, _UNEXPLAINED: 0.1}
+_ITERATIONS = 20
+# Keeps a very long reply's chance of being right off 0.
+_MAX_HAZARD = 50
+
+
+_Totals: TypeAlias = defaultdict[Hashable, float]
+
+
+class _Risk(NamedTuple):
+    """One way in which a reply could be wrong. Its hazard is its exposure times the rate of its kind."""
+
+    step: int
+    position: int | None
+    kind: Hashable
+    exposure: float
+
+
+def with_blame(examples: Sequence[Example], others: Sequence[Example], noise: float) -> list[Example]:
+    """Gives each example its `chances_right`, bar corrections. The `others` are only evidence."""
+    chances = iter(chances_right([each for each in (*examples, *others) if not each.corrected], noise))
+    return [each if each.corrected else replace(each, chances_right=next(chances)) for each in examples]
+
+
+def chances_right(examples: Sequence[Example], noise: float) -> list[list[dict[int, float]]]:
+    """For each example and each of its steps: by position, the chance that the decision there was right."""
+    risks = [[_Risk(0, None, _UNEXPLAINED, 1), *_risks_in(example.completions)] for example in examples]
+    # By kind, for each example and for all together: the exposure, and the expected number of errors.
+    uses = [_add(defaultdict(float), each, (risk.exposure for risk in each)) for each in risks]
+    errors: list[_Totals] = [defaultdict(float) for _ in examples]
+    all_uses: _Totals = defaultdict(float)
+    all_errors: _Totals = defaultdict(float)
+    for each in risks:
+        _add(all_uses, each, (risk.exposure for risk in each))
+
+    def hazards_of(at: int) -> tuple[list[float], float]:
+        """An example's hazards before its thumb, and the factor by which the thumb changes the chance of any error."""
+        rates = {
+            kind: (max(all_errors[kind] - errors[at][kind], 0) + _PRIOR_RATES.get(kind, _PRIOR_RATE))
+            / (all_uses[kind] - own + 1)
+            for kind, own in uses[at].items()
+        }
+        hazards = [risk.exposure * rates[risk.kind] for risk in risks[at]]
+        right, approval = math.exp(-min(sum(hazards), _MAX_HAZARD)), examples[at].approval
+        if_right = approval * (1 - noise) + (1 - approval) * noise
+        return hazards, (1 - if_right) / (right * if_right + (1 - right) * (1 - if_right))
+
+    for _ in range(_ITERATIONS):
+        for at in range(len(examples)):
+            hazards, factor = hazards_of(at)
+            before, errors[at] = errors[at], _add(defaultdict(float), risks[at], (factor * each for each in hazards))
+            for kind, count in errors[at].items():
+                all_errors[kind] += count - before[kind]
+
+    def chances_of(at: int) -> list[dict[int, float]]:
+        hazards, factor = hazards_of(at)
+        steps: list[defaultdict[int, float]] = [defaultdict(float) for _ in examples[at].completions]
+        # An unexplained error is a reason to learn less from an up, but none to push any one decision down.
+        spread = 1 + examples[at].approval * hazards[0] / (sum(hazards[1:]) or 1)
+        for risk, hazard in zip(risks[at], hazards, strict=True):
+            if risk.position is not None:
+                steps[risk.step][risk.position] += spread * hazard
+        return [{position: 1 + factor * math.expm1(-hazard) for position, hazard in each.items()} for each in steps]
+
+    return list(map(chances_of, range(len(examples))))
+
+
+def _risks_in(turn: Sequence[Completion]) -> Iterator[_Risk]:
+    for step, completion in enumerate(turn):
+        syntax: list[int] = []
+        last_word = None
+        opening = completion.opening.position if completion.opening else None
+        for position, token in enumerate(completion.tokens):
+            is_word = position in completion.wording and position not in completion.choices
+            if position not in completion.blameless and (
+                is_word or position in completion.choices or position == opening
+            ):
+                yield _Risk(step, position, (*syntax[-_CONTEXT:], last_word if is_word else None, token), 1)
+                if completion.logprobs:
+                    yield _Risk(step, position, _DOUBT, -math.expm1(completion.logprobs[position]))
+            last_word = token if is_word else None
+            if not is_word:
+                syntax.append(token)
+
+
+def _add(totals: _Totals, risks: Sequence[_Risk], amounts: Iterable[float]) -> _Totals:
+    for risk, amount in zip(risks, amounts, strict=True):
+        totals[risk.kind] += amount
+    return totals

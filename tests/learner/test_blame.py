@@ -1,0 +1,59 @@
+"""Which of a reply's decisions its thumb is put down to."""
+
+from math import log
+from random import Random
+
+import pytest
+
+from _pawl_learner.samples.blame import chances_right, with_blame
+from _pawl_learner.types import Completion, Example, Slot
+
+TOOL, KEY, VALUE = 0, 2, 4
+GOOD, BAD = 20, 21
+
+
+def rated(approval, key, value, chance=0.999):
+    """A call whose tool, key and value are decisions. `chance` is that with which the value was sampled."""
+    roles = {"form": [1, 3], "choices": {TOOL: (11,), KEY: (22,)}, "wording": {VALUE: Slot("string")}}
+    reply = Completion([0], [10, 1, key, 3, value], **roles, calls=1, logprobs=[0, 0, 0, 0, log(chance)])
+    return Example((), [reply], approval)
+
+
+def chances(*examples, noise=0.1):
+    return [steps[0] for steps in chances_right(examples, noise)]
+
+
+def test_an_argument_that_keeps_being_disliked_is_blamed_however_sure_the_model_was_and_its_tool_is_not():
+    liked, disliked = [rated(1, GOOD, 100 + n) for n in range(8)], [rated(0, BAD, 200 + n) for n in range(8)]
+    of_down = chances(*liked, *disliked)[-1]
+    assert of_down[KEY] < 0.2
+    assert min(of_down[TOOL], of_down[VALUE]) > 0.95
+
+
+def test_an_up_on_what_is_otherwise_disliked_is_doubted():
+    others = [rated(1, GOOD, 100 + n) for n in range(8)] + [rated(0, BAD, 200 + n) for n in range(16)]
+    slip, honest, *_ = chances(rated(1, BAD, 7), rated(1, GOOD, 8), *others)
+    assert slip[KEY] < 0.75
+    assert honest[KEY] > 0.99
+
+
+def test_one_down_among_ups_on_the_same_sure_reply_blames_nothing():
+    assert min(chances(rated(0, GOOD, 7), *[rated(1, GOOD, 7)] * 16)[0].values()) > 0.98
+
+
+def test_a_correction_is_neither_evidence_nor_shared_out():
+    down, correction = rated(0, BAD, 7, 0.5), Example((), rated(1, BAD, 7).completions, 1, corrected=True)
+    assert with_blame([correction, down], [correction] * 4, 0.1) == [correction, *with_blame([down], [], 0.1)]
+
+
+@pytest.mark.parametrize("noise", [0, 0.1, 0.4])
+def test_every_decision_gets_a_probability(noise):
+    rng = Random(0)
+    for _ in range(20):
+        examples = [
+            rated(rng.choice([0, 1, rng.random()]), rng.choice([GOOD, BAD]), rng.randrange(3), rng.random() ** 8)
+            for _ in range(rng.randrange(1, 30))
+        ]
+        for each in chances(*examples, noise=noise):
+            assert each.keys() == {TOOL, KEY, VALUE}
+            assert all(0 <= chance <= 1 for chance in each.values())
