@@ -1,12 +1,15 @@
 """OpenAI's two clients, with Pawl's own routes added. They differ only in `await`."""
 
+# The SDK's `get` and `post` return a record or a coroutine, by the client, so the shared methods cannot be checked.
+# mypy: disable-error-code="no-any-return"
+
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 from urllib.parse import quote
 
 import httpx2
@@ -28,13 +31,107 @@ from pawl_clients._records import (
 )
 
 T = TypeVar("T")
+AgentT = TypeVar("AgentT")
+ErasureT = TypeVar("ErasureT")
+FeedbackT = TypeVar("FeedbackT")
+InteractionT = TypeVar("InteractionT")
+RunT = TypeVar("RunT")
+_Co: TypeAlias = Coroutine[Any, Any, T]
 
 _DEFAULT_URL = "http://127.0.0.1:8400"
 _THIS_MACHINE = ("127.0.0.1", "localhost", "::1")
 _POLL_SECONDS = 0.5
 
 
-class Pawl(openai.OpenAI):
+class _Routes(Generic[AgentT, ErasureT, FeedbackT, InteractionT, RunT]):
+    """The methods that are one request each. Each returns its record or, in the async client, a coroutine of that."""
+
+    get: Any
+    post: Any
+
+    def rate(
+        self,
+        reply_id: str,
+        rating: Rating | None = None,
+        *,
+        score: float | None = None,
+        comment: str | None = None,
+        correction: str | Json | None = None,
+        user: str | None = None,
+        step: int | None = None,
+        call: str | None = None,
+    ) -> FeedbackT:
+        """Rates a reply by its completion, response or external id. Fields not given keep this rater's last values."""
+        body = _without_none(id=reply_id, rating=rating, score=score, comment=comment, correction=correction, user=user)
+        return self.post("/feedback", cast_to=Feedback, body=body | _without_none(step=step, call=call))
+
+    def interaction(self, reply_id: str) -> InteractionT:
+        """The log of one reply: its steps, its feedback, and whether it was learned from."""
+        return self._read(Interaction, _path("interactions", reply_id))
+
+    def agent(self, agent: str) -> AgentT:
+        """Returns the agent's live version, its canary, and how many ratings wait to be trained on."""
+        return self._read(Agent, _path("agents", agent))
+
+    def run(self, run_id: str) -> RunT:
+        """Returns a training run. Once its status is `done`, any change to traffic is in effect."""
+        return self._read(Run, _path("runs", run_id))
+
+    def promote(self, agent: str, version: str | None = None, *, canary: bool = False) -> AgentT:
+        """Makes a version live, or the canary; by default the newest."""
+        return self._command(Agent, _path("agents", agent, "promote"), version=version, canary=canary)
+
+    def rollback(
+        self, agent: str, version: str | None = None, *, keep_ratings: bool = False, if_live: str | None = None
+    ) -> AgentT:
+        """Goes back to a version; by default the one before the live one. With `if_live`, only from that one."""
+        path = _path("agents", agent, "rollback")
+        return self._command(Agent, path, version=version, keep_ratings=keep_ratings, if_live=if_live)
+
+    def pin(self, agent: str, version: str | None = None) -> AgentT:
+        """Keeps a version live until `unpin`; by default the live one."""
+        return self._command(Agent, _path("agents", agent, "pin"), version=version)
+
+    def unpin(self, agent: str) -> AgentT:
+        """Lets new versions have traffic again."""
+        return self._command(Agent, _path("agents", agent, "unpin"))
+
+    def pause(self, agent: str) -> AgentT:
+        """Stops learning until `resume`."""
+        return self._command(Agent, _path("agents", agent, "pause"))
+
+    def resume(self, agent: str) -> AgentT:
+        """Starts learning again."""
+        return self._command(Agent, _path("agents", agent, "resume"))
+
+    def forget(
+        self,
+        *,
+        user: str | None = None,
+        interaction: str | None = None,
+        now: bool = False,
+        agent: str | None = None,
+        key: str | None = None,
+        everywhere: bool = False,
+    ) -> ErasureT:
+        """Erases a user or one interaction. With `now`, the versions that learned from it go at once.
+
+        A name that several agents or keys know needs `agent`, `key` or `everywhere`.
+        """
+        tenant = {"agent": agent, "key": key, "everywhere": everywhere}
+        return self._command(Erasure, "/forget", user=user, interaction=interaction, now=now, **tenant)
+
+    def _read(self: Any, kind: type, path: str, /, **query: Any) -> Any:
+        options = {"headers": _admin_headers(self), "params": query}
+        return self.get(_admin_url(self, path), cast_to=kind, options=options)
+
+    def _command(self: Any, kind: type, path: str, /, **fields: Any) -> Any:
+        # Never sent twice: if only the answer was lost, a second rollback would go back two versions.
+        options = {"headers": _admin_headers(self), "max_retries": 0}
+        return self.post(_admin_url(self, path), cast_to=kind, body=_without_none(**fields), options=options)
+
+
+class Pawl(openai.OpenAI, _Routes[Agent, Erasure, Feedback, Interaction, Run]):
     """`base_url` is the gateway's, with or without `/v1`. Other options are the SDK's.
 
     The keys default to `PAWL_API_KEY` and `PAWL_ADMIN_KEY`, never to OpenAI's variables. With no admin key, it uses the
@@ -51,37 +148,13 @@ class Pawl(openai.OpenAI):
     ) -> None:
         super().__init__(**_connection(base_url, api_key, admin_api_key), **options)
 
-    def rate(
-        self,
-        reply_id: str,
-        rating: Rating | None = None,
-        *,
-        score: float | None = None,
-        comment: str | None = None,
-        correction: str | Json | None = None,
-        user: str | None = None,
-        step: int | None = None,
-        call: str | None = None,
-    ) -> Feedback:
-        """Rates a reply by its completion, response or external id. Fields not given keep this rater's last values."""
-        body = _without_none(id=reply_id, rating=rating, score=score, comment=comment, correction=correction, user=user)
-        return self.post("/feedback", cast_to=Feedback, body=body | _without_none(step=step, call=call))
-
     def rate_many(self, opinions: Sequence[Json]) -> list[Json]:
         """Posts up to 1,000 bodies of `POST /v1/feedback`. Each result, in order, is the feedback or has an `error`."""
         return self.post("/feedback/batch", cast_to=Results, body={"data": list(opinions)}).data
 
-    def interaction(self, reply_id: str) -> Interaction:
-        """The log of one reply: its steps, its feedback, and whether it was learned from."""
-        return self._read(Interaction, _path("interactions", reply_id))
-
     def agents(self) -> list[Agent]:
         """Lists the agents, each with its live version and its canary."""
         return self._read(Agents, "/agents").data
-
-    def agent(self, agent: str) -> Agent:
-        """Returns the agent's live version, its canary, and how many ratings wait to be trained on."""
-        return self._read(Agent, _path("agents", agent))
 
     def versions(self, agent: str) -> list[Version]:
         """Lists the agent's versions, the oldest first."""
@@ -91,10 +164,6 @@ class Pawl(openai.OpenAI):
         """Lists the agent's training runs, the newest first."""
         return self._read(Runs, _path("agents", agent, "runs"), limit=limit).data
 
-    def run(self, run_id: str) -> Run:
-        """Returns a training run. Once its status is `done`, any change to traffic is in effect."""
-        return self._read(Run, _path("runs", run_id))
-
     def train(self, agent: str, *, wait: bool = True, timeout: float | None = None) -> Run:
         """Asks for a run, and returns it once it has ended, even if it `failed`.
 
@@ -103,59 +172,6 @@ class Pawl(openai.OpenAI):
         run = self._command(Run, _path("agents", agent, "train"))
         return self._wait_for_run(run.id, timeout) if wait else run
 
-    def promote(self, agent: str, version: str | None = None, *, canary: bool = False) -> Agent:
-        """Makes a version live, or the canary; by default the newest."""
-        return self._command(Agent, _path("agents", agent, "promote"), version=version, canary=canary)
-
-    def rollback(
-        self, agent: str, version: str | None = None, *, keep_ratings: bool = False, if_live: str | None = None
-    ) -> Agent:
-        """Goes back to a version; by default the one before the live one. With `if_live`, only from that one."""
-        path = _path("agents", agent, "rollback")
-        return self._command(Agent, path, version=version, keep_ratings=keep_ratings, if_live=if_live)
-
-    def pin(self, agent: str, version: str | None = None) -> Agent:
-        """Keeps a version live until `unpin`; by default the live one."""
-        return self._command(Agent, _path("agents", agent, "pin"), version=version)
-
-    def unpin(self, agent: str) -> Agent:
-        """Lets new versions have traffic again."""
-        return self._command(Agent, _path("agents", agent, "unpin"))
-
-    def pause(self, agent: str) -> Agent:
-        """Stops learning until `resume`."""
-        return self._command(Agent, _path("agents", agent, "pause"))
-
-    def resume(self, agent: str) -> Agent:
-        """Starts learning again."""
-        return self._command(Agent, _path("agents", agent, "resume"))
-
-    def forget(
-        self,
-        *,
-        user: str | None = None,
-        interaction: str | None = None,
-        now: bool = False,
-        agent: str | None = None,
-        key: str | None = None,
-        everywhere: bool = False,
-    ) -> Erasure:
-        """Erases a user or one interaction. With `now`, the versions that learned from it go at once.
-
-        A name that several agents or keys know needs `agent`, `key` or `everywhere`.
-        """
-        tenant = {"agent": agent, "key": key, "everywhere": everywhere}
-        return self._command(Erasure, "/forget", user=user, interaction=interaction, now=now, **tenant)
-
-    def _read(self, kind: type[T], path: str, /, **query: Any) -> T:
-        options: openai.RequestOptions = {"headers": _admin_headers(self), "params": query}
-        return self.get(_admin_url(self, path), cast_to=kind, options=options)
-
-    def _command(self, kind: type[T], path: str, /, **fields: Any) -> T:
-        # Never sent twice: if only the answer was lost, a second rollback would go back two versions.
-        options: openai.RequestOptions = {"headers": _admin_headers(self), "max_retries": 0}
-        return self.post(_admin_url(self, path), cast_to=kind, body=_without_none(**fields), options=options)
-
     def _wait_for_run(self, run_id: str, seconds: float | None = None) -> Run:
         started = time.monotonic()
         while _should_keep_waiting(run := self.run(run_id), started, seconds):
@@ -163,7 +179,7 @@ class Pawl(openai.OpenAI):
         return run
 
 
-class AsyncPawl(openai.AsyncOpenAI):
+class AsyncPawl(openai.AsyncOpenAI, _Routes[_Co[Agent], _Co[Erasure], _Co[Feedback], _Co[Interaction], _Co[Run]]):
     """`Pawl`, with every method awaited."""
 
     def __init__(
@@ -176,32 +192,11 @@ class AsyncPawl(openai.AsyncOpenAI):
     ) -> None:
         super().__init__(**_connection(base_url, api_key, admin_api_key), **options)
 
-    async def rate(
-        self,
-        reply_id: str,
-        rating: Rating | None = None,
-        *,
-        score: float | None = None,
-        comment: str | None = None,
-        correction: str | Json | None = None,
-        user: str | None = None,
-        step: int | None = None,
-        call: str | None = None,
-    ) -> Feedback:
-        body = _without_none(id=reply_id, rating=rating, score=score, comment=comment, correction=correction, user=user)
-        return await self.post("/feedback", cast_to=Feedback, body=body | _without_none(step=step, call=call))
-
     async def rate_many(self, opinions: Sequence[Json]) -> list[Json]:
         return (await self.post("/feedback/batch", cast_to=Results, body={"data": list(opinions)})).data
 
-    async def interaction(self, reply_id: str) -> Interaction:
-        return await self._read(Interaction, _path("interactions", reply_id))
-
     async def agents(self) -> list[Agent]:
         return (await self._read(Agents, "/agents")).data
-
-    async def agent(self, agent: str) -> Agent:
-        return await self._read(Agent, _path("agents", agent))
 
     async def versions(self, agent: str) -> list[Version]:
         return (await self._read(Versions, _path("agents", agent, "versions"))).data
@@ -209,55 +204,9 @@ class AsyncPawl(openai.AsyncOpenAI):
     async def runs(self, agent: str, *, limit: int = 50) -> list[Run]:
         return (await self._read(Runs, _path("agents", agent, "runs"), limit=limit)).data
 
-    async def run(self, run_id: str) -> Run:
-        return await self._read(Run, _path("runs", run_id))
-
     async def train(self, agent: str, *, wait: bool = True, timeout: float | None = None) -> Run:  # noqa: ASYNC109
         run = await self._command(Run, _path("agents", agent, "train"))
         return await self._wait_for_run(run.id, timeout) if wait else run
-
-    async def promote(self, agent: str, version: str | None = None, *, canary: bool = False) -> Agent:
-        return await self._command(Agent, _path("agents", agent, "promote"), version=version, canary=canary)
-
-    async def rollback(
-        self, agent: str, version: str | None = None, *, keep_ratings: bool = False, if_live: str | None = None
-    ) -> Agent:
-        path = _path("agents", agent, "rollback")
-        return await self._command(Agent, path, version=version, keep_ratings=keep_ratings, if_live=if_live)
-
-    async def pin(self, agent: str, version: str | None = None) -> Agent:
-        return await self._command(Agent, _path("agents", agent, "pin"), version=version)
-
-    async def unpin(self, agent: str) -> Agent:
-        return await self._command(Agent, _path("agents", agent, "unpin"))
-
-    async def pause(self, agent: str) -> Agent:
-        return await self._command(Agent, _path("agents", agent, "pause"))
-
-    async def resume(self, agent: str) -> Agent:
-        return await self._command(Agent, _path("agents", agent, "resume"))
-
-    async def forget(
-        self,
-        *,
-        user: str | None = None,
-        interaction: str | None = None,
-        now: bool = False,
-        agent: str | None = None,
-        key: str | None = None,
-        everywhere: bool = False,
-    ) -> Erasure:
-        tenant = {"agent": agent, "key": key, "everywhere": everywhere}
-        return await self._command(Erasure, "/forget", user=user, interaction=interaction, now=now, **tenant)
-
-    async def _read(self, kind: type[T], path: str, /, **query: Any) -> T:
-        options: openai.RequestOptions = {"headers": _admin_headers(self), "params": query}
-        return await self.get(_admin_url(self, path), cast_to=kind, options=options)
-
-    async def _command(self, kind: type[T], path: str, /, **fields: Any) -> T:
-        # Never sent twice: if only the answer was lost, a second rollback would go back two versions.
-        options: openai.RequestOptions = {"headers": _admin_headers(self), "max_retries": 0}
-        return await self.post(_admin_url(self, path), cast_to=kind, body=_without_none(**fields), options=options)
 
     async def _wait_for_run(self, run_id: str, seconds: float | None = None) -> Run:
         started = time.monotonic()

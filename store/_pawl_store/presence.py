@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from _pawl_store.db.base import PRESENT, Database
+from _pawl_store.db.base import PRESENT, Queries
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,7 @@ class GatewayPresence:
     proven: dict[str, list[str]]
 
 
-class Gateways:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Gateways(Queries):
     def announce(self, presence: GatewayPresence, seconds: float) -> None:
         """Records a heartbeat. A gateway that sends none for `seconds` is dropped, and rejoins as the youngest."""
         now = self._db.now()
@@ -57,10 +54,7 @@ class LearnerPresence:
     progress: float | None = None
 
 
-class Learners:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Learners(Queries):
     def announce(self, presence: LearnerPresence, seconds: float) -> None:
         with self._db.transaction():
             self._db.write(f"delete from learners where not ({PRESENT})", {"now": (now := self._db.now())})

@@ -19,10 +19,9 @@ from _pawl_store.feedback.signal_scan import SignalScan
 from _pawl_store.feedback.training_queue import TrainingQueue
 from _pawl_store.log.claims import Claims
 from _pawl_store.log.conversations import Conversations
-from _pawl_store.log.exports import Exports
-from _pawl_store.log.imports import Imports
 from _pawl_store.log.interactions import InteractionLog
 from _pawl_store.log.search import LogSearch
+from _pawl_store.log.transfer import Exports, Imports
 from _pawl_store.log.trends import Trends
 from _pawl_store.presence import Gateways, Learners
 from _pawl_store.privacy.erasure import Erasure

@@ -55,7 +55,10 @@ def ask(client, **fields):
 
 def test_the_two_clients_add_the_same_few_methods():
     def added(kind):
-        return {name: inspect.signature(method) for name, method in vars(kind).items() if not name.startswith("_")}
+        own = [each for each in kind.__mro__ if each.__module__.startswith("pawl_clients")]
+        return {
+            name: inspect.signature(method) for each in own for name, method in vars(each).items() if name[0] != "_"
+        }
 
     assert pawl_clients.__all__ == ["AsyncPawl", "Pawl"]
     assert added(Pawl) == added(AsyncPawl)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from _pawl_core.config.schedule import check_schedule
+from _pawl_core.config.times import check_schedule
 from _pawl_core.config.types import Device, HttpUrl, Interval, Location, Section, Share, regular_expression
 
 BUNDLED_ENVIRONMENTS = ("helpdesk", "sql", "code", "search")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from _pawl_core.config.schedule import interval_seconds
+from _pawl_core.config.times import interval_seconds
 
 
 def _http_url(url: str) -> str:

@@ -1,6 +1,7 @@
 """Reads a JSON, JSONL or CSV file as records of known fields, one at a time."""
 
 import csv
+import mmap
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +13,6 @@ import orjson
 from _pawl_core import Json, PawlError
 from _pawl_dataio.cells import BLANKS, unescape_cell
 from _pawl_dataio.importing.columns import BadRowError, ColumnNames, short_repr
-from _pawl_dataio.importing.json_text import array_items, without_nan
 from _pawl_dataio.tables import find_header, rows_below
 
 MAX_ROW_CHARACTERS = 4_000_000
@@ -24,6 +24,9 @@ _NOT_UTF8 = 'it is not UTF-8 text; save the file as UTF-8 (in a spreadsheet, "CS
 _TEXT_FIELDS = ("prompt", "response", "chosen", "rejected")
 _ID_FIELDS = ("user", "conversation_id", "id")
 _BLANK_IDS = {*BLANKS, *map(str.upper, BLANKS), "NaN", "None"}
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_NOT_A_NUMBER = re.compile(rf"({_STRING})|NaN")
+_STRUCTURE = re.compile(rf"{_STRING}|[\[\]{{}}]".encode())
 
 
 class InputFile:
@@ -158,3 +161,27 @@ def _is_utf8(text: str) -> bool:
         text.encode()
         return True
     return False
+
+
+def without_nan(text: str) -> str:
+    return _NOT_A_NUMBER.sub(lambda found: found[1] or "null", text) if "NaN" in text else text
+
+
+def array_items(path: Path, max_bytes: int) -> Iterator[tuple[int, str]]:
+    """Yields the line number and text of each item but bare numbers. Only one item is in memory at a time."""
+    with path.open("rb") as file:
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    depth, start, line = 0, 0, 1
+
+    def item(end: int) -> tuple[int, str]:
+        return line, data[start : min(end, start + max_bytes)].decode(errors="surrogateescape")
+
+    for token in _STRUCTURE.finditer(data):
+        if depth == 1:
+            line, start = line + data[start : token.start()].count(b"\n"), token.start()
+        first = data[token.start()]
+        depth += (first in b"[{") - (first in b"]}")
+        if depth == 1 and start:
+            yield item(token.end())
+    if depth > 1:
+        yield item(len(data))

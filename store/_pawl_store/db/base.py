@@ -96,6 +96,13 @@ class Database(ABC):
         self.write_many(sql.format(placeholders), rows)
 
 
+class Queries:
+    """The base of a group of queries that needs nothing but the database."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+
 def as_json(value: Any) -> str:
     return orjson.dumps(value).decode()
 

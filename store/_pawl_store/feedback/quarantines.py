@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from _pawl_store.db.base import CONTROL, Database, flagged
+from _pawl_store.db.base import CONTROL, Queries, flagged
 from _pawl_store.versions.lineage import ancestry
 
 
@@ -56,10 +56,7 @@ class Quarantine:
     created: float = field(default_factory=time.time)
 
 
-class Quarantines:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Quarantines(Queries):
     def add(self, quarantine: Quarantine, set_aside: Iterable[str] = ()) -> None:
         with self._db.transaction(CONTROL):
             self._db.insert("quarantines", vars(quarantine))

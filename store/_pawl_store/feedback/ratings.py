@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from _pawl_store.db.base import Database, Parameters, flagged
+from _pawl_store.db.base import Parameters, Queries, flagged
 from _pawl_store.feedback.quarantines import COVERS
 
 # SQL for `Feedback.approval`.
@@ -66,10 +66,7 @@ class Rating:
         return self.key, self.user, None if self.user else self.conversation
 
 
-class RatingLog:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class RatingLog(Queries):
     def of(self, interaction_id: str) -> list[Rating]:
         return self._find("feedback cross join interactions", "feedback.interaction = ?", [interaction_id])
 

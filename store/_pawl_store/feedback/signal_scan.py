@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from _pawl_core import Interaction
-from _pawl_store.db.base import Database, by_age
+from _pawl_store.db.base import Queries, by_age
 
 # SQL: the agent's latest interactions that could be learned from. Older ones are never scanned.
 RECENT = f"""(
@@ -16,10 +16,7 @@ RECENT = f"""(
 _REGENERATED_WITHIN_SECONDS = 600
 
 
-class SignalScan:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class SignalScan(Queries):
     def unscanned(self, agent: str, limit: int) -> list[str]:
         """Returns the ids of recent interactions that have not been scanned, latest first."""
         sql = f"""

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from _pawl_core import Json
-from _pawl_store.db.base import CONTROL, Database, by_age
+from _pawl_store.db.base import CONTROL, Queries, by_age
 from _pawl_store.feedback.ratings import APPROVAL, MAX_SCANNED_RATINGS
 
 # The cross join makes SQLite start from the few new ratings, not from the agent's many interactions.
@@ -29,10 +29,7 @@ class Replayable:
     times_trained: int
 
 
-class TrainingQueue:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class TrainingQueue(Queries):
     def backlog(self, agent: str) -> int:
         return int(self._db.rows(f"select count(distinct interaction) as count {_NEW}", [agent])[0]["count"])
 

@@ -19,7 +19,7 @@ from typing import Any, Literal
 import orjson
 
 from _pawl_core import Json
-from _pawl_store.db.base import Database
+from _pawl_store.db.base import Database, Queries
 
 _TOKENS_PER_LINK = 64
 _HASH_BYTES = 16
@@ -130,10 +130,7 @@ class NewLinks:
         return link
 
 
-class Chains:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Chains(Queries):
     def get_objects(self, tip: bytes | None) -> list[Json]:
         return [orjson.loads(link) for link in self._get(tip)]
 

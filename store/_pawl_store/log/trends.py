@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from _pawl_core import COMPLETION_PREFIX, CONSOLE_USER, PLAYGROUND_PREFIX, RESPONSE_PREFIX
-from _pawl_store.db.base import Database, by_age
+from _pawl_store.db.base import Queries, by_age
 from _pawl_store.feedback.ratings import APPROVAL, MAX_SCANNED_RATINGS
 
 # Latencies and ratings are capped, so that a busy span costs little more than a quiet one.
@@ -22,10 +22,7 @@ class Period:
     approvals: list[float]
 
 
-class Trends:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Trends(Queries):
     def first_request(self, agent: str) -> float | None:
         sql = f"select created from interactions where agent = ? order by {by_age('id')} limit 1"
         return next((row["created"] for row in self._db.rows(sql, [agent])), None)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import orjson
 
 from _pawl_core import Json
-from _pawl_store.db.base import Database, by_age
+from _pawl_store.db.base import Queries, by_age
 from _pawl_store.feedback.quarantines import called_tool
 
 # This many replies give every rate to within a fraction of a percentage point, so later ones are not read.
@@ -35,10 +35,7 @@ class Baseline:
     best: Json | None = None
 
 
-class CanaryTraffic:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class CanaryTraffic(Queries):
     def in_canary(self, canary_id: str, tools: Sequence[str]) -> list[TrafficRow]:
         """Returns the canary's requests, earliest first. A row's `called` is limited to `tools`."""
         called = "".join(f", {called_tool('?')} as tool_{number}" for number in range(len(tools)))

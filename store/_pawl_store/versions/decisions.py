@@ -5,15 +5,12 @@ import time
 from dataclasses import fields
 
 from _pawl_core import Decision, Json
-from _pawl_store.db.base import Database, Parameters, decoded, quoted
+from _pawl_store.db.base import Parameters, Queries, decoded, quoted
 
 _COLUMNS = quoted(field.name for field in fields(Decision))
 
 
-class DecisionLog:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class DecisionLog(Queries):
     def add(self, agent: str, version: str, action: str, reason: str, evidence: Json | None = None) -> None:
         decision_id = f"dec_{time.time_ns():016x}{secrets.token_hex(2)}"
         decision = Decision(decision_id, time.time(), agent, version, action, reason, evidence or {})

@@ -1,6 +1,6 @@
 """Queries over versions' ancestors, and over the interactions that they were trained on."""
 
-from _pawl_store.db.base import Database
+from _pawl_store.db.base import Queries
 
 
 def ancestry(tip: str) -> str:
@@ -11,10 +11,7 @@ def ancestry(tip: str) -> str:
     )"""
 
 
-class Lineage:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Lineage(Queries):
     def ancestors(self, agent: str, name: str) -> set[str]:
         """Returns the names of the version and all its ancestors, including `base`."""
         sql = f"with recursive {ancestry('tip')} select name from tip_line"

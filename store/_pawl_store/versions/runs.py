@@ -9,7 +9,7 @@ from typing import Literal
 import orjson
 
 from _pawl_core import Json, PawlError, Run
-from _pawl_store.db.base import CONTROL, Database, decoded
+from _pawl_store.db.base import CONTROL, Queries, decoded
 
 # A run has not had its effect on traffic while its version waits for its probe or for the release controller.
 _SELECT = """
@@ -39,10 +39,7 @@ class Lease:
     seconds: float
 
 
-class Runs:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Runs(Queries):
     def request(self, agent: str, trigger: Literal["request", "schedule"]) -> Run:
         """Queues a run. If the agent has one queued already, it will see the same ratings, and is returned instead."""
         with self._db.transaction(CONTROL):
