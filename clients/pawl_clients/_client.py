@@ -15,20 +15,7 @@ from urllib.parse import quote
 import httpx2
 import openai
 
-from pawl_clients._records import (
-    Agent,
-    Agents,
-    Erasure,
-    Feedback,
-    Interaction,
-    Json,
-    Rating,
-    Results,
-    Run,
-    Runs,
-    Version,
-    Versions,
-)
+from pawl_clients._records import Agent, Erasure, Feedback, Interaction, Json, Listing, Rating, Run, Version
 
 T = TypeVar("T")
 AgentT = TypeVar("AgentT")
@@ -150,19 +137,19 @@ class Pawl(openai.OpenAI, _Routes[Agent, Erasure, Feedback, Interaction, Run]):
 
     def rate_many(self, opinions: Sequence[Json]) -> list[Json]:
         """Posts up to 1,000 bodies of `POST /v1/feedback`. Each result, in order, is the feedback or has an `error`."""
-        return self.post("/feedback/batch", cast_to=Results, body={"data": list(opinions)}).data
+        return self.post("/feedback/batch", cast_to=Listing[Json], body={"data": list(opinions)}).data
 
     def agents(self) -> list[Agent]:
         """Lists the agents, each with its live version and its canary."""
-        return self._read(Agents, "/agents").data
+        return self._read(Listing[Agent], "/agents").data
 
     def versions(self, agent: str) -> list[Version]:
         """Lists the agent's versions, the oldest first."""
-        return self._read(Versions, _path("agents", agent, "versions")).data
+        return self._read(Listing[Version], _path("agents", agent, "versions")).data
 
     def runs(self, agent: str, *, limit: int = 50) -> list[Run]:
         """Lists the agent's training runs, the newest first."""
-        return self._read(Runs, _path("agents", agent, "runs"), limit=limit).data
+        return self._read(Listing[Run], _path("agents", agent, "runs"), limit=limit).data
 
     def train(self, agent: str, *, wait: bool = True, timeout: float | None = None) -> Run:
         """Asks for a run, and returns it once it has ended, even if it `failed`.
@@ -193,16 +180,16 @@ class AsyncPawl(openai.AsyncOpenAI, _Routes[_Co[Agent], _Co[Erasure], _Co[Feedba
         super().__init__(**_connection(base_url, api_key, admin_api_key), **options)
 
     async def rate_many(self, opinions: Sequence[Json]) -> list[Json]:
-        return (await self.post("/feedback/batch", cast_to=Results, body={"data": list(opinions)})).data
+        return (await self.post("/feedback/batch", cast_to=Listing[Json], body={"data": list(opinions)})).data
 
     async def agents(self) -> list[Agent]:
-        return (await self._read(Agents, "/agents")).data
+        return (await self._read(Listing[Agent], "/agents")).data
 
     async def versions(self, agent: str) -> list[Version]:
-        return (await self._read(Versions, _path("agents", agent, "versions"))).data
+        return (await self._read(Listing[Version], _path("agents", agent, "versions"))).data
 
     async def runs(self, agent: str, *, limit: int = 50) -> list[Run]:
-        return (await self._read(Runs, _path("agents", agent, "runs"), limit=limit)).data
+        return (await self._read(Listing[Run], _path("agents", agent, "runs"), limit=limit)).data
 
     async def train(self, agent: str, *, wait: bool = True, timeout: float | None = None) -> Run:  # noqa: ASYNC109
         run = await self._command(Run, _path("agents", agent, "train"))

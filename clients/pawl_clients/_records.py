@@ -1,11 +1,12 @@
 """The responses of Pawl's own routes. As in OpenAI's SDK, unknown fields are kept and nothing is validated."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from openai import BaseModel
 
 Json: TypeAlias = dict[str, Any]
 Rating: TypeAlias = Literal["up", "down"]
+T = TypeVar("T")
 
 
 class FeedbackFields(BaseModel):
@@ -85,17 +86,5 @@ class Erasure(BaseModel):
     deleted_by: float | None
 
 
-class Agents(BaseModel):
-    data: list[Agent]
-
-
-class Versions(BaseModel):
-    data: list[Version]
-
-
-class Runs(BaseModel):
-    data: list[Run]
-
-
-class Results(BaseModel):
-    data: list[Json]
+class Listing(BaseModel, Generic[T]):
+    data: list[T]

@@ -59,8 +59,7 @@ def serve(config_file: Path | None, engine_port: int | None, supervised: bool, d
         from _pawl_gateway import EnvironmentKeys, create_app
         from _pawl_store import Store, why_move_first
 
-    config = _set_up_process("gateway", config_file, supervised)
-    config.engine.port = engine_port or config.engine.port
+    config = _set_up_process("gateway", config_file, engine_port, supervised)
     servers, settings = load_mcp_servers(config), config.gateway
     with closing(Store(config)) as store:
         if descriptor is None:
@@ -131,8 +130,7 @@ def _gc_paused() -> Iterator[None]:
 @_supervised_option
 def learn(config_file: Path | None, once: bool, engine_port: int | None, supervised: bool) -> None:
     """Run a learner alone. To train on several GPUs, start it with `accelerate launch` or `torchrun`."""
-    config = _set_up_process("learner", config_file, supervised)
-    config.engine.port = engine_port or config.engine.port
+    config = _set_up_process("learner", config_file, engine_port, supervised)
     # This comes before torch starts its threads, which inherit the niceness.
     os.nice(max(config.learner.nice - os.nice(0), 0))
     from _pawl_core.models import reuse_freed_memory
@@ -167,9 +165,8 @@ def engine(config_file: Path | None, port: int | None, supervised: bool) -> None
     from _pawl_core.http import is_loopback, listen, run_server
     from _pawl_engine.vllm_launcher import run_vllm
 
-    config = _set_up_process("engine", config_file, supervised)
+    config = _set_up_process("engine", config_file, port, supervised)
     settings = config.engine
-    settings.port = port or settings.port
     if not (engine_key() or is_loopback(settings.host)):
         raise PawlError(f"engine.host: {settings.host} is open to other machines, so set {ENGINE_KEY}")
     # The port is only checked now. If it accepted connections while the model loads, callers would hang.
@@ -185,12 +182,13 @@ def engine(config_file: Path | None, port: int | None, supervised: bool) -> None
     run_server(app, listener, config.gateway)
 
 
-def _set_up_process(process: str, config_file: Path | None, supervised: bool) -> "Config":
+def _set_up_process(process: str, config_file: Path | None, engine_port: int | None, supervised: bool) -> "Config":
     from _pawl_core.config import load_config
 
     # OpenMP reads this when torch loads. Its idle threads spin by default, and a learner then slows the engine tenfold.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     config = load_config(config_file)
+    config.engine.port = engine_port or config.engine.port
     start_logging(process, config.telemetry.log_format)
     if supervised:
         threading.Thread(target=_stop_with_supervisor, daemon=True).start()

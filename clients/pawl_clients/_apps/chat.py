@@ -1,7 +1,7 @@
 """`pawl chat`: each line is a message or a command."""
 
 from pawl_clients._apps.api import ClientError, plain_errors
-from pawl_clients._apps.conversation import ApprovalAnswer, ApprovalRequest, Conversation
+from pawl_clients._apps.conversation import ApprovalRequest, Conversation
 from pawl_clients._apps.terminal import Terminal, as_line
 from pawl_clients._client import Pawl
 from pawl_clients._records import Json
@@ -92,7 +92,7 @@ class TerminalChat:
         saved = ", ".join(f"thumbs {value}" if name == "rating" else name for name, value in feedback.items())
         self._terminal.note(f"[saved: {saved}]", *filter(None, [receipt.note]))
 
-    def _ask_approval(self, request: ApprovalRequest) -> ApprovalAnswer:
+    def _ask_approval(self, request: ApprovalRequest) -> Json:
         terminal = self._terminal
         terminal.note(f"The agent asks to run {request.tool} on {request.server}, with {request.arguments}")
         while True:
@@ -100,10 +100,10 @@ class TerminalChat:
             # "yes, but only half" is not a yes.
             if word.lower() in ("y", "yes") and not rest:
                 terminal.note("[approved]")
-                return ApprovalAnswer(True)
+                return {"approve": True}
             if word.lower() in ("n", "no"):
                 terminal.note("[declined]")
-                return ApprovalAnswer(False, rest)
+                return {"approve": False} | ({"reason": rest} if rest else {})
             if not terminal.interactive:
                 raise ClientError(f"{request.tool} needs approval, so the next line should be y, n or n REASON")
 

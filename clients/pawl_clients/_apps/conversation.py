@@ -23,15 +23,6 @@ class ApprovalRequest:
     arguments: str
 
 
-@dataclass(frozen=True)
-class ApprovalAnswer:
-    approve: bool
-    reason: str = ""
-
-    def content(self) -> str:
-        return json.dumps({"approve": self.approve} | ({"reason": self.reason} if self.reason else {}))
-
-
 @dataclass
 class StreamedReply:
     version: str
@@ -51,7 +42,8 @@ class Conversation:
     model: str
     user: str | None
     on_text: Callable[[str], None]
-    ask_approval: Callable[[ApprovalRequest], ApprovalAnswer]
+    # Returns the answer that the gateway reads: `approve`, and perhaps a `reason`.
+    ask_approval: Callable[[ApprovalRequest], Json]
     messages: list[Json] = field(default_factory=list)
 
     def send(self, text: str) -> StreamedReply:
@@ -65,7 +57,7 @@ class Conversation:
                 return reply
             for call in reply.calls.values():
                 approval = self.ask_approval(_approval_request(call["function"]))
-                messages.append({"role": "tool", "tool_call_id": call["id"], "content": approval.content()})
+                messages.append({"role": "tool", "tool_call_id": call["id"], "content": json.dumps(approval)})
 
     def _stream(self, messages: list[Any]) -> StreamedReply:
         with self.pawl.chat.completions.create(

@@ -11,34 +11,12 @@ from pydantic import BaseModel, Field, ValidationError
 
 from pawl_clients._apps.api import ClientError, web_address, without_password
 from pawl_clients._apps.terminal import as_line
-from pawl_clients._records import Json, Rating
+from pawl_clients._records import Json
 
 KEY_VARIABLE = "OPEN_WEBUI_API_KEY"
 # This route is not paginated. `/feedbacks/list` is, but its order has ties, so paging can miss a rating.
 _EXPORT = "/api/v1/evaluations/feedbacks/all/export"
 _TIMEOUT = httpx2.Timeout(600, connect=10)
-
-
-@dataclass(frozen=True)
-class WebUiRating:
-    message: str
-    user: str
-    model: str
-    rating: Rating
-    comment: str | None
-    given_at: int
-    # The reply's text when it was rated, if the record has it.
-    shown: str | None
-
-
-@dataclass(frozen=True)
-class Export:
-    """Each user's latest thumb on each message, and a count of the records that hold none."""
-
-    thumbs: list[WebUiRating]
-    unusable: int
-    # The message and user of every record with a rating, even one that cannot be read in full.
-    rated: set[tuple[str, str]]
 
 
 class _Data(BaseModel):
@@ -52,7 +30,7 @@ class _Meta(BaseModel):
     message_id: str = Field(min_length=1)
 
 
-class _Record(BaseModel):
+class WebUiRating(BaseModel):
     id: str
     user_id: str
     type: Literal["rating"]
@@ -60,14 +38,25 @@ class _Record(BaseModel):
     meta: _Meta
     created_at: int
     updated_at: int
+    # The reply's text when it was rated, if the record has it.
     shown: str | None = None
 
-    def thumb(self) -> WebUiRating:
-        data = self.data
-        comment = ": ".join(filter(None, [data.reason, data.comment])) or None
-        rating: Rating = "up" if int(data.rating) > 0 else "down"
-        model = data.model_id or "unnamed"
-        return WebUiRating(self.meta.message_id, self.user_id, model, rating, comment, self.updated_at, self.shown)
+    def as_feedback(self) -> Json:
+        """Returns the body for `POST /v1/feedback`."""
+        target = {"id": self.meta.message_id, "user": self.user_id, "shown": self.shown}
+        rating = "up" if int(self.data.rating) > 0 else "down"
+        comment = ": ".join(filter(None, [self.data.reason, self.data.comment]))
+        return target | {"rating": rating, "comment": comment, "given_at": self.updated_at}
+
+
+@dataclass(frozen=True)
+class Export:
+    """Each user's latest thumb on each message, and a count of the records that hold none."""
+
+    thumbs: list[WebUiRating]
+    unusable: int
+    # The message and user of every record with a rating, even one that cannot be read in full.
+    rated: set[tuple[str, str]]
 
 
 def read_export(url: str) -> Export:
@@ -78,10 +67,10 @@ def read_export(url: str) -> Export:
                 rated.add((message, user))
         # Any user may post a record of any shape, and one of those must not hold up the rest.
         with suppress(ValidationError):
-            records.append(_Record.model_validate(item))
+            records.append(WebUiRating.model_validate(item))
     # Open WebUI makes a second record when it fails to update the first. Sending both would flip the rating each time.
     records.sort(key=lambda record: (record.updated_at, record.created_at, record.id))
-    latest = {(record.user_id, record.meta.message_id): record.thumb() for record in records}
+    latest = {(record.user_id, record.meta.message_id): record for record in records}
     return Export(list(latest.values()), len(items) - len(records), rated)
 
 

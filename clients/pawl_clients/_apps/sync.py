@@ -66,11 +66,9 @@ def sync_ratings(url: str, pawl: Pawl, *, force: bool = False) -> Summary:
     for thumb in export.thumbs:
         # Every rating is tried, since a workspace model or an arena shows the agent under another name.
         try:
-            feedback = {"rating": thumb.rating, "comment": thumb.comment or "", "given_at": thumb.given_at}
-            target = {"id": thumb.message, "user": thumb.user, "shown": thumb.shown}
-            pawl.post("/feedback", cast_to=object, body=target | feedback | origin)
+            pawl.post("/feedback", cast_to=object, body=thumb.as_feedback() | origin)
         except openai.NotFoundError:
-            summary.unknown[thumb.model] += 1
+            summary.unknown[thumb.data.model_id or "unnamed"] += 1
         except (openai.BadRequestError, openai.ConflictError) as error:
             summary.refused[cause(error)] += 1
         else:

@@ -18,9 +18,21 @@ _MAX_REFERENCES = 10_000
 
 
 class ArgumentSchema:
+    """If the schema is invalid or cannot be evaluated, every value passes."""
+
     def __init__(self, schema: Json) -> None:
-        self._validator = BoundedValidator(schema)
-        self._errors = self._validator.errors
+        try:
+            kind = validator_for(schema, default=Draft202012Validator)
+            kind.check_schema(schema)
+        except Exception:  # noqa: BLE001  Besides its own error, jsonschema passes on those of `re`, `urllib` and more.
+            kind, schema = Draft202012Validator, {}
+        references = {name: self._counted(rule) for name, rule in kind.VALIDATORS.items() if name.startswith("$")}
+        rules = references | {"pattern": _pattern, "properties": self._recording_matches(kind.VALIDATORS["properties"])}
+        bounded = extend(kind, rules)  # type: ignore[no-untyped-call]
+        # The registry is empty so that a `$ref` to a URL is not fetched.
+        self._validator = bounded(_without_unbounded_keywords(schema), registry=Registry())
+        self._followed = 0
+        self._matches: list[tuple[Any, Json]] = []
 
     def accepts(self, arguments: Any) -> bool:
         return isinstance(arguments, dict) and not is_too_deep(arguments) and not self._errors(arguments)
@@ -48,8 +60,35 @@ class ArgumentSchema:
         return listed if value in listed else None
 
     def declared_keys(self, arguments: Json, path: JsonPath) -> list[str]:
-        """The properties that the schema declares for the object at `path`."""
-        return self._validator.properties(arguments, value_at(arguments, path))
+        """The properties declared for the object at `path`. Only union branches that it fits count."""
+        part = value_at(arguments, path)
+        self._errors(arguments)
+        return list(dict.fromkeys(name for matched, declared in self._matches if matched is part for name in declared))
+
+    def _errors(self, value: Any) -> list[ValidationError]:
+        self._followed, self._matches = 0, []
+        try:
+            return list(self._validator.iter_errors(value))
+        except Exception:  # noqa: BLE001  A `$ref` may lead nowhere, in a circle, or to what is not a schema.
+            return []
+
+    def _recording_matches(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        def check(validator: Any, declared: Json, value: Any, schema: Json) -> Iterator[ValidationError]:
+            errors = list(rule(validator, declared, value, schema))
+            if not errors and isinstance(value, dict) and all(name in value for name in schema.get("required", ())):
+                self._matches.append((value, declared))
+            return iter(errors)
+
+        return check
+
+    def _counted(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        def follow(*arguments: Any) -> Any:
+            self._followed += 1
+            if self._followed > _MAX_REFERENCES:
+                raise RecursionError
+            return rule(*arguments)
+
+        return follow
 
 
 def value_at(value: Any, path: JsonPath) -> Any:
@@ -78,54 +117,6 @@ def leaves(value: Any, path: JsonPath = ()) -> Iterator[JsonPath]:
             yield from leaves(child, (*path, key))
     else:
         yield path
-
-
-class BoundedValidator:
-    """If the schema is invalid or cannot be evaluated, every value passes."""
-
-    def __init__(self, schema: Json) -> None:
-        try:
-            kind = validator_for(schema, default=Draft202012Validator)
-            kind.check_schema(schema)
-        except Exception:  # noqa: BLE001  Besides its own error, jsonschema passes on those of `re`, `urllib` and more.
-            kind, schema = Draft202012Validator, {}
-        references = {name: self._counted(rule) for name, rule in kind.VALIDATORS.items() if name.startswith("$")}
-        rules = references | {"pattern": _pattern, "properties": self._recording_matches(kind.VALIDATORS["properties"])}
-        bounded = extend(kind, rules)  # type: ignore[no-untyped-call]
-        # The registry is empty so that a `$ref` to a URL is not fetched.
-        self._validator = bounded(_without_unbounded_keywords(schema), registry=Registry())
-        self._followed = 0
-        self._matches: list[tuple[Any, Json]] = []
-
-    def errors(self, value: Any) -> list[ValidationError]:
-        self._followed, self._matches = 0, []
-        try:
-            return list(self._validator.iter_errors(value))
-        except Exception:  # noqa: BLE001  A `$ref` may lead nowhere, in a circle, or to what is not a schema.
-            return []
-
-    def properties(self, value: Any, part: Json) -> list[str]:
-        """The property names declared for `part`, an object in `value`. Only union branches that it fits count."""
-        self.errors(value)
-        return list(dict.fromkeys(name for matched, declared in self._matches if matched is part for name in declared))
-
-    def _recording_matches(self, rule: Callable[..., Any]) -> Callable[..., Any]:
-        def check(validator: Any, declared: Json, value: Any, schema: Json) -> Iterator[ValidationError]:
-            errors = list(rule(validator, declared, value, schema))
-            if not errors and isinstance(value, dict) and all(name in value for name in schema.get("required", ())):
-                self._matches.append((value, declared))
-            return iter(errors)
-
-        return check
-
-    def _counted(self, rule: Callable[..., Any]) -> Callable[..., Any]:
-        def follow(*arguments: Any) -> Any:
-            self._followed += 1
-            if self._followed > _MAX_REFERENCES:
-                raise RecursionError
-            return rule(*arguments)
-
-        return follow
 
 
 def _pattern(_validator: Any, pattern: str, value: Any, _schema: Json) -> Iterator[ValidationError]:

@@ -27,11 +27,6 @@ def words_in(text: str) -> set[str]:
     return {word.casefold() for word in _WORD.findall(text) if word}
 
 
-def unusual_words(text: str) -> set[str]:
-    """Numbers and capitalised words, but not common words or those that merely begin a sentence."""
-    return {word.casefold() for word in _unusual(text)}
-
-
 def possible_names(text: str) -> set[str]:
     """A fallback for the named-entity model, which errs towards finding too many names."""
     return {word.casefold() for word in _unusual(text) if word.isalpha()}
@@ -39,7 +34,7 @@ def possible_names(text: str) -> set[str]:
 
 def personal_words(text: str, names: set[str]) -> set[str]:
     """In a text that names someone, a number or a date is likely to be theirs too."""
-    return names | unusual_words(text) if names else set()
+    return names | {word.casefold() for word in _unusual(text)} if names else set()
 
 
 def mask_words(text: str, is_hidden: Callable[[str], bool], mask: str) -> str:
@@ -55,6 +50,7 @@ def mask_words(text: str, is_hidden: Callable[[str], bool], mask: str) -> str:
 
 
 def _unusual(text: str) -> Iterator[str]:
+    """Numbers and capitalised words, but not common words or those that merely begin a sentence."""
     for match in word_matches(text):
         word, (start, end) = match[0], match.span()
         opens = word.istitle() and _BEFORE_A_SENTENCE.search(text[max(start - 4, 0) : start])

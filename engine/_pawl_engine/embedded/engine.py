@@ -30,33 +30,13 @@ _CPU_STEP_TOKENS = 256
 _ACCELERATOR_STEP_TOKENS = 2048
 
 
-class Generation:
-    """A validated request. It is queued when `outputs` is first read, and cancelled when that is closed."""
-
-    def __init__(self, sequence: Sequence, outputs: "asyncio.Queue[Output | ApiError]", engine: "Engine") -> None:
-        self.sequence = sequence
-        self._outputs = outputs
-        self._engine = engine
-
-    async def outputs(self) -> AsyncGenerator[Output]:
-        self._engine.arrivals.put(self.sequence)
-        try:
-            while not isinstance(output := await self._outputs.get(), ApiError):
-                yield output
-                if output.finish_reason:
-                    return
-            raise output
-        finally:
-            self.sequence.cancelled = True
-
-
 class Engine:
     def __init__(self, config: EngineConfig) -> None:
         model, self.tokenizer = load_model(config.source, config.device)
         text_config = model.config.get_text_config()
         self.model_name = config.model
         self.context_tokens = min(config.context_tokens, getattr(text_config, "max_position_embeddings", 2**31))
-        self.arrivals: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
         self._vocabulary_size = text_config.vocab_size
         self._stops = stop_token_ids(model, self.tokenizer)
         self.renderer = PromptRenderer(self.tokenizer, config.model, self.context_tokens)
@@ -70,23 +50,17 @@ class Engine:
         self._thread.start()
 
     def close(self) -> None:
-        self.arrivals.put(None)
+        self._arrivals.put(None)
         self._thread.join()
 
-    async def prepare(self, request: EngineRequest, adapter: Adapter | None) -> Generation:
+    async def prepare(self, request: EngineRequest, adapter: Adapter | None) -> Sequence:
         if any(not 0 <= token < self._vocabulary_size for token in request.logit_bias):
             raise ApiError(400, "logit_bias names a token that this model does not have.", param="logit_bias")
         prompt = await asyncio.to_thread(self.renderer.render, request)
         matcher = None
         if request.forces_call or request.answer_format:
             matcher = await asyncio.to_thread(self._compiler.matcher, request, self.renderer.reasoning_parser(prompt))
-        loop = asyncio.get_running_loop()
-        outputs: asyncio.Queue[Output | ApiError] = asyncio.Queue()
-
-        def emit(output: Output | ApiError) -> None:
-            loop.call_soon_threadsafe(outputs.put_nowait, output)
-
-        sequence = Sequence(
+        return Sequence(
             request=request,
             adapter=adapter,
             tokens=prompt,
@@ -96,16 +70,27 @@ class Engine:
             # In some tokenizers, tags are special tokens. A grammar lets no others through.
             detokenizer=Detokenizer(self.tokenizer, request.stop, skip_special_tokens=not (request.tools or matcher)),
             random=Random(request.seed),
-            emit=emit,
+            loop=asyncio.get_running_loop(),
         )
-        return Generation(sequence, outputs, self)
+
+    async def generate(self, sequence: Sequence) -> AsyncGenerator[Output]:
+        """The sequence is queued when this is first read, and cancelled when this is closed."""
+        self._arrivals.put(sequence)
+        try:
+            while not isinstance(output := await sequence.outputs.get(), ApiError):
+                yield output
+                if output.finish_reason:
+                    return
+            raise output
+        finally:
+            sequence.cancelled = True
 
     @torch.inference_mode()
     def _loop(self) -> None:
         scheduler = self._scheduler
         while True:
-            while not self.arrivals.empty() or not (scheduler.running or scheduler.waiting):
-                if (sequence := self.arrivals.get()) is None:
+            while not self._arrivals.empty() or not (scheduler.running or scheduler.waiting):
+                if (sequence := self._arrivals.get()) is None:
                     return
                 scheduler.add(sequence)
             try:

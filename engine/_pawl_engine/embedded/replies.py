@@ -7,18 +7,18 @@ from contextlib import aclosing
 
 from _pawl_core import ApiError, Json
 from _pawl_core.http import SSE_DONE, sse
-from _pawl_engine.embedded.engine import Engine, Generation
+from _pawl_engine.embedded.engine import Engine
+from _pawl_engine.embedded.sequence import Sequence
 from _pawl_engine.embedded.stream_parsers import ToolCallParser
 
 _LOGPROB_FLOOR = -9999.0
 
 
 class ResponseWriter:
-    def __init__(self, generation: Generation, engine: Engine) -> None:
-        self._generation = generation
-        self._sequence = generation.sequence
-        self._request = generation.sequence.request
-        self._tokenizer = engine.tokenizer
+    def __init__(self, sequence: Sequence, engine: Engine) -> None:
+        self._sequence = sequence
+        self._request = sequence.request
+        self._engine = engine
         self._reasoning_parser = engine.renderer.reasoning_parser(self._sequence.tokens)
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(16)}",
@@ -64,7 +64,7 @@ class ResponseWriter:
         request = self._request
         parser = ToolCallParser() if request.tools and request.tool_choice != "none" else None
         called = 0
-        async with aclosing(self._generation.outputs()) as outputs:
+        async with aclosing(self._engine.generate(self._sequence)) as outputs:
             async for output in outputs:
                 self._generated += 1
                 finish_reason = output.finish_reason
@@ -90,7 +90,7 @@ class ResponseWriter:
                 yield choice
 
     def _logprob(self, token: int, logprob: float) -> Json:
-        text = self._tokenizer.backend_tokenizer.decode([token], skip_special_tokens=False)
+        text = self._engine.tokenizer.backend_tokenizer.decode([token], skip_special_tokens=False)
         return {"token": text, "logprob": max(logprob, _LOGPROB_FLOOR), "bytes": list(text.encode())}
 
     def _usage(self) -> Json:

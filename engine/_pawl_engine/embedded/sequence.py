@@ -1,6 +1,6 @@
 """One request, as the engine's loop sees it."""
 
-from collections.abc import Callable
+import asyncio
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any
@@ -37,13 +37,17 @@ class Sequence:
     matcher: Matcher | None
     detokenizer: Detokenizer
     random: Random
-    emit: Callable[[Output | ApiError], None]
+    loop: asyncio.AbstractEventLoop  # The event loop that reads `outputs`.
+    outputs: asyncio.Queue[Output | ApiError] = field(default_factory=asyncio.Queue)
     cancelled: bool = False
     # A cache entry for each token whose keys and values are computed, or will be by the end of this step.
     entries: list[Entry] = field(default_factory=list)
     cached_tokens: int = 0
     # The transformers cache, for a model that cannot use the shared one.
     model_cache: Any = None
+
+    def emit(self, output: Output | ApiError) -> None:
+        self.loop.call_soon_threadsafe(self.outputs.put_nowait, output)
 
     @property
     def remaining(self) -> int:

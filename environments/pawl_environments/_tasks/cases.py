@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -14,6 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from _pawl_core import Interaction, Json, PawlError, describe_invalid, loads_shallow, transcript
 from _pawl_core.chat import Message, Tool
+from _pawl_core.config import read_file
 from pawl_environments._tasks.recorded_world import RecordedWorld, call_key
 from pawl_environments._types import Call, Environment, Episode, Task, World
 from pawl_sandboxes import Sandboxes
@@ -108,14 +109,10 @@ def _word_f1(text: str, other: str) -> float:
 
 
 def read_cases(file: Path) -> list[Case]:
-    try:
+    with suppress(OSError):  # `read_file` reports it.
         if file.stat().st_size > _MAX_FILE_BYTES:
             raise PawlError(f"{file}: it is over {_MAX_FILE_BYTES // 2**20} MiB")
-        lines = file.read_text(encoding="utf-8-sig").split("\n")
-    except OSError as error:
-        raise PawlError(f"{file}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise PawlError(f"{file}: not UTF-8 text; save it as UTF-8") from error
+    lines = read_file(file, lambda text: text.split("\n"))
     cases = [_case(line, f"{file}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
     if not cases:
         raise PawlError(f"{file}: it has no cases")
