@@ -45,7 +45,7 @@ def back_up(config: Config, store: Store, folder: Path) -> Json:
             copy.write("delete from gateways")
             copy.write("delete from learners")
             copy.write("update runs set status = 'queued' where status = 'running'")
-        with closing(_store_in(config, unfinished)) as copied:
+        with closing(Store(_config_in(config, unfinished))) as copied:
             adapters = _copy_adapters(config, store, copied, unfinished / _ADAPTERS)
         manifest |= {"interactions": counts["interactions"], "ratings": counts["feedback"], "adapters": adapters}
         (unfinished / MANIFEST).write_bytes(orjson.dumps(manifest))
@@ -63,7 +63,7 @@ def restore_backup(config: Config, folder: Path, *, replace: bool, without_ledge
         raise PawlError(f"{folder / MANIFEST} is not as `pawl backup` wrote it")
     with _scratch(data, data) as scratch:
         shutil.copyfile(folder / SQLITE_FILE, scratch / SQLITE_FILE)
-        with closing(_store_in(config, scratch)) as store:
+        with closing(Store(_config_in(config, scratch))) as store:
             ledger = store.ledger_at(config.ledger_path)
             records = [
                 ledger.since(manifest["id"]),
@@ -185,10 +185,6 @@ def _copy_adapters(config: Config, store: Store, copied: Store, folder: Path) ->
 
 def _config_in(config: Config, folder: Path) -> Config:
     return config.model_copy(update={"data_dir": str(folder), "store": StoreConfig()})
-
-
-def _store_in(config: Config, folder: Path) -> Store:
-    return Store(_config_in(config, folder))
 
 
 @contextmanager

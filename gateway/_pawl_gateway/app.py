@@ -36,7 +36,7 @@ def create_app(config: Config, servers: Mapping[str, McpServer], store: Store, k
     store.registry.require_pins_servable(config.agents)
     runtime = Runtime(config, servers, store)
     service = InferenceService(config, runtime, store)
-    leader_tasks = LeaderTasks(config, service)
+    leader_tasks = LeaderTasks(service)
     mcp_server, mcp_routes = create_mcp_server(service)
 
     @asynccontextmanager

@@ -13,7 +13,6 @@ from functools import partial
 
 from _pawl_control.release import ReleaseController
 from _pawl_core.concurrency import in_background, repeat
-from _pawl_core.config import Config
 from _pawl_gateway.inference.service import InferenceService
 from _pawl_gateway.webhook import announce
 
@@ -27,10 +26,10 @@ _ABSENT_SECONDS = 30
 
 
 class LeaderTasks:
-    def __init__(self, config: Config, service: InferenceService) -> None:
-        self._config = config
+    def __init__(self, service: InferenceService) -> None:
+        self._config = service.config
         self._service = service
-        self._controller = ReleaseController(config, service.store)
+        self._controller = ReleaseController(service.config, service.store)
         self._absent_since: dict[str, float] = {}
 
     @asynccontextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import hmac
+import html
 import logging
 import os
 import time
@@ -35,7 +36,7 @@ async def announce(url: str | None, decisions: DecisionLog) -> None:
 async def _post(url: str, decision: Decision) -> str | None:
     """Posts a decision. Returns None on success, or the problem without the URL, which often holds a secret."""
     # Chat services show `text`, and take some characters for markup.
-    text = decision.text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    text = html.escape(decision.text, quote=False)
     body = orjson.dumps(vars(decision) | {"text": text})
     try:
         async with (

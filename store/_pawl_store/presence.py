@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from _pawl_store.db.base import PRESENT, Queries
+from _pawl_store.db.base import PRESENT, Queries, as_json
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Gateways(Queries):
         self._db.write(
             """insert into gateways values (?, ?, ?, ?)
             on conflict (id) do update set expires = excluded.expires, presence = excluded.presence""",
-            [presence.id, now, now + seconds, orjson.dumps(presence).decode()],
+            [presence.id, now, now + seconds, as_json(presence)],
         )
 
     def present(self) -> list[GatewayPresence]:

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import aclosing, asynccontextmanager
-from operator import attrgetter
 from typing import TypeAlias
 
 from _pawl_agent.engines.client import EngineRefusalError
@@ -22,7 +21,6 @@ WARM_SLACK = 4
 # A request that makes engines fail must not be offered to every one of them.
 _MAX_REFUSALS = 3
 _CHECK_SECONDS = 1
-_context_of = attrgetter("context_tokens")
 
 
 class ReplicaPool:
@@ -46,7 +44,7 @@ class ReplicaPool:
     @property
     def context_tokens(self) -> int | None:
         """The smallest context length that any replica reports."""
-        return min(filter(None, map(_context_of, self.replicas)), default=None)
+        return min((replica.context_tokens for replica in self.replicas if replica.context_tokens), default=None)
 
     async def prepare(self, version: Version) -> None:
         """Returns once some replica serves this version."""

@@ -30,10 +30,8 @@ async def prove(engine: EngineClient, version: Version, path: PurePath) -> None:
         if logprob_distance(served, probe.logprobs) <= _TOLERANCE * probe.effect:
             return
         cause = disagreement(probe, served, await _probe_logprobs(engine, version.base_model, probe))
-    except EngineRefusalError as refusal:
-        cause = str(refusal)
-    except _MismatchError as mismatch:
-        cause = str(mismatch)
+    except (EngineRefusalError, _MismatchError) as error:
+        cause = str(error)
     if cause:
         raise UnservableError(engine, version, cause)
 

@@ -40,7 +40,7 @@ class Replica:
         self.context_tokens: int | None = None
         # Pawl's adapters that the engine has loaded.
         self.loaded: set[str] = set()
-        # Adapters that passed their probe here: `proven` when this gateway sent it, `vouched` when another one did.
+        # Adapters that passed their probe here: those that this gateway probed, and those that others did.
         self.proven: set[str] = set()
         self.proven_by_peers: set[str] = set()
         self._answered_at = time.monotonic()

@@ -55,7 +55,7 @@ def naming_statuses() -> Iterator[None]:
 def transports(server: McpServer, stderr: ServerLog) -> list[Callable[[AsyncExitStack], Any]]:
     """Returns the transports to try, in order. A URL may speak streamable HTTP or the older SSE transport."""
     if server.command:
-        return [partial(_stdio, server, stderr)]
+        return [lambda stack: stdio_transport(server, stderr.open(stack), MAX_MESSAGE_BYTES)]
     both = [partial(_streamable, server), partial(_sse, server)]
     if server.type:
         return [both[server.type == "sse"]]
@@ -76,10 +76,6 @@ def acting_for(caller: Caller, server: McpServer) -> Iterator[Json]:
         yield meta
     finally:
         _forwarded.reset(token)
-
-
-def _stdio(server: McpServer, stderr: ServerLog, stack: AsyncExitStack) -> Any:
-    return stdio_transport(server, stderr.open(stack), MAX_MESSAGE_BYTES)
 
 
 def _streamable(server: McpServer, stack: AsyncExitStack) -> Any:

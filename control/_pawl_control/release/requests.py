@@ -73,8 +73,7 @@ class Rollback(MoveTraffic):
     def _version(self, store: Store, agent: str) -> str:
         """To end a canary, names that canary, so that a later one that takes its place is not ended instead."""
         name, canary = self.version or commands.previous(store, agent), store.registry.canaries().get(agent)
-        ends_canary = canary and not canary.challenge and name == store.registry.state(agent).live
-        return canary.version if canary and ends_canary else name
+        return canary.version if canary and not canary.challenge and name == store.registry.state(agent).live else name
 
     def destination(self, store: Store, agent: str) -> str:
         return commands.rollback_target(store, agent, self._version(store, agent))

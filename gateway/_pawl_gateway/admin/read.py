@@ -2,7 +2,6 @@
 
 import asyncio
 from dataclasses import replace
-from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -40,7 +39,6 @@ def read_routes(service: InferenceService) -> APIRouter:
     router = APIRouter(prefix="/admin")
     store, runtime = service.store, service.runtime
     named_agent = Depends(runtime.agent)
-    describe = partial(describe_agent, service)
 
     @router.get("/engines")
     async def engines() -> Response:
@@ -74,11 +72,11 @@ def read_routes(service: InferenceService) -> APIRouter:
     @router.get("/agents")
     async def agents(request: Request) -> Response:
         names = filter(key_of(request).covers, service.config.agents)
-        return listing([await asyncio.to_thread(describe, await runtime.agent(name)) for name in names])
+        return listing([await asyncio.to_thread(describe_agent, service, await runtime.agent(name)) for name in names])
 
     @router.get("/agents/{name}")
     def agent(agent: Agent = named_agent) -> Response:
-        return json_response(describe(agent))
+        return json_response(describe_agent(service, agent))
 
     @router.get("/agents/{name}/versions")
     def versions(agent: Agent = named_agent) -> Response:

@@ -88,7 +88,7 @@ class Raters:
         for row in self._db.rows("select * from standings where name is not null order by kind, name, subject"):
             _, tenant = split_scoped(row.pop("subject"))
             if not (agent and tenant.agent) or tenant.agent == agent:
-                found.append(row | {name: value for name, value in tenant.parameters.items() if value})
+                found.append(row | {name: value for name, value in tenant._asdict().items() if value})
         return found
 
     def set_standing(
@@ -119,7 +119,7 @@ class Raters:
         """Deletes a user's agreement and standings. A block stays, without the name, so that erasure cannot lift it."""
         subject = self._subjects.user(user)
         sql = f"delete from agreement where subject = :subject and {tenant.sql_filter('agent', 'key')}"
-        self._db.write(sql, {"subject": subject} | tenant.parameters)
+        self._db.write(sql, {"subject": subject} | tenant._asdict())
         marks = self._standings_within(with_tenant(subject, tenant))
         self._db.write_in("delete from standings where standing != 'blocked' and subject in ({})", marks)
         self._db.write_in("update standings set name = null where subject in ({})", marks)

@@ -35,8 +35,12 @@ class InteractionLog:
         """Logs them, except any erased while in flight. Each takes its idempotency key from any earlier holder."""
         rows = Rows(entries)
         with self._db.transaction(sharing=LOG):
-            if (kept := self._without_erased(entries, rows.lessons)) is not None:
-                rows = Rows(kept)
+            erased = self.erased_meanwhile([interaction for interaction, _ in entries])
+            present = self._db.rows_in("select id from lessons where id in ({})", rows.lessons)
+            lost = rows.lessons - {row["id"] for row in present}
+            if erased or lost:
+                kept = [(each, items) for each, items in entries if each.id not in erased]
+                rows = Rows([(_without_erased_lessons(each, lost), items) for each, items in kept])
             for key in sorted(rows.idempotency_keys):
                 with self._db.transaction(key):
                     self._db.write("update interactions set idempotency_key = null where idempotency_key = ?", [key])
@@ -45,7 +49,7 @@ class InteractionLog:
     def delete(self, ids: Collection[str]) -> int:
         """Deletes interactions with their steps, feedback and unshared links. The caller must hold the lock LOG."""
         db = self._db
-        self.erase_lessons([row["id"] for row in db.rows_in("select id from lessons where interaction in ({})", ids)])
+        self.erase_lessons_from(ids)
         # A conversation that opted out stays so, though the turn that said it is gone.
         sql = """
             select agent, key, "user", conversation from interactions
@@ -62,7 +66,11 @@ class InteractionLog:
         self._chains.release(tip for row in tips for tip in row.values())
         return count
 
-    def erase_lessons(self, ids: Collection[str]) -> int:
+    def erase_lessons_from(self, interactions: Collection[str]) -> None:
+        rows = self._db.rows_in("select id from lessons where interaction in ({})", interactions)
+        self.erase_lessons([row["id"] for row in rows])
+
+    def erase_lessons(self, ids: Collection[str]) -> None:
         """Deletes lessons, also from every logged prompt that carried them. The caller must hold the lock LOG."""
         db = self._db
         carriers = db.rows_in("select distinct interaction from lesson_uses where lesson in ({})", ids)
@@ -77,7 +85,7 @@ class InteractionLog:
                 )
                 self._chains.release([step["messages"], step["prompt_token_ids"]])
             db.write("delete from lesson_uses where interaction = ?", [carrier])
-        return db.write_in("delete from lessons where id in ({})", ids)
+        db.write_in("delete from lessons where id in ({})", ids)
 
     def get(self, interaction_id: str) -> Interaction | None:
         return self._one("id", interaction_id)
@@ -144,14 +152,6 @@ class InteractionLog:
             earlier = gists[row["id"]].calls if row["id"] in gists else []
             gists[row["id"]] = InteractionSummary(text_of(orjson.loads(row["data"])), earlier + calls, row["content"])
         return gists
-
-    def _without_erased(self, entries: Sequence[LogEntry], lessons: set[str]) -> list[LogEntry] | None:
-        """Returns the entries without the interactions and lessons erased meanwhile, or None if there are none."""
-        erased = self.erased_meanwhile([interaction for interaction, _ in entries])
-        lost = lessons - {row["id"] for row in self._db.rows_in("select id from lessons where id in ({})", lessons)}
-        if not (erased or lost):
-            return None
-        return [(_without_erased_lessons(each, lost), items) for each, items in entries if each.id not in erased]
 
     def erased_meanwhile(self, interactions: Sequence[Interaction]) -> set[str]:
         subjects = {

@@ -63,10 +63,6 @@ def _hash(previous: bytes | None, data: bytes) -> bytes:
     return blake2b(data, digest_size=_HASH_BYTES, salt=previous or b"").digest()
 
 
-def _image_names(link: bytes) -> list[bytes]:
-    return _IMAGE_NAME.findall(link)
-
-
 class NewLinks:
     """Collects an interaction's lists. Each method returns its list's tip, which is the name of the last link."""
 
@@ -97,7 +93,8 @@ class NewLinks:
         missing = [self._links[link] for link in sorted(self._links.keys() - stored)] + sorted(self._dated.values())
         db.insert_many("links", ("hash", "previous", "data"), missing, ignore_duplicates=True)
         if self._images:
-            self._save_images(db, [(link, name.decode()) for link, _, data in missing for name in _image_names(data)])
+            uses = [(link, name.decode()) for link, _, data in missing for name in _IMAGE_NAME.findall(data)]
+            self._save_images(db, uses)
 
     def _encoded(self, objects: Sequence[Json]) -> list[bytes]:
         return [

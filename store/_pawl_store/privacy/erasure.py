@@ -158,7 +158,7 @@ class Erasure:
                 self._db.write("delete from expired where subject = ?", [subject])
 
     def _forget_user(self, user: str, tenant: Tenant, deadline: float) -> Counter[str]:
-        counts, named = Counter[str](), {"user": user} | tenant.parameters
+        counts, named = Counter[str](), {"user": user} | tenant._asdict()
         requested = f"""select id from interactions where "user" = :user and {tenant.sql_filter("agent", "key")}"""
         # A reply can be rated before it is logged, and a lesson outlives its feedback. In doubt, they go.
         rated = f"""
@@ -199,9 +199,7 @@ class Erasure:
         with self._exclusively():
             later = self._rest_of_conversation(interaction_id)
             self._db.write_in("update interactions set opted_out = true where id in ({})", later)
-            self._log.erase_lessons(
-                [row["id"] for row in self._db.rows_in("select id from lessons where interaction in ({})", later)]
-            )
+            self._log.erase_lessons_from(later)
             self._mark_erased(later, deadline, whole=False)
             self._erase({interaction_id}, deadline)
         return len(later)

@@ -5,8 +5,6 @@ from typing import NamedTuple, Self
 
 import orjson
 
-from _pawl_core import Json
-
 
 class Tenant(NamedTuple):
     """The agent and key to which a standing or an erasure is limited. None stands for all."""
@@ -20,12 +18,8 @@ class Tenant(NamedTuple):
         return list(dict.fromkeys(scopes))
 
     def sql_filter(self, agent: str, key: str) -> str:
-        """Returns SQL for whether those columns fall within this tenant. Its values are in `parameters`."""
+        """Returns SQL for whether those columns fall within this tenant. Its values are in `_asdict()`."""
         return f"{agent} = coalesce(:agent, {agent}) and {key} = coalesce(:key, {key})"
-
-    @property
-    def parameters(self) -> Json:
-        return self._asdict()
 
 
 EVERYWHERE = Tenant()

@@ -21,10 +21,6 @@ class Lineage(Queries):
         rows = self._db.rows("select interaction from trained_on where agent = ? and version = ?", [agent, name])
         return [row["interaction"] for row in rows]
 
-    def taught_to(self, interaction: str) -> set[str]:
-        rows = self._db.rows("select version from trained_on where interaction = ?", [interaction])
-        return {row["version"] for row in rows}
-
     def taught_since(self, agent: str, name: str, earlier: str) -> set[str]:
         """Returns the interactions that are in the weights of `name`, and not in those of `earlier`."""
         sql = f"""

@@ -10,13 +10,13 @@ import orjson
 
 from _pawl_core import BASE, ApiError, Canary, Json, PawlError, Probe, Version, VersionState
 from _pawl_core.chat import RevisionUpdater, revision_of
-from _pawl_store.db.base import CONTROL, Database, decoded, flagged
+from _pawl_store.db.base import CONTROL, Database, as_json, decoded, flagged
 from _pawl_store.feedback.quarantines import Quarantines
 from _pawl_store.privacy.ledger import Ledger
 from _pawl_store.versions import lifecycle
 from _pawl_store.versions.decisions import DecisionLog
 
-_NO_PROBE = orjson.dumps(Probe([], [], [], [])).decode()
+_NO_PROBE = as_json(Probe([], [], [], []))
 _ASKED_FOR_PRECISION = 3600
 
 
@@ -135,7 +135,7 @@ class Registry:
 
     def add_revision(self, definition: Json) -> str:
         """Keeps an agent's prompt and tools, so that what is logged under them can be brought up to date later."""
-        row = {"hash": (revision := revision_of(definition)), "definition": orjson.dumps(definition).decode()}
+        row = {"hash": (revision := revision_of(definition)), "definition": definition}
         self._db.insert("revisions", row, replacing="hash")
         return revision
 
@@ -193,7 +193,7 @@ class Registry:
 
     def set_evidence(self, version: Version) -> None:
         sql = "update versions set evidence = ? where adapter = ?"
-        self._db.write(sql, [orjson.dumps(version.evidence).decode(), version.adapter])
+        self._db.write(sql, [as_json(version.evidence), version.adapter])
 
     def apply(self, agent: str, name: str, event: lifecycle.Event) -> lifecycle.Transition | None:
         """Asks `next_state` what the event does to the version, stores the answer, and returns it."""

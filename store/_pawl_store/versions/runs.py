@@ -6,10 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-import orjson
-
 from _pawl_core import Json, PawlError, Run
-from _pawl_store.db.base import CONTROL, Queries, decoded
+from _pawl_store.db.base import CONTROL, Queries, as_json, decoded
 
 # A run has not had its effect on traffic while its version waits for its probe or for the release controller.
 _SELECT = """
@@ -84,7 +82,7 @@ class Runs(Queries):
         self._update_held(
             lease,
             "status = :status, finished = :now, version = :version, reason = :reason, metrics = :metrics",
-            {"status": status, "version": version, "reason": reason, "metrics": orjson.dumps(metrics or {}).decode()},
+            {"status": status, "version": version, "reason": reason, "metrics": as_json(metrics or {})},
         )
 
     def get(self, run_id: str) -> Run | None:
