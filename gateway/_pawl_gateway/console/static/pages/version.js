@@ -96,7 +96,7 @@ function changes({ agent, api, signal }, record, all) {
       [record.name]: (row) => said(row.replies[1]),
     };
     if (!data.length)
-      return fill(found, empty("No request has been logged under the agent's present prompt and tools."));
+      return fill(found, empty("No request has been logged for this agent."));
     return fill(
       found,
       h("p", `${changed.length} of ${data.length} changed.`),
