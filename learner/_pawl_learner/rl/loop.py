@@ -89,10 +89,7 @@ class RlLoop:
         if pending.task_set == REQUESTS:
             return group
         if self._recipe.anchored:
-            pairs = zip(scored, group, strict=True)
-            usable = [
-                each for each, episode in pairs if not (self._too_long(episode) or self._recipe.why_masked(episode))
-            ]
+            usable = [each for each, episode in zip(scored, group, strict=True) if not self._recipe.why_masked(episode)]
             self._anchors.add(pending.task_set, list(filter(None, map(self._as_example, usable))))
         for hook in self._recipe.group_hooks:
             group = hook(pending.task, group)

@@ -106,10 +106,12 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
     prepared = [thin_closing_text(example, rng) for example in allow_switches(unseen + examples)]
 
     # 5. Share each thumb out among its reply's decisions, in the light of the other recent thumbs.
-    chosen = {rated.id for rated in new + replayed}
-    others = (each.interaction for each in pool[-_BLAME_WINDOW:] if new and each.interaction not in chosen)
-    recent, _ = _within_caps(config, reader, list(read_all(reader, others, {})), [], {}, rng)
-    trained = with_blame(prepared[len(unseen) :], [rated.examples[0] for rated in recent], settings.rating_noise)
+    trained = prepared[len(unseen) :]
+    if not all(example.corrected for example in trained):
+        chosen = {rated.id for rated in new + replayed}
+        others = (each.interaction for each in pool[-_BLAME_WINDOW:] if each.interaction not in chosen)
+        recent, _ = _within_caps(config, reader, list(read_all(reader, others, {})), [], {}, rng)
+        trained = with_blame(trained, [rated.examples[0] for rated in recent], settings.rating_noise)
 
     approvals = [each.approval for each in pool] + [rated.approval for rated in new]
     return Selection(
