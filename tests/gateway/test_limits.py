@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from uvicorn.protocols.http.h11_impl import H11Protocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from _pawl_core.chat import escape_control_tokens
 from _pawl_core.http import server as _server
-from _pawl_core.http.connection import TimeLimitedProtocol
+from _pawl_core.http.connection import LimitedProtocol
 from _pawl_gateway.auth import capacity as _capacity
 from tests.support.scripted import Say
 from tests.support.serving import eventually, port_of
@@ -42,9 +42,10 @@ def answer_to(pawl, data):
 
 
 def test_uvicorn_still_has_every_method_that_pawl_overrides():
-    overridden = {name for name in vars(TimeLimitedProtocol) if callable(vars(H11Protocol).get(name))}
-    of_asyncio = {"connection_made", "connection_lost", "pause_writing", "resume_writing"}
-    assert overridden == of_asyncio | {"handle_events", "send_400_response", "_should_upgrade"}
+    overridden = {name for name in vars(LimitedProtocol) if callable(vars(HttpToolsProtocol).get(name))}
+    of_asyncio = {"connection_made", "connection_lost", "pause_writing", "resume_writing", "data_received"}
+    of_httptools = {"on_message_begin", "on_headers_complete", "on_message_complete"}
+    assert overridden == of_asyncio | of_httptools | {"_should_upgrade"}
 
 
 def test_lists_are_taken_up_to_their_limits_and_no_further(pawl):

@@ -1,37 +1,34 @@
-"""Time limits for a client's connection. uvicorn has none for a client that stops sending or reading.
+"""Limits on a client's connection. uvicorn has none for a client that stops sending or reading, or for a head's size.
 
 ASGI does not show a request until its headers are complete, so this subclasses uvicorn's protocol. It is the only code
-that relies on uvicorn's internals: `conn`, `handle_events`, `send_400_response` and `_should_upgrade`.
+that relies on uvicorn's internals, and `pyproject.toml` bounds uvicorn's version for it.
 """
 
 import asyncio
-import sys
-from http import HTTPStatus
 
-import h11
+import httptools
 import orjson
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from _pawl_core.errors import ApiError
 
-MAX_HEAD_BYTES = 2**16
+_MAX_HEAD_BYTES = 2**16
 
 
-class TimeLimitedProtocol(H11Protocol):
+class LimitedProtocol(HttpToolsProtocol):
     slow_client_seconds: float
-    _is_receiving = False
+    # How much of a request's head has arrived, or None if no head is arriving.
+    _head_bytes: int | None = None
     _read_timer: asyncio.TimerHandle | None = None
     _write_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._set_read_timer()
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, transport.close)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for timer in filter(None, (self._read_timer, self._write_timer)):
-            timer.cancel()
-        # Given an error, uvicorn would leave its keep-alive timer running, and so the last request in memory.
-        super().connection_lost(None)
+        _cancel(self._read_timer, self._write_timer, self.timeout_keep_alive_task)
+        super().connection_lost(exc)
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -39,42 +36,65 @@ class TimeLimitedProtocol(H11Protocol):
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        if self._write_timer:
-            self._write_timer.cancel()
+        _cancel(self._write_timer)
 
-    def handle_events(self) -> None:
-        super().handle_events()
-        self._set_read_timer()
+    def data_received(self, data: bytes) -> None:
+        unparsed = data
+        while unparsed:
+            unparsed = self._parse(unparsed)
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self._refuse(431, f"The URL and headers are over the limit of {_MAX_HEAD_BYTES >> 10} KiB.")
 
-    def send_400_response(self, msg: str) -> None:
-        """Answers in OpenAI's error format. uvicorn calls this while it handles the parser's exception."""
-        if getattr(sys.exception(), "error_status_hint", None) == 431:
-            self._refuse(431, f"The URL and headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB.")
-        else:
-            self._refuse(400, "This is not a valid HTTP request.")
+    def on_message_begin(self) -> None:
+        """A request has one deadline, from its first byte to its last."""
+        super().on_message_begin()
+        self._head_bytes = 0
+        message = f"The request did not arrive whole within {self.slow_client_seconds:g} seconds."
+        self._read_timer = self.loop.call_later(self.slow_client_seconds, self._refuse, 408, message)
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        _cancel(self.timeout_keep_alive_task)
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        _cancel(self._read_timer)
+        super().on_message_complete()
 
     def _should_upgrade(self) -> bool:
-        """Java's client and `curl --http2` offer an upgrade with each request, and uvicorn would log two warnings."""
-        return False
+        """Makes uvicorn leave an upgrade request to `_parse`. It would run it without its body."""
+        return True
 
-    def _set_read_timer(self) -> None:
-        """A request has one deadline from its first byte to its last. An idle connection has the keep-alive time."""
-        was_receiving, state = self._is_receiving, self.conn.their_state
-        self._is_receiving = state is h11.SEND_BODY or (state is h11.IDLE and bool(self.conn.trailing_data[0]))
-        if was_receiving and self._is_receiving:
-            return
-        if self._read_timer:
-            self._read_timer.cancel()
-        if self._is_receiving:
-            message = f"The request did not arrive whole within {self.slow_client_seconds:g} seconds."
-            self._read_timer = self.loop.call_later(self.slow_client_seconds, self._refuse, 408, message)
-        elif state is h11.IDLE:
-            self._read_timer = self.loop.call_later(self.config.timeout_keep_alive, self.transport.close)
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what is still to be parsed."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            if self.parser.get_method() != b"CONNECT":
+                return self._decline_upgrade() + data[upgrade.args[0] :]
+            self._refuse(400, "This server is not a proxy.")
+        except httptools.HttpParserError:
+            self._refuse(400, "This is not a valid HTTP request.")
+        return b""
+
+    def _decline_upgrade(self) -> bytes:
+        """Java's client and `curl --http2` offer HTTP/2. Returns the head without that, for a new parser to read."""
+        start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        self.parser = httptools.HttpRequestParser(self)
+        return b"\r\n".join([start, *(b"%b: %b" % each for each in self.headers if each[0] != b"upgrade"), b"\r\n"])
 
     def _refuse(self, status: int, message: str) -> None:
-        """Closes the connection, after an error response unless another response has begun."""
-        if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE) and not self.transport.is_closing():
+        """Closes the connection, after an error in OpenAI's format unless another response is under way."""
+        is_responding = self.cycle and self.cycle.response_started and not self.cycle.response_complete
+        if not (is_responding or self.transport.is_closing()):
             body = orjson.dumps(ApiError(status, message).body())
-            head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
-            self.transport.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode() + body)
+            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
+            self.transport.write(STATUS_LINE[status] + head + body)
         self.transport.close()
+
+
+def _cancel(*timers: asyncio.TimerHandle | None) -> None:
+    for timer in filter(None, timers):
+        timer.cancel()

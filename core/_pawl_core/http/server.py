@@ -6,12 +6,11 @@ import socket
 from contextlib import suppress
 
 import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from _pawl_core.config.serving import GatewayConfig
-from _pawl_core.errors import ApiError, PawlError
-from _pawl_core.http.app import error_response
-from _pawl_core.http.connection import MAX_HEAD_BYTES, TimeLimitedProtocol
+from _pawl_core.errors import PawlError
+from _pawl_core.http.connection import LimitedProtocol
 
 _BACKLOG = 4096
 # Idle connections outlive those of common clients, so that none is closed just as it is reused.
@@ -31,13 +30,12 @@ def listen(host: str, port: int, setting: str) -> socket.socket:
 
 
 def new_server(app: ASGIApp, settings: GatewayConfig) -> uvicorn.Server:
-    class Protocol(TimeLimitedProtocol):
+    class Protocol(LimitedProtocol):
         slow_client_seconds = settings.slow_client_seconds
 
     config = uvicorn.Config(
-        _refusing_unsafe_requests(app),
+        app,
         http=Protocol,
-        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
         ws="none",
         log_config=None,
         access_log=False,
@@ -48,22 +46,6 @@ def new_server(app: ASGIApp, settings: GatewayConfig) -> uvicorn.Server:
         timeout_keep_alive=_IDLE_SECONDS,
     )
     return uvicorn.Server(config)
-
-
-def _refusing_unsafe_requests(app: ASGIApp) -> ASGIApp:
-    """h11 accepts CONNECT, and a body that is framed in two ways, which could smuggle a request past a proxy."""
-
-    async def check(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") == "CONNECT":
-            error = ApiError(400, "This server is not a proxy.")
-        elif dict(scope.get("headers", ())).keys() >= {b"content-length", b"transfer-encoding"}:
-            error = ApiError(400, "This is not a valid HTTP request.")
-        else:
-            return await app(scope, receive, send)
-        error.headers["connection"] = "close"
-        return await error_response(error)(scope, receive, send)
-
-    return check
 
 
 def raise_open_file_limit() -> None:

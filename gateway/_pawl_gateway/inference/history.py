@@ -3,6 +3,7 @@
 import asyncio
 import re
 from contextlib import suppress
+from functools import lru_cache
 from hashlib import blake2b
 from itertools import chain, groupby
 
@@ -93,7 +94,7 @@ class _Anchors:
         if not self._is_named:
             if message["role"] == "system":
                 text, room = text_of(message), max(_SEARCHED_CHARACTERS - self._searched, 0)
-                masked, count = _DATE_OR_TIME.subn("\0", text[:room])
+                masked, count = _mask_dates(text[:room])
                 masked, self._searched = masked + text[room:], self._searched + len(text)
                 normalised, self._is_needed = f"{len(masked)} {masked}".encode(), self._is_needed or count > 0
             self._hash.update(normalised)
@@ -108,6 +109,12 @@ class _Anchors:
         continued = self._hash.copy()
         continued.update(normalised)
         return continued.hexdigest()
+
+
+@lru_cache(maxsize=32)
+def _mask_dates(system_prompt: str) -> tuple[str, int]:
+    """Also returns how many it masked. It is cached because most of an app's requests repeat one system prompt."""
+    return _DATE_OR_TIME.subn("\0", system_prompt)
 
 
 def has_tool_steps(messages: list[Json]) -> bool:
