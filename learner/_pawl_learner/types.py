@@ -32,12 +32,15 @@ class Slot:
     kind: Literal["prose", "string", "number"]
     # Whether the text could end here. Never at its first token, so that an empty text is no alternative.
     may_end: bool = False
+    # The markup that ends a value which is not JSON.
+    closer: str = ""
 
 
 @dataclass(frozen=True)
 class Completion:
     """One step's prompt and sampled tokens, with the role of each sampled token: form, choice or wording.
 
+    A thought counts as part of the prompt, since a thumb is about the answer and the calls.
     A position is an index into `tokens`. A position that has no role is masked from the loss.
     """
 
@@ -77,7 +80,7 @@ class Completion:
 class TokenRules(Protocol):
     """What a loss needs to know of the vocabulary."""
 
-    # The token that begins a tool call.
+    # The first token in which a tool call differs from an answer.
     call_opener: int
 
     def fits(self, token: int, slot: Slot, sampled: int) -> bool:

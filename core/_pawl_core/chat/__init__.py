@@ -14,4 +14,4 @@ from _pawl_core.chat.request import (
     tool_call,
 )
 from _pawl_core.chat.revisions import RevisionUpdater, revision_of, tool_name
-from _pawl_core.chat.template import render_prompt
+from _pawl_core.chat.template import render_prompt, template_options, thinking_settings

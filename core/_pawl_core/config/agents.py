@@ -94,6 +94,8 @@ class GuardrailsConfig(Section):
     """The most seconds that a reply may take on average."""
     max_tokens: float | None = Field(None, gt=0)
     """The most tokens that a reply may have on average."""
+    thinking: bool | None = None
+    """Whether a model that can think does, unless the request says. Unset: as its chat template has it."""
 
 
 class SignalsConfig(Section):
@@ -147,6 +149,8 @@ class AgentConfig(Section):
     """Used where the client sets none."""
     max_tokens: int | None = Field(None, ge=1)
     """Used where the client sets none. Unset: no limit."""
+    thinking: bool | None = None
+    """Whether a model that can think does, unless the request says. Unset: as its chat template has it."""
     max_steps: int = Field(8, ge=1)
     """The most engine calls in one request, not counting summaries."""
     must_pass: list[str] = []

@@ -1,12 +1,21 @@
 """The tokenizer, and what the learner must know about single tokens."""
 
+import re
 from functools import cache
+from os.path import commonprefix
 from typing import Any
 
-from _pawl_core import hermes
+from _pawl_core.formats import CallSyntax, format_of
 from _pawl_learner.types import Slot
 
-_PATTERNS = {"string": (hermes.STRING_PART, hermes.STRING_END), "number": (hermes.NUMBER_PART, hermes.NUMBER_END)}
+_STRING_PART = r'(?:[^"\\\x00-\x1f]|\\["\\/bfnrtu])*\\?'
+# These match the text of a token that continues, and of one that ends, a JSON string or number.
+_PATTERNS = {
+    "string": (re.compile(_STRING_PART), re.compile(_STRING_PART + r'"(?:[\]}\s]*|[\]}]*,.*)')),
+    "number": (re.compile(r"\s?-?[\d.]+|\s?-"), re.compile(r"[\]})]+\s*|[\]}]*,.*")),
+}
+# Enough tokens to hold the markup that opens a thought.
+_PROMPT_END = 16
 
 
 class Vocabulary:
@@ -16,8 +25,24 @@ class Vocabulary:
         self.backend = tokenizer.backend_tokenizer
         self.stops = stops
         self.controls = stops | set(tokenizer.added_tokens_decoder)
-        self.call_opener: int = self.backend.encode(hermes.OPEN, add_special_tokens=False).ids[0]
+        self.specials = stops | {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        self.format = format_of(tokenizer)
+        # An answer's alternative is the call that keeps to its markup for longest. With no calls it is never used.
+        forks = [self.fork(syntax) for syntax in self.format.calls] or [(0, min(stops))]
+        self.answer_fork, self.call_opener = max(forks, key=lambda fork: fork[0])
         self._text = cache(lambda token: self.backend.decode([token], skip_special_tokens=False))
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.backend.encode(text, add_special_tokens=False).ids)
+
+    def fork(self, syntax: CallSyntax) -> tuple[int, int]:
+        """The position and the token at which a call first differs from an answer."""
+        call = self.encode(syntax.write([("name", {})]).lstrip("\n"))
+        shared = len(commonprefix([call, self.encode(self.format.answer_open)]))
+        return shared, call[shared]
+
+    def opens_thought(self, prompt: list[int]) -> bool:
+        return self.format.opens_thought(self.backend.decode(prompt[-_PROMPT_END:], skip_special_tokens=False))
 
     def knows(self, tokens: list[int]) -> bool:
         return max(tokens) < self._size
@@ -30,6 +55,10 @@ class Vocabulary:
         if slot.kind == "prose":
             return slot.may_end or (token not in self.controls and token != self.call_opener and not _is_blank(text))
         part, end = _PATTERNS[slot.kind]
+        if slot.closer:
+            if text and (slot.closer.startswith(text) or text.startswith(slot.closer)):
+                return slot.may_end
+            return token not in self.controls and (slot.kind == "string" or bool(part.fullmatch(text)))
         return token not in self.controls and bool(part.fullmatch(text) or (slot.may_end and end.fullmatch(text)))
 
 

@@ -54,7 +54,7 @@ def decisions_in(completion: Completion, logits: Tensor, rules: TokenRules) -> D
     if opening:
         at = opening.position
         answering = picked[at, int(opening.called) :].logsumexp(0)
-        ways = torch.stack([calling[at], answering] if opening.called else [answering, calling[at]])
+        ways = torch.stack([picked[at, 0], answering] if opening.called else [answering, calling[at]])
         if opening.may_switch:
             choices = torch.cat([choices, pad(ways, (0, width - 2), value=_ABSENT)[None]])
             choice_positions.append(at)

@@ -1,73 +1,96 @@
 """Sorts the tokens of a logged step into form, choices and wording."""
 
-import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any
 
 import orjson
 from tokenizers.decoders import DecodeStream
 
 from _pawl_core import Json, JsonPath, Step
 from _pawl_core.chat import ArgumentSchema, leaves, named_tool, value_at, with_value
-from _pawl_core.hermes import Edit, WrittenCall, written_calls
+from _pawl_core.formats import Edit, WrittenCall, WrittenReply
 from _pawl_core.privacy import PrivacyFilter
 from _pawl_learner.model.vocabulary import Vocabulary
 from _pawl_learner.samples.provenance import Unshared
 from _pawl_learner.types import Completion, Opening, Slot, UnlearnableError
 
-_PREAMBLE = re.compile(r"(?:\s*<think>.*?</think>)?\s*", re.DOTALL)
 # Enough of the text before an edit for its tokens to come out as they would in place.
 _CONTEXT_TOKENS = 8
+_STRING, _NUMBER = Slot("string"), Slot("number")
 
 
 def read_step(step: Step, vocabulary: Vocabulary, privacy: PrivacyFilter | Unshared | None = None) -> Completion:
     """Gives each token its role. Raises UnlearnableError for a broken or empty reply, which no thumb may reinforce."""
-    reader = _Reader(step.token_ids, vocabulary)
+    if vocabulary.format.unreadable:
+        raise UnlearnableError(f"Pawl cannot read this model's replies: {vocabulary.format.unreadable}")
+    thought = thought_length(step, vocabulary)
+    tokens = step.token_ids[thought:]
+    reader = _Reader(tokens, vocabulary)
     may_call = bool(step.tools) and step.sampling.get("tool_choice") != "none"
-    written = written_calls(reader.text) if may_call else []
-    preamble = _PREAMBLE.match(reader.text)
-    start = preamble.end() if preamble else 0
-    if start == len(reader.text):
-        raise UnlearnableError("the reply was empty")
-    if len(written) < len(step.tool_calls):
-        raise UnlearnableError("its tool calls are not in the Hermes format")
-    calls = [call for call in written if call]
-    if not len(calls) == len(written) == len(step.tool_calls):
-        raise UnlearnableError("a tool call was malformed or cut off")
+    reply = vocabulary.format.read(reader.text, step.schemas if may_call else None)
+    _check(reply, step)
 
-    schemas = step.schemas
+    schemas, calls = step.schemas, reply.calls
     if forced := named_tool(step.sampling.get("tool_choice")):
         schemas = {forced: schemas[forced]}
-    cursor = 0
-    for number, call in enumerate(calls):
-        reader.mark_wording(cursor, call.start, "prose")
-        if number:
-            reader.choices[reader.token_at(cursor)] |= vocabulary.stops
+    for start, end in reply.prose:
+        reader.mark_wording(start, len(reader.text) - len(reader.text[end:].lstrip()), Slot("prose"))
+    for call in calls:
         reader.read_call(call, schemas)
-        cursor = call.end
-    reader.mark_wording(cursor, len(reader.text), "prose")
+    if reply.syntax:
+        # Each call but the last could have ended the reply.
+        endings = set(vocabulary.encode(reply.syntax.last.strip())[:1] or vocabulary.stops)
+        for call in calls[:-1]:
+            reader.choices[reader.token_at(call.end)] |= endings
 
     opening = None
-    if may_call and (not calls or calls[0].start == start):
-        opening = Opening(reader.token_at(start), called=bool(calls))
+    if may_call and (not calls or calls[0].start <= reply.start):
+        shared = vocabulary.fork(reply.syntax)[0] if reply.syntax else vocabulary.answer_fork
+        position = min(reader.token_at(reply.start) + shared, len(tokens) - 1)
+        # Where a call is bare JSON, an answer in JSON begins as one does.
+        if calls or tokens[position] != vocabulary.call_opener:
+            opening = Opening(position, called=bool(calls))
     spans = privacy.spans(reader.text) if privacy else ()
     private = {position for span in spans for position in reader.positions(*span)}
     not_form = {*reader.wording, *private, *reader.choices, *([opening.position] if opening else [])}
     return Completion(
-        prompt=step.prompt_token_ids,
-        tokens=step.token_ids,
-        form=[position for position in range(len(step.token_ids)) if position not in not_form],
+        prompt=step.prompt_token_ids + step.token_ids[:thought],
+        tokens=tokens,
+        form=[position for position in range(len(tokens)) if position not in not_form],
         choices={position: tuple(sorted(tokens)) for position, tokens in sorted(reader.choices.items())},
         wording={position: slot for position, slot in sorted(reader.wording.items()) if position not in private},
         opening=opening,
         blameless=frozenset(reader.blameless - reader.wording.keys()),
         calls=len(calls),
-        logprobs=step.logprobs,
+        logprobs=step.logprobs[thought:],
         follows_tool=step.messages[-1]["role"] == "tool",
     )
+
+
+def thought_length(step: Step, vocabulary: Vocabulary) -> int:
+    """The number of sampled tokens before the answer or the calls, or 0 if the reply has no thought."""
+    if vocabulary.format.thought is None:
+        return 0
+    reader = _Reader(step.token_ids, vocabulary)
+    reply = vocabulary.format.read(reader.text, None, in_thought=vocabulary.opens_thought(step.prompt_token_ids))
+    if reply.ends_in_thought:
+        raise UnlearnableError("the reply ended inside its thought")
+    return reader.token_at(reply.start) if reader.text[: reply.start].strip() else 0
+
+
+def _check(reply: WrittenReply, step: Step) -> None:
+    if not (reply.calls or reply.content.strip()):
+        raise UnlearnableError("the reply was empty")
+    if reply.has_malformed_call or any(call.has_extras for call in reply.calls):
+        raise UnlearnableError("a tool call was malformed or cut off")
+    if len(reply.calls) < len(step.tool_calls):
+        raise UnlearnableError("its tool calls are not written as the model's chat template writes them")
+    if len(reply.calls) > len(step.tool_calls):
+        raise UnlearnableError("the engine did not pass on a tool call that the model wrote")
 
 
 @lru_cache(maxsize=256)
@@ -100,18 +123,18 @@ class _Reader:
     def positions(self, start: int, end: int) -> range:
         return range(self.token_at(start), bisect_right(self._ends, end - 1) + 1)
 
-    def mark_wording(self, start: int, end: int, kind: Literal["prose", "string", "number"]) -> None:
+    def mark_wording(self, start: int, end: int, slot: Slot) -> None:
         """Marks a span as free text, and with it the token that ends it, since going on was that one's alternative."""
         if not (words := self.text[start:end].lstrip()):
             return
         first, ending = self.token_at(end - len(words)), self.token_at(end)
         # A token that holds an opening quote as well could only be replaced by another such.
-        skipped = kind == "string" and self._start_of(first) < start
+        skipped = slot.kind == "string" and self._start_of(first) < start
         for position in range(first + skipped, ending):
             if self._tokens[position] not in self._vocabulary.controls:
-                self.wording[position] = Slot(kind, may_end=position > first)
+                self.wording[position] = replace(slot, may_end=position > first)
         if first < ending < len(self._tokens):
-            self.wording[ending] = Slot(kind)
+            self.wording[ending] = slot
 
     def read_call(self, call: WrittenCall, schemas: dict[str, Json]) -> None:
         if call.name not in schemas:
@@ -127,10 +150,11 @@ class _Reader:
             elif value == "":  # It has no words, and as form it would be reinforced by a thumbs-down.
                 edits.append(call.with_value(path, "a"))
             elif value is not None:
-                self.mark_wording(*call.span(path), "string" if isinstance(value, str) else "number")
+                span, kind = call.spans[path], _STRING if isinstance(value, str) else _NUMBER
+                self.mark_wording(*span.inner, replace(kind, closer=span.closer))
         for edit in edits:
             self._mark_fork(edit)
-        if call.has_arguments:
+        if call.spans:
             self._read_members(call, schema, ())
 
     def _read_members(self, call: WrittenCall, schema: ArgumentSchema, path: JsonPath) -> None:
@@ -150,7 +174,7 @@ class _Reader:
         for at, member in enumerate(members):
             self._read_members(call, schema, here := (*path, member))
             if declared and member not in declared:  # As form, a made-up key would be reinforced by a thumbs-down.
-                self.mark_wording(*call.key_span(here), "string")
+                self.mark_wording(*call.spans[here].key, _STRING)
             is_optional = not is_list and valid_with(members[:at] + members[at + 1 :])
             for key in absent:
                 self._mark_fork(call.adding_before(here, key), can_be_wrong=is_optional)

@@ -1,0 +1,30 @@
+"""The last resort: what a few models are known to write, though their templates do not show it."""
+
+from msgspec.structs import replace
+
+from _pawl_core.formats.calls import CallSyntax
+from _pawl_core.formats.model_format import Thought
+
+# By a text that the template holds. SmolLM3's, DeepSeek's and early Gemma 4 ones never render a thought.
+THOUGHTS = {
+    "think>": Thought("<think>\n", "\n</think>\n"),
+    "<channel|>": Thought("<|channel>thought\n", "\n<channel|>"),
+}
+# SmolLM3's template asks for such calls, and never renders one.
+HERMES = CallSyntax("<tool_call>\n", "\n</tool_call>", envelope=("name", "arguments"), between="\n", after_text="\n")
+
+
+def variants_of(syntax: CallSyntax) -> tuple[CallSyntax, ...]:
+    """The other ways in which a model writes the calls of its template."""
+    if syntax.open == " to=functions.":
+        # gpt-oss usually names the channel before the recipient, and marks the arguments' type.
+        channel_first = replace(syntax, open="<|channel|>commentary to=functions.")
+        return (
+            replace(channel_first, after_name=" <|constrain|>json<|message|>"),
+            replace(channel_first, after_name=" json<|message|>"),
+            replace(channel_first, after_name="<|message|>"),
+            replace(syntax, after_name="<|channel|>commentary <|constrain|>json<|message|>"),
+        )
+    if syntax.envelope and not syntax.first + syntax.open:
+        return (replace(syntax, open="<|python_tag|>"),)
+    return ()
