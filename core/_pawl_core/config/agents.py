@@ -94,8 +94,6 @@ class GuardrailsConfig(Section):
     """The most seconds that a reply may take on average."""
     max_tokens: float | None = Field(None, gt=0)
     """The most tokens that a reply may have on average."""
-    thinking: bool | None = None
-    """Whether a model that can think does, unless the request says. Unset: as its chat template has it."""
 
 
 class SignalsConfig(Section):
