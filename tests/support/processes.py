@@ -40,12 +40,13 @@ def serving(arguments, folder, url, seconds=200, **options):
 
 
 @contextmanager
-def started(command, folder, settings):
+def started(command, folder, settings, servers=None, **options):
     """Yields a client once the gateway is healthy. Its `process` is the command's."""
     port = free_port()
     settings = settings | {"gateway": settings.get("gateway", {}) | {"port": port}}
-    config, url = write_config(folder, settings), f"http://127.0.0.1:{port}"
-    with serving([*PAWL, command, "--config", config], folder, url) as process, closing(Client(url)) as client:
+    config, url = write_config(folder, settings, servers), f"http://127.0.0.1:{port}"
+    arguments = [*PAWL, command, "--config", config]
+    with serving(arguments, folder, url, **options) as process, closing(Client(url)) as client:
         client.process = process
         yield client
 

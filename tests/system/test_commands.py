@@ -83,6 +83,18 @@ def test_what_was_acknowledged_survives_kill_9(engine, tmp_path):
         assert client.record(reply.id)["feedback"][0]["rating"] == "up"
 
 
+def test_a_tool_that_ran_before_kill_9_is_not_run_again_by_a_retry(engine, tmp_path, toolbox_url, tool_calls):
+    settings = engine.settings | {"agents": {"support": {"mcp_servers": ["toolbox"]}}}
+    servers, key = {"toolbox": {"url": toolbox_url}}, {"Idempotency-Key": "order-1"}
+    engine.will(call("lookup", order="A-1"), Say("Shipped.", gate=threading.Event()), call("lookup", order="A-1"))
+    with started("serve", tmp_path, settings, servers) as client, ThreadPoolExecutor(1) as pool:
+        pool.submit(client.post_chat, key)
+        eventually(lambda: len(engine.requests) == 2)
+        client.process.kill()
+    with started("serve", tmp_path, settings, servers) as client:
+        assert (client.post_chat(key).status_code, tool_calls) == (409, ["A-1"])
+
+
 def test_f4_sigterm_finishes_and_logs_the_replies_under_way(engine, tmp_path):
     gate = threading.Event()
     engine.will(*[Say("Slow reply", gate=gate)] * 8)
