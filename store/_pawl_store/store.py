@@ -55,7 +55,7 @@ class Store:
         self.trends = Trends(self._db)
         self.conversations = Conversations(self._db, subjects)
         self.claims = Claims(self._db, self.interactions)
-        self.feedback = FeedbackLog(self._db, subjects)
+        self.feedback = FeedbackLog(self._db, subjects, self.ledger)
         self.training_queue = TrainingQueue(self._db)
         self.ratings = RatingLog(self._db)
         self.signal_scan = SignalScan(self._db)

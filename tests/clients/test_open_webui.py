@@ -102,6 +102,15 @@ def test_p12_a_deleted_rating_goes_and_one_that_was_posted_directly_stays(pawl, 
     assert feedback_on(pawl, reply) == [("bob", "up", None), ("direct", "up", None)]
 
 
+def test_a_sync_keeps_a_comment_that_its_rater_posted_directly(pawl, webui, sync):
+    reply = ask(pawl, "m1")
+    pawl.rate(reply, user="ann", comment="Wrong desk.")
+    webui.rate("m1", -1)
+    for _ in range(2):
+        sync()
+        assert feedback_on(pawl, reply) == [("ann", "down", "Wrong desk.")]
+
+
 def test_a_sync_takes_over_an_earlier_copy_and_keeps_one_whose_record_it_cannot_read(pawl, webui, sync):
     reply = ask(pawl, "m1")
     pawl.rate(reply, "up", user="ann")

@@ -118,6 +118,21 @@ def test_p11_erasures_and_blocks_outlive_a_restore_and_the_loss_of_data_dir(tmp_
         assert store.raters.standings() == [{"kind": "user", "name": "troll", "standing": "blocked"}]
 
 
+def test_feedback_that_was_taken_back_stays_gone_unless_it_was_given_again(tmp_path):
+    site = Site(tmp_path / "site")
+    with site.open() as store:
+        for name in ("ann", "bob"):
+            site.say(store, name, name)
+        key = store.feedback.of("ann")[0].key
+        store.feedback.withdraw("bob", key, "bob", None)
+        store.feedback.put(replace(opinion("bob", "bob", rating="down"), created=store.now() + 1))
+        site.pawl("backup", tmp_path / "copy")
+        store.feedback.withdraw("ann", key, "ann", None)
+    assert site.pawl("restore", tmp_path / "copy", "--replace").exit_code == 0
+    with site.open() as store:
+        assert [[each.rating for each in store.feedback.of(name)] for name in ("ann", "bob")] == [[], ["down"]]
+
+
 def test_p8_a_write_protected_backup_is_restored_as_files_that_can_be_deleted(tmp_path):
     site = Site(tmp_path / "site")
     with site.open() as store:

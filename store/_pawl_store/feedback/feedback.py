@@ -1,12 +1,14 @@
 """Feedback as it was posted or inferred. A rater has at most one row for each target, source and signal."""
 
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields, replace
 from operator import attrgetter
 
 from _pawl_core import Feedback, Json
 from _pawl_store.db.base import LOG, Database, Parameters, as_json, decoded, quoted
 from _pawl_store.feedback.ratings import MAX_SCANNED_RATINGS
+from _pawl_store.privacy.ledger import Ledger
 from _pawl_store.privacy.subjects import Subjects
 
 _COLUMNS = ", ".join(f"feedback.{quoted([field.name])}" for field in fields(Feedback))
@@ -19,8 +21,9 @@ _rater_and_target = attrgetter(*_RATER_AND_TARGET)
 
 
 class FeedbackLog:
-    def __init__(self, db: Database, subjects: Subjects) -> None:
+    def __init__(self, db: Database, subjects: Subjects, ledger: Ledger) -> None:
         self._db = db
+        self._ledger = ledger
         self._subjects = subjects
 
     def put(self, feedback: Feedback, earlier: Collection[str] = ()) -> int | None:
@@ -58,16 +61,30 @@ class FeedbackLog:
 
     def withdraw(self, interaction_id: str, key: str, user: str | None, copied_from: str | None) -> list[int]:
         """Deletes what the rater posted, or only what was `copied_from` that system. Returns the serial numbers."""
-        with self._db.transaction(interaction_id):
-            serials = [
-                serial
-                for serial, each in self.by_serial(interaction_id).items()
-                if (each.key, each.user) == (key, user) and (each.source == "user" or each.signal == "outcome")
-                if copied_from in (None, each.copied_from)
-            ]
-            if withdraw_feedback(self._db, dict.fromkeys(serials, interaction_id)):
-                self._remember_rater(interaction_id, user)
+        rater = self._rater_hash(key, user)
+        if serials := self._withdraw(interaction_id, rater, lambda each: copied_from in (None, each.copied_from)):
+            self._ledger.add("withdrawn", interaction_id, rater, time.time())
         return serials
+
+    def replay_withdrawal(self, interaction_id: str, rater: str, at: float) -> list[int]:
+        """Repeats a withdrawal from the ledger. What the rater has posted since then stays."""
+        return self._withdraw(interaction_id, rater, lambda each: each.created <= at)
+
+    def _withdraw(self, interaction_id: str, rater: str, is_meant: Callable[[Feedback], bool]) -> list[int]:
+        with self._db.transaction(interaction_id):
+            found = {
+                serial: each
+                for serial, each in self.by_serial(interaction_id).items()
+                if self._rater_hash(each.key, each.user) == rater and is_meant(each)
+                if each.source == "user" or each.signal == "outcome"
+            }
+            withdraw_feedback(self._db, dict.fromkeys(found, interaction_id))
+            for each in found.values():
+                self._remember_rater(interaction_id, each.user)
+        return list(found)
+
+    def _rater_hash(self, key: str, user: str | None) -> str:
+        return self._subjects.of("rater", key, user or "")
 
     def copies(self, key: str, system: str) -> list[Json]:
         sql = """
@@ -145,6 +162,9 @@ def _merged(posted: Feedback, last: Feedback | None) -> Feedback:
             merged = replace(merged, correction=last.correction)
         if posted.comment is None:
             merged = replace(merged, comment=last.comment)
+        elif posted.copied_from and not posted.comment and last.comment and not last.copied_from:
+            # The other system never had this comment, so it can neither clear it nor later delete it.
+            merged = replace(merged, comment=last.comment, copied_from=None)
         if not (is_rated or posted.correction) and last.approval is not None:
             # Otherwise adding a comment would move an old rating past a quarantine's `rated_before`.
             merged = replace(merged, created=last.created)

@@ -16,7 +16,9 @@ import orjson
 
 log = logging.getLogger(__name__)
 
-Kind: TypeAlias = Literal["backup", "user", "interaction", "deleted", "version", "key", "revoked", "lesson", "mark"]
+Kind: TypeAlias = Literal[
+    "backup", "user", "interaction", "deleted", "version", "key", "revoked", "lesson", "mark", "withdrawn"
+]
 LedgerEntry: TypeAlias = tuple[Any, ...]
 
 
@@ -25,14 +27,14 @@ class Ledger:
         self.path = path
         self._copy = copy
 
-    def add(self, kind: Kind, *facts: str | int) -> None:
+    def add(self, kind: Kind, *facts: str | float) -> None:
         """Like `write`, but only warns on failure, which must not stop an erasure or a revocation."""
         try:
             self.write(kind, *facts)
         except OSError as error:
             log.warning("store.ledger: cannot write %s (%s), so a restore may undo this", self.path, error.strerror)
 
-    def write(self, kind: Kind, *facts: str | int) -> None:
+    def write(self, kind: Kind, *facts: str | float) -> None:
         # The line break goes first, to end a line that a crash or a full disk cut short.
         line = b"\n" + orjson.dumps([kind, *facts])
         # Only a store that has been backed up needs the copy. A user with no home folder gets none.
