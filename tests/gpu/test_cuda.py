@@ -8,6 +8,7 @@ import torch
 from peft import PeftModel
 
 from _pawl_core import PawlError
+from _pawl_core.modeling import CausalAttention, Scoring
 from _pawl_core.models import load_model, release_memory
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.training.gradients import summed_gradient
@@ -65,7 +66,7 @@ def test_the_engine_gives_the_logprobs_of_a_cpu(kind, tiny_models, tmp_path):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.15)])
-@pytest.mark.parametrize("kind", tiny.KINDS)
+@pytest.mark.parametrize("kind", [*tiny.KINDS, "qwen3_5", "gemma3"])
 def test_a_step_with_every_kind_of_sample_has_the_gradient_of_a_cpu(kind, dtype, tolerance, tiny_models):
     cpu = Policy(*load_model(str(tiny_models(kind)), "cpu"), rank=4, depth=1)
     gpu = Policy(*load_model(str(tiny_models(kind)), DEVICE, dtype), rank=4, depth=1)
@@ -117,6 +118,15 @@ def test_the_engine_proves_each_snapshot_of_grpo_practice(dtype, engine, tmp_pat
         run = pawl.ended(learn(pawl).id)
     assert run["status"] == "done", run["reason"]
     assert (run["metrics"]["practice"]["episodes"], run["metrics"]["practice"]["missing"]) == (64, {})
+
+
+@pytest.mark.parametrize("scoring", [{}, {"window": 1024}], ids=["full", "sliding"])
+def test_float32_attention_over_16k_tokens_does_not_hold_its_scores(scoring):
+    query, key = (torch.randn(1, heads, 16384, 128, device=DEVICE, requires_grad=True) for heads in (32, 8))
+    torch.cuda.reset_peak_memory_stats()
+    CausalAttention()(query, key, key, Scoring(0.1, **scoring)).sum().backward()
+    # The scores of full attention would take 32 GiB.
+    assert torch.cuda.max_memory_allocated() < 6 * 2**30
 
 
 def test_a_share_too_small_for_the_model_names_the_setting(tmp_path):

@@ -26,8 +26,11 @@ def tokens_through_the_frozen_block(policy):
 
 
 @pytest.mark.parametrize("kept_tokens", [1024, 8], ids=["kept", "recomputed"])
-@pytest.mark.parametrize("cached_tokens", [10_000, 64], ids=["roomy", "evicting"])
-def test_the_cache_changes_neither_logits_nor_gradients(tiny_model, cached_tokens, kept_tokens, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "cached_tokens"), [("llama", 10_000), ("llama", 64), ("gemma3", 10_000), ("qwen3_5", 10_000)]
+)
+def test_the_cache_changes_neither_logits_nor_gradients(tiny_models, kind, cached_tokens, kept_tokens, monkeypatch):
+    tiny_model = tiny_models(kind)
     monkeypatch.setattr(_policy, "KEPT_TOKENS", kept_tokens)
     plain, caching, rng = policy_of(tiny_model, 0), policy_of(tiny_model, cached_tokens), Random(0)
     assert caching.activations
@@ -58,6 +61,6 @@ def test_a_text_passes_the_frozen_blocks_once_until_the_cache_is_cleared(tiny_mo
     assert counts == [38, 32]
 
 
-@pytest.mark.parametrize(("kind", "depth"), [("llama", 1), ("mistral", 0.5), ("granitemoehybrid", 0.5)])
-def test_there_is_none_without_frozen_blocks_or_plain_attention(tiny_models, kind, depth):
+@pytest.mark.parametrize(("kind", "depth"), [("llama", 1), ("gemma4", 0.5)])
+def test_there_is_none_without_frozen_blocks_or_where_they_hand_keys_on(tiny_models, kind, depth):
     assert policy_of(tiny_models(kind), 10_000, depth).activations is None

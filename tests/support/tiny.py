@@ -4,7 +4,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+
+from _pawl_core.modeling import model_class
 
 END = "<|end|>"
 
@@ -28,6 +30,21 @@ _CORPUS = [
     '"payments" "fraud" "accounts" "lookup" "cards"',
 ]
 
+_SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+# As deep as the text model, so that a layer's number does not tell the two apart.
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 2, "num_heads": 2, "out_hidden_size": 64}
+
+# One for each way of mixing tokens. The costlier tests run on these.
 KINDS = {
     "llama": {},
     "mistral": {"sliding_window": 8},
@@ -38,6 +55,42 @@ KINDS = {
         "mamba_n_heads": 4,
         "mamba_d_state": 8,
         "mamba_chunk_size": 16,
+    },
+}
+# With a `vision_config`, it is a multimodal wrapper, and the other settings are its text model's.
+ARCHITECTURES = KINDS | {
+    "qwen3_moe": _EXPERTS,
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        **dict.fromkeys(["n_group", "topk_group"], 1),
+        **dict.fromkeys(["q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 16),
+    },
+    "gpt_oss": _SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_next": _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_5": _DELTA_NET | {"vision_config": _QWEN_TOWER},
+    "qwen3_vl": {"head_dim": 16, "vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]}},
+    "mistral3": {"head_dim": 16, "sliding_window": None, "vision_config": _TOWER},
+    "gemma3": _SLIDING | {"vision_config": _TOWER},
+    "gemma4": {
+        **_SLIDING,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 32,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": 1024,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+        "initializer_range": 0.05,
+        "vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
     },
 }
 
@@ -58,21 +111,23 @@ def build_model(folder, kind="llama", template=TEMPLATE, vocabulary=600, tags="a
     tokenizer.save_pretrained(folder)
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(
-        kind,
-        vocab_size=len(tokenizer),
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        max_position_embeddings=8192,
-        initializer_range=0.2,
-        eos_token_id=tokenizer.eos_token_id,
-        **KINDS[kind],
+    settings = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 8192,
+        "initializer_range": 0.2,
+        "eos_token_id": tokenizer.eos_token_id,
+        **ARCHITECTURES.get(kind, {}),
         **shape,
-    )
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    }
+    if tower := settings.pop("vision_config", None):
+        settings = {"text_config": settings, "vision_config": dict(tower)}
+    config = AutoConfig.for_model(kind, **settings)
+    model_class(config).from_config(config).save_pretrained(folder)
     return folder
 
 
@@ -101,7 +156,8 @@ def teach_steps(folder, steps, tools):
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder).eval(), AutoTokenizer.from_pretrained(folder)
+    model = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder)
+    return model.eval(), AutoTokenizer.from_pretrained(folder)
 
 
 def random_adapter(model_folder, adapter_folder, seed=0, rank=4):

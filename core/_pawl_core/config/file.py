@@ -135,7 +135,7 @@ def load_config(path: Path | None) -> Config:
     folder = config.file.parent
     config.data_dir = str(folder / Path(config.data_dir).expanduser())
     config.mcp.config = str(folder / Path(config.mcp.config).expanduser())
-    config.engine._relative_to = folder
+    config.engine._relative_to = config.learner._relative_to = folder
     for environment in config.environments.values():
         environment.file = environment.file and str(folder / Path(environment.file).expanduser())
     return config

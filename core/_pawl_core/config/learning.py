@@ -1,5 +1,6 @@
 """The settings of the learner and the gate, and of where agents practise."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -16,6 +17,9 @@ class LearnerConfig(Section):
     promote: Literal["gated", "always", "manual"] = "gated"
     """A version must pass [the gate](gate.md). `"always"` serves any that passes the learner's own
     [checks](learning.md#checks), and `"manual"` waits for the operator."""
+    original_model: Location = ""
+    """The Hugging Face name or folder of the weights to train on, where `engine.model` is
+    [quantised](learning.md#quantised-models). Empty: the learner dequantises it, or else goes by its model card."""
     device: Device = "auto"
     """As `engine.device`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -53,6 +57,14 @@ class LearnerConfig(Section):
     max_sample_tokens: int | None = Field(None, ge=1)
     """A longer turn, prompt included, is left out. Unset: [what fits](learning.md#long-turns) in the model's context
     and the learner's memory."""
+
+    _relative_to: Path = Path()
+
+    @property
+    def original_source(self) -> str:
+        """The folder or Hub name that `original_model` stands for, or "" if it is not set."""
+        folder = self._relative_to / Path(self.original_model).expanduser()
+        return str(folder) if self.original_model and folder.is_dir() else self.original_model
 
 
 class GateConfig(Section):

@@ -1,14 +1,15 @@
 """Attention for one flat row of tokens from many sequences, over a shared KV cache with one slot for each token."""
 
 from collections import defaultdict
+from dataclasses import replace
 from os.path import commonprefix
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from _pawl_core.modeling import CausalAttention, Scoring
 from _pawl_engine.embedded.sequence import Chunk
 
 POOLED_ATTENTION = "pawl_pooled"
@@ -55,12 +56,11 @@ class _Prefill:
     def __init__(self, rows: range, slots: list[int], device: torch.device) -> None:
         self.rows = slice(rows.start, rows.stop)
         self._slots = _Slots(slots, device)
-        self._mask = torch.full((len(rows), len(slots)), -torch.inf, device=device).triu(len(slots) - len(rows) + 1)
+        self._attention = CausalAttention()
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Maps queries [heads, tokens, head_dim] and a layer's whole cache to [heads, tokens, head_dim]."""
-        inputs = (queries[None], self._slots.read(keys)[None], self._slots.read(values)[None])
-        return scaled_dot_product_attention(*inputs, self._mask, scale=1, enable_gqa=True)[0]
+        return self._attention(queries[None], self._slots.read(keys)[None], self._slots.read(values)[None], scoring)[0]
 
 
 class _Decode:
@@ -76,8 +76,9 @@ class _Decode:
         self._tails = _Slots([tail + (tail or shared)[:1] * (width - len(tail)) for tail in tails], device)
         lengths = torch.tensor([len(tail) for tail in tails], device=device)
         self._padding = (torch.arange(width, device=device) >= lengths[:, None])[:, None]
+        self._lengths = lengths + len(shared)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Maps queries [heads, sequences, head_dim] and a layer's whole cache to [heads, sequences, head_dim]."""
         # [kv_heads, sequences, heads / kv_heads, head_dim]
         q = queries.unflatten(0, (len(keys), -1)).transpose(1, 2).contiguous()
@@ -85,10 +86,21 @@ class _Decode:
             (q.flatten(1, 2) @ self._shared.read(keys).mT).unflatten(1, q.shape[1:3]),
             (q @ self._tails.read(keys).mT).masked_fill_(self._padding, -torch.inf),
         ]
-        on_shared, on_tails = torch.cat(scores, -1).softmax(-1).split([each.shape[-1] for each in scores], -1)
+        weights = self._softmax(torch.cat(scores, -1), scoring)
+        on_shared, on_tails = weights.split([each.shape[-1] for each in scores], -1)
         mixed: Tensor = (on_shared.flatten(1, 2) @ self._shared.read(values)).unflatten(1, q.shape[1:3])
         mixed += on_tails @ self._tails.read(values)
         return mixed.transpose(1, 2).flatten(0, 1)
+
+    def _softmax(self, scores: Tensor, scoring: Scoring) -> Tensor:
+        """`scores` and the result are [kv_heads, sequences, heads / kv_heads, positions]."""
+        if scoring.window:
+            positions = torch.arange(scores.shape[-1], device=scores.device)
+            scores.masked_fill_(positions < (self._lengths - scoring.window)[:, None, None], -torch.inf)
+        if scoring.sinks is None:
+            return scores.softmax(-1)
+        sinks = scoring.sinks.view(len(scores), 1, -1, 1).expand(*scores.shape[:-1], 1)
+        return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
 
 class Layout:
@@ -119,10 +131,12 @@ def _pooled_attention(
     """Maps `query` [1, heads, tokens, head_dim] to [1, tokens, heads, head_dim]. `key` and `value` have kv_heads."""
     # All writes come before any read, so a sequence can use a prefix that another computes in this very step.
     keys, values = layout.pool.write(module.layer_idx, layout.written, key[0], value[0])
-    queries = query[0] * (options.get("scaling") or query.shape[-1] ** -0.5)
+    scoring = Scoring.of(module, query.shape[-1], options)
+    # Scaled once here, for all groups.
+    queries, scoring = query[0] * scoring.scale, replace(scoring, scale=1)
     output = queries.new_empty(queries.shape[1], len(queries), values.shape[-1])
     for group in layout.groups:
-        output[group.rows] = group.attend(queries[:, group.rows], keys, values).transpose(0, 1)
+        output[group.rows] = group.attend(queries[:, group.rows], keys, values, scoring).transpose(0, 1)
     return output[None], None
 
 

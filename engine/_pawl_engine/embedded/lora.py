@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from _pawl_core import ApiError, first_line
-from _pawl_core.models import adaptable_layers, suits_onednn
+from _pawl_core.modeling import adaptable_layers, text_adapter_weights
+from _pawl_core.models import suits_onednn
 
 _UNSUPPORTED = ("use_dora", "lora_bias", "modules_to_save", "rank_pattern", "alpha_pattern")
 
@@ -31,6 +32,7 @@ class LoraLayers:
     """Replaces a model's linear layers with ones that add the adapters in `spans`."""
 
     def __init__(self, model: Any, max_rank: int) -> None:
+        self._model = model
         self._device = model.device
         self._max_rank = max_rank
         # Which adapter applies to which tokens of the current step.
@@ -46,7 +48,8 @@ class LoraLayers:
             raise ApiError(404, f"No adapter was found at {path}.", param="lora_path")
         try:
             config = PeftConfig.from_pretrained(str(path))
-            return Adapter(path, self._weights(config, load_file(path / "adapter_model.safetensors")))
+            tensors = text_adapter_weights(self._model, load_file(path / "adapter_model.safetensors"))
+            return Adapter(path, self._weights(config, tensors))
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
             raise ApiError(400, f"The adapter at {path} cannot be loaded: {first_line(error)}") from error
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from _pawl_core.models import has_plain_attention
+from _pawl_core.modeling import has_causal_attention, recurrent_mixers, use_attention
 from _pawl_engine.embedded.attention import POOLED_ATTENTION, KeyValuePool, Layout
 from _pawl_engine.embedded.lora import LoraLayers
 from _pawl_engine.embedded.sequence import Chunk, Sequence
@@ -18,9 +18,12 @@ class ModelRunner:
         self._model = model
         self._device: torch.device = model.device
         self._pool = KeyValuePool(cache_tokens)
-        self.pools_attention = has_plain_attention(model)
+        # A recurrent state belongs to no one token, so it has no slot in the pool.
+        self.pools_attention = (
+            model.is_backend_compatible() and has_causal_attention(model) and not recurrent_mixers(model)
+        )
         if self.pools_attention:
-            model.set_attn_implementation(POOLED_ATTENTION)
+            use_attention(model, POOLED_ATTENTION)
         self.lora = LoraLayers(model, max_lora_rank)
 
     def run(self, chunks: list[Chunk]) -> list[tuple[Sequence, Tensor]]:
@@ -53,7 +56,7 @@ class ModelRunner:
         return logits[0]
 
     def _run_alone(self, chunk: Chunk) -> Tensor:
-        """Returns logits [vocab]. Recurrent and sliding-window layers need the model's own cache, and no batch."""
+        """Returns logits [vocab]. Recurrent layers need the model's own cache, and no batch."""
         sequence = chunk.sequence
         if sequence.model_cache is None:
             sequence.model_cache = DynamicCache(config=self._model.config)

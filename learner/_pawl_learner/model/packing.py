@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from os.path import commonprefix
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from _pawl_core.modeling import CausalAttention, Scoring
 from _pawl_learner.types import Completion
 
 TREE_ATTENTION = "pawl_tree"
@@ -79,18 +79,32 @@ def packs(samples: Sequence[Item], budget: int) -> Iterator[list[Item]]:
         yield pack
 
 
+class Segment(NamedTuple):
+    """A run of a tree's tokens that no sequence leaves before its end to go another way."""
+
+    length: int
+    # The number of the segment that it follows, or None at the start of a sequence.
+    parent: int | None
+
+
 class Branches:
     """A tree's shape as tensors, built once and read by every layer."""
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
+        self._tree = tree
         self.query_counts = [added for added, _ in tree.branches]
         self.key_counts = [len(path) for _, path in tree.branches]
         self.keys = torch.tensor([index for _, path in tree.branches for index in path], device=device)
-        # Unlike a mask that is written out, this leaves a GPU free to use flash attention.
-        self.masks = [
-            None if queries == keys else causal_lower_right(queries, keys)
-            for queries, keys in zip(self.query_counts, self.key_counts, strict=True)
-        ]
+        self.attention = CausalAttention()
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        """The tree's tokens in order, cut after each token where it forks."""
+        # Each branch's first token, with the token before it.
+        follows = {path[-added]: path[-added - 1] if added < len(path) else None for added, path in self._tree.branches}
+        cuts = sorted({*follows, *(fork + 1 for fork in follows.values() if fork is not None), len(self._tree.tokens)})
+        ending_at: dict[int | None, int] = {end - 1: number for number, end in enumerate(cuts[1:])}
+        return [Segment(end - start, ending_at.get(follows.get(start, start - 1))) for start, end in pairwise(cuts)]
 
 
 def _tree_attention(
@@ -102,12 +116,8 @@ def _tree_attention(
     """
     queries = query.split(branches.query_counts, dim=2)
     keys, values = (each.index_select(2, branches.keys).split(branches.key_counts, dim=2) for each in (key, value))
-    outputs = [
-        scaled_dot_product_attention(
-            q, k, v, attn_mask=m, is_causal=m is None, scale=options.get("scaling"), enable_gqa=True
-        )
-        for q, k, v, m in zip(queries, keys, values, branches.masks, strict=True)
-    ]
+    scoring = Scoring.of(module, query.shape[3], options)
+    outputs = [branches.attention(q, k, v, scoring) for q, k, v in zip(queries, keys, values, strict=True)]
     return torch.cat(outputs, dim=2).transpose(1, 2), None
 
 

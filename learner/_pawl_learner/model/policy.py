@@ -1,7 +1,7 @@
 """The base model with one trainable LoRA adapter."""
 
+import logging
 import math
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -11,18 +11,27 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
 
-from _pawl_core.models import adaptable_layers, has_plain_attention, stop_token_ids
+from _pawl_core import PawlError, first_line
+from _pawl_core.modeling import adaptable_layers, has_causal_attention, recurrent_mixers, text_blocks, use_attention
+from _pawl_core.models import stop_token_ids
 from _pawl_learner.model.activation_cache import ActivationCache
 from _pawl_learner.model.packing import TREE_ATTENTION, Branches, Tree, build_tree
 from _pawl_learner.model.precision import upcast
+from _pawl_learner.model.recurrence import follow_branches
 from _pawl_learner.model.vocabulary import Vocabulary
 from _pawl_learner.types import Completion
+
+log = logging.getLogger(__name__)
 
 # A pass over more tokens than this recomputes its activations, rather than keeping them.
 KEPT_TOKENS = 1280
 # And so does one whose tokens, adapted blocks and width multiply to more than this, which is about 3 GB in float32.
 _KEPT_STATES = 37_000_000
 _CPU_PACK_TOKENS, _ACCELERATOR_PACK_TOKENS = 1024, 4096
+# Two sequences with a common start. The first is laid out first, so a layer that ignores the tree shows in the second.
+_TRIAL = [Completion([11, 12, 13, 14], [15, 16, 17]), Completion([11, 12, 13, 24], [25, 26, 27])]
+# As a share of the largest logit. Rounding in float32 stays far below it.
+_TRIAL_TOLERANCE = 1e-3
 
 
 class Policy:
@@ -33,12 +42,13 @@ class Policy:
         )
         self.device: torch.device = base.device
         self.pack_tokens = pack_tokens or (_CPU_PACK_TOKENS if self.device.type == "cpu" else _ACCELERATOR_PACK_TOKENS)
-        self._packs = has_plain_attention(base)
-        if self._packs:
-            base.set_attn_implementation(TREE_ATTENTION)
-        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=adapter_targets(base, depth), task_type="CAUSAL_LM")
+        mixers, targets = recurrent_mixers(base), adapter_targets(base, depth)
+        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=targets, task_type="CAUSAL_LM")
         # PEFT keeps the adapter in float32 on a bf16 model, so that small steps are not rounded away.
         self.model: Any = get_peft_model(base, config)
+        if base.config.get_text_config() is not base.config:
+            # PEFT shortens the names to such as "q_proj", which would match the towers of whoever loads the adapter.
+            self.model.active_peft_config.target_modules = set(targets)
         # Only now, or PEFT too would ask for gradients at the embeddings, and every layer would get a backward pass.
         if base.supports_gradient_checkpointing:
             base.activation_checkpointing_enable({"use_reentrant": False})
@@ -49,33 +59,64 @@ class Policy:
         states = (shape.num_hidden_layers - self._frozen_blocks) * shape.hidden_size
         self._kept_tokens = min(KEPT_TOKENS, _KEPT_STATES // states)
         self.activations: ActivationCache | None = None
+        self.shares_prefixes = False
+        if has_causal_attention(base):
+            self._share_prefixes(base, mixers)
+
+    def _share_prefixes(self, base: Any, mixers: list[torch.nn.Module]) -> None:
+        """Switches to passes over a tree. Where transformers makes no promise that they work, it tries one first."""
+        attention, promised = base.config._attn_implementation, base.is_backend_compatible() and not mixers
+        if mixers:
+            # At each switch to or from training, transformers would put a kernel from the Hub in a mixer's place.
+            base.reset_kernels()
+        expected = None if promised else self._trial_logits()
+        try:
+            self.shares_prefixes = True
+            use_attention(base, TREE_ATTENTION)
+            for mixer in mixers:
+                follow_branches(mixer)
+            if expected is not None:
+                tolerance = _TRIAL_TOLERANCE * expected.abs().max().item()
+                torch.testing.assert_close(self._trial_logits(), expected, atol=tolerance, rtol=0)
+        except (AssertionError, AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            log.warning("this model's samples cannot share a prompt, so training is slower (%s)", first_line(error))
+            self.shares_prefixes = False
+            use_attention(base, attention)
+
+    @torch.no_grad()
+    def _trial_logits(self) -> Tensor:
+        with self.in_float32():
+            return self.logits(_TRIAL)
 
     def cache_frozen_blocks(self, size: int) -> None:
         """Turns on the activation cache, with `size` bytes, where the model allows it."""
-        blocks = getattr(self.model.get_decoder(), "layers", None)
-        if size and blocks and self._frozen_blocks and self._packs:
-            activations = ActivationCache(blocks, self._frozen_blocks, partial(self._over_tree, keep=1), size)
+        base = self.model.get_base_model()
+        # Gemma 4's upper blocks may read keys and values from the lower ones, which the cache would skip.
+        hands_on_keys = getattr(base.config.get_text_config(), "num_kv_shared_layers", 0)
+        if size and self._frozen_blocks and self.shares_prefixes and not hands_on_keys:
+            run = partial(self._over_tree, rows=[0])
+            activations = ActivationCache(list(text_blocks(base)[1]), self._frozen_blocks, run, size)
             self.activations = activations if activations.capacity >= self.pack_tokens else None
 
     def logits(self, completions: Sequence[Completion]) -> Tensor:
         """The logits from which each sampled token was drawn, in order: [all sampled tokens, vocabulary]."""
         inputs = [reply.inputs for reply in completions]
-        if not self._packs:
+        if not self.shares_prefixes:
             return torch.cat([self._forward(i, len(r.tokens)) for i, r in zip(inputs, completions, strict=True)])
         tree = build_tree(inputs)
         rows = [
             row for reply, path in zip(completions, tree.paths, strict=True) for row in path[len(reply.prompt) - 1 :]
         ]
         with self.activations.applied(inputs, tree) if self.activations else nullcontext():
-            return self._over_tree(tree, torch.tensor(rows, device=self.device))
+            return self._over_tree(tree, rows)
 
     def logits_of_each(self, completions: Sequence[Completion]) -> tuple[Tensor, ...]:
         """The same logits, split by completion: [its sampled tokens, vocabulary]."""
         parts: tuple[Tensor, ...] = self.logits(completions).split([len(each.tokens) for each in completions])
         return parts
 
-    def _over_tree(self, tree: Tree, keep: int | Tensor) -> Tensor:
-        positions = torch.tensor([tree.positions], device=self.device)
+    def _over_tree(self, tree: Tree, rows: list[int]) -> Tensor:
+        keep, positions = (torch.tensor(each, device=self.device) for each in (rows, [tree.positions]))
         return self._forward(tree.tokens, keep, position_ids=positions, branches=Branches(tree, self.device))
 
     def _forward(self, tokens: list[int], keep: int | Tensor, **layout: Any) -> Tensor:
@@ -110,8 +151,23 @@ class Policy:
 
 def adapter_targets(base: Any, depth: float) -> list[str]:
     """The layers in the upper `depth` of the model. The backward pass stops below them, which saves time and memory."""
-    first = _frozen_blocks(base, depth)
-    return [name for name in adaptable_layers(base) if (at := re.search(r"\.(\d+)\.", name)) and int(at[1]) >= first]
+    stack, blocks = text_blocks(base)
+    upper = tuple(f"{stack}.{number}." for number in range(_frozen_blocks(base, depth), len(blocks)))
+    targets = [name for name in adaptable_layers(base) if name.startswith(upper) and not stays_frozen(base, name)]
+    if not targets:
+        raise PawlError(f"engine.model has no linear layers that can take an adapter at a learner.depth of {depth:g}")
+    return targets
+
+
+def stays_frozen(base: Any, name: str) -> bool:
+    """Whether this linear layer gets no adapter at any depth."""
+    parent, _, own = name.rpartition(".")
+    # The least change to a router can send a token to other experts, so no step size is safe.
+    routes = own == "gate" or "router" in name.split(".")
+    # Where keys serve as values too (Gemma 4), vLLM keeps two copies of the layer and would adapt only one.
+    doubles = own == "k_proj" and getattr(base.get_submodule(parent), "use_alternative_attention", False)
+    # In latent attention, vLLM 0.32 decodes with this layer's base weights, which it folds into others at start-up.
+    return routes or doubles or own == "kv_b_proj"
 
 
 def _frozen_blocks(base: Any, depth: float) -> int:

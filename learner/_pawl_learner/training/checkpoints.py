@@ -12,7 +12,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from _pawl_core import PawlError, first_line, rename_durably
-from _pawl_learner.model.policy import Policy
+from _pawl_core.modeling import text_adapter_weights
+from _pawl_learner.model.policy import Policy, stays_frozen
 from _pawl_learner.training.trainer import Trainer
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -56,7 +57,9 @@ def load_weights(policy: Policy, folder: Path) -> None:
         weights = load_file(folder / _WEIGHTS)
     except (OSError, SafetensorError) as error:
         raise PawlError(f"cannot resume from {folder.name}: {first_line(error)}") from error
-    own = _adapter_weights(policy)
+    base, own = policy.model.get_base_model(), _adapter_weights(policy)
+    frozen = tuple(f"base_model.model.{name}.lora_" for name, _ in base.named_modules() if stays_frozen(base, name))
+    weights = {name: each for name, each in text_adapter_weights(base, weights).items() if not name.startswith(frozen)}
     if not weights or any(name not in own or own[name].shape != weight.shape for name, weight in weights.items()):
         cause = "learner.rank has changed, or learner.depth is lower"
         raise PawlError(f"cannot resume from {folder.name}: {cause}; undo that, or roll back to base")

@@ -20,9 +20,10 @@ from torch.nn.utils import parameters_to_vector
 
 from _pawl_core import PawlError, first_line
 from _pawl_core.config import Config
-from _pawl_core.models import load_model, release_memory
+from _pawl_core.models import release_memory
 from _pawl_learner.model.microbatches import TooLargeError
 from _pawl_learner.model.onednn import cpu_has_bf16, use_onednn
+from _pawl_learner.model.original import load_trainable
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.training.gradients import pieces, summed_gradient
 from _pawl_learner.types import Sample
@@ -53,8 +54,8 @@ class DataParallel:
 
     @cached_property
     def policy(self) -> Policy:
-        config, settings = self._config, self._config.learner
-        model, tokenizer = load_model(config.engine.source, self._device, settings.dtype, config.learner_memory_share)
+        settings = self._config.learner
+        model, tokenizer = load_trainable(self._config, self._device)
         policy = Policy(model, tokenizer, settings.rank, settings.depth, settings.micro_batch_tokens)
         use_onednn(policy.model, bf16_gradients=settings.dtype == "auto" and cpu_has_bf16())
         # An accelerator is short of memory, not of arithmetic. And only the main process hears of erasures.
