@@ -1,6 +1,7 @@
 """Runs vLLM in place of the embedded engine, with the flags that Pawl needs."""
 
 import logging
+import math
 import os
 import shlex
 import signal
@@ -14,6 +15,8 @@ log = logging.getLogger(__name__)
 
 # The only values that vLLM takes for --max-lora-rank.
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+# The learner samples from a candidate, or from two snapshots of a model that practises.
+_LEARNER_ADAPTERS = 2
 # This share of GPU memory is left for both processes' CUDA contexts, which neither limit counts.
 _SPARE_MEMORY = 0.05
 # Kills a process group once its input closes, which happens however this process ends.
@@ -36,9 +39,10 @@ def command_line(config: Config) -> list[str]:
         "--tool-call-parser": "hermes",
         "--enable-lora": None,
         "--max-lora-rank": next((rank for rank in _RANKS if rank >= engine.max_lora_rank), engine.max_lora_rank),
-        # In a swap, an agent's old and new versions are in one batch.
-        "--max-loras": min(len(config.agents), engine.max_adapters) + 1,
-        "--max-cpu-loras": engine.max_adapters + 1,
+        # A request waits while the running ones hold every slot. Each agent has a live version and a canary.
+        "--max-loras": 2 * min(len(config.agents), math.ceil(engine.max_adapters / 2)) + _LEARNER_ADAPTERS,
+        # One more is loaded while it is being probed.
+        "--max-cpu-loras": engine.max_adapters + _LEARNER_ADAPTERS + 1,
     }
     given = {word.partition("=")[0].replace("_", "-") for word in engine.vllm_command}
     added = [word for flag, value in flags.items() if flag not in given for word in (flag, value) if word is not None]

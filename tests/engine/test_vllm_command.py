@@ -36,6 +36,13 @@ def test_the_flags_follow_the_config_and_yield_to_the_command():
     assert ("hermes" in own, own.count("--max-loras"), "--model " in own) == (False, 1, False)
 
 
+@pytest.mark.parametrize(("agents", "max_adapters", "slots", "loaded"), [(1, 8, 4, 11), (1, 1, 4, 4), (9, 8, 10, 11)])
+def test_there_are_slots_for_live_versions_canaries_and_two_of_the_learners(agents, max_adapters, slots, loaded):
+    engine = {"model": "org/m", "vllm_command": "vllm serve", "max_adapters": max_adapters}
+    words = command_line(Config(engine=engine, agents={f"a{number}": {} for number in range(agents)}))
+    assert [int(words[words.index(flag) + 1]) for flag in ("--max-loras", "--max-cpu-loras")] == [slots, loaded]
+
+
 @pytest.mark.slow
 def test_up_gives_vllm_its_key_and_no_other_and_leaves_no_worker_behind_when_killed(tmp_path, monkeypatch):
     (tmp_path / "health").touch()
