@@ -22,7 +22,8 @@ x-gateway: &gateway
   ports: ["${PAWL_PORT:-8400}:8400"]
   stop_grace_period: 1m
   healthcheck:
-    test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8400/health')"]
+    # Plain /health also fails while any one agent cannot answer, which restarting the gateway would not mend.
+    test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8400/health?scope=gateway')"]
     start_period: 10m
 
 x-keys: &keys
@@ -89,8 +90,8 @@ services:
       - --tool-call-parser=hermes
       - --enable-lora
       - --max-lora-rank=16
-      - --max-loras=4
-      - --max-cpu-loras=9
+      - --max-loras=10 # engine.max_adapters, and two for the learner.
+      - --max-cpu-loras=11
     environment:
       VLLM_API_KEY: *engine-key
       VLLM_ALLOW_RUNTIME_LORA_UPDATING: "True"

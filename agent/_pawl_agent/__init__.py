@@ -7,6 +7,7 @@ from _pawl_agent.engines.client import NEUTRAL_SAMPLING, EngineClient
 from _pawl_agent.engines.doctor import EngineDoctor, Finding, finding
 from _pawl_agent.engines.guest_pool import GuestPool
 from _pawl_agent.engines.hosted import HostedModel
+from _pawl_agent.engines.outages import Outage
 from _pawl_agent.engines.pool import EngineCall, OnChunk
 from _pawl_agent.engines.replica import Replica
 from _pawl_agent.judges import Judges, NoVerdictError

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from _pawl_agent.agent import Agent, permitted_tools, warn_unmatched_patterns
 from _pawl_agent.engines.hosted import HostedModel
+from _pawl_agent.engines.outages import Outage, find_outage
 from _pawl_agent.engines.pool import ReplicaPool
 from _pawl_agent.engines.reconciler import Reconciler
 from _pawl_agent.engines.router import Router
@@ -86,6 +87,14 @@ class Runtime:
             for warning in warn_unmatched_patterns(name, config, listed):
                 log.warning("%s", warning)
         return self._agents[name]
+
+    def outages(self) -> dict[str, Outage]:
+        """Returns why each agent that cannot answer cannot. One whose teacher answers for it needs no engine."""
+        router, kept = self.router, self._reconciler.wanted()
+        served = {version.agent for version in router.serving()} | (self._config.agents.keys() - self.teachers.keys())
+        return {
+            name: outage for name in sorted(served) if (outage := find_outage(name, router, self.pool.replicas, kept))
+        }
 
     async def _record_revisions(self) -> None:
         for name in self._config.agents:

@@ -30,7 +30,7 @@ def serving(arguments, folder, url, seconds=200, **options):
         def healthy():
             assert process.poll() is None, (folder / "output").read_text()
             with suppress(httpx2.TransportError):
-                return http.get(f"{url}/health").status_code == 200
+                return http.get(f"{url}/health?scope=gateway").status_code == 200
 
         try:
             eventually(healthy, seconds)

@@ -63,9 +63,9 @@ class Reconciler:
     async def _sync_replica(self, replica: Replica) -> None:
         for adapter in list(replica.loaded):
             # Checked again for each adapter, since requests may have begun meanwhile.
-            if adapter not in self._wanted() and adapter not in self._in_use():
+            if adapter not in self.wanted() and adapter not in self._in_use():
                 await replica.unload(adapter)
-        wanted = self._wanted()
+        wanted = self.wanted()
         for version in self._router.serving():
             if version.adapter in wanted and not replica.recently_failed(version.adapter):
                 try:
@@ -73,7 +73,7 @@ class Reconciler:
                 except UnservableError as error:
                     log.warning("%s", error)
 
-    def _wanted(self) -> list[str]:
+    def wanted(self) -> list[str]:
         """Returns the adapters to keep loaded. A live one that has no slot is loaded when a request needs it."""
         last_used: dict[str, float] = {}
         for gateway in (self._router.presence(), *self._router.others):

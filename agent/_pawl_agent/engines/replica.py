@@ -23,7 +23,7 @@ T = TypeVar("T")
 # An engine that fails its health checks for this long is frozen or gone, and its pending requests fail.
 DEAD_SECONDS = 15
 
-_LOAD_SECONDS = 120
+_LOAD_SECONDS = 300
 _UNCHECKED = "It has not answered yet."
 _RETRY_UNSERVABLE_SECONDS = 30
 
@@ -44,7 +44,8 @@ class Replica:
         self.proven: set[str] = set()
         self.proven_by_peers: set[str] = set()
         self._answered_at = time.monotonic()
-        self._unservable_until: dict[str, float] = {}
+        # For each adapter that failed its probe: when to try it again, and why it failed.
+        self._failures: dict[str, tuple[float, str]] = {}
         self._adapter_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._timeouts = Timeouts()
 
@@ -52,7 +53,10 @@ class Replica:
         return adapter in self.proven or adapter in self.proven_by_peers
 
     def recently_failed(self, adapter: str) -> bool:
-        return time.monotonic() < self._unservable_until.get(adapter, 0)
+        return adapter in self._failures and time.monotonic() < self._failures[adapter][0]
+
+    def last_failure(self, adapter: str) -> str | None:
+        return self._failures[adapter][1] if adapter in self._failures else None
 
     def forget(self, adapter: str) -> None:
         for adapters in (self.loaded, self.proven, self.proven_by_peers):
@@ -92,11 +96,13 @@ class Replica:
             try:
                 proof = prove(self._client, version, self._config.adapter_path_on_engine(adapter))
                 await self._within(_LOAD_SECONDS, "loading an adapter", proof)
-            except UnservableError:
-                now = time.monotonic()
-                self._unservable_until = {each: until for each, until in self._unservable_until.items() if until > now}
-                self._unservable_until[adapter] = now + _RETRY_UNSERVABLE_SECONDS
+            except UnservableError as error:
+                self._failures = {
+                    each: failure for each, failure in self._failures.items() if self.recently_failed(each)
+                }
+                self._failures[adapter] = time.monotonic() + _RETRY_UNSERVABLE_SECONDS, str(error)
                 raise
+            self._failures.pop(adapter, None)
             self.loaded.add(adapter)
             self.proven.add(adapter)
 

@@ -55,9 +55,9 @@ class Supervisor(ChildGroup):
         return self
 
     def wait_until_ready(self) -> Json:
-        """Returns what `/health` said."""
+        """Returns what `/health` said. It waits for no agent, since one that cannot answer needs the operator."""
         warn_at = time.monotonic() + _WARN_AFTER_SECONDS if self.config.engine.urls else float("inf")
-        while (health := get_health(self.config.url)) is None:
+        while (health := get_health(self.config.url, "?scope=gateway")) is None:
             self.check()
             if time.monotonic() > warn_at:
                 print("Still waiting for the engine in engine.urls to answer.", file=sys.stderr)
@@ -94,11 +94,11 @@ def _own_port(engine: EngineConfig) -> int:
     return engine.port if "port" in engine.model_fields_set else free_port()
 
 
-def get_health(url: str) -> bytes | None:
+def get_health(url: str, query: str = "") -> bytes | None:
     """Returns the body of the server's `/health`, or None unless the status is 200."""
     connection = HTTPConnection(urlsplit(url).netloc, timeout=10)
     try:
-        connection.request("GET", "/health")
+        connection.request("GET", f"/health{query}")
         response = connection.getresponse()
         return response.read() if response.status == 200 else None
     except (OSError, HTTPException):
