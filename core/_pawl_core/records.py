@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from statistics import fmean
-from typing import Literal
+from typing import ClassVar, Literal
 
 from _pawl_core.json import Json
 from _pawl_core.lesson_prompt import quoted, without_lessons
@@ -269,15 +269,26 @@ class VersionState(StrEnum):
 
 @dataclass(frozen=True)
 class Probe:
-    """A fixed prompt, and the top logprobs of the first reply token with the adapter and with the base model alone.
+    """Fixed prompts, and the logprobs of some next tokens with the adapter and with the base model alone.
 
-    An engine must reproduce `logprobs` before it serves a version, which shows that it really applies the adapter.
+    An engine must reproduce the difference before it serves a version, which shows that it really applies the adapter.
+    A probe of format 1 has only the first four fields: its logprobs are the highest after `prompt_token_ids`, sorted.
     """
 
+    # An engine lists only this many tokens, so on both sides a lower logprob is raised to the last of theirs.
+    TOP_LOGPROBS: ClassVar[int] = 20
+
     messages: list[Json]
+    # The messages, as the learner rendered them on the day.
     prompt_token_ids: list[int]
+    # For `token_ids`, row after row.
     logprobs: list[float]
     base_logprobs: list[float]
+    prompts: list[list[int]] = field(default_factory=list)
+    # The same number of tokens for each of `prompts`.
+    token_ids: list[list[int]] = field(default_factory=list)
+    # Runs of `prompt_token_ids` that come in this order on any date, and with any template arguments.
+    rendered_runs: list[list[int]] = field(default_factory=list)
 
     @property
     def effect(self) -> float:

@@ -65,8 +65,9 @@ def test_imports_become_a_version_that_peft_loads(site, tiny_model):
     probe = site.store.registry.version("support", "v1").probe
     with torch.no_grad():
         model = PeftModel.from_pretrained(tiny.load(tiny_model)[0], folder)
-        top = model(torch.tensor([probe.prompt_token_ids])).logits[0, -1].log_softmax(-1).topk(len(probe.logprobs))
-    assert top.values.tolist() == pytest.approx(probe.logprobs, abs=probe.effect / 10)
+        logprobs = model(torch.tensor(probe.prompts[-1:])).logits[0, -1].log_softmax(-1)
+    kept = logprobs.clamp(min=logprobs.topk(probe.TOP_LOGPROBS).values[-1])[probe.token_ids[-1]].tolist()
+    assert kept == pytest.approx(probe.logprobs[-len(kept) :], abs=probe.effect / 10)
 
     assert site.run("export", folder, "--format=adapter", "--version=v1", "--force").exit_code == 0
     assert "other files" in site.run("export", site.folder, "--format=adapter", "--version=v1", "--force").stderr

@@ -1,17 +1,24 @@
-"""What Pawl needs of any engine, through a real gateway and learner: on the embedded one, and on real vLLM."""
+"""What Pawl needs of any engine, through a real gateway and learner.
 
+It runs on the embedded engine, on real vLLM, and on a stand-in for SGLang.
+"""
+
+import asyncio
 import json
 import os
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import openai
 import pytest
+import torch
 from click.testing import CliRunner
 from peft import PeftModel
 from pydantic import BaseModel
 
+from _pawl_agent import EngineClient
 from pawl_cli._main import main
 from pawl_cli._supervision.supervisor import free_port
 from tests.support import tiny
@@ -19,6 +26,8 @@ from tests.support.gateway import gateway, write_config
 from tests.support.learning import learn
 from tests.support.processes import PAWL, serving
 from tests.support.scripted import call
+from tests.support.serving import running
+from tests.support.sglang import SglangStandIn
 from tests.support.wire import ROUTE, user
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -37,10 +46,12 @@ class Engine:
     flags: list | None = None
     logprobs_mode: str = "raw"
     tolerance: float = 1e-3
+    as_sglang: bool = False
 
 
 ENGINES = {
     "embedded": Engine(),
+    "sglang-stand-in": Engine(as_sglang=True),
     "vllm": Engine(["--dtype", "float32"]),
     "vllm-bf16-processed": Engine(["--dtype", "bfloat16"], "processed", 0.3),
 }
@@ -70,7 +81,10 @@ def settings(engine, model, tmp_path_factory):
     command = [os.environ["PAWL_TEST_VLLM"], *VLLM_FLAGS, *engine.flags] if engine.flags else []
     write_config(folder, {"engine": shared | {"port": port, "context_tokens": 512, "vllm_command": command}})
     url = f"http://127.0.0.1:{port}"
-    with serving([*PAWL, "engine"], folder, url, 800, env=os.environ | {"PAWL_ENGINE_KEY": KEY}):
+    with ExitStack() as stack:
+        stack.enter_context(serving([*PAWL, "engine"], folder, url, 800, env=os.environ | {"PAWL_ENGINE_KEY": KEY}))
+        if engine.as_sglang:
+            url = stack.enter_context(running(SglangStandIn(url, str(model), KEY).app))
         agents = {"support": {"max_tokens": 60}}
         yield {"engine": shared | {"urls": [url]}, "learner": {"promote": "always"}, "agents": agents}
 
@@ -154,6 +168,21 @@ def test_a_response_format_gives_an_answer_that_parses(pawl):
 def test_w10_a_prompt_that_is_too_long_is_a_400(pawl, stream):
     with pytest.raises(openai.BadRequestError, match="512"):
         pawl.ask("x " * 600, stream=stream)
+
+
+@pytest.mark.usefixtures("_keyed")
+def test_prompts_of_token_ids_get_the_next_tokens_top_logprobs(settings, engine, model):
+    prompts, reference = [[5, 6], [5, 6, 7], [9]], tiny.load(model)[0]
+
+    async def ask():
+        with closing(EngineClient(settings["engine"]["urls"][0])) as client:
+            return await client.top_logprobs(str(model), prompts, 20)
+
+    for prompt, top in zip(prompts, asyncio.run(ask()), strict=True):
+        expected = reference(torch.tensor([prompt])).logits[0, -1].log_softmax(0)
+        assert len(top) in (20, 21)
+        assert int(expected.argmax()) in top
+        assert list(top.values()) == pytest.approx(expected[list(top)].tolist(), abs=engine.tolerance)
 
 
 def test_a_trained_version_is_proved_and_served_as_the_trainer_computes_it(pawl, engine, model):

@@ -156,7 +156,7 @@ def test_a_bf16_learners_probe_shows_the_adapter_and_not_rounding(tiny_models, k
     # A first small step. A float32 engine would be refused if the probe claimed four times its effect.
     for name, weight in coarse.weights.items():
         exact.weights[name].data.copy_(torch.nn.init.normal_(weight, std=0.003))
-    coarse.logits([Completion(make_probe(exact).prompt_token_ids, [0])])
+    coarse.logits([Completion(make_probe(exact).prompts[-1], [0])])
     probe, served = make_probe(coarse), make_probe(exact)
     assert probe.logprobs + probe.base_logprobs == pytest.approx(served.logprobs + served.base_logprobs, abs=1e-5)
     assert coarse.model.get_input_embeddings().weight.dtype == torch.bfloat16

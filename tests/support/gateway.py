@@ -105,7 +105,7 @@ def publish(store, agent="support", state=VersionState.STAGED, trained_on=(), fa
     store.runs.request(agent, "request")
     lease = store.runs.take([agent], 60)
     run, head, name = lease.run, store.registry.state(agent).head, store.registry.reserve_name(agent)
-    probe = Probe(scripted.PROBE_MESSAGES, [1], scripted.ADAPTER_LOGPROBS, scripted.BASE_LOGPROBS)
+    probe = Probe([], [], scripted.ADAPTER_LOGPROBS, scripted.BASE_LOGPROBS, [[1]], [[0, 1]])
     line = store.registry.state(agent)
     evidence = {"gate": {"favoured": True, "against": line.live}} if favoured else {}
     version = Version(

@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
 MODEL = "scripted"
-PROBE_MESSAGES = [{"role": "user", "content": "probe"}]
+# Of the tokens 0 and 1, after any prompt of token ids.
 BASE_LOGPROBS = [-1.0, -2.0]
 ADAPTER_LOGPROBS = [-0.5, -3.0]
 
@@ -73,6 +73,7 @@ class ScriptedEngine:
         self.app.get("/health")(lambda: Response(status_code=200 if self.healthy else 503))
         self.app.get("/v1/models")(self._models)
         self.app.post("/v1/chat/completions")(self._chat)
+        self.app.post("/v1/completions")(self._completions)
         if lora:
             self.app.post("/v1/load_lora_adapter")(self._load)
             self.app.post("/v1/unload_lora_adapter")(self._unload)
@@ -95,14 +96,21 @@ class ScriptedEngine:
     async def _unload(self, body: dict):
         return Response("Success") if self.adapters.pop(body["lora_name"], None) else _error(404, "not loaded")
 
+    def top_logprobs(self, model, count):
+        """By token. Those that no test has set are unlikely."""
+        logprobs = self.base_logprobs if model == self.model else self.probe_logprobs
+        return dict(enumerate([*logprobs, *[-30.0] * count][:count])) if logprobs else {}
+
+    async def _completions(self, body: dict):
+        if body["model"] not in (self.model, *self.adapters):
+            return _error(404, f"The model `{body['model']}` does not exist.")
+        top = {f"token_id:{token}": each for token, each in self.top_logprobs(body["model"], body["logprobs"]).items()}
+        return {"choices": [{"index": at, "logprobs": {"top_logprobs": [top]}} for at in range(len(body["prompt"]))]}
+
     async def _chat(self, request: Request):
         body = await request.json()
         if body["model"] not in (self.model, *self.adapters):
             return _error(404, f"The model `{body['model']}` does not exist.")
-        if body["messages"] == PROBE_MESSAGES:
-            logprobs = self.base_logprobs if body["model"] == self.model else self.probe_logprobs
-            top = [{"logprob": logprob} for logprob in logprobs]
-            return {"prompt_token_ids": [1], "choices": [{"logprobs": {"content": [{"top_logprobs": top}]}}]}
         if self.context_tokens and len(self._tokens(body, Say())[0]) + body.get("max_tokens", 1) > self.context_tokens:
             self.overflows += 1
             return _error(400, f"This model's maximum context length is {self.context_tokens} tokens. However, ...")

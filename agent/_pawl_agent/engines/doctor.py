@@ -7,7 +7,6 @@ from pathlib import PurePath
 from typing import Literal
 
 from _pawl_agent.engines.client import NEUTRAL_SAMPLING, EngineClient, EngineRefusalError, model_problem
-from _pawl_agent.engines.probe import load_failure, top_logprobs
 from _pawl_core import ApiError, Json, hermes, logprob_distance
 from _pawl_core.config import EngineConfig
 
@@ -102,7 +101,7 @@ class EngineDoctor:
         try:
             await self.client.load_adapter(name, str(self.adapter))
         except EngineRefusalError as refusal:
-            fault, advice = load_failure(refusal, self.adapter)
+            fault, advice = self.client.load_failure(refusal, self.adapter)
             return [finding(fault, advice), *(Finding(c, "skipped", f"after {fault}") for c in checks if c != fault)]
         try:
             adapted, base = top_logprobs(await self._chat(model=name)), top_logprobs(base_reply)
@@ -112,3 +111,12 @@ class EngineDoctor:
         has_effect = len(adapted) == len(base) > 0 and logprob_distance(adapted, base) > _NOISE
         advice = "it loads an adapter but answers as before; check that this vLLM has LoRA for the model"
         return [finding(checks[0], None if has_effect else advice), *(Finding(check, "ok") for check in checks[1:])]
+
+
+def top_logprobs(reply: Json) -> list[float]:
+    """Returns the first token's top logprobs, sorted and without their tokens, since near ties come in either order."""
+    try:
+        entries = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+        return sorted((entry["logprob"] for entry in entries), reverse=True)
+    except (LookupError, TypeError):
+        return []

@@ -21,9 +21,10 @@ from _pawl_core.http import (
     require_local_origin,
     while_connected,
 )
+from _pawl_engine.embedded.completions import complete
 from _pawl_engine.embedded.engine import Engine
 from _pawl_engine.embedded.lora import Adapter
-from _pawl_engine.embedded.protocol import EngineRequest, LoadAdapter, UnloadAdapter
+from _pawl_engine.embedded.protocol import CompletionRequest, EngineRequest, LoadAdapter, UnloadAdapter
 from _pawl_engine.embedded.replies import ResponseWriter
 
 
@@ -66,6 +67,12 @@ def create_app(engine: Engine, key: str = "") -> FastAPI:
         if body.stream:
             return EventStream(partial(relay, reply.chunks()))
         return json_response(await while_connected(request, reply.completion()))
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        body = await read_body(request, CompletionRequest)
+        adapter = None if body.model == engine.model_name else find(body.model)
+        return json_response(await while_connected(request, complete(engine, body, adapter)))
 
     @app.post("/v1/load_lora_adapter")
     async def load(request: Request) -> Response:

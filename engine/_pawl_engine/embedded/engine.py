@@ -53,10 +53,15 @@ class Engine:
         self._arrivals.put(None)
         self._thread.join()
 
-    async def prepare(self, request: EngineRequest, adapter: Adapter | None) -> Sequence:
+    async def prepare(
+        self, request: EngineRequest, adapter: Adapter | None, prompt: list[int] | None = None
+    ) -> Sequence:
+        """A `prompt` of token ids takes the place of the request's messages."""
+        if prompt and max(prompt) >= self._vocabulary_size:
+            raise ApiError(400, "prompt holds a token that this model does not have.", param="prompt")
         if any(not 0 <= token < self._vocabulary_size for token in request.logit_bias):
             raise ApiError(400, "logit_bias names a token that this model does not have.", param="logit_bias")
-        prompt = await asyncio.to_thread(self.renderer.render, request)
+        prompt = prompt or await asyncio.to_thread(self.renderer.render, request)
         matcher = None
         if request.forces_call or request.answer_format:
             matcher = await asyncio.to_thread(self._compiler.matcher, request, self.renderer.reasoning_parser(prompt))

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 import orjson
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, model_validator
 
 from _pawl_core import Json
 from _pawl_core.chat import ChatRequest, ExtensibleModel
@@ -78,6 +78,28 @@ class EngineRequest(ChatRequest):
     @property
     def forces_call(self) -> bool:
         return self.tool_choice not in ("auto", "none")
+
+
+class CompletionRequest(BaseModel):
+    """Asks for one token after each of some prompts. What the engine would not honour is refused."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    model: str
+    prompt: list[Annotated[list[NonNegativeInt], Field(min_length=1)]] = Field(min_length=1, max_length=256)
+    max_tokens: Literal[1]
+    logprobs: int = Field(ge=0, le=20)
+    return_tokens_as_token_ids: Literal[True]
+    temperature: float = Field(1.0, ge=1, le=1)
+    top_p: float = Field(1.0, ge=1, le=1)
+    top_k: Literal[-1, 0] = 0
+    min_p: float = Field(0.0, ge=0, le=0)
+    presence_penalty: float = Field(0.0, ge=0, le=0)
+    frequency_penalty: float = Field(0.0, ge=0, le=0)
+    repetition_penalty: float = Field(1.0, ge=1, le=1)
+
+    def sampling(self) -> EngineRequest:
+        return EngineRequest.model_construct(model=self.model, messages=[], max_tokens=1, top_logprobs=self.logprobs)
 
 
 class UnloadAdapter(BaseModel):

@@ -25,7 +25,7 @@ _RESIZE_ATTEMPTS = 6
 _WARM_UP_STEPS = 4
 # A candidate must keep this much of its parent's chance of making a valid call.
 _VALID_CALLS_KEPT = 0.8
-# Well above the rounding by which an engine and the learner differ.
+# In nats, on the probe. Well above float32's rounding, and enough to change what an engine computes in bf16.
 MIN_EFFECT = 1e-3
 
 
