@@ -7,10 +7,10 @@ import torch
 from peft import LoraConfig
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from _pawl_core import Json, Probe
 from _pawl_core.config import Config
+from _pawl_core.modeling import read_skeleton
 from _pawl_learner.model.policy import Policy, adapter_targets
 from _pawl_learner.types import Completion
 
@@ -81,8 +81,7 @@ def _render(tokenizer: Any) -> tuple[list[int], list[list[int]]]:
 
 def write_trial_adapter(config: Config, folder: Path) -> None:
     rank = config.learner.rank
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(config.engine.source))
+    model = read_skeleton(config.engine.source)
     targets = adapter_targets(model, config.learner.depth)
     generator, weights = torch.Generator().manual_seed(0), {}
     for name in targets:
