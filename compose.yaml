@@ -86,7 +86,7 @@ services:
       - --generation-config=vllm
       - --scheduling-policy=priority
       - --enable-auto-tool-choice
-      - --tool-call-parser=hermes
+      - --tool-call-parser=hermes # For this model. `pawl doctor` prints the flags that another needs.
       - --enable-lora
       - --max-lora-rank=16
       - --max-loras=4

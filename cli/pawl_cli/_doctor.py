@@ -1,18 +1,31 @@
 """Gathers what `pawl doctor` reports, from each part that can check itself."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, aclosing, closing
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
+from typing import Any
 
-from _pawl_agent import EngineClient, EngineDoctor, Finding, HostedModel, McpHub, finding, warn_unmatched_patterns
+from _pawl_agent import (
+    NEEDS_LEARN,
+    EngineClient,
+    EngineDoctor,
+    Finding,
+    HostedModel,
+    KnownModel,
+    McpHub,
+    finding,
+    warn_unmatched_patterns,
+)
 from _pawl_control.status import unlearned_feedback
-from _pawl_core import Json, PawlError
+from _pawl_core import PawlError
 from _pawl_core.chat import render_prompt
 from _pawl_core.config import Config, load_mcp_servers
+from _pawl_core.formats import ModelFormat, format_of
+from _pawl_engine.vllm_flags import ModelFlags, model_flags
 from _pawl_store import Store, why_move_first
 from pawl_environments._tasks import load_task_set
 
@@ -48,10 +61,20 @@ async def run_checks(config: Config) -> AsyncIterator[tuple[str, Finding]]:
             yield "Pawl", finding(endpoint.title.removeprefix("the "), await endpoint.problem())
 
     with ExitStack() as stack:
-        renderer, adapter = None, None
+        renderer, adapter, model = None, None, None
         try:
             if find_spec("peft"):
-                renderer, adapter = _renderer_and_trial_adapter(config, stack)
+                from _pawl_core.models import load_tokenizer
+
+                tokenizer = load_tokenizer(config.engine.source)
+                yield "Pawl", _format(format_of(tokenizer))
+                flags = model_flags(tokenizer, Path(config.data_dir))
+                if config.engine.urls or config.engine.vllm_command:
+                    yield "Pawl", finding("vLLM's flags", None, "; ".join([str(flags), *flags.problems]))
+                renderer, model = partial(render_prompt, tokenizer, tools=[]), _known_model(tokenizer, flags)
+                adapter = _trial_adapter(config, stack)
+            else:
+                yield "Pawl", Finding("format", "skipped", NEEDS_LEARN)
         except PawlError as error:
             yield "Pawl", finding("model", str(error))
         except OSError as error:
@@ -59,7 +82,9 @@ async def run_checks(config: Config) -> AsyncIterator[tuple[str, Finding]]:
         for url in urls:
             client = EngineClient(url)
             try:
-                async with aclosing(EngineDoctor(client, config.engine, renderer, adapter).findings()) as findings:
+                async with aclosing(
+                    EngineDoctor(client, config.engine, renderer, adapter, model).findings()
+                ) as findings:
                     while found := await asyncio.wait_for(anext(findings, None), _ENGINE_SECONDS):
                         yield f"Engine at {client.name}", found
             except TimeoutError:
@@ -113,14 +138,33 @@ async def _environment(config: Config, name: str) -> Finding:
     return finding(f"environment {name}", None, sizes)
 
 
-def _renderer_and_trial_adapter(config: Config, stack: ExitStack) -> tuple[Callable[[list[Json]], list[int]], PurePath]:
-    from _pawl_core.models import load_tokenizer
+def _format(found: ModelFormat) -> Finding:
+    if found.unreadable:
+        return finding("format", f"the model is served but not trained, since {found.unreadable}")
+    calls = "takes no tools"
+    if found.calls:
+        calls = "calls tools as " + found.calls[0].write([("NAME", {"KEY": "VALUE"})]).replace("\n", "").strip()
+    if not found.can_think:
+        thinks = "does not think"
+    elif not found.thinking_on:
+        thinks = "always thinks"
+    else:
+        switch = ", ".join(found.thinking_on)
+        thinks = f"thinks by default ({switch} changes that)" if found.thinks_by_default else f"thinks if {switch} asks"
+    return finding("format", None, f"{calls}; {thinks}")
+
+
+def _known_model(tokenizer: Any, flags: ModelFlags) -> KnownModel:
+    advice = "; ".join([f"start vLLM with {flags}", *flags.problems])
+    return KnownModel(format_of(tokenizer), partial(tokenizer.decode, skip_special_tokens=False), advice)
+
+
+def _trial_adapter(config: Config, stack: ExitStack) -> PurePath:
     from _pawl_learner import write_trial_adapter
 
-    tokenizer = load_tokenizer(config.engine.source)
     config.adapter_path(_TRIALS).mkdir(parents=True, exist_ok=True)
     folder = Path(stack.enter_context(TemporaryDirectory(prefix="trial-", dir=config.adapter_path(_TRIALS))))
     # A temporary folder is private, but the engine must be able to read this one.
     folder.chmod(folder.parent.stat().st_mode)
     write_trial_adapter(config, folder)
-    return partial(render_prompt, tokenizer, tools=[]), config.adapter_path_on_engine(_TRIALS) / folder.name
+    return config.adapter_path_on_engine(_TRIALS) / folder.name

@@ -6,9 +6,11 @@ import shlex
 import signal
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
-from _pawl_core import PawlError, interrupt_on_sigterm
+from _pawl_core import PawlError, first_line, interrupt_on_sigterm
 from _pawl_core.config import ENGINE_KEY, Config, EngineConfig, engine_key
+from _pawl_engine.vllm_flags import REASONING_PARSER, TEMPLATE_PARSER, TOOL_PARSER, ModelFlags, model_flags
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ _REAPER = ["sh", "-c", 'read -r _; kill -s KILL -- "-$0" 2> /dev/null']
 def command_line(config: Config) -> list[str]:
     """The command with the flags that Pawl needs. A flag that `engine.vllm_command` sets is left as it is."""
     engine = config.engine
+    given = _given_flags(engine.vllm_command)
     flags = {
         "--served-model-name": engine.model,
         "--host": engine.host,
@@ -32,17 +35,47 @@ def command_line(config: Config) -> list[str]:
         "--generation-config": "vllm",
         "--logprobs-mode": f"{engine.logprobs_mode}_logprobs",
         "--scheduling-policy": "priority",
-        "--enable-auto-tool-choice": None,
-        "--tool-call-parser": "hermes",
+        **_flags_for_model(config, given),
         "--enable-lora": None,
         "--max-lora-rank": next((rank for rank in _RANKS if rank >= engine.max_lora_rank), engine.max_lora_rank),
         # In a swap, an agent's old and new versions are in one batch.
         "--max-loras": min(len(config.agents), engine.max_adapters) + 1,
         "--max-cpu-loras": engine.max_adapters + 1,
     }
-    given = {word.partition("=")[0].replace("_", "-") for word in engine.vllm_command}
     added = [word for flag, value in flags.items() if flag not in given for word in (flag, value) if word is not None]
     return [*engine.vllm_command, *_model_argument(engine), *map(str, added)]
+
+
+def _given_flags(command: list[str]) -> dict[str, str]:
+    """Each flag with the word after it. vLLM takes `--a_b` for `--a-b`, and `--a.b` for a member of the JSON `--a`."""
+    given = {}
+    for word, following in zip(command, [*command[1:], ""], strict=True):
+        flag, equals, value = word.partition("=")
+        given[flag.partition(".")[0].replace("_", "-")] = value if equals else following
+    return given
+
+
+def _flags_for_model(config: Config, given: dict[str, str]) -> dict[str, str | None]:
+    """Logs what will not work. vLLM starts all the same."""
+    try:
+        from _pawl_core.models import load_tokenizer
+
+        chosen = model_flags(load_tokenizer(config.engine.source), Path(config.data_dir), given)
+    except (ImportError, OSError, PawlError) as error:
+        chosen = ModelFlags()
+        cause = "Pawl's extra `learn` is not installed here" if isinstance(error, ImportError) else first_line(error)
+        if missing := [flag for flag in (TOOL_PARSER, REASONING_PARSER) if flag not in given]:
+            log.warning(
+                "cannot choose vLLM's parsers (%s), so tool calls and thoughts may reach clients as text; add the "
+                "model's %s to engine.vllm_command. `pawl doctor` prints them where the learner runs",
+                cause,
+                " and ".join(missing),
+            )
+        if given.get(REASONING_PARSER) == TEMPLATE_PARSER:
+            chosen.flags[TOOL_PARSER] = TEMPLATE_PARSER
+    for problem in chosen.problems:
+        log.warning("%s", problem)
+    return chosen.flags
 
 
 def _model_argument(engine: EngineConfig) -> list[str]:

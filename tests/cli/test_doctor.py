@@ -1,10 +1,16 @@
 """`pawl doctor` on faults that a sound engine cannot show. The engine contract has the rest."""
 
+import json
+from dataclasses import replace
+
 import pytest
 from click.testing import CliRunner
+from transformers import AutoTokenizer
 
+from _pawl_core.chat import render_prompt, template_options
 from pawl_cli._main import main
 from pawl_cli._supervision.supervisor import free_port
+from tests.support.families import FAMILIES, build_family
 from tests.support.gateway import write_config
 from tests.support.scripted import Fail, Say, ScriptedEngine, call
 from tests.support.serving import running
@@ -55,3 +61,59 @@ def test_a_server_without_a_tool_parser_lora_or_the_tokenizer_is_told_its_flags(
 def test_l1_an_adapter_that_loads_and_does_nothing_is_caught(doctor, tiny_model):
     with running(ScriptedEngine(str(tiny_model)).app) as url:
         assert "answers as before" in doctor(url)["adapter loading"]
+
+
+@pytest.fixture
+def findings(tmp_path):
+    """Of an engine on which a model of some family writes `greeting`, and `called` when it has tools."""
+
+    def findings(family, called, greeting):
+        folder = build_family(tmp_path / "model", family)
+        engine = ScriptedEngine(str(folder))
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+
+        def reply(body):
+            return called if body.get("tools") else greeting
+
+        def tokens(body, _):
+            options = template_options(body)
+            return render_prompt(tokenizer, body["messages"], [], options), tokenizer.encode(reply(body)[0])
+
+        engine.improvises, engine._tokens = lambda body: reply(body)[1], tokens
+        with running(engine.app) as url:
+            config = write_config(tmp_path, {"engine": {"model": str(folder), "urls": [url]}})
+            found = json.loads(CliRunner().invoke(main, ["doctor", "--json", "--config", str(config)]).stdout)
+        return {each["check"]: f"{each['status']}: {each['detail']}" for each in found}
+
+    return findings
+
+
+def test_parsers_that_leave_another_familys_markup_in_the_text_are_told_their_flags(findings):
+    gemma = FAMILIES["gemma4"]
+    called, greeting = gemma.calls("weather", "city", "Paris"), gemma.says("Hello.", "So.")
+    found = findings(gemma, (called, Say("")), (greeting, Say("thought So. Hello.")))
+    flags = "--enable-auto-tool-choice --tool-call-parser gemma4 --reasoning-parser gemma4 --tokenizer-mode hf"
+    assert found["format"] == f"ok: calls tools as {gemma.call}; thinks if enable_thinking asks"
+    assert found["vLLM's flags"] == f"ok: {flags}"
+    assert found["tool parser"] == f"failed: it did not parse the model's call; start vLLM with {flags}"
+    assert found["reasoning parser"].startswith("failed: it did not set the model's thought apart")
+
+
+def test_the_right_parsers_pass(findings):
+    qwen = FAMILIES["qwen3-thinking"]
+    called = qwen.calls("weather", "city", "Paris", "So."), call("weather", city="Paris")
+    found = findings(qwen, called, (qwen.says("Hello.", "So."), Say("Hello.", reasoning="So.")))
+    assert found["format"].endswith("</tool_call>; always thinks")
+    assert (found["tool parser"], found["reasoning parser"]) == ("ok: ", "ok: ")
+
+
+def test_a_reasoning_parser_on_a_model_that_does_not_think_is_caught(findings):
+    qwen = FAMILIES["qwen3-coder"]
+    swallowed = qwen.says("Hello."), Say(reasoning="Hello.")
+    assert findings(qwen, swallowed, swallowed)["reasoning parser"].startswith("failed: it took the model's answer")
+
+
+def test_an_unreadable_format_fails_and_says_why(findings):
+    said = "Hello.<|im_end|>", Say("Hello.")
+    found = findings(replace(FAMILIES["qwen3"], source="lfm2"), said, said)
+    assert found["format"].startswith("failed: the model is served but not trained, since its chat template takes")

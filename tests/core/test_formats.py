@@ -1,37 +1,15 @@
-from dataclasses import replace
-from functools import cache
 from importlib.resources import files
 from random import Random
 
 import msgspec
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 from trl.chat_template_utils import add_response_schema
 
 from _pawl_core.formats import ModelFormat, format_of
 from tests.support.families import EVERY_FAMILY, FAMILIES
+from tests.support.tokenizers import OTHERS, format_named, tokenizer_of, tokenizer_with
 
-# Families that no line of Pawl was written for.
-OTHERS = ["deepseekv4_1_flash", "glm5_3", "laguna", "lfm2_2_5_v3", "nemotron_3_nano", "olmo3_instruct", "qwen3_8"]
 TEXT = {"type": "string"}
-
-
-def tokenizer_with(template):
-    alphabet = {each: number for number, each in enumerate(pre_tokenizers.ByteLevel.alphabet())}
-    backend = Tokenizer(models.BPE(alphabet, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)
-
-
-@cache
-def tokenizer_of(name):
-    family = FAMILIES.get(name) or replace(FAMILIES["qwen3"], source=name)
-    return tokenizer_with(family.template)
-
-
-def format_named(name):
-    return format_of(tokenizer_of(name))
 
 
 def prompt_of(name):

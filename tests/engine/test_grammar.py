@@ -13,13 +13,12 @@ import pytest
 import torch
 from openai.lib._parsing import type_to_response_format_param
 from pydantic import BaseModel, Field
+from transformers import AutoTokenizer
 
-from _pawl_engine.embedded.matcher import GrammarCompiler, Matcher
-from _pawl_engine.embedded.protocol import EngineRequest
-from _pawl_engine.embedded.stream_parsers import ReasoningParser
-from tests.engine.served import content, serve, tokens
+from _pawl_engine.embedded.matcher import Matcher
+from tests.engine.served import content, grammar_check, serve, tokens
 from tests.support import tiny
-from tests.support.wire import ROUTE, events, function, user
+from tests.support.wire import ROUTE, events, function
 
 
 class Desk(Enum):
@@ -209,17 +208,12 @@ def test_a_format_that_cannot_be_kept_gets_a_400_that_names_the_cause(served, fi
 def allows(request, tmp_path_factory):
     """Whether a request's grammar lets a text through, whichever kind of token the tags are."""
     folder = tiny.build_model(tmp_path_factory.mktemp("m"), template=tiny.TEMPLATE + "<think>", tags=request.param)
-    tokenizer = tiny.load(folder)[1]
-    # Many models have more logits than tokens.
-    size = len(tokenizer) + 7
-    compiler = GrammarCompiler(tokenizer, size, [tokenizer.eos_token_id])
+    plain, thinker = AutoTokenizer.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    plain.chat_template, thinker.chat_template = tiny.TEMPLATE, tiny.TEMPLATE + "{# <think> #}"
+    without_thoughts, with_thoughts = grammar_check(plain), grammar_check(thinker)
 
     def check(text, thinking=None, **fields):
-        thoughts = None if thinking is None else ReasoningParser(thinking=thinking)
-        matcher = compiler.matcher(EngineRequest(model="m", messages=user("Hi"), **fields), thoughts)
-        assert not matcher.mask(torch.zeros(size))[-7:].isfinite().any()
-        wanted = [*tokenizer.encode(text), tokenizer.eos_token_id]
-        return matcher._matcher.try_consume_tokens(wanted[:-1]) == len(wanted) - 1 and matcher._matcher.is_accepting()
+        return (without_thoughts if thinking is None else with_thoughts)(text, in_thought=bool(thinking), **fields)
 
     return check
 

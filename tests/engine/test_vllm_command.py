@@ -23,16 +23,18 @@ http.server.ThreadingHTTPServer(("127.0.0.1", port), http.server.SimpleHTTPReque
 """
 
 
-def line(command, **engine):
-    return " ".join(command_line(Config(engine={"model": "org/m", "vllm_command": command, **engine})))
+def line(command, model, **engine):
+    words = command_line(Config(engine={"model": str(model), "vllm_command": command, **engine}))
+    return " ".join(words).replace(str(model), "org/m")
 
 
-def test_the_flags_follow_the_config_and_yield_to_the_command():
-    assert line("vllm serve").startswith("vllm serve org/m --served-model-name org/m --host 127.0.0.1 --port 8401 ")
-    assert " --gpu-memory-utilization 0.5 " in line("vllm serve")
-    assert " --max-lora-rank 32 " in line("vllm serve", max_lora_rank=24)
-    assert " --model org/m " in line("python -m server")
-    own = line("vllm serve org/m --tool_call_parser=granite4 --max-loras 1")
+def test_the_flags_follow_the_config_and_yield_to_the_command(tiny_model):
+    plain = line("vllm serve", tiny_model)
+    assert plain.startswith("vllm serve org/m --served-model-name org/m --host 127.0.0.1 --port 8401 ")
+    assert " --gpu-memory-utilization 0.5 " in plain
+    assert " --max-lora-rank 32 " in line("vllm serve", tiny_model, max_lora_rank=24)
+    assert " --model org/m " in line("python -m server", tiny_model)
+    own = line(f"vllm serve {tiny_model} --tool_call_parser=granite4 --max-loras 1", tiny_model)
     assert ("hermes" in own, own.count("--max-loras"), "--model " in own) == (False, 1, False)
 
 
@@ -68,10 +70,13 @@ def test_a_killed_engine_command_takes_vllm_with_it_and_up_starts_another(tmp_pa
         eventually((tmp_path / "given.json").exists, 60)
 
 
+@pytest.mark.slow
 def test_a_command_that_cannot_start_or_ends_or_an_open_engine_without_a_key_is_one_line(tmp_path):
-    write_config(tmp_path, {"engine": {"vllm_command": "no-such-vllm serve", "port": free_port()}})
+    # With no tokenizer to read, vLLM is started all the same.
+    model = {"model": str(tmp_path)}
+    write_config(tmp_path, {"engine": model | {"vllm_command": "no-such-vllm serve", "port": free_port()}})
     assert "Error: engine.vllm_command: cannot start 'no-such-vllm'" in pawl("engine", cwd=tmp_path).stderr
-    write_config(tmp_path, {"engine": {"vllm_command": [sys.executable, "-c", ""], "port": free_port()}})
+    write_config(tmp_path, {"engine": model | {"vllm_command": [sys.executable, "-c", ""], "port": free_port()}})
     assert "Error: engine.vllm_command: vLLM stopped (exit status 0)" in pawl("engine", cwd=tmp_path).stderr
     write_config(tmp_path, {"engine": {"host": "0.0.0.0"}})
     assert pawl("engine", cwd=tmp_path).stderr.endswith("is open to other machines, so set PAWL_ENGINE_KEY\n")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from _pawl_core import Step, hermes
+from _pawl_core import Step
 from _pawl_learner.objectives.choose import choose_objective
 from _pawl_learner.objectives.likelihood import Likelihood, token_logprobs
 from _pawl_learner.objectives.thumbs import Thumb
@@ -30,7 +30,8 @@ def read(policy, text, tools=(ROUTE,), tokens=None):
         MESSAGES, tools=tools, add_generation_prompt=True, return_dict=False
     )
     step.token_ids = tokens or [*tokenizer.encode(text), tokenizer.eos_token_id]
-    step.tool_calls = [parsed for body in hermes.BLOCK.findall(text) if (parsed := hermes.parse_call(body))]
+    calls = policy.vocabulary.format.read(text, {}).calls
+    step.tool_calls = [{"name": each.name, "arguments": each.arguments} for each in calls]
     return read_step(step, policy.vocabulary)
 
 

@@ -7,16 +7,14 @@ from pathlib import PurePath
 from typing import Literal
 
 from _pawl_agent.engines.client import NEUTRAL_SAMPLING, EngineClient, EngineRefusalError, model_problem
+from _pawl_agent.engines.parser_checks import KnownModel, ParserChecks
 from _pawl_agent.engines.probe import load_failure, top_logprobs
-from _pawl_core import ApiError, Json, hermes, logprob_distance
+from _pawl_core import ApiError, Json, logprob_distance
 from _pawl_core.config import EngineConfig
 
 NEEDS_LEARN = "install Pawl with its extra `learn`, or run this where the learner runs"
 
 _MESSAGES: list[Json] = [{"role": "user", "content": "What is the weather in Paris? Use the tool."}]
-_CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-_TOOL = {"type": "function", "function": {"name": "weather", "description": "Gets the weather.", "parameters": _CITY}}
-_PARSER_FLAGS = "start vLLM with --enable-auto-tool-choice --tool-call-parser hermes"
 # In nats. Two passes over the same prompt differ by less than this.
 _NOISE = 0.02
 
@@ -39,6 +37,7 @@ class EngineDoctor:
     # The learner's chat template and tokenizer, and the path of a random adapter as the engine should see it.
     render: Callable[[list[Json]], list[int]] | None
     adapter: PurePath | None
+    model: KnownModel | None = None
 
     async def findings(self) -> AsyncGenerator[Finding]:
         try:
@@ -51,7 +50,9 @@ class EngineDoctor:
             yield self._token_ids(reply)
             yield await self._logprobs(reply)
             yield self._tokenizer(reply)
-            yield await self._tool_parser()
+            parsers = ParserChecks(self._chat, self.model, self.config.context_tokens)
+            yield Finding("tool parser", *await parsers.tool_parser())
+            yield Finding("reasoning parser", *await parsers.reasoning_parser())
             for each in await self._adapters(reply):
                 yield each
         except ApiError as error:
@@ -79,20 +80,11 @@ class EngineDoctor:
             return Finding("tokenizer", "skipped", NEEDS_LEARN)
         if not reply.get("prompt_token_ids"):
             return Finding("tokenizer", "skipped", "the engine gives no token ids")
-        advice = "it renders a prompt as other tokens than the learner; drop vLLM's --tokenizer and --chat-template"
+        advice = (
+            "it renders a prompt as other tokens than the learner; give vLLM --tokenizer-mode hf, and drop any "
+            "--tokenizer, --chat-template or --default-chat-template-kwargs of your own"
+        )
         return finding("tokenizer", None if reply["prompt_token_ids"] == self.render(_MESSAGES) else advice)
-
-    async def _tool_parser(self) -> Finding:
-        try:
-            reply = await self._chat(tools=[_TOOL], tool_choice="auto", temperature=0, max_tokens=256, top_logprobs=0)
-        except EngineRefusalError as refusal:
-            return finding("tool parser", f"{refusal.cause} On vLLM: {_PARSER_FLAGS}")
-        message = reply["choices"][0]["message"]
-        if message.get("tool_calls"):
-            return Finding("tool parser", "ok")
-        if any(hermes.parse_call(body) for body in hermes.BLOCK.findall(message.get("content") or "")):
-            return finding("tool parser", f"it left the model's call in the text; {_PARSER_FLAGS}")
-        return Finding("tool parser", "skipped", "the engine takes tools, but the model made no call to parse")
 
     async def _adapters(self, base_reply: Json) -> list[Finding]:
         checks = ("adapter loading", "shared path", "rank")

@@ -47,8 +47,7 @@ class StoreConfig(Section):
 
 class EngineConfig(Section):
     model: Location = Field("ibm-granite/granite-4.0-350m", min_length=1)
-    """A Hugging Face name or a folder. For tools, its chat template must be Hermes-style: JSON in `<tool_call>`
-    tags."""
+    """A Hugging Face name or a folder. How it thinks and calls tools is derived from its chat template."""
     urls: list[Annotated[HttpUrl, AfterValidator(engine_root)]] = []
     """Replicas that speak vLLM's API, serve `engine.model` under that name and can read the adapters. Empty: Pawl
     starts an engine."""

@@ -3,5 +3,8 @@
 from _pawl_core.formats.arguments import LiteralArguments, Span, TaggedArguments
 from _pawl_core.formats.calls import CallSyntax
 from _pawl_core.formats.derive import format_of
+from _pawl_core.formats.markup import partial_marker_start
 from _pawl_core.formats.model_format import ModelFormat, Thought, WrittenReply
+from _pawl_core.formats.response_template import ResponseTemplateStream, response_fields
+from _pawl_core.formats.stream import ReplyDelta, ReplyStream
 from _pawl_core.formats.written_call import Edit, WrittenCall

@@ -36,6 +36,8 @@ class Span:
     key: tuple[int, int] = (0, 0)
     # The text that ends the value, where JSON's rules do not say.
     closer: str = ""
+    # Its key came before, or its closing tag is missing. Engines let both pass.
+    is_irregular: bool = False
 
     @property
     def inner(self) -> tuple[int, int]:
@@ -71,7 +73,7 @@ class LiteralArguments(Struct, frozen=True, tag="literal"):
 
     def write_value(self, value: Any) -> str:
         if isinstance(value, dict):
-            return self._nested.write(value)
+            return self.nested.write(value)
         if isinstance(value, list):
             return f"[{self.comma.join(map(self.write_value, value))}]"
         if isinstance(value, str) and len(self.quote) > 1:
@@ -87,11 +89,11 @@ class LiteralArguments(Struct, frozen=True, tag="literal"):
         while (end := after(self.brackets[1], text, at)) is None:
             member = past_space(text, past(",", text, at) if members else at)
             key, key_span = self._read_key(text, member)
-            if key in members:
-                raise MalformedError
+            is_repeat = key in members
             members[key] = self.read_value(text, past(self.colon, text, key_span.end), spans, (*path, key))
             span = spans[*path, key]
             span.member, span.key, at = (member, span.end), key_span.inner, span.end
+            span.is_irregular = is_repeat
         spans[path] = Span(start, end, 1, self)
         return members
 
@@ -100,14 +102,14 @@ class LiteralArguments(Struct, frozen=True, tag="literal"):
         if len(path) >= MAX_DEPTH:
             raise MalformedError
         if text.startswith("{", at):
-            return self._nested.read(text, at, spans, path)
+            return self.nested.read(text, at, spans, path)
         if text.startswith("[", at):
             return self._read_list(text, at, spans, path)
         value, spans[path] = self._read_string(text, at) or self._read_bare(text, at)
         return value
 
     @property
-    def _nested(self) -> "LiteralArguments":
+    def nested(self) -> "LiteralArguments":
         """Only the outermost level of a Python call is written as keywords."""
         return self if self.brackets == "{}" else replace(self, brackets="{}", quotes_keys=True, colon=": ")
 
@@ -138,11 +140,16 @@ class LiteralArguments(Struct, frozen=True, tag="literal"):
             return text[at + size : end], Span(at, end + size, size, closer=self.quote)
         if not (quoted := _QUOTED.match(text, at)):
             return None
-        try:
-            value = ast.literal_eval(quoted[0]) if self.quote == "'" else orjson.loads(quoted[0])
-        except (ValueError, SyntaxError):
-            raise MalformedError from None
-        return value, Span(*quoted.span(), 1, closer="'" if text[at] == "'" else "")
+        return self._unquoted(quoted[0]), Span(*quoted.span(), 1, closer="'" if text[at] == "'" else "")
+
+    def _unquoted(self, literal: str) -> str:
+        with suppress(orjson.JSONDecodeError):
+            return str(orjson.loads(literal))
+        if not self.is_json:
+            # Python allows half of a surrogate pair, which cannot be encoded.
+            with suppress(ValueError, SyntaxError):
+                return str(ast.literal_eval(literal)).encode().decode()
+        raise MalformedError
 
     def _read_bare(self, text: str, at: int) -> tuple[Any, Span]:
         if bare := _BARE_VALUE.match(text, at):
@@ -190,8 +197,11 @@ class TaggedArguments(Struct, frozen=True, tag="tagged"):
         while (key_start := after(self.comma * bool(members) + self.key_open, text, at)) is not None:
             key_end, value_start, is_string = self._read_key(text, key_start)
             key, closer = text[key_start:key_end], self.value_close.strip()
-            if (closed := text.find(closer, value_start)) < 0 or key in members:
+            if (closed := text.find(closer, value_start)) < 0:
                 raise MalformedError
+            end, is_irregular = closed + len(closer), key in members
+            if (next_key := text.find(self.key_open.strip(), value_start, closed)) >= 0:
+                closed, end, is_irregular = next_key, next_key, True
             # The template's own line breaks round a value are no part of it.
             padding, _, _ = self.value_close.partition(closer)
             raw = text[value_start:closed].removesuffix(padding)
@@ -199,7 +209,7 @@ class TaggedArguments(Struct, frozen=True, tag="tagged"):
             if not is_string:
                 self._read_typed(text, key, members, spans, schema if is_string is None else None)
             span = spans[key,]
-            span.member, span.key = (at, closed + len(closer)), (key_start, key_end)
+            span.member, span.key, span.is_irregular = (at, end), (key_start, key_end), is_irregular
             span.closer, at = span.closer or self.value_close, span.member[1]
         spans[()] = Span(start, at, 0, self)
         return members

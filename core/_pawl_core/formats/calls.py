@@ -1,14 +1,16 @@
 """The syntax of a model's tool calls."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import orjson
 from msgspec import Struct
 
 from _pawl_core.formats.arguments import JSON, Arguments, Spans, TaggedArguments
-from _pawl_core.formats.markup import MalformedError, after, past, past_space
+from _pawl_core.formats.markup import MalformedError, after, first_tag, past, past_space
 from _pawl_core.formats.written_call import WrittenCall
-from _pawl_core.json import Json
+from _pawl_core.json import Json, loads_exact
 
 _NAME = re.compile(r"[\w./-]+")
 # Llama writes either, whatever its template shows.
@@ -33,6 +35,12 @@ class CallSyntax(Struct, frozen=True):
     last: str = ""
     # What lies between a reply's text and its calls, or None if a reply cannot have both.
     after_text: str | None = ""
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether each call has tags of its own at both ends, and no markup joins it to the others."""
+        joins = self.first + (self.between or "") + self.last
+        return bool(first_tag(self.open) and first_tag(self.close)) and not joins.strip()
 
     def write(self, calls: Sequence[tuple[str, Json]]) -> str:
         """Takes each call's name and arguments."""
@@ -60,30 +68,57 @@ class CallSyntax(Struct, frozen=True):
     def _read_one(self, text: str, start: int, at: int, schemas: Mapping[str, Json]) -> WrittenCall:
         if self.envelope:
             return self._read_envelope(text, start, at, *self.envelope)
-        if not (name := _NAME.match(text, past_space(text, at))):
-            raise MalformedError
+        name_start = past_space(text, at)
+        name = _name_at(text, name_start, schemas)
+        name_span = name_start, name_start + len(name)
         spans: Spans = {}
-        at = past(self.after_name, text, name.end())
+        at = past(self.after_name, text, name_span[1])
         if isinstance(self.arguments, TaggedArguments):
-            arguments = self.arguments.read(text, at, spans, schemas.get(name[0], {}))
+            arguments = self.arguments.read(text, at, spans, schemas.get(name, {}))
             # Only the closing tag shows that no argument was cut off.
             end = past(self.close, text, spans[()].end)
+            # A last value that lacks its closing tag would run on into the next call.
+            if _is_irregular(spans) and self.close.strip() and self.close.strip() in text[at : spans[()].end]:
+                raise MalformedError
         else:
             arguments = self.arguments.read(text, at, spans)
             end = _past_closing(self.close, text, spans[()].end)
-        return WrittenCall(text, start, end, name[0], name.span(), arguments, spans)
+        return WrittenCall(text, start, end, name, name_span, arguments, spans, _is_irregular(spans))
 
     def _read_envelope(self, text: str, start: int, at: int, name_key: str, arguments_key: str) -> WrittenCall:
         spans: Spans = {}
         call = JSON.read(text, at, spans)
         key = next((key for key in (arguments_key, *_ARGUMENT_KEYS) if key in call), None)
         name, arguments = call.get(name_key), call[key] if key else {}
+        has_extras = bool(call.keys() - {name_key, key, "type"}) or _is_irregular(spans)
+        inner = {path[1:]: span for path, span in spans.items() if path[:1] == (key,)}
+        if self.first + self.open and isinstance(arguments, str | None):
+            arguments, inner, has_extras = _unquoted(arguments or "{}"), {}, True
         # With no tag before it, an object that has only a name is an answer.
         if not (isinstance(name, str) and isinstance(arguments, dict) and (key or self.first + self.open)):
             raise MalformedError
-        inner = {path[1:]: span for path, span in spans.items() if path[:1] == (key,)}
-        end, has_extras = _past_closing(self.close, text, spans[()].end), bool(call.keys() - {name_key, key, "type"})
+        end = _past_closing(self.close, text, spans[()].end)
         return WrittenCall(text, start, end, name, spans[name_key,].inner, arguments, inner, has_extras)
+
+
+def _name_at(text: str, at: int, offered: Iterable[str]) -> str:
+    """Any usual name, since a model may make one up, or an offered one with other characters."""
+    names = [name for name in offered if text.startswith(name, at) and not _NAME.fullmatch(name)]
+    if not (name := max([*names, usual[0] if (usual := _NAME.match(text, at)) else ""], key=len)):
+        raise MalformedError
+    return name
+
+
+def _unquoted(arguments: str) -> Any:
+    """Some models write their arguments as OpenAI's API has them, in a string."""
+    try:
+        return loads_exact(arguments)
+    except orjson.JSONDecodeError:
+        raise MalformedError from None
+
+
+def _is_irregular(spans: Spans) -> bool:
+    return any(span.is_irregular for span in spans.values())
 
 
 def _past_closing(markup: str, text: str, at: int) -> int:

@@ -24,6 +24,7 @@ def variants_of(syntax: CallSyntax) -> tuple[CallSyntax, ...]:
             replace(channel_first, after_name=" json<|message|>"),
             replace(channel_first, after_name="<|message|>"),
             replace(syntax, after_name="<|channel|>commentary <|constrain|>json<|message|>"),
+            replace(syntax, open="<|channel|>analysis to=functions.", after_name=" <|constrain|>json<|message|>"),
         )
     if syntax.envelope and not syntax.first + syntax.open:
         return (replace(syntax, open="<|python_tag|>"),)

@@ -31,9 +31,22 @@ def last_tag_offset(text: str) -> int:
     return max((tag.start() for tag in TAG.finditer(text)), default=len(text))
 
 
+def partial_marker_start(text: str, markers: list[str]) -> int:
+    """The offset at which the end of `text` may be the start of a marker, or its length if there is none."""
+    earliest = max(len(text) - max(map(len, markers), default=0) + 1, 0)
+    starts = (at for at in range(earliest, len(text)) if any(marker.startswith(text[at:]) for marker in markers))
+    return next(starts, len(text))
+
+
+def is_cut_off(markup: str, text: str) -> bool:
+    """Whether `text` is a start of `markup` that holds a whole tag, and so cannot be ordinary text."""
+    return markup.startswith(text) and bool(first_tag(text))
+
+
 @lru_cache(maxsize=256)
 def _pattern(markup: str) -> re.Pattern[str]:
-    return re.compile("".join(rf"\s*{re.escape(word)}" for word in markup.split()))
+    words = TAG.sub(r" \g<0> ", markup).split()
+    return re.compile("".join(rf"\s*+{re.escape(word)}" for word in words))
 
 
 def after(markup: str, text: str, at: int) -> int | None:

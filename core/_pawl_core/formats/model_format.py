@@ -7,7 +7,16 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from _pawl_core.formats.calls import CallSyntax
-from _pawl_core.formats.markup import MalformedError, after, first_tag, past_space
+from _pawl_core.formats.channels import Channels
+from _pawl_core.formats.markup import (
+    TAG,
+    MalformedError,
+    after,
+    first_tag,
+    is_cut_off,
+    partial_marker_start,
+    past_space,
+)
 from _pawl_core.formats.written_call import WrittenCall
 from _pawl_core.json import Json
 
@@ -75,6 +84,12 @@ class ModelFormat(Struct, frozen=True, kw_only=True):
     def can_think(self) -> bool:
         return self.thought is not None and (self.thinks_by_default or bool(self.thinking_on))
 
+    @property
+    def channels(self) -> Channels | None:
+        if self.thought is None or len(TAG.findall(self.answer_open)) < 2:
+            return None
+        return Channels(self.answer_open, self.thought.open.strip(), self.thought.close.strip())
+
     def opens_thought(self, prompt: str) -> bool:
         """Whether a prompt, of which the end is enough, leaves the reply to begin inside a thought."""
         return self.thought is not None and prompt.rstrip().endswith(self.thought.open.strip())
@@ -91,8 +106,9 @@ class ModelFormat(Struct, frozen=True, kw_only=True):
         cursor = self._read_thought(reply, in_thought=in_thought)
         reply.start = past_space(text, cursor)
         cursor = at = reply.start if cursor else 0
-        if self.answer_open:
-            cursor = at = after(self.answer_open, text, cursor) or cursor
+        if self.answer_open and (opened := after(self.answer_open, text, cursor)):
+            # Whatever is in the answer's channel is text.
+            cursor, schemas = opened, None
         malformed = 0
         while schemas is not None and malformed < _MAX_MALFORMED and (found := self._next_marker(reply, at)):
             start, marker = found
@@ -105,6 +121,9 @@ class ModelFormat(Struct, frozen=True, kw_only=True):
                 malformed, at = malformed + 1, start + 1
                 reply.has_malformed_call |= bool(marker) or self._begins_bare_call(text, start, schemas)
         reply.prose.append((cursor, max(len(text.rstrip()), cursor) if reply.calls else len(text)))
+        if (channels := self.channels) and not reply.has_malformed_call:
+            reply.prose, thoughts = channels.split(text, reply.prose)
+            reply.thought = "\n".join(filter(None, (reply.thought, *thoughts)))
         reply.prose = [(start, end) for start, end in reply.prose if start < end]
         return reply
 
@@ -131,9 +150,14 @@ class ModelFormat(Struct, frozen=True, kw_only=True):
         if self.thought is None:
             return 0
         opened = after(self.thought.open, reply.text, 0)
+        if opened is None and is_cut_off(self.thought.open.strip(), reply.text.strip()):
+            opened = len(reply.text)
         if opened is None and not in_thought:
             return 0
-        thought, close, rest = reply.text[opened or 0 :].partition(self.thought.close.strip())
+        closing = self.thought.close.strip()
+        thought, close, rest = reply.text[opened or 0 :].partition(closing)
+        if not close and is_cut_off(closing, thought[(cut := partial_marker_start(thought, [closing])) :]):
+            thought = thought[:cut]
         reply.thought, reply.ends_in_thought = thought.strip(), not close
         return len(reply.text) - len(rest)
 

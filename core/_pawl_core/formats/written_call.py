@@ -34,7 +34,7 @@ class WrittenCall:
     arguments: Json
     # It is empty if the call leaves its arguments out.
     spans: Spans
-    # Whether the call has members beside its name and arguments, which an engine drops.
+    # Whether an engine drops or mends part of it, such as a repeated key, or a member beside its name and arguments.
     has_extras: bool = False
 
     def with_name(self, name: str) -> Edit:

@@ -15,13 +15,13 @@ from _pawl_core.config import EngineConfig
 from _pawl_core.models import load_model, release_memory, stop_token_ids
 from _pawl_engine.embedded.lora import Adapter
 from _pawl_engine.embedded.matcher import GrammarCompiler
+from _pawl_engine.embedded.parsers import ReplyParsers
 from _pawl_engine.embedded.prompts import PromptRenderer
 from _pawl_engine.embedded.protocol import EngineRequest
 from _pawl_engine.embedded.runner import ModelRunner
 from _pawl_engine.embedded.sampling import sample
 from _pawl_engine.embedded.scheduler import Scheduler
 from _pawl_engine.embedded.sequence import Output, Sequence
-from _pawl_engine.embedded.stream_parsers import Detokenizer
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ class Engine:
         self._vocabulary_size = text_config.vocab_size
         self._stops = stop_token_ids(model, self.tokenizer)
         self.renderer = PromptRenderer(self.tokenizer, config.model, self.context_tokens)
+        self.parsers = ReplyParsers(self.tokenizer)
         self._compiler = GrammarCompiler(self.tokenizer, self._vocabulary_size, self._stops)
         step_tokens = _CPU_STEP_TOKENS if model.device.type == "cpu" else _ACCELERATOR_STEP_TOKENS
         self._runner = ModelRunner(model, config.context_tokens, config.max_lora_rank)
@@ -58,8 +59,9 @@ class Engine:
             raise ApiError(400, "logit_bias names a token that this model does not have.", param="logit_bias")
         prompt = await asyncio.to_thread(self.renderer.render, request)
         matcher = None
-        if request.forces_call or request.answer_format:
-            matcher = await asyncio.to_thread(self._compiler.matcher, request, self.renderer.reasoning_parser(prompt))
+        if request.has_grammar:
+            in_thought = self.parsers.opens_thought(prompt)
+            matcher = await asyncio.to_thread(self._compiler.matcher, request, in_thought=in_thought)
         return Sequence(
             request=request,
             adapter=adapter,
@@ -67,8 +69,7 @@ class Engine:
             prompt_length=len(prompt),
             max_length=min(len(prompt) + (request.token_limit or self.context_tokens), self.context_tokens),
             matcher=matcher,
-            # In some tokenizers, tags are special tokens. A grammar lets no others through.
-            detokenizer=Detokenizer(self.tokenizer, request.stop, skip_special_tokens=not (request.tools or matcher)),
+            detokenizer=self.parsers.detokenizer(request),
             random=Random(request.seed),
             loop=asyncio.get_running_loop(),
         )

@@ -4,10 +4,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from _pawl_core import ApiError, first_line, hermes
-from _pawl_core.chat import render_prompt
+from _pawl_core import ApiError, first_line
+from _pawl_core.chat import render_prompt, template_options
+from _pawl_core.formats import format_of
 from _pawl_engine.embedded.protocol import EngineRequest
-from _pawl_engine.embedded.stream_parsers import THINK, ReasoningParser
 
 
 class PromptRenderer:
@@ -16,9 +16,7 @@ class PromptRenderer:
         self._model_name = model_name
         self._context_tokens = context_tokens
         self._longest_token = max(map(len, tokenizer.get_vocab()))
-        template = tokenizer.get_chat_template(tools=[{}])
-        self._has_tools = hermes.OPEN in template and "tools" in template and "<function=" not in template
-        self._thinks = THINK in template
+        self._has_tools = format_of(tokenizer).has_tools
 
     def render(self, request: EngineRequest) -> list[int]:
         messages = [message.plain() for message in request.messages]
@@ -28,25 +26,19 @@ class PromptRenderer:
         if not self._has_tools and (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)):
             raise ApiError(
                 400,
-                f"The chat template of {self._model_name} has no Hermes-style tool calls ({hermes.OPEN} tags around "
-                "JSON), so it cannot use tools. Set engine.model to a model whose template has them.",
+                f"The chat template of {self._model_name} takes no tools, so it cannot use tools. "
+                "Set engine.model to a model whose template takes them.",
                 param="tools",
             )
         # Text that cannot possibly fit is refused before the slow work of tokenising it.
         at_least = sum(len(message["content"]) for message in messages) // self._longest_token
         self._check_length(at_least, "at least ")
         try:
-            tokens = render_prompt(self._tokenizer, messages, tools)
+            tokens = render_prompt(self._tokenizer, messages, tools, template_options(dict(request)))
         except (TemplateError, TypeError, ValueError) as error:
             raise ApiError(400, f"The model's chat template refused these messages: {first_line(error)}") from error
         self._check_length(len(tokens))
         return tokens
-
-    def reasoning_parser(self, prompt: list[int]) -> ReasoningParser | None:
-        if not self._thinks:
-            return None
-        # Some templates end the prompt with the opening tag.
-        return ReasoningParser(thinking=self._tokenizer.decode(prompt[-8:]).rstrip().endswith(THINK))
 
     def _check_length(self, length: int, qualifier: str = "") -> None:
         if length >= self._context_tokens:

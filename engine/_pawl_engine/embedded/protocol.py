@@ -58,6 +58,8 @@ class EngineRequest(ChatRequest):
     cache_salt: str | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    reasoning_effort: str | None = None
 
     @model_validator(mode="after")
     def _has_one_format(self) -> Self:
@@ -74,6 +76,10 @@ class EngineRequest(ChatRequest):
             case ResponseFormat(type="json_object"):
                 return StructuredOutputs(json_object=True)
         return self.structured_outputs
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.forces_call or self.answer_format is not None
 
     @property
     def forces_call(self) -> bool:

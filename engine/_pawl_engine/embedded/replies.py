@@ -1,15 +1,16 @@
 """Writes a generation out as vLLM's chat completion, whole or in chunks."""
 
+import json
 import secrets
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from _pawl_core import ApiError, Json
+from _pawl_core.chat import tool_call
 from _pawl_core.http import SSE_DONE, sse
 from _pawl_engine.embedded.engine import Engine
 from _pawl_engine.embedded.sequence import Sequence
-from _pawl_engine.embedded.stream_parsers import ToolCallParser
 
 _LOGPROB_FLOOR = -9999.0
 
@@ -19,7 +20,7 @@ class ResponseWriter:
         self._sequence = sequence
         self._request = sequence.request
         self._engine = engine
-        self._reasoning_parser = engine.renderer.reasoning_parser(self._sequence.tokens)
+        self._parser = engine.parsers.parser(sequence.request, sequence.tokens)
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(16)}",
             "created": int(time.time()),
@@ -62,17 +63,15 @@ class ResponseWriter:
     async def _choices(self) -> AsyncGenerator[Json]:
         """Yields a streaming choice for every token, even while a parser holds its text back."""
         request = self._request
-        parser = ToolCallParser() if request.tools and request.tool_choice != "none" else None
         called = 0
         async with aclosing(self._engine.generate(self._sequence)) as outputs:
             async for output in outputs:
                 self._generated += 1
                 finish_reason = output.finish_reason
-                text, reasoning, last = output.text, "", bool(finish_reason)
-                if self._reasoning_parser:
-                    reasoning, text = self._reasoning_parser.add(text, last=last)
-                content, calls = parser.add(text, last=last) if parser else (text, [])
-                delta: Json = {name: part for name, part in (("content", content), ("reasoning", reasoning)) if part}
+                new = self._parser.add(output.text, last=bool(finish_reason))
+                parts = ("content", new.content), ("reasoning", new.thought)
+                delta: Json = {name: part for name, part in parts if part}
+                calls = [_tool_call(*call) for call in new.calls]
                 if calls and (request.parallel_tool_calls or not called):
                     calls = calls if request.parallel_tool_calls else calls[:1]
                     delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls, called)]
@@ -101,3 +100,8 @@ class ResponseWriter:
             "total_tokens": prompt + self._generated,
             "prompt_tokens_details": {"cached_tokens": self._sequence.cached_tokens},
         }
+
+
+def _tool_call(name: str, arguments: Json) -> Json:
+    written = json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
+    return tool_call(f"call_{secrets.token_hex(12)}", name, written)

@@ -31,13 +31,24 @@ def json_rule(schema: Json, *, lenient: bool = False) -> str:
 
 def arguments_rule(parameters: Json | None) -> str:
     """Enforces as much of a tool's schema as it can, so that one unsupported schema does not block other tools."""
+    return lenient_rule(object_schema(parameters), {"type": "object"})
+
+
+def object_schema(parameters: Json | None) -> Json:
+    """The schema of a tool's arguments, or of any object if that is too deep to follow."""
     schema = {"additionalProperties": False} if parameters is None else parameters
-    if not _too_deep(schema):
-        rule = json_rule(schema | {"type": "object"}, lenient=True)
-        failed, _ = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
-        if not failed:
-            return rule
-    return json_rule({"type": "object"})
+    return ({} if _too_deep(schema) else schema) | {"type": "object"}
+
+
+def lenient_rule(schema: Json, fallback: Json) -> str:
+    if not _too_deep(schema) and compiles(rule := json_rule(schema, lenient=True)):
+        return rule
+    return json_rule(fallback)
+
+
+def compiles(rule: str) -> bool:
+    failed, _ = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+    return not failed
 
 
 def _too_deep(schema: Json) -> bool:

@@ -6,11 +6,11 @@ from random import Random
 from typing import Any
 
 from _pawl_core import ApiError
+from _pawl_engine.embedded.detokenizer import Detokenizer
 from _pawl_engine.embedded.lora import Adapter
 from _pawl_engine.embedded.matcher import Matcher
 from _pawl_engine.embedded.prefix_cache import Entry
 from _pawl_engine.embedded.protocol import EngineRequest
-from _pawl_engine.embedded.stream_parsers import Detokenizer
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from _pawl_core import Step, hermes
+from _pawl_core import Step
 from _pawl_learner.types import Completion
 from pawl_environments._rollouts import Rollout
 
@@ -42,7 +42,7 @@ def trajectory_from(rollout: Rollout) -> Trajectory:
 
 def is_void(step: Step) -> bool:
     """Returns whether the step is neither a tool call nor a finished answer."""
-    broken = not step.content.strip() or hermes.OPEN in step.content
+    broken = not step.content.strip() or "<tool_call>" in step.content
     return step.finish_reason == "length" or (broken and not step.tool_calls)
 
 
