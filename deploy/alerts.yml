@@ -25,6 +25,11 @@ groups:
         annotations:
           summary: "A quarter or more of the feedback on {{ $labels.agent }} is not learned from. `pawl status` says why."
 
+      - alert: PawlModelUnreadable
+        expr: max by (agent) (pawl_model_unreadable) == 1
+        annotations:
+          summary: "The model of {{ $labels.agent }} is served, and not trained. `pawl status` says why."
+
       - alert: PawlNoLearner
         expr: max by (agent) (pawl_learners) == 0
         for: 15m

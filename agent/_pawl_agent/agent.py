@@ -29,7 +29,9 @@ class Agent:
         listed = {name: tool.definition for name, tool in self.tools.items()}
         tools = list(({tool_name(each): each for each in unavailable} | listed).values())
         searches = {"tool_search": True} if len(tools) > self.config.search_tools_above else {}
-        return {"system": self.config.system, "tools": tools, "sampling": self.sampling_defaults, **searches}
+        # Stored revisions were hashed with 1 for either of these when it was unset.
+        sampling = {"temperature": 1.0, "top_p": 1.0} | self.sampling_defaults
+        return {"system": self.config.system, "tools": tools, "sampling": sampling, **searches}
 
     @cached_property
     def revision(self) -> str:

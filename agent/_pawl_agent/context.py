@@ -11,7 +11,8 @@ from hashlib import blake2b
 import orjson
 from msgspec import Struct
 
-from _pawl_core import ApiError, Json, Step
+from _pawl_core import ApiError, Json, Step, without_thought
+from _pawl_core.formats import ModelFormat
 
 # Each context length of history costs an engine call or two to summarise, so a longer history is refused at once.
 MAX_WINDOWS_AT_ONCE = 32
@@ -19,6 +20,7 @@ MAX_WINDOWS_AT_ONCE = 32
 _FIRST_GUESS_BYTES_PER_TOKEN = 4.0
 _IMAGE_BYTES = 2000
 _MAX_SUMMARY_TOKENS = 1024
+_MAX_THOUGHT_TOKENS = 8192
 _MIN_SLICE_CHARACTERS = 64
 _OVERFLOW = re.compile(r"(?i)maximum (?:context|model) length(?: is| of)? (\d+)|context[ _](?:length|window)")
 
@@ -50,10 +52,10 @@ class Summaries(Struct, frozen=True):
 class ContextWindow:
     """Holds all messages of a turn. In the prompt, a summary replaces the first `_covered` of them."""
 
-    def __init__(self, messages: list[Json], summaries: Summaries | None) -> None:
+    def __init__(self, messages: list[Json], summaries: Summaries | None, model_format: ModelFormat | None) -> None:
         has_system = bool(messages) and messages[0]["role"] == "system"
         self._system, self.messages = messages[:has_system], messages[has_system:]
-        self._summaries = summaries
+        self._summaries, self._format = summaries, model_format
         self._limit = summaries.context_tokens if summaries else 0
         self._bytes_per_token = _FIRST_GUESS_BYTES_PER_TOKEN
         self._covered, self._summary = 0, ""
@@ -133,7 +135,7 @@ class ContextWindow:
         assert self._summaries
         running, digests = blake2b(self._summaries.owner, digest_size=16), []
         for message in self.messages:
-            running.update(orjson.dumps(message))
+            running.update(orjson.dumps(without_thought(message)))  # The next turn has no thought in it.
             digests.append(running.hexdigest())
         return digests
 
@@ -162,18 +164,23 @@ class ContextWindow:
             raise ApiError(400, message, code="context_length_exceeded", param="messages")
         text, notes, done, share = "\n".join(map(_as_line, older)), self._summary, 0, 0.8
         characters_per_byte = len(text) / len(text.encode())
+        thinks = self._format is not None and self._format.always_thinks
         while done < len(text):
-            free = (self._limit - length) * self._bytes_per_token - len((_SUMMARY_PROMPT + notes).encode())
+            max_tokens = length + thinks * min(self._limit // 3, _MAX_THOUGHT_TOKENS)
+            free = (self._limit - max_tokens) * self._bytes_per_token - len((_SUMMARY_PROMPT + notes).encode())
             size = max(int(free * characters_per_byte * share), _MIN_SLICE_CHARACTERS)
             prompt = _SUMMARY_PROMPT.format(notes=notes or "(none)", text=text[done : done + size])
             try:
-                step = await generate(prompt, length)
+                step = await generate(prompt, max_tokens)
             except ApiError as error:
                 if size == _MIN_SLICE_CHARACTERS or not _match_overflow(error):
                     raise
                 share /= 2
                 continue
             self.calibrate(step)
+            if step.reasoning and step.finish_reason == "length" and not thinks:  # Nothing had said that it would.
+                thinks = True
+                continue
             notes, done = step.content.strip() or notes, done + size
         if notes == step.content.strip():
             step.covers = self._digests()[cut - 1]

@@ -16,17 +16,27 @@ from _pawl_agent.engines.pool import EngineCall
 from _pawl_agent.tools.hub import McpHub, failed_result
 from _pawl_agent.tools.search import SEARCH
 from _pawl_agent.turn import Event, ToolFinished, ToolStarted, Turn
-from _pawl_core import ApiError, Json, Step, ToolResult, conversation_steps, tool_message, transcript, with_lessons
-from _pawl_core.chat import escape_messages, escape_tools, named_tool
+from _pawl_core import (
+    ApiError,
+    Json,
+    Step,
+    ToolResult,
+    conversation_steps,
+    tool_message,
+    transcript,
+    with_lessons,
+    without_thought,
+)
+from _pawl_core.chat import fit_thinking, named_tool
 from _pawl_core.config import EngineConfig
+from _pawl_core.formats import EFFORTS
 
 log = logging.getLogger(__name__)
 
 # The loop awaits it before it reads the next chunk, so a slow client slows the engine down.
 OnEvent: TypeAlias = Callable[[Event], Awaitable[None]]
 
-# Thinking would use up a summary's tokens before it began.
-_SUMMARY_SAMPLING = NEUTRAL_SAMPLING | {"temperature": 0.3, "chat_template_kwargs": {"enable_thinking": False}}
+_SUMMARY_SAMPLING = NEUTRAL_SAMPLING | {"temperature": 0.3}
 
 
 async def _ignore(_: Event) -> None:
@@ -46,14 +56,14 @@ class AgentLoop:
         """
         if turn.approved_calls:
             await self._run_tools(turn, turn.approved_calls, turn.approved_results, on_event)
-        window = ContextWindow(_opening_messages(turn), turn.summaries)
+        window = ContextWindow(_opening_messages(turn), turn.summaries, turn.prompter.format)
         while turn.finish_reason is None:
             step = await self._next_step(turn, window, on_event)
             if step.tool_calls:
                 await self._handle_tool_calls(turn, step, on_event)
                 window.calibrate(step)
                 # Tool results enter the prompt here: the assistant's message, then a `tool` message for each.
-                window.messages += transcript(step.content, step.tool_calls, step.tool_results)
+                window.messages += transcript(step.content, step.tool_calls, step.tool_results, step.reasoning)
             else:
                 turn.finish_reason = step.finish_reason
 
@@ -77,10 +87,14 @@ class AgentLoop:
 
     async def _call_engine(self, turn: Turn, step: Step, on_event: OnEvent | None) -> None:
         """Fills in the step from the model's reply. Without `on_event`, its text is kept out of the turn's reply."""
-        step.messages, step.tools = escape_messages(step.messages), step.tools and escape_tools(step.tools)
-        body = {**step.sampling, "messages": step.messages, "logprobs": True, "return_token_ids": True}
-        if step.tools:
-            body["tools"] = step.tools
+        step.messages, step.tools = turn.prompter.escape(step.messages, step.tools)
+        if turn.teacher:  # It speaks OpenAI's API, which takes the history as it is, and has no field for a thought.
+            messages, tools = list(map(without_thought, step.messages)), step.tools
+        else:
+            messages, tools = turn.prompter.fit(step.messages, step.tools)
+        body = {**step.sampling, "messages": messages, "logprobs": True, "return_token_ids": True}
+        if tools:
+            body["tools"] = tools
         if turn.cache_salt:
             body["cache_salt"] = turn.cache_salt
         if on_event and turn.stream:
@@ -148,7 +162,8 @@ class AgentLoop:
             await on_event(ToolFinished(results[-1]))
 
     async def _summarise(self, turn: Turn, prompt: str, max_tokens: int) -> Step:
-        sampling = _SUMMARY_SAMPLING | {"max_tokens": max_tokens}
+        # Thinking would use up a summary's tokens before it began.
+        sampling = fit_thinking(_SUMMARY_SAMPLING | {"max_tokens": max_tokens}, turn.prompter.format, default=False)
         step = self._add_step(turn, sampling, [{"role": "user", "content": prompt}], [])
         step.purpose = "summary"
         log.info("%s: summarising a long conversation, in up to %d tokens", turn.agent.name, max_tokens)
@@ -188,12 +203,20 @@ def _opening_messages(turn: Turn) -> list[Json]:
         messages = [{"role": "system", "content": f"Give your final answer as JSON{fitting}"}, *messages]
     messages = turn.agent.with_system_prompt(messages)
     for step in conversation_steps(turn.steps):
-        messages += transcript(step.content, step.tool_calls, step.tool_results)
+        messages += transcript(step.content, step.tool_calls, step.tool_results, step.reasoning)
     return messages
 
 
 def _sampling(turn: Turn, tools: list[Json], tokens_left: int | None) -> Json:
-    sampling = {**NEUTRAL_SAMPLING, **turn.agent.sampling_defaults, **turn.sampling}
+    sampling = {
+        **NEUTRAL_SAMPLING,
+        **(turn.recommended_sampling or {}),
+        **turn.agent.sampling_defaults,
+        **turn.sampling,
+    }
+    if turn.prompter.format and sampling.get("reasoning_effort", "none") not in EFFORTS:
+        raise ApiError(400, f"reasoning_effort should be one of {', '.join(EFFORTS)}.", param="reasoning_effort")
+    sampling = fit_thinking(sampling, turn.prompter.format, turn.agent.config.thinking)
     if tokens_left:
         sampling["max_tokens"] = tokens_left
     if _is_forced(choice := sampling.get("tool_choice")):

@@ -15,6 +15,7 @@ from _pawl_agent.loop import AgentLoop
 from _pawl_agent.tools.hub import McpHub
 from _pawl_control.lessons import LessonRetriever
 from _pawl_core import ApiError, PawlError
+from _pawl_core.chat import ANY_MODEL, Prompter
 from _pawl_core.concurrency import in_background, repeat
 from _pawl_core.config import Config, McpServer, load_config, load_mcp_servers
 from _pawl_store import Store
@@ -38,6 +39,7 @@ class Runtime:
         self.pool = ReplicaPool(config)
         self.router = Router(config, store, self.pool)
         self.loop = AgentLoop(config.engine, self.pool.chat, self.mcp_hub)
+        self.prompter = ANY_MODEL
         self.lessons = LessonRetriever(config, store)
         self.teachers = {
             name: HostedModel("teacher", name, agent.teacher) for name, agent in config.agents.items() if agent.teacher
@@ -49,6 +51,7 @@ class Runtime:
     async def running(self) -> AsyncIterator[None]:
         await self.router.refresh()
         await self.lessons.refresh()
+        await self._read_format()
         # Each job is a task of its own, so that a replica that hangs holds up nothing else.
         jobs = [
             repeat("following the registry", self.router.refresh, _SYNC_SECONDS),
@@ -56,6 +59,7 @@ class Runtime:
             repeat("noting erasures", self._reconciler.note_erasures, _CHECK_SECONDS),
             repeat("recording revisions", self._record_revisions, _CHECK_SECONDS),
             repeat("reading the lessons", self.lessons.refresh, _CHECK_SECONDS),
+            repeat("reading the model's format", self._read_format, _CHECK_SECONDS),
             repeat("reloading the tools", self._reloader.check, _RELOAD_SECONDS),
         ]
         async with self.mcp_hub.running(), self.pool.running():
@@ -90,6 +94,10 @@ class Runtime:
     async def _record_revisions(self) -> None:
         for name in self._config.agents:
             await asyncio.to_thread(self._register_if_unowned, await self.agent(name))
+
+    async def _read_format(self) -> None:
+        if (found := await asyncio.to_thread(self._store.model_formats.current)) and found != self.prompter.format:
+            self.prompter = await asyncio.to_thread(Prompter, found)
 
     def _register(self, agent: Agent) -> None:
         """Stores the agent's definition. The tools of a server that is down are kept from the stored one."""

@@ -14,7 +14,7 @@ from _pawl_agent.engines.hosted import HostedModel
 from _pawl_agent.tools.search import SEARCH, recently_used, search_tool
 from _pawl_agent.tools.tool import NO_CALLER, Caller, ServerTool
 from _pawl_core import BASE, TEACHER, Json, Lesson, Step, ToolResult, Version, conversation_steps, token_counts
-from _pawl_core.chat import named_tool
+from _pawl_core.chat import ANY_MODEL, Prompter, named_tool
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,10 @@ class Turn(Struct, dict=True):
     lessons: list[Lesson] = field(default_factory=list)
     # A hosted model that answers in place of the base model.
     teacher: HostedModel | None = None
+    # It has the format of the model that answers, where that is known.
+    prompter: Prompter = ANY_MODEL
+    # Replaces the neutral sampling settings. The learner gives none, since it needs the model's whole distribution.
+    recommended_sampling: Json | None = None
 
     # The outputs begin here.
     approved_results: list[ToolResult] = field(default_factory=list)

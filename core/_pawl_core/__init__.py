@@ -17,6 +17,7 @@ from _pawl_core.records import (
     PLAYGROUND_PREFIX,
     RESPONSE_PREFIX,
     TEACHER,
+    THOUGHT_FIELD,
     Canary,
     Decision,
     Feedback,
@@ -35,5 +36,6 @@ from _pawl_core.records import (
     token_counts,
     tool_message,
     transcript,
+    without_thought,
 )
 from _pawl_core.text_features import MAX_NGRAM_CHARACTERS, character_ngrams

@@ -23,6 +23,8 @@ CONSOLE_USER = "pawl-console"
 PLAYGROUND_PREFIX = "playground-"
 # The prefixes of an interaction's id in the Chat Completions API and in the Responses API.
 COMPLETION_PREFIX, RESPONSE_PREFIX = "chatcmpl-", "resp_"
+# The field of an assistant message that holds the thought before its calls. vLLM passes it on as `reasoning` too.
+THOUGHT_FIELD = "reasoning_content"
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Step:
     version: str
     revision: str  # A hash of the agent's system prompt, tool schemas and sampling defaults at the time.
     sampling: Json  # The sampling parameters that the engine was sent.
-    messages: list[Json]
+    messages: list[Json]  # In OpenAI's form. The engine got them as `Prompter.fit` made them for the model's template.
     tools: list[Json]
     origin: Literal["sampled", "teacher", "imported"] = "sampled"
     constrained: bool = False  # A grammar may have masked the logits, which renormalises the logprobs.
@@ -84,12 +86,18 @@ class Step:
         return has_prompt and len(self.token_ids) == len(self.logprobs) == self.usage.get("completion_tokens")
 
 
-def transcript(content: str, tool_calls: list[Json], results: list[ToolResult]) -> list[Json]:
+def transcript(content: str, tool_calls: list[Json], results: list[ToolResult], thought: str = "") -> list[Json]:
     """The assistant message and the tool messages that a step adds to the next prompt."""
     reply: Json = {"role": "assistant", "content": content}
     if tool_calls:
         reply["tool_calls"] = tool_calls
+        if thought.strip():
+            reply[THOUGHT_FIELD] = thought.strip()
     return [reply, *(tool_message(result.call_id, result.content) for result in results)]
+
+
+def without_thought(message: Json) -> Json:
+    return {k: v for k, v in message.items() if k != THOUGHT_FIELD} if THOUGHT_FIELD in message else message
 
 
 def tool_message(call_id: str, content: str) -> Json:

@@ -12,6 +12,7 @@ from _pawl_control.release import prune_adapters
 from _pawl_control.status import outcome_of
 from _pawl_core import ApiError, PawlError, Run, first_line
 from _pawl_core.config import Config, next_run
+from _pawl_learner.format_publisher import publish_format
 from _pawl_learner.heartbeat import Heartbeat, heartbeat
 from _pawl_learner.publish import unevaluated_head
 from _pawl_learner.run import Learner
@@ -44,6 +45,7 @@ class Daemon:
         for agent in config.agents:
             named_task_sets(config, agent, store.registry.tools(agent))
             practice_copies(config, agent)
+        self._has_published_format = publish_format(config.engine, store)
 
     def run_forever(self) -> None:
         schedule = self._config.learner.schedule
@@ -153,6 +155,7 @@ class Daemon:
         if reason := self._why_idle(run.agent, run.trigger):
             self._store.runs.finish(lease, "skipped", reason=reason)
             return
+        self._has_published_format = self._has_published_format or publish_format(self._config.engine, self._store)
         log.info("%s: training; on a CPU this takes a minute or more", run.agent)
         try:
             self._learner.run(lease)

@@ -23,6 +23,7 @@ from _pawl_store.log.interactions import InteractionLog
 from _pawl_store.log.search import LogSearch
 from _pawl_store.log.transfer import Exports, Imports
 from _pawl_store.log.trends import Trends
+from _pawl_store.model_formats import ModelFormats
 from _pawl_store.presence import Gateways, Learners
 from _pawl_store.privacy.erasure import Erasure
 from _pawl_store.privacy.ledger import Ledger
@@ -67,6 +68,7 @@ class Store:
         self.runs = Runs(self._db)
         self.decisions = DecisionLog(self._db)
         self.registry = Registry(self._db, config.engine.model, self.decisions, self.ledger, self.quarantines)
+        self.model_formats = ModelFormats(self._db, config.engine.model)
         self.lineage = Lineage(self._db)
         self.erasure = Erasure(
             self._db, subjects, self.interactions, self.lineage, self.raters, self.claims, self.ledger

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from _pawl_core import PawlError
-from _pawl_core.config import load_config, load_mcp_servers
+from _pawl_core.config import McpServer, load_config, load_mcp_servers
 
 CLAUDE = """{"globalShortcut": "", "mcpServers": {
     "a": {"command": "run", "args": ["--port", 80], "env": {"TOKEN": "${API_TOKEN}", "DEBUG": true}},
@@ -75,3 +75,20 @@ def test_a_mistake_names_its_cause(load, entry, more, message):
     with pytest.raises(PawlError, match=re.escape(message)) as raised:
         load(json.dumps({"mcpServers": {"a": entry}}), "a", more)
     assert "hush" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_secret"),
+    [
+        ("JIRA_PROJECT_KEY", "PLATFORM", False),
+        ("SONAR_PROJECT_KEY", "acme_billing-service", False),
+        ("PARTITION_KEY", "customerId", False),
+        ("USE_AUTH", "disabled", False),
+        ("POSTHOG_PROJECT_KEY", "phc_x7Kq92LmN4pRs8", True),
+        ("JIRA_API_KEY", "PLATFORM", True),
+        ("WEATHER_KEY", "swordfish", True),
+        ("PROJECT_PASSWORD", "required", True),
+    ],
+)
+def test_a_key_that_only_names_something_is_no_secret(name, value, is_secret):
+    assert McpServer(command="server", env={name: value}).secrets == (value,) * is_secret

@@ -19,7 +19,14 @@ tests:
       - { series: 'pawl_backlog{agent="busy"}', values: 9x320 }
       - { series: 'pawl_last_run_timestamp_seconds{agent="busy",status="done"}', values: 0+300x320 }
       - { series: 'pawl_learning_paused{agent="busy"}', values: 0x320 }
+      - { series: 'pawl_model_unreadable{agent="stuck"}', values: 1x320 }
+      - { series: 'pawl_model_unreadable{agent="busy"}', values: 0x320 }
     alert_rule_test:
+      - eval_time: 5m
+        alertname: PawlModelUnreadable
+        exp_alerts:
+          - exp_labels: { agent: stuck }
+            exp_annotations: { summary: "The model of stuck is served, and not trained. `pawl status` says why." }
       - { eval_time: 23h, alertname: PawlFeedbackStopped, exp_alerts: [] }
       - eval_time: 25h
         alertname: PawlFeedbackStopped

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from _pawl_core.chat import escape_control_tokens
+from _pawl_core.chat import ANY_MODEL
 from _pawl_core.http import server as _server
 from _pawl_core.http.connection import LimitedProtocol
 from _pawl_gateway.auth import capacity as _capacity
@@ -253,6 +253,8 @@ CONTROL_TOKENS = [
         "<\uff5cend\u2581of\u2581sentence\uff5c>",
     ),
     *("<start_of_turn>", "<|turn>", "<turn|>", "</s>", "[INST]", "[/INST]", "<</SYS>>", "</tool_response>"),
+    *("[gMASK]", "<sop>", "<think>", "</think>", "<tool_call|>", "<tool_response|>", "<tool|>", '<|"|>'),
+    *("[THINK]", "[ARGS]", "[CALL_ID]", "<arg_key>", "<function=", "</parameter>"),
 ]
 
 
@@ -298,4 +300,5 @@ def test_a_call_with_harmless_escapes_is_sent_as_it_was_written(pawl, engine):
 
 @pytest.mark.parametrize("text", ["a <| b |> c", "x<y||z>w", "<b>bold</b> <span|", "xs[INSTANCE]", "a <|> b"])
 def test_ordinary_text_is_left_alone(text):
-    assert escape_control_tokens(text) == text
+    messages = [{"role": "user", "content": text}]
+    assert ANY_MODEL.escape(messages, []) == (messages, [])

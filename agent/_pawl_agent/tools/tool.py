@@ -10,7 +10,6 @@ from mcp.types import CallToolResult, ContentBlock, EmbeddedResource, ResourceLi
 from pydantic import TypeAdapter, ValidationError
 
 from _pawl_core import Json
-from _pawl_core.chat import escape_control_tokens
 
 MAX_RESULT_CHARACTERS = 32_000
 
@@ -63,14 +62,14 @@ def as_text(result: CallToolResult) -> str:
 
 
 def sanitise(text: str, secrets: Iterable[str] = (), limit: int = MAX_RESULT_CHARACTERS) -> str:
-    """Redacts secrets, truncates the text, and escapes the chat template's control tokens."""
+    """Redacts secrets and truncates the text. Control tokens are escaped with the rest of the prompt."""
     # A secret's last word is redacted too, since a server may quote a token without its `Bearer`.
     for secret in (part for whole in secrets for part in (whole, whole.rpartition(" ")[2])):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "[redacted]")
     if len(text) > limit:
         text = f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
-    return escape_control_tokens(text)
+    return text
 
 
 def _text_repeats_data(result: CallToolResult) -> bool:

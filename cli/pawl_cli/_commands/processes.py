@@ -38,6 +38,8 @@ def up(config_file: Path | None) -> None:
         click.echo(starting(supervisor.config), err=True)
         health = supervisor.wait_until_ready()
         click.echo(welcome(supervisor.config, supervisor.keys.local))
+        if supervisor.model_warning:
+            click.echo(f"Warning: {supervisor.model_warning}", err=True)
         if down := health["mcp_servers_down"]:
             click.echo(f"Warning: MCP servers not connected: {down}. Their tools are missing until they are.", err=True)
         if down := health["engines_down"]:

@@ -48,6 +48,8 @@ def _lines(agent: dict[str, Any]) -> list[tuple[str, str]]:
     if canary := agent["canary"]:
         lines += [("Canary", f"{canary['version']} has {canary['share']:.0%} of conversations: {canary['standing']}.")]
     lines += [("Learner", learner["summary"] + (f" ({learner['progress']:.0%})" if learner["progress"] else ""))]
+    if agent["model"]["summary"]:
+        lines += [("Model", agent["model"]["summary"])]
     if learner["last_outcome"]:
         lines += [("Last run", learner["last_outcome"])]
     if agent["unlearned"]["summary"]:

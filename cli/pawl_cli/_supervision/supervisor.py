@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Self
 from urllib.parse import urlsplit
 
+from _pawl_control.status import model_state
 from _pawl_core import Json
 from _pawl_core.config import Config, EngineConfig, load_config, load_mcp_servers
 from _pawl_core.http import listen
@@ -30,6 +31,9 @@ def free_port() -> int:
 
 
 class Supervisor(ChildGroup):
+    # Why the model cannot be trained, if it cannot. `wait_until_ready` sets it.
+    model_warning: str | None = None
+
     def __init__(self, config_file: Path | None, log: IO[bytes] | None = None) -> None:
         super().__init__(config := load_config(config_file), config_file, log)
         # Errors that would stop a child at once are raised here, so that they are reported only once.
@@ -39,6 +43,7 @@ class Supervisor(ChildGroup):
             EnvironmentKeys.require_for(config.gateway.host, store.keys)
             listen(config.gateway.host, config.gateway.port, "gateway.port").close()
             self.keys = EnvironmentKeys.from_environment(config.gateway.host, config.gateway.port, store.keys)
+            store.model_formats.set_problem(None)  # The learner is about to try again.
         for agent in config.agents:
             named_task_sets(config, agent, [])
             practice_copies(config, agent)
@@ -48,7 +53,6 @@ class Supervisor(ChildGroup):
         engine = self.config.engine
         engine.port = _own_port(engine)
         port = str(engine.port)
-        self.start("gateway", "serve", "--engine-port", port)
         self.start("learner", "learn", "--engine-port", port)
         if not engine.urls:
             self.start("engine", "engine", "--port", port)
@@ -56,6 +60,7 @@ class Supervisor(ChildGroup):
 
     def wait_until_ready(self) -> Json:
         """Returns what `/health` said."""
+        self._start_gateway()
         warn_at = time.monotonic() + _WARN_AFTER_SECONDS if self.config.engine.urls else float("inf")
         while (health := get_health(self.config.url)) is None:
             self.check()
@@ -64,6 +69,16 @@ class Supervisor(ChildGroup):
                 warn_at = float("inf")
             time.sleep(POLL_SECONDS)
         return dict(json.loads(health))
+
+    def _start_gateway(self) -> None:
+        """Waits until the learner has read the model's format, or failed to, so that no request is served without."""
+        with closing(Store(self.config)) as store:
+            while not (store.model_formats.current() or store.model_formats.problem()):
+                self.check()
+                time.sleep(POLL_SECONDS)
+            self.model_warning = model_state(self.config, store, next(iter(self.config.agents)))["summary"]
+        if "gateway" not in self.children:
+            self.start("gateway", "serve", "--engine-port", str(self.config.engine.port))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from _pawl_control.status.approval import Approval, approval_by_version
 from _pawl_control.status.learner import learner_state, unlearned_feedback
+from _pawl_control.status.model import model_state
 from _pawl_control.status.versions import version_overview
 from _pawl_core import TEACHER, Json
 from _pawl_core.config import Config
@@ -27,6 +28,7 @@ def agent_status(config: Config, store: Store, agent: str, seconds: float | None
     return state | {
         "approval": approval_by_version(store, agent, TEACHER if state["teacher_serves"] else state["live"]),
         "learner": learner_state(config, store, agent),
+        "model": model_state(config, store, agent),
         "unlearned": unlearned_feedback(store, agent),
         "periods": [
             {"start": start, "end": end, **_figures(store.trends.period(agent, start, end))}

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from _pawl_core.json import Json
+from _pawl_core.records import THOUGHT_FIELD, without_thought
 
 
 class ExtensibleModel(BaseModel):
@@ -40,6 +41,14 @@ class ToolCall(ExtensibleModel):
 class ContentPart(ExtensibleModel):
     type: str
     text: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refusal_is_text(cls, fields: Any) -> Any:
+        match fields:
+            case {"type": "refusal", "refusal": text}:
+                return {"type": "text", "text": text}
+        return fields
 
 
 _PARTS = TypeAdapter(list[ContentPart])
@@ -77,13 +86,21 @@ class Message(ExtensibleModel):
             message["content"] = "\n".join(part.text for part in self.content)
         else:
             message["content"] = [part.model_dump(exclude_unset=True) for part in self.content]
+        if self.role == "assistant":
+            message["content"] = message["content"] or self._extra_text("refusal")
         if self.tool_calls:
             message["tool_calls"] = [tool_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
+            # Only a thought that led to calls is ever shown to the model again.
+            if thought := self._extra_text("reasoning") or self._extra_text(THOUGHT_FIELD):
+                message[THOUGHT_FIELD] = thought
         if self.role == "tool":
             message["tool_call_id"] = self.tool_call_id
         elif self.name:
             message["name"] = self.name
         return message
+
+    def _extra_text(self, field: str) -> str:
+        return text if isinstance(text := (self.model_extra or {}).get(field), str) else ""
 
 
 def as_assistant_message(correction: str | Json) -> Json:
@@ -91,7 +108,7 @@ def as_assistant_message(correction: str | Json) -> Json:
     message = {"content": correction} if isinstance(correction, str) else correction
     if isinstance(calls := message.get("tool_calls"), list):
         message = message | {"tool_calls": [_with_call_defaults(call, number) for number, call in enumerate(calls)]}
-    return Message.model_validate(message | {"role": "assistant"}).plain()
+    return without_thought(Message.model_validate(message | {"role": "assistant"}).plain())
 
 
 def _with_call_defaults(call: Any, number: int) -> Any:

@@ -7,7 +7,6 @@ from hashlib import blake2b
 
 import orjson
 
-from _pawl_core.chat.control_tokens import escape_messages, escape_tools
 from _pawl_core.chat.json_schema import ArgumentSchema
 from _pawl_core.records import Interaction, Json, Step
 
@@ -23,17 +22,15 @@ def tool_name(tool: Json) -> str:
 
 
 class _Revision:
-    """An agent's prompt and tools, as a step logs them."""
-
     def __init__(self, definition: Json) -> None:
-        self.system = _escaped_system(definition["system"] or "")
-        self.tools = {tool_name(each): each for each in escape_tools(definition["tools"])}
+        self.system = definition["system"] or ""
+        self.tools = {tool_name(each): each for each in definition["tools"]}
         self.searches = "tool_search" in definition
 
     def owns(self, tool: Json) -> bool:
         """Whether the tool is the agent's own. A client's tool may have the same name, so this compares it all."""
         own = self.tools.get(tool_name(tool))
-        return own is not None and _strict(own) == _strict(escape_tools([tool])[0])
+        return own is not None and _alike(_strict(own), _strict(tool))
 
 
 class RevisionUpdater:
@@ -79,8 +76,10 @@ def _with_system(messages: list[Json], before: _Revision, current: _Revision) ->
     if before.system == current.system:
         return messages
     has_system = messages[0]["role"] == "system" and isinstance(messages[0]["content"], str)
-    text = _escaped_system(messages[0]["content"]) if has_system else ""
-    clients = "" if text == before.system else text.removeprefix(before.system and f"{before.system}\n\n")
+    clients = messages[0]["content"] if has_system else ""
+    lines, own = clients.split("\n"), before.system.count("\n") + 1
+    if before.system and _alike("\n".join(lines[:own]), before.system) and not any(lines[own : own + 1]):
+        clients = "\n".join(lines[own + 1 :])
     system = "\n\n".join(filter(None, [current.system, clients]))
     return [{"role": "system", "content": system}] * bool(system) + messages[has_system:]
 
@@ -95,15 +94,22 @@ def _with_tools(shown: list[Json], before: _Revision, current: _Revision) -> lis
         current.tools[name] for name in (current.tools if saw_all else own) if name in current.tools.keys() - taken
     ]
     is_strict = any(each["function"].get("strict") for each in own.values())
-    return [*(map(_strict, tools) if is_strict else tools), *clients]
+    updated = [*(map(_strict, tools) if is_strict else tools), *clients]
+    return shown if _alike(updated, shown) and _are_unchanged(own, before, current) else updated
+
+
+def _are_unchanged(names: Iterable[str], before: _Revision, current: _Revision) -> bool:
+    return all(before.tools[name] == current.tools.get(name) for name in names)
 
 
 def _strict(tool: Json) -> Json:
     return tool | {"function": tool["function"] | {"strict": True}}
 
 
-def _escaped_system(text: str) -> str:
-    return str(escape_messages([{"role": "system", "content": text}])[0]["content"])
+def _alike(first: object, second: object) -> bool:
+    """Ignores spaces, since a step's prompt has one in each control token of the model that it was logged under."""
+    texts = (orjson.dumps(each, option=orjson.OPT_SORT_KEYS).replace(b" ", b"") for each in (first, second))
+    return first == second or len(set(texts)) == 1
 
 
 def _fits(function: Json, tool: Json) -> bool:

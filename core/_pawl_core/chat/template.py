@@ -5,18 +5,26 @@ from typing import Any
 
 import orjson
 
+from _pawl_core.chat.prompter import Prompter
+from _pawl_core.chat.thinking import fit_thinking
 from _pawl_core.formats import ModelFormat, format_of
 from _pawl_core.json import Json, loads_exact
+from _pawl_core.records import THOUGHT_FIELD
 
 
 def render_prompt(
     tokenizer: Any, messages: list[Json], tools: list[Json], options: Json | None = None, *, for_reply: bool = True
 ) -> list[int]:
-    """Control tokens in a message stay text. `for_reply` ends the prompt where the assistant would begin.
+    """Returns the tokens that an engine makes of this prompt, once the gateway has escaped and fitted it.
 
-    `options` are the template's own arguments, such as `enable_thinking`.
+    `options` are the template's own arguments, such as `enable_thinking`. `for_reply` ends the prompt where the
+    assistant would begin.
     """
-    if not format_of(tokenizer).arguments_as_text:
+    model_format = format_of(tokenizer)
+    messages, tools = Prompter(model_format).for_engine(messages, tools, for_reply=for_reply)
+    if (field := model_format.history.thought_field) in ("reasoning", "thinking"):
+        messages = [_with_thought_as(field, each) for each in messages]
+    if not model_format.arguments_as_text:
         messages = list(map(_with_parsed_arguments, messages))
     # A client sets these, so it must not reach the method's own parameters, one of which is another template.
     reserved = signature(tokenizer.apply_chat_template).parameters
@@ -25,8 +33,9 @@ def render_prompt(
         tools=tools or None,
         add_generation_prompt=for_reply,
         return_dict=False,
-        sanitize_control_tokens=True,
-        **{name: value for name, value in (options or {}).items() if name not in reserved},
+        # Any that are left were written on purpose, as in SmolLM3's earlier calls, and vLLM makes tokens of them too.
+        sanitize_control_tokens=False,
+        **{name: value for name, value in _fitted_options(options or {}, model_format).items() if name not in reserved},
     )
     return tokens
 
@@ -39,11 +48,15 @@ def template_options(sampling: Json) -> Json:
     return options
 
 
-def thinking_settings(model_format: ModelFormat, *, thinks: bool) -> Json:
-    """The sampling settings that switch thinking on, or off as far as the model allows. Empty if it has no switch."""
-    options = model_format.thinking_on if thinks else model_format.thinking_off
-    # vLLM refuses `chat_template_kwargs` for Mistral, whose switch is a field of the request too.
-    return dict(options) if not options or "reasoning_effort" in options else {"chat_template_kwargs": dict(options)}
+def _fitted_options(options: Json, model_format: ModelFormat) -> Json:
+    """They may have been logged under another model, whose switch this one's template refuses or ignores."""
+    kwargs = dict(options)
+    effort = {"reasoning_effort": kwargs.pop("reasoning_effort")} if "reasoning_effort" in kwargs else {}
+    return template_options(fit_thinking({"chat_template_kwargs": kwargs} | effort, model_format))
+
+
+def _with_thought_as(field: str, message: Json) -> Json:
+    return message | {field: message[THOUGHT_FIELD]} if THOUGHT_FIELD in message else message
 
 
 def _with_parsed_arguments(message: Json) -> Json:

@@ -94,8 +94,6 @@ class GuardrailsConfig(Section):
     """The most seconds that a reply may take on average."""
     max_tokens: float | None = Field(None, gt=0)
     """The most tokens that a reply may have on average."""
-    thinking: bool | None = None
-    """Whether a model that can think does, unless the request says. Unset: as its chat template has it."""
 
 
 class SignalsConfig(Section):
@@ -143,14 +141,14 @@ class AgentConfig(Section):
     """Whether [long conversations](api.md#long-conversations) are summarised, or refused."""
     always_store: bool = False
     """Logs and learns even where a client sends `store: false`, as some do unasked."""
-    temperature: float = Field(1.0, ge=0, le=2)
-    """Used where the client sets none."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    """Used where the client sets none."""
+    temperature: float | None = Field(None, ge=0, le=2)
+    """Used where the client sets none. Unset: what [the model recommends](api.md#sampling), or else 1."""
+    top_p: float | None = Field(None, gt=0, le=1)
+    """Used where the client sets none. Unset: what the model recommends, or else 1."""
     max_tokens: int | None = Field(None, ge=1)
     """Used where the client sets none. Unset: no limit."""
     thinking: bool | None = None
-    """Whether a model that can think does, unless the request says. Unset: as its chat template has it."""
+    """Whether a model that can [think](api.md#thinking) does, unless the request says. Unset: its own default."""
     max_steps: int = Field(8, ge=1)
     """The most engine calls in one request, not counting summaries."""
     must_pass: list[str] = []

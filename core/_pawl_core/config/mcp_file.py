@@ -13,7 +13,7 @@ from dotenv import dotenv_values
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
 from _pawl_core.config.file import Config, read_file, validated
-from _pawl_core.config.secrets import holds_a_key
+from _pawl_core.config.secrets import holds_a_key, is_secret
 from _pawl_core.config.serving import ForwardConfig
 from _pawl_core.config.types import HeaderName, HttpUrl
 from _pawl_core.errors import PawlError
@@ -21,7 +21,6 @@ from _pawl_core.json import Json
 
 _VARIABLE = re.compile(r"\$\{(?:(?P<kind>env|input):)?(?P<name>[\w./-]+?)(?::-(?P<default>[^}]*))?\}")
 _FILLED = {"command", "env", "envFile", "cwd", "url", "serverUrl", "headers"}
-_SECRET_NAME = re.compile("(auth|authorization|key|token|secret|password|cookie)$", re.IGNORECASE)
 
 
 def _text(value: Any) -> Any:
@@ -63,7 +62,7 @@ class McpServer(BaseModel):
     @property
     def secrets(self) -> tuple[str, ...]:
         named = [*self.env.items(), *self.headers.items()]
-        return tuple(value for name, value in named if _SECRET_NAME.search(name) and not Path(value).is_absolute())
+        return tuple(value for name, value in named if is_secret(name, value))
 
 
 _BUNDLED = {"helpdesk": McpServer(command=sys.executable, args=["-P", "-m", "pawl_mcp_servers.helpdesk"])}

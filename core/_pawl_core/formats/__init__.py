@@ -3,5 +3,7 @@
 from _pawl_core.formats.arguments import LiteralArguments, Span, TaggedArguments
 from _pawl_core.formats.calls import CallSyntax
 from _pawl_core.formats.derive import format_of
-from _pawl_core.formats.model_format import ModelFormat, Thought, WrittenReply
+from _pawl_core.formats.history_rules import STRICT_RULES, HistoryRules
+from _pawl_core.formats.known import HERMES, KNOWN_CONTROL_TOKENS, KNOWN_TURN_TOKENS
+from _pawl_core.formats.model_format import EFFORTS, THINKING_SWITCHES, ModelFormat, Thought, WrittenReply
 from _pawl_core.formats.written_call import Edit, WrittenCall

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from _pawl_core.formats.derive_calls import derive_calls
+from _pawl_core.formats.derive_requests import with_request_rules
 from _pawl_core.formats.known import HERMES, THOUGHTS, variants_of
 from _pawl_core.formats.markup import TAG, MalformedError, common_start, first_tag, last_tag_offset
 from _pawl_core.formats.model_format import ModelFormat, Thought
@@ -47,11 +48,12 @@ _derived: WeakKeyDictionary[Any, ModelFormat] = WeakKeyDictionary()
 
 def format_of(tokenizer: Any) -> ModelFormat:
     if tokenizer not in _derived:
-        _derived[tokenizer] = _derive(tokenizer)
+        renderer = _renderer_for(tokenizer)
+        _derived[tokenizer] = with_request_rules(_derive(renderer), renderer)
     return _derived[tokenizer]
 
 
-def _derive(tokenizer: Any) -> ModelFormat:
+def _renderer_for(tokenizer: Any) -> Renderer:
     renderer = Renderer(tokenizer, TOOLS)
     if not renderer.whole():
         renderer = Renderer(tokenizer)
@@ -59,7 +61,10 @@ def _derive(tokenizer: Any) -> ModelFormat:
     as_text = replace_fields(renderer, arguments_as_text=True)
     if f'"{VALUE}"' not in (call := renderer.call({KEY: VALUE})) and (not call or f"{{'{KEY}'" in call):
         renderer = as_text if VALUE in as_text.call({KEY: VALUE}) else renderer
+    return renderer
 
+
+def _derive(renderer: Renderer) -> ModelFormat:
     on, off = _switch(renderer)
     thinking = replace_fields(renderer, options=on)
     renders_calls = NAME in renderer.call({KEY: VALUE})

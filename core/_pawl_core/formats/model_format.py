@@ -7,9 +7,15 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from _pawl_core.formats.calls import CallSyntax
+from _pawl_core.formats.history_rules import HistoryRules
 from _pawl_core.formats.markup import MalformedError, after, first_tag, past_space
 from _pawl_core.formats.written_call import WrittenCall
 from _pawl_core.json import Json
+
+# The values of `reasoning_effort` that vLLM takes, from least to most.
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# The names under which templates take true or false for thinking.
+THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 # Each attempt at a malformed call may read to the end of the text.
 _MAX_MALFORMED = 16
@@ -52,6 +58,10 @@ class ModelFormat(Struct, frozen=True, kw_only=True):
     thinking_on: Json = {}
     thinking_off: Json = {}
     thinks_by_default: bool = False
+    # The values of `reasoning_effort` that the template reads.
+    efforts: tuple[str, ...] = ()
+    # Whether vLLM takes `chat_template_kwargs` for this model.
+    takes_template_kwargs: bool = True
 
     # The markup before an answer, which only models with channels have.
     answer_open: str = ""
@@ -70,10 +80,22 @@ class ModelFormat(Struct, frozen=True, kw_only=True):
 
     # The tokenizer's special tokens, and the tags round a conversation's parts. Users' text must not spell one.
     control_tokens: tuple[str, ...] = ()
+    # Those that come in pairs within a turn, such as `<tool_call>`. System and assistant messages may hold them.
+    quotable_tags: tuple[str, ...] = ()
+
+    history: HistoryRules = HistoryRules()
+    # The sampling that the model's generation config recommends. The learner adds it, since no template has it.
+    sampling: Json = {}
 
     @property
     def can_think(self) -> bool:
         return self.thought is not None and (self.thinks_by_default or bool(self.thinking_on))
+
+    @property
+    def always_thinks(self) -> bool:
+        """Whether it has no switch, or one that only lowers the effort."""
+        can_stop = bool(self.thinking_off) and self.thinking_off.get("reasoning_effort", "none") == "none"
+        return self.can_think and not can_stop
 
     def opens_thought(self, prompt: str) -> bool:
         """Whether a prompt, of which the end is enough, leaves the reply to begin inside a thought."""

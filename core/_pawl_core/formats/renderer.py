@@ -35,10 +35,12 @@ class Renderer:
 
     def whole(self, *messages: Json, for_reply: bool = False) -> str:
         """A question and then `messages`. It is empty if the template refuses them."""
-        conversation = [{"role": "user", "content": QUESTION}, *messages]
+        return self.conversation([{"role": "user", "content": QUESTION}, *messages], for_reply)
+
+    def conversation(self, messages: Sequence[Json], for_reply: bool = False) -> str:
         try:
             text: str = self.tokenizer.apply_chat_template(
-                conversation, tools=self.tools, add_generation_prompt=for_reply, tokenize=False, **self.options
+                list(messages), tools=self.tools, add_generation_prompt=for_reply, tokenize=False, **self.options
             )
         except Exception:  # noqa: BLE001  A template is a program, and may raise anything.
             return ""

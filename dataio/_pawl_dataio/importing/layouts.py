@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 from pydantic import ValidationError
 
-from _pawl_core import Json, describe_invalid
+from _pawl_core import Json, describe_invalid, without_thought
 from _pawl_core.chat import Message, Tool, as_assistant_message
 from _pawl_dataio.importing.columns import BadRowError, short_repr
 
@@ -185,7 +185,8 @@ def _message(raw: Any, open_call: str | None) -> Json:
         return as_assistant_message(
             raw | {"content": raw.get("refusal") if raw.get("content") is None else raw["content"]}
         )
-    return Message.model_validate(raw | {"role": role, "tool_call_id": raw.get("tool_call_id") or open_call}).plain()
+    message = Message.model_validate(raw | {"role": role, "tool_call_id": raw.get("tool_call_id") or open_call})
+    return without_thought(message.plain())
 
 
 def _tool(raw: Any) -> Json:

@@ -18,6 +18,7 @@ _GAUGES = {
     "mcp_server_up": "Whether the server is connected.",
     "learners": "Running learners that train the agent.",
     "learning_paused": "Whether the operator has paused learning.",
+    "model_unreadable": "Whether the model is served and not trained, since its replies cannot be read.",
     "backlog": "Rated interactions that no run has seen.",
     "unlearned_share": "Of the latest rated replies, those that are skipped. `pawl status` says why.",
     "last_feedback_timestamp_seconds": "When the latest feedback that is not a judge's came.",
@@ -76,6 +77,7 @@ def _agent_readings(store: Store, agent: str, *, has_teacher: bool) -> Iterator[
     state, canary = store.registry.state(agent), store.registry.canaries().get(agent)
     yield "learners", {}, len(store.learners.of(agent))
     yield "learning_paused", {}, state.paused
+    yield "model_unreadable", {}, bool((found := store.model_formats.current()) and found.unreadable)
     yield "backlog", {}, store.training_queue.backlog(agent)
     yield "unlearned_share", {}, unlearned_feedback(store, agent)["share"]
     yield "last_feedback_timestamp_seconds", {}, store.trends.last_rating(agent) or 0

@@ -20,6 +20,7 @@ from _pawl_core import (
     first_line,
     logged_interaction,
 )
+from _pawl_core.chat import without_earlier_thoughts
 from _pawl_core.concurrency import gather_or_cancel
 from _pawl_core.config import Config
 from _pawl_gateway.auth.keyring import ANONYMOUS
@@ -189,6 +190,9 @@ class InferenceService:
             )
         if turn.version is None and not request.model.endswith(f"@{BASE}"):
             turn.teacher = self.runtime.teachers.get(interaction.agent)
+        if turn.teacher is None:
+            turn.prompter = prompter = self.runtime.prompter
+            turn.recommended_sampling = prompter.format.sampling if prompter.format else None
         interaction.version = turn.version_name
 
     async def _add_lessons(self, interaction: Interaction, turn: Turn) -> None:
@@ -200,11 +204,11 @@ class InferenceService:
     async def _finish_messages(
         self, request: InferenceRequest, interaction: Interaction, turn: Turn, toolset: Toolset
     ) -> None:
-        """Applies the client's answers to approval requests, orders tool results, and adds `instructions`."""
+        """Applies the client's answers to approval requests, tidies tool steps, and adds `instructions`."""
         if has_tool_steps(request.messages) and mentions_approval(request.messages):
             await asyncio.to_thread(self._approvals.apply, interaction, request.messages, turn, toolset.tools)
         if has_tool_steps(turn.messages):
-            turn.messages = in_call_order(turn.messages)
+            turn.messages = without_earlier_thoughts(in_call_order(turn.messages))
         if request.instructions:
             turn.messages = [{"role": "system", "content": request.instructions}, *turn.messages]
 
@@ -262,7 +266,7 @@ class InferenceService:
 
         async def run(number: int) -> tuple[Interaction, list[Event]]:
             forked, choice = fork_choice(turn, first, number, self.ids.new(first.key, stored=first.stored))
-            events: list[Event] = [Delta(forked.content, "", [])]
+            events: list[Event] = [Delta(forked.content, "".join(step.reasoning for step in forked.steps), [])]
 
             async def buffer(event: Event) -> None:
                 events.append(event)

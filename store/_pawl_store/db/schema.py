@@ -211,6 +211,7 @@ _MIGRATIONS = {
         alter table lessons add column details text;
         alter table lessons add column screened {flag}
     """,
+    "model_formats": "create table model_formats (model text primary key, format text, problem text)",
 }
 
 # For each name in braces: its SQL on SQLite, and on Postgres.

@@ -98,14 +98,15 @@ class Conversations:
 
     def _match(self, row: Json) -> Match:
         sql = """
-            select content, tool_calls, tool_results, replica, usage from steps
-            where interaction = ? and purpose = 'act' order by number
+            select content, tool_calls, tool_results, replica, usage,
+                case when tool_calls = '[]' then '' else reasoning end as thought
+            from steps where interaction = ? and purpose = 'act' order by number
         """
         steps, stored = self._db.rows(sql, [row["id"]]), row.pop("stored")
         messages = [tool_message(result.call_id, result.content) for result in read_results(row.pop("approved"))]
         for step in steps if stored else ():
             calls, results = orjson.loads(step["tool_calls"]), read_results(step["tool_results"])
-            messages += transcript(step["content"], calls, results)
+            messages += transcript(step["content"], calls, results, step["thought"])
         usage = orjson.loads(steps[-1]["usage"]) if steps and stored else {}
         tokens = usage.get("prompt_tokens", 0) + usage.get("completion_tokens", 0)
         return Match(**row, transcript=messages, replica=steps[-1]["replica"] if steps else None, tokens=tokens)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import orjson
 
-from _pawl_core import Json, tool_message
+from _pawl_core import THOUGHT_FIELD, Json, tool_message
 from _pawl_core.chat import tool_call
 from _pawl_gateway.api.responses.items import chat_content, response_of
 from _pawl_gateway.inference.approvals import APPROVAL_FUNCTION, call_id_in
@@ -20,8 +20,11 @@ class _Output:
     calls: list[Json] = field(default_factory=list)
     # The steps that the client sent back. They are used if the log does not have the response.
     steps: list[Json] = field(default_factory=list)
+    # The last thought, until the step that it led to makes a call.
+    thought: str = ""
 
-    def add(self, item: Json) -> None:
+    def add(self, item: Json, thought: str) -> None:
+        self.thought = thought or self.thought
         self.response = self.response or response_of(item["id"])
         match item["type"]:
             case "message":
@@ -45,21 +48,27 @@ class _Output:
         if not self.steps or self.steps[-1]["role"] != "assistant":
             self.steps.append({"role": "assistant", "content": ""})
         self.steps[-1].setdefault("tool_calls", []).append(call)
+        if self.thought:
+            self.steps[-1][THOUGHT_FIELD], self.thought = self.thought, ""
         return call
 
 
 def as_messages(items: list[Json]) -> tuple[list[Json], dict[int, ClientReply]]:
     parts: list[Json | _Output] = []
+    thought = ""
     for item in items:
+        if item["type"] == "reasoning":
+            thought = "".join(text for part in item.get("content") or () if isinstance(text := part.get("text"), str))
         if item["type"] in ("reasoning", "mcp_list_tools"):
             continue
+        leading, thought = thought.strip(), ""
         if message := _from_client(item):
             parts.append(message)
             continue
         reply, response = parts[-1] if parts else None, response_of(item["id"])
         if not isinstance(reply, _Output) or (response and reply.response not in (None, response)):
             parts.append(reply := _Output())
-        reply.add(item)
+        reply.add(item, leading)
     replies = {at: ClientReply(part.response, part.steps) for at, part in enumerate(parts) if isinstance(part, _Output)}
     return [part.message() if isinstance(part, _Output) else part for part in parts], replies
 

@@ -29,6 +29,7 @@ export async function overview(context) {
     ...Object.entries(servers).map(
       ([name, state]) => !["ok", "disabled"].includes(state) && `The MCP server ${name} is down: ${state}`,
     ),
+    status.model.summary,
     status.unlearned.summary,
   ].filter(Boolean);
   const onchange = (event) => (location.hash = `#/${agent}/overview?${query({ hours: event.target.value })}`);

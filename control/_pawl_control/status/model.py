@@ -1,0 +1,18 @@
+"""Whether Pawl knows the base model's format, and can read its replies."""
+
+from _pawl_core import Json
+from _pawl_core.config import Config
+from _pawl_store import Store
+
+
+def model_state(config: Config, store: Store, agent: str) -> Json:
+    """`summary` is None unless the operator should know of something."""
+    name, found, summary = config.engine.model, store.model_formats.current(), None
+    if found and found.unreadable:
+        summary = f"{name} is served, and not trained, since {found.unreadable}."
+    elif not found and (problem := store.model_formats.problem()):
+        summary = f"{name} is served, and not trained, since the learner could not read its format: {problem}."
+    elif not found and config.agents[agent].thinking is not None:
+        summary = f"`thinking` has no effect until a learner has read the format of {name}. `pawl learn --once` does."
+    state = "unknown" if not found else "unreadable" if found.unreadable else "readable"
+    return {"name": name, "format": state, "summary": summary}
