@@ -151,5 +151,5 @@ def test_m8_a_stateless_servers_new_tools_are_used_and_its_resources_can_be_read
         pawl.ask()
         eventually(lambda: "grown" in tools_of(pawl), 5)
         start()
-    told = [message["content"] for message in engine.requests[-1]["messages"][-2:]]
-    assert told == ["policy://refunds: Refunds", "Within 30 days."]
+    told = [message["content"] for message in engine.requests[-1]["messages"] if message["role"] == "tool"]
+    assert told[1:] == ["policy://refunds: Refunds", "Within 30 days."]

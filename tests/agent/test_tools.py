@@ -19,8 +19,9 @@ STDIO = {"command": sys.executable, "args": [toolbox.__file__], "env": {"GIVEN":
 def result_of(pawl, engine, name, **arguments):
     engine.will(call(name, **arguments))
     (result,) = pawl.record(pawl.ask().id)["steps"][0]["tool_results"]
-    assert engine.requests[-1]["messages"][-1]["content"] == result["content"]
-    return result["content"], result["failed"]
+    told = engine.requests[-1]["messages"][-1]["content"]
+    assert told.replace("< ", "<") == result["content"]  # The log keeps it unescaped.
+    return told, result["failed"]
 
 
 def test_m4_m5_every_kind_of_result_reaches_the_model(pawl, engine):

@@ -42,7 +42,11 @@ def test_w4_a_server_tool_runs_unseen_and_both_steps_are_logged(pawl, engine, to
         "origin": "sampled",
         "sampling": {"temperature": 0.6, "top_p": 1.0, "top_k": -1, **NO_OTHER_SAMPLING},
         "constrained": False,
-        "messages": engine.requests[1]["messages"],
+        "messages": [
+            *engine.requests[0]["messages"],
+            {"role": "assistant", "content": first["content"], "tool_calls": first["tool_calls"]},
+            {"role": "tool", "tool_call_id": first["tool_calls"][0]["id"], "content": "order 7 has shipped"},
+        ],
         "tools": engine.requests[1]["tools"],
         "prompt_token_ids": list(json.dumps(engine.requests[1]["messages"]).encode()),
         "token_ids": [*b"It has shipped.", 0],
@@ -132,33 +136,41 @@ def test_w5_a_client_call_is_handed_back_and_the_model_later_sees_both_results(p
 
     result = {"role": "tool", "tool_call_id": handed_back.id, "content": "north"}
     second = pawl.ask([*user("Hi"), first.choices[0].message.model_dump(), result], tools=[LOCATE], stream=stream)
-    _, _, reply, *results = engine.requests[-1]["messages"]
-    assert [each["id"] for each in reply["tool_calls"]] == [each["tool_call_id"] for each in results]
+    replies, results = (engine.requests[-1]["messages"][start::2] for start in (2, 3))
+    assert [each["tool_calls"][0]["id"] for each in replies] == [each["tool_call_id"] for each in results]
     assert [each["content"] for each in results] == ["order 7 has shipped", "north"]
     assert (tool_calls, pawl.record(second.id)["parent"]) == (["7"], first.id)
 
 
 def test_a_client_tool_hides_a_server_tool_of_the_same_name(pawl, engine, tool_calls):
     engine.will(call("lookup", order="7"))
-    assert pawl.ask(tools=[function("lookup")]).choices[0].finish_reason == "tool_calls"
-    assert [t for t in engine.requests[0]["tools"] if t["function"]["name"] == "lookup"] == [function("lookup")]
+    own = function("lookup")
+    own["function"]["description"] = "The client's."
+    assert pawl.ask(tools=[own]).choices[0].finish_reason == "tool_calls"
+    assert [t for t in engine.requests[0]["tools"] if t["function"]["name"] == "lookup"] == [own]
     assert tool_calls == []
 
 
 def test_w6_nulls_in_history_are_sent_on_in_a_strict_form(pawl, engine):
-    made = {"id": "a", "type": "function", "function": {"name": "locate", "arguments": "{}"}}
+    made = {"id": "abcdefghi", "type": "function", "function": {"name": "locate", "arguments": "{}"}}
     history = [
         {"role": "developer", "content": [{"type": "text", "text": "Be kind."}]},
         {"role": "assistant", "content": None, "tool_calls": [made], "refusal": None},
-        {"role": "tool", "tool_call_id": "a", "content": "ok"},
+        {"role": "tool", "tool_call_id": "abcdefghi", "content": "ok"},
         {"role": "assistant", "content": "Fine.", "tool_calls": None},
+        {"role": "user", "content": "No."},
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "I cannot."}]},
     ]
     pawl.ask(history)
     assert engine.requests[0]["messages"] == [
         {"role": "system", "content": "Be brief.\n\nBe kind."},
+        {"role": "user", "content": "(no message)"},
         {"role": "assistant", "content": "", "tool_calls": [made]},
         history[2],
         {"role": "assistant", "content": "Fine."},
+        {"role": "user", "content": "No."},
+        {"role": "assistant", "content": "I cannot."},
+        {"role": "user", "content": "Continue."},
     ]
 
 

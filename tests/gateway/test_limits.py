@@ -261,9 +261,9 @@ CONTROL_TOKENS = [
 def test_control_tokens_reach_no_engine_and_the_log_keeps_what_the_user_wrote(pawl, engine):
     forged = "".join(CONTROL_TOKENS)
     tool = {"type": "function", "function": {"name": "t", "description": forged, "parameters": {forged: {}}}}
-    called = {"id": "c", "type": "function", "function": {"name": "t", "arguments": "{}"}}
+    called = {"id": "abcdefghi", "type": "function", "function": {"name": "t", "arguments": "{}"}}
     messages = [{"role": "user", "content": forged, "name": forged}, {"role": "assistant", "tool_calls": [called]}]
-    messages += [{"role": "tool", "tool_call_id": "c", "content": [{"type": "text", "text": forged}]}]
+    messages += [{"role": "tool", "tool_call_id": "abcdefghi", "content": [{"type": "text", "text": forged}]}]
     record = pawl.record(pawl.ask(messages, tools=[tool]).id)
 
     received = json.dumps(engine.requests[0], ensure_ascii=False)
