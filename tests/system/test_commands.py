@@ -39,6 +39,7 @@ def test_up_learns_on_its_schedule_swaps_under_traffic_and_stops_on_ctrl_c(tiny_
     settings = {"engine": {"model": str(tiny_model)}, "learner": {"schedule": "1s", "promote": "always"}}
     (tmp_path / "calendar.py").write_text("raise SystemExit('A file of the team was taken for a library.')")
     with started("up", tmp_path, settings) as client:
+        assert client.admin("/agents/support/status")["model"]["format"] == "readable"
         for seed in range(4):
             client.rate(client.ask(seed=seed, max_tokens=8).id, "up")
         eventually(lambda: client.record(client.ask(max_tokens=8).id)["version"] != "base", 120)
@@ -69,6 +70,7 @@ def test_up_learns_on_its_schedule_swaps_under_traffic_and_stops_on_ctrl_c(tiny_
 
 def test_killing_up_leaves_no_process_behind(engine, tmp_path):
     with started("up", tmp_path, engine.settings) as client:
+        assert "the learner could not read its format" in client.admin("/agents/support/status")["model"]["summary"]
         children = descendants(client.process)
         client.process.kill()
         eventually(lambda: all_gone(children), 60)
