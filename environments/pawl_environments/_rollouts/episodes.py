@@ -12,6 +12,7 @@ import orjson
 
 from _pawl_agent import Agent, AgentLoop, EngineCall, Judges, McpHub, OnChunk, Turn
 from _pawl_core import Json, PawlError, Step, Version, first_line, loads_exact, transcript
+from _pawl_core.chat import Prompter
 from _pawl_core.config import AgentConfig, Config
 from pawl_environments._rollouts.simulated_user import SimulatedUser
 from pawl_environments._tasks.catalogue import describe_fault
@@ -62,6 +63,7 @@ class EpisodeRunner:
     sandboxes: Sandboxes
     simulated_user: SimulatedUser
     judges: Judges
+    prompter: Prompter
 
     async def play(self, request: RolloutRequest) -> Rollout:
         """Plays and scores an episode. A failure that is not the agent's is put in `missing`, and never raised."""
@@ -91,14 +93,16 @@ class EpisodeRunner:
         system = self.config.agents[self.agent].system if environment.system is None else environment.system
         tools = mcp.tools(list(mcp.connections))
         tools = world.offer(tools) if isinstance(world, RecordedWorld) else tools
-        loop = AgentLoop(self.config.engine, Fork(self.engine, request.start).chat, mcp)
+        loop = AgentLoop(self.config.engine, Fork(self.engine, request.start, self.prompter).chat, mcp)
         sampling = {"temperature": request.temperature, "max_tokens": environment.max_tokens, "priority": PRIORITY}
         messages, replica = [*task.history, {"role": "user", "content": task.prompt}], None
         search_above = self.config.agents[self.agent].search_tools_above
         while steps_left := (request.max_steps or environment.max_steps) - len(rollout.steps):
             settings = AgentConfig(system=system, max_steps=steps_left, search_tools_above=search_above)
+            settings.thinking = self.config.agents[self.agent].thinking
             agent = Agent(self.agent, settings, tools)
             turn = Turn(agent, request.version, messages, [], sampling, stream=False, replica=replica)
+            turn.prompter = self.prompter
             await loop.run(turn)
             rollout.steps += turn.steps
             messages = messages + [m for s in turn.steps for m in transcript(s.content, s.tool_calls, s.tool_results)]
@@ -159,12 +163,13 @@ async def _opened(manager: AbstractContextManager[World]) -> AsyncIterator[World
 class Fork:
     """Replays an earlier episode's first steps in place of the engine. Their tools run again in the new world."""
 
-    def __init__(self, engine: EngineCall, steps: Sequence[Step]) -> None:
+    def __init__(self, engine: EngineCall, steps: Sequence[Step], prompter: Prompter) -> None:
         self._engine = engine
+        self._prompter = prompter
         self._steps = deque(steps)
 
     async def chat(self, version: Version | None, body: Json, replica: str | None, on_chunk: OnChunk) -> None:
-        if self._steps and self._steps[0].messages == body["messages"]:
+        if self._steps and self._prompter.fit(self._steps[0].messages, [])[0] == body["messages"]:
             step = self._steps.popleft()
             return await on_chunk(step.replica or "", _as_reply(step))
         # If this world's tools answered differently, the remaining steps were sampled for another prompt.

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from _pawl_agent import GuestPool, Judges
+from _pawl_core.chat import Prompter
 from _pawl_core.config import Config
 from _pawl_store import Store
 from pawl_environments._rollouts.episodes import EpisodeRunner, Rollout, RolloutRequest
@@ -22,6 +23,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class RolloutRunner:
     guest_pool: GuestPool
+    prompter: Prompter
     _episodes: EpisodeRunner
     _semaphore: asyncio.Semaphore
     _portal: BlockingPortal
@@ -58,6 +60,7 @@ class RolloutRunner:
 def open_rollout_runner(config: Config, store: Store, agent: str, concurrency: int) -> Iterator[RolloutRunner]:
     settings = config.sandbox
     limits = Limits(**settings.model_dump(exclude={"backend", "image", "warm"}))
+    prompter = Prompter(store.model_formats.current())
 
     @asynccontextmanager
     async def running(portal: BlockingPortal, sandboxes: Sandboxes) -> AsyncIterator[RolloutRunner]:
@@ -66,8 +69,8 @@ def open_rollout_runner(config: Config, store: Store, agent: str, concurrency: i
         guest_pool = GuestPool(config, store)
         simulated_user, judges = SimulatedUser(config.simulated_user), Judges(config, store, agent)
         async with guest_pool.running(), aclosing(simulated_user), aclosing(judges):
-            episodes = EpisodeRunner(config, agent, guest_pool.pool.chat, sandboxes, simulated_user, judges)
-            yield RolloutRunner(guest_pool, episodes, asyncio.Semaphore(concurrency), portal)
+            episodes = EpisodeRunner(config, agent, guest_pool.pool.chat, sandboxes, simulated_user, judges, prompter)
+            yield RolloutRunner(guest_pool, prompter, episodes, asyncio.Semaphore(concurrency), portal)
 
     with (
         Sandboxes(settings.backend, limits=limits, image=settings.image, warm=settings.warm) as sandboxes,

@@ -37,8 +37,9 @@ class Comparison(BaseModel):
 
     async def _reply(self, service: InferenceService, version: Version | None, logged: Step) -> Json:
         """Decodes greedily, so that a difference comes from the versions and not from sampling."""
-        body = NEUTRAL_SAMPLING | {"messages": logged.own_messages, "temperature": 0, "max_tokens": self.max_tokens}
-        body |= {"tools": logged.tools} if logged.tools else {}
+        messages, tools = service.runtime.prompter.for_engine(logged.own_messages, logged.tools)
+        body = NEUTRAL_SAMPLING | {"messages": messages, "temperature": 0, "max_tokens": self.max_tokens}
+        body |= {"tools": tools} if tools else {}
         step = replace(logged, content="", tool_calls=[], token_ids=[], logprobs=[], finish_reason=None)
         assembler = StepAssembler(step)
         assembler.add(await service.runtime.pool.complete(version, body))

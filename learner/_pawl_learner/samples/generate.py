@@ -45,7 +45,7 @@ def _start(
 ) -> list[Future[Step]]:
     async def ask(request: GenerationRequest) -> Step:
         agent, sampling = Agent("", AgentConfig(max_steps=1), {}), request.sampling | {"priority": PRIORITY}
-        turn = Turn(agent, version, request.messages, request.tools, sampling, stream=False)
+        turn = Turn(agent, version, request.messages, request.tools, sampling, stream=False, prompter=runner.prompter)
         loop = AgentLoop(config.engine, runner.guest_pool.pool.chat, McpHub({}, config.mcp.call_timeout))
         await loop.run(turn)
         return turn.steps[0]
