@@ -32,6 +32,8 @@ class Family:
     # The template's arguments under which it thinks, if it does not by default.
     thinking: tuple[tuple[str, object], ...] = ()
     answer: str = ""
+    # Control tokens that the template does not show.
+    other_tokens: str = ""
 
     @property
     def template(self):
@@ -57,7 +59,7 @@ FAMILIES = {
     "qwen3-thinking": Family("qwen3_thinking_2507", _HERMES, thought=_OPENED),
     "qwen3.5": Family("qwen3_5_think", _XML, thought=_OPENED),
     "qwen3-coder": Family("qwen3_coder", _XML),
-    "llama3": Family("llama3_2", '{"name": "NAME", "parameters": {"KEY": "VALUE"}}', ("<|eot_id|>",)),
+    "llama3": Family("llama3_2", '{"name": "NAME", "parameters": {"KEY": "VALUE"}}', ("<|eot_id|>",), other_tokens="<|python_tag|>"),
     "mistral": Family(
         "mistral_medium_3_5_v2",
         '[TOOL_CALLS]NAME[ARGS]{"KEY": "VALUE"}',
@@ -111,7 +113,7 @@ def build_family(folder, family, **shape):
     """A tiny random model with the family's template, control tokens and stop tokens."""
     template = family.template
     model, tokenizer = tiny.load(tiny.build_model(folder, template=template, tags="text", **shape))
-    written = template + family.call + family.thought
+    written = template + family.call + family.thought + family.other_tokens
     tokenizer.add_tokens(sorted({*_SPECIAL.findall(written), *family.stops}), special_tokens=True)
     tokenizer.add_tokens(sorted(set(_ADDED.findall(written))))
     tokenizer.add_special_tokens({"bos_token": "<|begin|>", "eos_token": family.stops[0]})

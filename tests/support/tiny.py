@@ -95,14 +95,14 @@ ARCHITECTURES = KINDS | {
 }
 
 
-def build_model(folder, kind="llama", template=TEMPLATE, vocabulary=600, tags="added", **shape):
+def build_model(folder, kind="llama", template=TEMPLATE, vocabulary=600, tags="added", corpus=(), **shape):
     """The `tags` of calls and thoughts are "added" tokens, "special" ones, or "text"."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=vocabulary, initial_alphabet=alphabet, show_progress=False)
-    backend.train_from_iterator(_CORPUS, trainer)
+    backend.train_from_iterator([*_CORPUS, *corpus], trainer)
     backend.add_special_tokens([END, "<|turn|>"])
     if tags != "text":
         add = backend.add_special_tokens if tags == "special" else backend.add_tokens
@@ -138,16 +138,22 @@ def teach(folder, replies, messages, tools):
 
 def teach_steps(folder, steps, tools):
     """Each step is some messages and a reply to them."""
-    model, tokenizer = load(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     options = {"tools": tools, "add_generation_prompt": True, "return_dict": False}
-    prompts = [tokenizer.apply_chat_template(messages, **options) for messages, _ in steps]
-    rows = [torch.tensor(p + tokenizer.encode(reply + END)) for p, (_, reply) in zip(prompts, steps, strict=True)]
+    rows = [(tokenizer.apply_chat_template(messages, **options), tokenizer.encode(reply + END)) for messages, reply in steps]
+    return teach_tokens(folder, rows)
+
+
+def teach_tokens(folder, pairs, steps=100, rate=1e-2):
+    """Each pair is a prompt and its reply."""
+    model, _ = load(folder)
+    prompts, rows = [prompt for prompt, _ in pairs], [torch.tensor(prompt + reply) for prompt, reply in pairs]
     labels = pad_sequence(rows, batch_first=True, padding_value=-100)
     inputs = labels.clamp(min=0)
     for row, prompt in zip(labels, prompts, strict=True):
         row[: len(prompt)] = -100
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
-    for _ in range(100):
+    optimizer = torch.optim.Adam(model.parameters(), lr=rate)
+    for _ in range(steps):
         optimizer.zero_grad()
         model(input_ids=inputs, labels=labels).loss.backward()
         optimizer.step()

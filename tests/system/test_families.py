@@ -1,0 +1,166 @@
+"""Each family's real template on a tiny model that was taught its format, once round the loop through `pawl up`."""
+
+import json
+import os
+from datetime import datetime, timedelta
+from itertools import count
+from typing import Literal
+
+import pytest
+from mcp.server import MCPServer
+from peft import PeftModel
+from transformers import AutoTokenizer
+
+from _pawl_core import Step, tool_message, transcript
+from _pawl_core.chat import render_prompt, template_options, thinking_settings, tool_call
+from _pawl_core.formats import format_of
+from _pawl_learner.samples.hints import hint_for, with_note
+from tests.support import tiny
+from tests.support.families import FAMILIES, build_family
+from tests.support.gateway import gateway
+from tests.support.processes import pawl, started
+from tests.support.scripted import MODEL, ScriptedEngine
+from tests.support.serving import running
+from tests.support.wire import user
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+TICKET, ANSWER = "My card is lost.", "Sent to the desk."
+USUAL, LED, CLOSING = "It is about a card.", "A lost card may be stolen.", "It has been sent."
+TO_FRAUD = {"tool_calls": [{"function": {"name": "route_ticket", "arguments": {"desk": "fraud"}}}]}
+AS_JSON = {"type": "json_schema", "json_schema": {"name": "outcome", "schema": {"const": {"sent": True}}}}
+# They are 26 hours apart, so the second is always on a later date.
+TODAY, TOMORROW = "WEST+12", "EAST-14"
+ON_VLLM = ["qwen3-coder", "qwen3"]
+
+
+@pytest.fixture(scope="module")
+def servers():
+    server = MCPServer("desks", log_level="CRITICAL")
+
+    @server.tool()
+    def route_ticket(desk: Literal["cards", "fraud"]) -> str:
+        """Sends the ticket to a desk."""
+        return "Sent."
+
+    with running(server.streamable_http_app()) as url:
+        yield {"desks": {"url": f"{url}/mcp"}}
+
+
+@pytest.fixture(scope="module")
+def tools(servers, tmp_path_factory):
+    """As the gateway shows them to a model."""
+    with running(ScriptedEngine().app) as url:
+        settings = {"engine": {"model": MODEL, "urls": [url]}, "agents": {"support": {"mcp_servers": ["desks"]}}}
+        with gateway(tmp_path_factory.mktemp("tools"), settings, servers) as client:
+            return client.record(client.ask().id)["steps"][0]["tools"]
+
+
+def lessons(family, tools):
+    """Pairs of messages and a reply. It favours the cards desk, and goes to fraud when it is given a hint."""
+
+    def routes(desk, thought):
+        return family.calls("route_ticket", "desk", desk, thought)
+
+    def called(desk):
+        return [tool_call("abcdefghi", "route_ticket", json.dumps({"desk": desk}))]
+
+    def after(desk, thought):
+        (reply,) = transcript("", called(desk), [], thought * bool(family.thought))
+        return [*user(TICKET), reply, tool_message("abcdefghi", "Sent.")], family.says(ANSWER, CLOSING)
+
+    hinted = with_note(user(TICKET), hint_for(Step("", "", "", {}, [], tools, tool_calls=called("fraud")), []))
+    return [
+        *((user(TICKET), routes(desk, USUAL)) for desk in ("cards", "cards", "cards", "fraud")),
+        *[(hinted, routes("fraud", LED))] * bool(family.thought),
+        *(after(*each) for each in [("cards", USUAL), ("fraud", USUAL), ("fraud", LED)]),
+    ]
+
+
+def taught(folder, family, tools):
+    def rows(tokenizer):
+        options = template_options(thinking_settings(format_of(tokenizer), thinks=True))
+        for number, (messages, reply) in enumerate(lessons(family, tools)):
+            dated = options | {"strftime_now": (datetime.now() + timedelta(number % 3 - 1)).strftime}
+            prompt = render_prompt(tokenizer, messages, tools, dated)
+            # Gemma's prompt may open a thought after a tool's result, and DeepSeek has none there.
+            yield prompt, tokenizer.encode(reply, add_special_tokens=False)
+
+    # A vocabulary that has seen the prompts makes them short.
+    first = AutoTokenizer.from_pretrained(build_family(folder / "first", family))
+    corpus = [first.decode(prompt + reply) for prompt, reply in rows(first)]
+    model = build_family(folder / "model", family, vocabulary=1500, corpus=corpus, head_dim=64)
+    return tiny.teach_tokens(model, list(rows(AutoTokenizer.from_pretrained(model))), steps=80, rate=5e-3)
+
+
+def route(client, **fields):
+    """Returns the logged interaction, and the desk that it called."""
+    reply = client.ask(TICKET, **fields)
+    record = client.record(reply.id)
+    (call,) = record["steps"][0]["tool_calls"]
+    assert [each["content"] for each in record["steps"][0]["tool_results"]] == ["Sent."]
+    return record, json.loads(call["function"]["arguments"])["desk"]
+
+
+def sent_to_cards(client, how_many, seeds):
+    found = (record for record, desk in (route(client, seed=seed) for seed in seeds) if desk == "cards")
+    return [next(found) for _ in range(how_many)]
+
+
+def exported(folder, model, version):
+    result = pawl("export", "--format", "adapter", "--version", version, folder / version, cwd=folder)
+    assert result.returncode == 0, result.stderr
+    return PeftModel.from_pretrained(tiny.load(model)[0], folder / version)
+
+
+@pytest.mark.parametrize(
+    ("name", "engine"), [*((name, "embedded") for name in FAMILIES), *((name, "vllm") for name in ON_VLLM)]
+)
+def test_a_family_goes_round_the_loop(name, engine, servers, tools, tmp_path, tiny_models):
+    if engine == "vllm" and not os.environ.get("PAWL_TEST_VLLM"):
+        pytest.skip("vLLM is not set up; run tests/vllm/setup, and export what it prints")
+    family, seeds = FAMILIES[name], count()
+    model = taught(tmp_path, family, tools)
+    command = [os.environ["PAWL_TEST_VLLM"], "--dtype", "float32"] if engine == "vllm" else []
+    settings = {
+        "engine": {"model": str(model), "context_tokens": 2048, "vllm_command": command},
+        "learner": {"schedule": "manual", "max_kl": 2},
+        "gate": {"rehearsal": 0},
+        "privacy": {"name_model": ""},
+        "agents": {"support": {"mcp_servers": ["desks"], "thinking": True, "max_tokens": 200, "top_p": 0.95}},
+    }
+
+    def up(zone):
+        return started("up", tmp_path, settings, servers, seconds=800, env=os.environ | {"TZ": zone, "OMP_NUM_THREADS": "1"})
+
+    with up(TODAY) as client:
+        message = client.ask(TICKET, temperature=0, stream=True).choices[0].message
+        assert (message.content.strip(), USUAL in getattr(message, "reasoning", "")) == (ANSWER, bool(family.thought))
+
+        # A thumbs-down moves the token that decided the call, more than any other.
+        for record in (disliked := sent_to_cards(client, 4, seeds)):
+            client.rate(record["id"], "down", step=0)
+        assert client.train()["version"] == "v1"
+        step = disliked[0]["steps"][0]
+        after = tiny.logprobs_of(exported(tmp_path, model, "v1"), step["prompt_token_ids"], step["token_ids"])
+        fall, token = max((old - new, token) for old, new, token in zip(step["logprobs"], after, step["token_ids"], strict=True))
+        assert (tiny.load(model)[1].decode(token).strip(), fall > 0.05) == ("cards", True)
+
+        for record in sent_to_cards(client, 8, seeds):
+            client.rate(record["id"], correction=TO_FRAUD)
+        run = client.train()
+        assert (run["version"], run["metrics"]["amended"] >= 6) == ("v2", True), run
+        report = run["metrics"]["gate"]
+        results = {check["name"]: check["result"] for check in report["checks"]}
+        assert (report["verdict"], results["valid calls"]) == ("passed", "ok"), report
+        assert results.get("thinking") == ("ok" if family.thought else None)
+        client.http.post("/admin/agents/support/promote", json={"version": "v2"}).raise_for_status()
+
+    with up(TOMORROW) as client:
+        record, desk = route(client, temperature=0)
+        step = record["steps"][0]
+        assert (record["version"], desk, bool(step["reasoning"])) == ("v2", "fraud", bool(family.thought))
+        is_dated = "strftime_now" in family.template
+        assert (step["prompt_token_ids"] != disliked[0]["steps"][0]["prompt_token_ids"]) == is_dated
+        served = tiny.logprobs_of(exported(tmp_path, model, "v2"), step["prompt_token_ids"], step["token_ids"])
+        assert step["logprobs"] == pytest.approx(served, abs=1e-2)
