@@ -71,6 +71,8 @@ class Environment(ABC):
     # Engine calls in an episode, and tokens between two messages of the user. An episode that meets either scores 0.
     max_steps: int = 8
     max_tokens: int = 512
+    # Where the agent thinks, this many are added to `max_tokens`.
+    thought_tokens: int = 2048
 
     @abstractmethod
     def tasks(self) -> Iterable[Task]:

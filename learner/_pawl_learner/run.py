@@ -15,7 +15,7 @@ from _pawl_control import ErasureManager
 from _pawl_control.release import adapter_name
 from _pawl_core import Json, PawlError, Probe, Run, Version, VersionState
 from _pawl_core.config import Config
-from _pawl_learner.evaluation.likelihoods import mastered
+from _pawl_learner.evaluation.mastery import mastered
 from _pawl_learner.model.microbatches import TooLargeError
 from _pawl_learner.model.packing import packed_size
 from _pawl_learner.model.policy import Policy
@@ -23,6 +23,7 @@ from _pawl_learner.model.probe import make_probe
 from _pawl_learner.publish import ErasedError, Publisher, unevaluated_head
 from _pawl_learner.rl.setup import open_rl_loop, recipe_name, task_sets_of
 from _pawl_learner.samples.builder import TurnReader
+from _pawl_learner.samples.rationalise import find_thoughts
 from _pawl_learner.samples.reconsider import circumstances_of, reconsider
 from _pawl_learner.samples.select import Selection, select
 from _pawl_learner.signals.collect import SignalCollector
@@ -60,6 +61,12 @@ class Learner:
     def run(self, lease: Lease) -> None:
         """Runs `_select_and_learn`, and starts again if some of its data is erased meanwhile."""
         agent = lease.run.agent
+        if cause := self._workers.policy.vocabulary.format.unreadable:
+            # No rating is read, so all stay new for a later model.
+            reason = f"{self._config.engine.model} is served and not trained, since {cause}"
+            if self._erasure_manager.is_due(agent):
+                raise PawlError(reason)  # Retraining that is merely skipped would be asked for again at once.
+            return self._store.runs.finish(lease, "skipped", reason=reason)
         while True:
             if lease.run.trigger == "request" or self._erasure_manager.is_due(agent):
                 self._erasure_manager.begin_rebuild(agent)
@@ -81,6 +88,7 @@ class Learner:
         circumstances = circumstances_of(config, store, state)
         reader = TurnReader(config, store, state, self._workers.policy)
         reconsider(store, state.name, reader, circumstances)
+        problems += find_thoughts(config, store, state, self._workers.policy, reader, circumstances, self._report)
         selection = select(config, store, state, reader, circumstances)
 
         # 3. Train and publish. If an example does not fit in memory, select again without it.
@@ -151,7 +159,7 @@ class Learner:
         self._report(f"testing {version.name}")
         checkpoints.save(policy, trainer, self._config.adapter_path(version.adapter))
         try:
-            lessons_to_retire = mastered(policy, self._store, state, reader)
+            lessons_to_retire = mastered(self._config, self._store, state, policy, version, reader)
             version = publisher.evaluate(policy, version, reader, selection.held_out)
             return publisher.publish(lease, version, selection, lessons_to_retire, check_erasures)
         finally:

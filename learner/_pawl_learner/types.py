@@ -6,6 +6,8 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
+from _pawl_core import Step
+
 
 class UnlearnableError(Exception):
     """A rated interaction cannot be learned from. The message is the reason that the operator reads."""
@@ -128,6 +130,10 @@ class Example:
     corrected: bool = False
     # For each step, by position: the chance that the decision there was right. See `samples/blame.py`.
     chances_right: Sequence[dict[int, float]] = ()
+    # Thoughts that were sampled to lead to its replies, and are learned with them. A logged thought never is.
+    thoughts: Sequence[Completion] = ()
+    # Its first step as it was rated or corrected, if the model thinks there. See `evaluation/behaviour.py`.
+    thinking_step: Step | None = None
 
     @property
     def has_choices(self) -> bool:

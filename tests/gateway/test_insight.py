@@ -176,3 +176,20 @@ def test_o13_every_failure_counts_and_reviewers_are_counted_apart(start, engine,
     status = pawl.admin("/agents/support/status?hours=24")
     assert (status["periods"][-1]["failed_share"], status["periods"][-1]["approval"]["mean"]) == (0.25, 1)
     assert [status["approval"]["versions"]["base"]["ratings"], status["approval"]["reviewed"]["ratings"]] == [2, 1]
+
+
+def test_a_comparison_allows_for_a_thought_and_says_when_neither_version_finished_it(pawl, engine):
+    settings = {"chat_template_kwargs": {"enable_thinking": True}}
+    pawl.ask("short", extra_body=settings)
+    pawl.ask("endless", extra_body=settings)
+    pawl.ended(publish(pawl.store))
+
+    def think(body):
+        if body["max_tokens"] < 500 or "endless" in json.dumps(body):
+            return Say(reasoning="Hmm", finish_reason="length")
+        return Say(body["model"], reasoning="Hmm.")
+
+    engine.improvises = think
+    rows = pawl.http.post("/admin/agents/support/compare", json={"versions": ["base", "v1"]}).json()["data"]
+    assert [(row["request"], row["changed"]) for row in rows] == [("endless", None), ("short", True)]
+    assert settings.items() <= engine.requests[-1].items()

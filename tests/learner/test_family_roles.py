@@ -1,11 +1,15 @@
+import time
+
 import pytest
 
 from _pawl_core import Step
-from _pawl_core.chat import render_prompt, tool_call
+from _pawl_core.chat import render_prompt, template_options, thinking_settings, tool_call
 from _pawl_core.models import stop_token_ids
 from _pawl_learner.model.vocabulary import Vocabulary
+from _pawl_learner.rl.trajectories import is_void
+from _pawl_learner.samples.thinking import after_thought, neutral_thought, will_think
 from _pawl_learner.samples.token_roles import read_step
-from _pawl_learner.samples.tokenize import imported
+from _pawl_learner.samples.tokenize import imported, reply_tokens, syntax_of
 from _pawl_learner.types import UnlearnableError
 from tests.support import tiny
 from tests.support.families import EVERY_FAMILY, FAMILIES, build_family
@@ -88,8 +92,10 @@ def test_a_call_that_the_engine_left_in_the_text_is_not_learned_as_an_answer(fam
 
 def test_another_models_reply_is_written_in_this_ones_format(family, vocabulary):
     step = step_of(family, vocabulary, "", '{"desk":"cards"}')
-    step.reasoning = "So." * bool(family.thought)
-    reply = read_step(imported(step, "tiny", vocabulary), vocabulary)
+    step = imported(step, "tiny", vocabulary)
+    thought = neutral_thought(step.prompt_token_ids, step.sampling, vocabulary)
+    assert bool(thought) == bool(family.thought)
+    reply = read_step(after_thought(step, thought), vocabulary)
     written = vocabulary.format.read(vocabulary.tokenizer.decode(reply.tokens[:-1]), {})
     assert [(call.name, call.arguments) for call in written.calls] == [("route_ticket", {"desk": "cards"})]
     assert vocabulary.tokenizer.decode(reply.tokens[-1]) == family.stops[-1]
@@ -97,3 +103,31 @@ def test_another_models_reply_is_written_in_this_ones_format(family, vocabulary)
     step.tool_calls, step.content = [], f"Yes{family.stops[0]}no"
     with pytest.raises(UnlearnableError, match="control token"):
         imported(step, "tiny", vocabulary)
+
+
+def test_a_correction_is_written_in_the_syntax_that_the_model_used(family, vocabulary):
+    logged = step_of(family, vocabulary, family.calls("route_ticket", "desk", "cards", "So."), '{"desk": "fraud"}')
+    written = reply_tokens(logged, vocabulary, syntax_of(logged, vocabulary))
+    assert vocabulary.decode(written) == family.calls("route_ticket", "desk", "fraud")
+
+
+def test_no_thought_is_due_where_thinking_is_off(family, vocabulary):
+    settings = thinking_settings(vocabulary.format, thinks=False)
+    prompt = render_prompt(vocabulary.tokenizer, user("Hi"), TOOLS, template_options(settings))
+    cannot_stop = family in (FAMILIES["qwen3-thinking"], FAMILIES["gpt-oss"])
+    assert will_think(prompt, settings, vocabulary) == cannot_stop
+
+
+def test_a_prompt_is_rendered_again_with_the_date_on_which_it_was_served(family, vocabulary):
+    step, served = step_of(family, vocabulary, ""), time.mktime((1987, 6, 5, 12, 0, 0, 0, 0, -1))
+    step.content = "Hello"
+    prompt = vocabulary.decode(imported(step, "tiny", vocabulary, served).prompt_token_ids)
+    assert ("1987" in prompt) == ("strftime_now" in family.template)
+
+
+def test_a_call_that_was_left_in_the_text_is_void(family, vocabulary):
+    step = step_of(family, vocabulary, "")
+    step.content = family.calls("route_ticket", "desk", "cards").removesuffix(family.stops[-1])
+    assert is_void(step, vocabulary.format)
+    step.content = "Sent to the desk."
+    assert not is_void(step, vocabulary.format)

@@ -10,7 +10,16 @@ from random import Random
 
 import pytest
 
-from _pawl_control.release import Behaviour, check_ability, check_behaviour, check_ratings, check_tasks, offline_verdict
+from _pawl_control.release import (
+    Behaviour,
+    check_ability,
+    check_behaviour,
+    check_calls,
+    check_ratings,
+    check_tasks,
+    check_thinking,
+    offline_verdict,
+)
 from _pawl_control.release.offline_rules import paired_mean
 from _pawl_core import Step
 from _pawl_core.chat import tool_call
@@ -90,6 +99,22 @@ def test_small_losses_of_ability_or_pass_rate_cannot_add_up():
     assert check_ability([0.5], [0.7], [0.5], 0.05).result == "ok"  # The operator has chosen such a live version.
     pairs = [(True, True)] * 14 + [(False, True)] + [(False, False)] * 5
     assert [check_tasks("desk", pairs, best).result for best in (0.75, 0.9)] == ["ok", "failed"]
+
+
+def test_a_check_that_could_not_be_made_is_no_pass():
+    blind = [check_ability([0.001], [0.001], [0.001], 0.05), check_tasks("desk", [(False, False)] * 8, 0)]
+    blind += [check_thinking([(0, 0)] * 4), check_calls([(False, False)] * 8)]
+    assert ({each.result for each in blind}, offline_verdict(blind)[0]) == ({"skipped"}, "held")
+    unfinished, broken = replace(SOUND, words=None, ends_in_thought=True), replace(SOUND, words=None, broken=True)
+    able = check_ability([0.7], [0.7], [0.7], 0.05)
+    assert offline_verdict([able, *check_behaviour([unfinished, broken], [unfinished, broken])])[0] == "held"
+    assert offline_verdict(check_behaviour([unfinished] * 2, [SOUND] * 2))[1].startswith("finishing thoughts")
+    assert "length" not in [each.name for each in check_behaviour(*[[replace(SOUND, cut_off=True)]] * 2)]
+
+
+def test_thoughts_may_not_vanish_or_shrink():
+    results = [check_thinking([(own, 200)] * 2 + [(own or 200, 200)] * 2).result for own in (0, 20, 100, 900)]
+    assert results == ["failed", "failed", "ok", "ok"]
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,10 @@ from openai.types.chat import ChatCompletion
 
 from pawl_clients._apps.api import GatewayClient, cause
 
+# A client cannot know the model's format, so this is any tag that speaks of a tool call.
+_CALL_TAG = re.compile(r"[<\[][^\w/\s]?tool[^\sa-z]?call\S*?[>\]]", re.IGNORECASE)
+_THOUGHT_TOKENS = 2048
+
 
 @dataclass(frozen=True)
 class Ticket:
@@ -54,7 +58,7 @@ def judge(steps: list[dict[str, Any]], label: str) -> TicketOutcome:
         return TicketOutcome(right=_same(steps[-1]["content"], label))
     calls = [call for step in steps for call in step["tool_calls"]]
     failed = any(result["failed"] for step in steps for result in step["tool_results"])
-    unparsed = any("<tool_call>" in step["content"] for step in steps)
+    unparsed = any(_CALL_TAG.search(step["content"]) for step in steps)
     if len(calls) != 1 or failed or unparsed:
         return TicketOutcome()
     arguments = json.loads(calls[0]["function"]["arguments"] or "{}")
@@ -73,10 +77,12 @@ class Simulator:
     agent: str
     rng: Random
     concurrency: int = 32
+    # For the reply. Once the agent is seen to think, it gets more for that.
     max_tokens: int | None = None
     on_ticket: Callable[[], None] = lambda: None
     # Each ticket is sent and rated by one of these users. If there are none, requests name no user.
     users: Sequence[str] = ()
+    _thought_tokens: int = field(default=0, init=False)
 
     async def play(self, tickets: Sequence[Ticket], temperature: float | None, noise: float) -> SimulationScore:
         """Sends and rates each ticket. A share `noise` of the thumbs are flipped."""
@@ -122,12 +128,18 @@ class Simulator:
     async def _complete(
         self, ticket: Ticket, model: str, temperature: float | None, seed: int, tools: Any = openai.omit
     ) -> ChatCompletion:
-        return await self.gateway.openai.chat.completions.create(
+        room = self._thought_tokens
+        reply = await self.gateway.openai.chat.completions.create(
             model=model,
             messages=[{"role": "user", "content": ticket.text}],
             tools=tools,
             temperature=temperature,
-            max_completion_tokens=self.max_tokens,
+            max_completion_tokens=self.max_tokens and self.max_tokens + room,
             seed=seed,
             user=self.users[seed % len(self.users)] if self.users else openai.omit,
         )
+        if self.max_tokens and not room and getattr(reply.choices[0].message, "reasoning", None):
+            self._thought_tokens = _THOUGHT_TOKENS
+            if reply.choices[0].finish_reason == "length":
+                return await self._complete(ticket, model, temperature, seed, tools)
+        return reply

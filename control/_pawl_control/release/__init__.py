@@ -7,9 +7,11 @@ from _pawl_control.release.offline_rules import (
     Behaviour,
     check_ability,
     check_behaviour,
+    check_calls,
     check_must_pass,
     check_ratings,
     check_tasks,
+    check_thinking,
     offline_verdict,
 )
 from _pawl_control.release.rater_caps import cap_scales, run_weights

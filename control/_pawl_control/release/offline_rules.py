@@ -16,6 +16,8 @@ _FAULT_SHARE = 0.1
 _LENGTH_FACTOR, _LENGTH_SLACK = 3, 16
 # How far an environment's pass rate may be below the best that any earlier version had.
 _PASS_RATE_SLACK = 0.15
+# A base model that scores less than this on the general questions shows no loss, whatever a version does.
+_MIN_ABILITY = 0.05
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,11 @@ class Behaviour:
     idle: bool
     # The answer's length. It is None for a tool call or a faulty reply.
     words: int | None
+    # It ran out of tokens in its answer, or before that.
+    cut_off: bool = False
+    ends_in_thought: bool = False
+    # Whether it made the calls that were liked or given as a correction. None where that is not asked.
+    agrees: bool | None = None
 
 
 def paired_mean(differences: Sequence[float], weights: Sequence[float] | None = None) -> tuple[float, float]:
@@ -50,18 +57,28 @@ def check_ratings(gains: Sequence[float], weights: Sequence[float]) -> Check:
 def check_behaviour(candidate: Sequence[Behaviour], live: Sequence[Behaviour]) -> list[Check]:
     if not candidate:
         return [Check("conduct", "skipped", "no conversation is held out yet")]
+    if all(
+        (a.broken or a.ends_in_thought) and (b.broken or b.ends_in_thought)
+        for a, b in zip(candidate, live, strict=True)
+    ):
+        text = f"on all {len(candidate)} held-out prompts, both versions were cut off or could not be read"
+        return [Check("conduct", "unmet", text)]
+    pairs = [(a, b) for a, b in zip(candidate, live, strict=True) if not (a.ends_in_thought and b.ends_in_thought)]
+    candidate, live = zip(*pairs, strict=True)
     faults = {
         "valid calls": ("broken", "made a broken tool call"),
         "repetition": ("repeats", "repeated itself"),
         "doing the job": ("idle", "did nothing"),
     }
+    if any(each.ends_in_thought for each in (*candidate, *live)):
+        faults["finishing thoughts"] = ("ends_in_thought", "was cut off in its thought")
     checks, count = [], len(candidate)
     for name, (fault, what) in faults.items():
         own, other = (sum(getattr(each, fault) for each in side) for side in (candidate, live))
-        failed = own - other >= min(2, count) and own - other > _FAULT_SHARE * count
+        failed = _is_more_often(own, other, count)
         text = f"it {what} on {own} of {count} held-out prompts, and the live version on {other}"
         checks.append(Check(name, "failed" if failed else "ok", text))
-    answers = [(a.words, b.words) for a, b in zip(candidate, live, strict=True) if a.words and b.words]
+    answers = [(a.words, b.words) for a, b in pairs if a.words and b.words and not (a.cut_off and b.cut_off)]
     if answers:
         own_length, other_length = map(fmean, zip(*answers, strict=True))
         short, long = sorted([own_length, other_length])
@@ -70,11 +87,37 @@ def check_behaviour(candidate: Sequence[Behaviour], live: Sequence[Behaviour]) -
     return checks
 
 
+def check_thinking(pairs: Sequence[tuple[int, int]]) -> Check:
+    """`pairs` has the tokens of the candidate's and the live version's thoughts, on prompts with thinking on."""
+    if not any(own or other for own, other in pairs):
+        return Check("thinking", "skipped", f"neither version thought on any of {len(pairs)} prompts")
+    own, other = (sum(not length for length in side) for side in zip(*pairs, strict=True))
+    if _is_more_often(own, other, len(pairs)):
+        text = f"it did not think on {own} of {len(pairs)} prompts, and the live version on {other}"
+        return Check("thinking", "failed", text)
+    own_length, other_length = map(fmean, zip(*pairs, strict=True))
+    text = (
+        f"on {len(pairs)} prompts its thoughts have {own_length:.0f} tokens, and the live version's {other_length:.0f}"
+    )
+    return Check("thinking", "failed" if other_length > _LENGTH_FACTOR * own_length + _LENGTH_SLACK else "ok", text)
+
+
+def check_calls(pairs: Sequence[tuple[bool, bool]]) -> Check:
+    """`pairs` says whether the candidate and the live version thought their way to each held-out turn's calls."""
+    if len(pairs) < MIN_PAIRS:
+        return Check("calls", "skipped", f"it takes {MIN_PAIRS} liked or corrected calls, and has {len(pairs)}")
+    own, other = map(sum, zip(*pairs, strict=True))
+    text = f"it makes {own} of {len(pairs)} held-out calls that were liked or corrected, and the live version {other}"
+    return Check("calls", _result(*paired_mean([a - b for a, b in pairs])) if own or other else "skipped", text)
+
+
 def check_ability(candidate: Sequence[float], base: Sequence[float], live: Sequence[float], max_drop: float) -> Check:
     """Checks the probabilities of right answers. The limit is set by the base model, so that losses cannot add up."""
     own, first, present = map(fmean, (candidate, base, live))
     failed = first - own > max_drop and own < present - max_drop / 5
     text = f"it gets {own:.0%} on {len(base)} general questions, the live version {present:.0%} and the base model "
+    if first < _MIN_ABILITY and not failed:
+        return Check("ability", "skipped", f"{text}{first:.0%}, which is too little to show a loss")
     return Check("ability", "failed" if failed else "ok", f"{text}{first:.0%}")
 
 
@@ -86,7 +129,7 @@ def check_tasks(name: str, pairs: Sequence[tuple[bool, bool]], best: float) -> C
     result, text = _result(*paired_mean([a - b for a, b in pairs])), f"it passes {own:.0%} of {len(pairs)} test tasks"
     if own < min(best - _PASS_RATE_SLACK, other):
         return Check(name, "failed", f"{text}, where an earlier version passed {best:.0%}")
-    return Check(name, result, f"{text}, and the live version {other:.0%}")
+    return Check(name, result if own or other else "skipped", f"{text}, and the live version {other:.0%}")
 
 
 def check_must_pass(name: str, pairs: Sequence[tuple[bool | None, bool | None]]) -> Check:
@@ -107,7 +150,13 @@ def offline_verdict(checks: Sequence[Check]) -> tuple[GateVerdict, str]:
         return "rejected", failures
     if unmet := describe("unmet"):
         return "held", unmet
+    if all(check.result == "skipped" for check in checks):
+        return "held", f"no check could be made: {describe('skipped')}"
     return "passed", describe("better") or "no check found it worse, and none found it better"
+
+
+def _is_more_often(own: int, other: int, count: int) -> bool:
+    return own - other >= min(2, count) and own - other > _FAULT_SHARE * count
 
 
 def _result(mean: float, error: float) -> CheckResult:

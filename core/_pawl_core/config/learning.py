@@ -144,3 +144,5 @@ class EnvironmentConfig(Section):
     """Engine calls in one episode. Unset: the environment's, or 8."""
     max_tokens: int | None = Field(None, ge=1)
     """Tokens sampled between two messages of the user. Unset: the environment's, or 512."""
+    thought_tokens: int | None = Field(None, ge=0)
+    """Tokens that are added to those where the agent thinks. Unset: the environment's, or 2048."""

@@ -79,6 +79,16 @@ class ModelFormat(Struct, frozen=True, kw_only=True):
         """Whether a prompt, of which the end is enough, leaves the reply to begin inside a thought."""
         return self.thought is not None and prompt.rstrip().endswith(self.thought.open.strip())
 
+    def closes_thought(self, prompt: str) -> bool:
+        """Whether a prompt ends in a finished thought, as many do when thinking is off."""
+        # Where a thought ends by opening the assistant's turn again, as gpt-oss's does, every prompt ends so.
+        return bool(self.thought and not self.answer_open and prompt.rstrip().endswith(self.thought.close.strip()))
+
+    def thinks_under(self, options: Json) -> bool:
+        """Whether the model thinks under these arguments of its template. A low effort is still a thought."""
+        given = [options[name] for name in self.thinking_on if name in options]
+        return self.can_think and (bool(given[0]) and given[0] != "none" if given else self.thinks_by_default)
+
     def call_marker(self, syntax: CallSyntax) -> str:
         """The text that shows that a call has begun. It is empty where a call is a bare JSON object."""
         opening = (syntax.first + syntax.open).strip()

@@ -12,7 +12,9 @@ import orjson
 
 from _pawl_agent import Agent, AgentLoop, EngineCall, Judges, McpHub, OnChunk, Turn
 from _pawl_core import Json, PawlError, Step, Version, first_line, loads_exact, transcript
+from _pawl_core.chat import template_options, thinking_settings
 from _pawl_core.config import AgentConfig, Config
+from _pawl_core.formats import ModelFormat
 from pawl_environments._rollouts.simulated_user import SimulatedUser
 from pawl_environments._tasks.catalogue import describe_fault
 from pawl_environments._tasks.recorded_world import RecordedWorld
@@ -62,6 +64,8 @@ class EpisodeRunner:
     sandboxes: Sandboxes
     simulated_user: SimulatedUser
     judges: Judges
+    # Without it, the model is taken not to think.
+    format: ModelFormat | None = None
 
     async def play(self, request: RolloutRequest) -> Rollout:
         """Plays and scores an episode. A failure that is not the agent's is put in `missing`, and never raised."""
@@ -92,7 +96,7 @@ class EpisodeRunner:
         tools = mcp.tools(list(mcp.connections))
         tools = world.offer(tools) if isinstance(world, RecordedWorld) else tools
         loop = AgentLoop(self.config.engine, Fork(self.engine, request.start).chat, mcp)
-        sampling = {"temperature": request.temperature, "max_tokens": environment.max_tokens, "priority": PRIORITY}
+        sampling = self._sampling(request)
         messages, replica = [*task.history, {"role": "user", "content": task.prompt}], None
         search_above = self.config.agents[self.agent].search_tools_above
         while steps_left := (request.max_steps or environment.max_steps) - len(rollout.steps):
@@ -111,6 +115,14 @@ class EpisodeRunner:
             messages, replica = [*messages, {"role": "user", "content": user_message}], turn.replica
         rollout.ending = "step_cap"
         return messages
+
+    def _sampling(self, request: RolloutRequest) -> Json:
+        """The agent thinks in an episode as it does when it serves."""
+        environment, thinking = request.task_set.environment, self.config.agents[self.agent].thinking
+        switch = thinking_settings(self.format, thinks=thinking) if self.format and thinking is not None else {}
+        thinks = self.format is not None and self.format.thinks_under(template_options(switch))
+        max_tokens = environment.max_tokens + environment.thought_tokens * thinks
+        return switch | {"temperature": request.temperature, "max_tokens": max_tokens, "priority": PRIORITY}
 
 
 def _score(rollout: Rollout, world: World, episode: Episode) -> None:

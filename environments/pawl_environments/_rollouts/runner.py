@@ -11,6 +11,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from _pawl_agent import GuestPool, Judges
 from _pawl_core.config import Config
+from _pawl_core.formats import ModelFormat
 from _pawl_store import Store
 from pawl_environments._rollouts.episodes import EpisodeRunner, Rollout, RolloutRequest
 from pawl_environments._rollouts.simulated_user import SimulatedUser
@@ -55,7 +56,9 @@ class RolloutRunner:
 
 
 @contextmanager
-def open_rollout_runner(config: Config, store: Store, agent: str, concurrency: int) -> Iterator[RolloutRunner]:
+def open_rollout_runner(
+    config: Config, store: Store, agent: str, concurrency: int, model_format: ModelFormat | None = None
+) -> Iterator[RolloutRunner]:
     settings = config.sandbox
     limits = Limits(**settings.model_dump(exclude={"backend", "image", "warm"}))
 
@@ -66,7 +69,9 @@ def open_rollout_runner(config: Config, store: Store, agent: str, concurrency: i
         guest_pool = GuestPool(config, store)
         simulated_user, judges = SimulatedUser(config.simulated_user), Judges(config, store, agent)
         async with guest_pool.running(), aclosing(simulated_user), aclosing(judges):
-            episodes = EpisodeRunner(config, agent, guest_pool.pool.chat, sandboxes, simulated_user, judges)
+            episodes = EpisodeRunner(
+                config, agent, guest_pool.pool.chat, sandboxes, simulated_user, judges, model_format
+            )
             yield RolloutRunner(guest_pool, episodes, asyncio.Semaphore(concurrency), portal)
 
     with (

@@ -42,7 +42,9 @@ def load_task_set(config: Config, name: str, agent_tools: list[Json]) -> TaskSet
     servers = load_practice_servers(config, settings.mcp_servers, f"{key}.mcp_servers")
     try:
         environment = _open(Path(settings.file), agent_tools) if settings.file else BUNDLED[name]()
-        for option, value in settings.model_dump(include={"system", "max_steps", "max_tokens"}).items():
+        for option, value in settings.model_dump(
+            include={"system", "max_steps", "max_tokens", "thought_tokens"}
+        ).items():
             if value is not None:
                 setattr(environment, option, value)
         return make_task_set(name, environment, servers)

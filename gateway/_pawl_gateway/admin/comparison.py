@@ -8,11 +8,13 @@ from pydantic import BaseModel, ConfigDict, Field
 from _pawl_agent import NEUTRAL_SAMPLING, Agent, StepAssembler
 from _pawl_core import Json, Step, Version, conversation_steps
 from _pawl_core.concurrency import gather_or_cancel
+from _pawl_core.formats import DEFAULT_THOUGHT_TOKENS, estimated_thought_tokens, room_for_thought
 from _pawl_gateway.inference.history import canonical_json
 from _pawl_gateway.inference.service import InferenceService
 from _pawl_store import LogQuery, Store
 
 _MAX_SEARCHED = 500
+_TEMPLATE_SETTINGS = ("chat_template_kwargs", "reasoning_effort")
 
 
 class Comparison(BaseModel):
@@ -31,21 +33,45 @@ class Comparison(BaseModel):
                 self._reply(service, version, step) for _, step in prompts for version in (first, second)
             )
         return [
-            {"id": row["id"], "request": row["request"], "changed": before != after, "replies": [before, after]}
+            {"id": row["id"], "request": row["request"], "changed": _changed(before, after), "replies": [before, after]}
             for (row, _), before, after in zip(prompts, replies[::2], replies[1::2], strict=True)
         ]
 
     async def _reply(self, service: InferenceService, version: Version | None, logged: Step) -> Json:
         """Decodes greedily, so that a difference comes from the versions and not from sampling."""
-        body = NEUTRAL_SAMPLING | {"messages": logged.own_messages, "temperature": 0, "max_tokens": self.max_tokens}
+        room = room_for_thought(estimated_thought_tokens(logged)) if logged.reasoning.strip() else 0
+        step = await self._sample(service, version, logged, room)
+        if step.reasoning and step.finish_reason == "length" and not room:
+            # The logged reply had no thought, as a teacher's has not, and this model does think.
+            step = await self._sample(service, version, logged, DEFAULT_THOUGHT_TOKENS)
+        functions = [call["function"] for call in step.tool_calls]
+        calls = [function | {"arguments": canonical_json(function["arguments"])} for function in functions]
+        unfinished = (
+            {"ends_in_thought": True}
+            if step.reasoning and step.finish_reason == "length" and not step.has_output
+            else {}
+        )
+        return {"content": step.content.strip(), "calls": calls, **unfinished}
+
+    async def _sample(self, service: InferenceService, version: Version | None, logged: Step, room: int) -> Step:
+        """`room` is the tokens that are allowed for a thought."""
+        body = NEUTRAL_SAMPLING | {
+            "messages": logged.own_messages,
+            "temperature": 0,
+            "max_tokens": self.max_tokens + room,
+        }
+        body |= {name: logged.sampling[name] for name in _TEMPLATE_SETTINGS if name in logged.sampling}
         body |= {"tools": logged.tools} if logged.tools else {}
         step = replace(logged, content="", tool_calls=[], token_ids=[], logprobs=[], finish_reason=None)
         assembler = StepAssembler(step)
         assembler.add(await service.runtime.pool.complete(version, body))
         assembler.finish()
-        functions = [call["function"] for call in step.tool_calls]
-        calls = [function | {"arguments": canonical_json(function["arguments"])} for function in functions]
-        return {"content": step.content.strip(), "calls": calls}
+        return step
+
+
+def _changed(before: Json, after: Json) -> bool | None:
+    """None if neither got as far as a reply."""
+    return None if before.get("ends_in_thought") and after.get("ends_in_thought") else before != after
 
 
 def _latest_prompts(store: Store, agent: Agent, limit: int) -> list[tuple[Json, Step]]:

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 from _pawl_control.release import Behaviour
 from _pawl_core import Interaction, Step, conversation_steps
+from _pawl_core.chat import same_output
 from _pawl_learner.model.vocabulary import Vocabulary
+from _pawl_learner.samples.generate import GenerationRequest
+from _pawl_learner.samples.thinking import thought_budget, thought_of
 from _pawl_learner.samples.token_roles import read_step
 from _pawl_learner.types import UnlearnableError
 
@@ -23,12 +26,21 @@ class Prompt:
     key: tuple[str, int]
     logged: Step
     needs_a_call: bool
+    # The step as it was liked or corrected. A reply after a logged thought says little of where a version's own
+    # thought leads, so where the model thinks, its sampled calls are compared with this one's.
+    wanted: Step | None = None
+
+    def request(self, vocabulary: Vocabulary) -> GenerationRequest:
+        step = self.logged
+        sampling = step.sampling | {"temperature": 0, "max_tokens": self.max_tokens}
+        return GenerationRequest(step.own_messages, step.tools, sampling, thought_budget(step, vocabulary))
 
     @property
     def max_tokens(self) -> int:
-        """Enough tokens to show that a reply is far longer than the logged one."""
-        # A teacher's reply has no token ids, so its length is estimated at three characters a token.
-        tokens = len(self.logged.token_ids) or len(self.logged.content + str(self.logged.tool_calls)) // 3
+        """Enough tokens, after any thought, to show that a reply is far longer than the logged one."""
+        # A teacher's reply has no token ids, and a thought is among them, so there it is three characters a token.
+        estimate = len(self.logged.content + str(self.logged.tool_calls)) // 3
+        tokens = estimate if self.logged.reasoning else len(self.logged.token_ids) or estimate
         return min(4 * tokens + 32, _MAX_TOKENS)
 
 
@@ -50,8 +62,11 @@ def prompts_from(rated: Sequence[tuple[Interaction, float]]) -> list[Prompt]:
 
 
 def behaviour_of(prompt: Prompt, step: Step, vocabulary: Vocabulary) -> Behaviour:
+    cut_off, agrees = step.finish_reason == "length", same_output(step, prompt.wanted) if prompt.wanted else None
+    if cut_off and not thought_of(step, vocabulary).is_finished:
+        return Behaviour(broken=False, repeats=False, idle=False, words=None, ends_in_thought=True, agrees=agrees)
     words = re.findall(r"\w+|[^\w\s]", step.content)
-    empty, broken = not (words or step.tool_calls or step.reasoning), False
+    empty, broken = not (words or step.tool_calls), False
     try:
         read_step(step, vocabulary)
     except UnlearnableError:
@@ -60,7 +75,9 @@ def behaviour_of(prompt: Prompt, step: Step, vocabulary: Vocabulary) -> Behaviou
     ngrams = [tuple(words[at : at + _NGRAM]) for at in range(len(words) - _NGRAM + 1)]
     repeats = len(set(ngrams)) < _DISTINCT * len(ngrams) or len(set(calls)) < len(calls) or _repeats_last_calls(step)
     idle = empty or (prompt.needs_a_call and not step.tool_calls)
-    return Behaviour(broken, repeats, idle, None if calls or broken or repeats or idle else len(words))
+    return Behaviour(
+        broken, repeats, idle, None if calls or broken or repeats or idle else len(words), cut_off, agrees=agrees
+    )
 
 
 def _repeats_last_calls(step: Step) -> bool:

@@ -3,28 +3,33 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import sub
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from _pawl_control.release import (
     Behaviour,
     check_ability,
     check_behaviour,
+    check_calls,
     check_must_pass,
     check_ratings,
     check_tasks,
+    check_thinking,
     offline_verdict,
     run_weights,
 )
-from _pawl_core import BASE, ApiError, Version
+from _pawl_core import BASE, ApiError, Json, Version
 from _pawl_core.config import Config
 from _pawl_learner.evaluation.behaviour import Prompt, behaviour_of, prompts_from
 from _pawl_learner.evaluation.likelihoods import RatingLikelihood, gain, rating_likelihoods, right_answers
+from _pawl_learner.evaluation.thinking import thinking_prompts
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.builder import RatedTurn, TurnReader
 from _pawl_learner.samples.credit import allow_switches
-from _pawl_learner.samples.generate import GenerationRequest, generate_all
+from _pawl_learner.samples.generate import generate_all
 from _pawl_learner.samples.select import read_all
+from _pawl_learner.samples.thinking import as_served, thought_budget, thought_of
 from _pawl_learner.training import checkpoints
 from _pawl_learner.types import Example
 from _pawl_store import Check, GateReport, Store, gate_report
@@ -36,6 +41,8 @@ Item = TypeVar("Item")
 Score = TypeVar("Score")
 
 _CONCURRENCY = 32
+# Whether a version still thinks is seen on at least this many prompts.
+_THINKING_PROMPTS = 4
 
 
 class OfflineEvaluator:
@@ -89,6 +96,11 @@ class ScoreCache:
         return [self._used[key] for key in items]
 
 
+class _Reply(NamedTuple):
+    behaviour: Behaviour
+    thought_tokens: int
+
+
 @dataclass(frozen=True)
 class _Evaluation:
     """One comparison of a candidate with the live version. A version of None is the base model."""
@@ -108,11 +120,15 @@ class _Evaluation:
         yield [self._ratings(), self._ability()]
         settings = self.config.agents[self.candidate.agent]
         with (
-            open_rollout_runner(self.config, self.store, self.candidate.agent, _CONCURRENCY) as runner,
+            open_rollout_runner(
+                self.config, self.store, self.candidate.agent, _CONCURRENCY, self.policy.vocabulary.format
+            ) as runner,
             runner.guest_pool.holding(self.candidate, self.live),
         ):
             prompts = self._prompts()
-            yield check_behaviour(*(self._behaviour(runner, side, prompts) for side in (self.candidate, self.live)))
+            ours, theirs = (self._replies(runner, side, prompts) for side in (self.candidate, self.live))
+            conduct = check_behaviour([each.behaviour for each in ours], [each.behaviour for each in theirs])
+            yield conduct + self._thinking(runner, prompts, ours, theirs) + self._calls(prompts, ours, theirs)
             for name in settings.must_pass:
                 task_set = self._task_set(name)
                 tasks = [*task_set.train.values(), *task_set.test.values()]
@@ -120,14 +136,23 @@ class _Evaluation:
             for name in settings.practice.environments if settings.practice and self.config.gate.tasks else ():
                 yield [self._tasks(runner, self._task_set(name))]
 
+    @property
+    def _settings(self) -> Json:
+        """The template arguments of a request that gives none."""
+        return as_served({}, self.policy.vocabulary.format, thinking=self.config.agents[self.candidate.agent].thinking)
+
     def _ratings(self) -> Check:
         turns = allow_switches([each.examples[0] for each in self.rated])
         usual = fmean([each.approval for each in self.rated] or [0])
         pairs = zip(*(self._likelihoods(side, turns) for side in (self.candidate, self.live)), turns, strict=True)
         gains = [gain(ours, theirs, turn.approval, usual) for ours, theirs, turn in pairs]
         weights = [self.weights[each.id] for each in self.rated]
-        check = check_ratings(gains, weights)
-        if check.result == "better" and self._rests_on_one_user([a * b for a, b in zip(gains, weights, strict=True)]):
+        return self._unless_one_users(
+            check_ratings(gains, weights), [a * b for a, b in zip(gains, weights, strict=True)]
+        )
+
+    def _unless_one_users(self, check: Check, gains: list[float]) -> Check:
+        if check.result == "better" and self._rests_on_one_user(gains):
             return replace(check, result="ok", text=f"{check.text}, but only by one user's ratings")
         return check
 
@@ -149,7 +174,10 @@ class _Evaluation:
 
     def _ability(self) -> Check:
         def probabilities(version: Version | None) -> list[float]:
-            return self._cache(version).get({"ability": None}, lambda _: [right_answers(self._policy_with(version))])[0]
+            items: dict[Hashable, None] = {("ability", str(self._settings)): None}
+            return self._cache(version).get(
+                items, lambda _: [right_answers(self._policy_with(version), self._settings)]
+            )[0]
 
         limit = self.config.gate.max_ability_drop
         return check_ability(probabilities(self.candidate), probabilities(None), probabilities(self.live), limit)
@@ -157,26 +185,63 @@ class _Evaluation:
     def _prompts(self) -> list[Prompt]:
         reliable = [each for each in self.rated if each.trust > 0.5]
         records = ((self.store.interactions.get(each.id), each.approval) for each in reliable)
-        return prompts_from(
+        prompts = prompts_from(
             [(self.reader.revision_updater.interaction(record), approval) for record, approval in records if record]
         )
+        liked = {each.id: each.examples[0].thinking_step for each in reliable if each.examples[0].approval > 0.5}
 
-    def _behaviour(self, runner: RolloutRunner, version: Version | None, prompts: list[Prompt]) -> list[Behaviour]:
-        def measure(some: list[Prompt]) -> list[Behaviour]:
-            questions = [
-                GenerationRequest(
-                    each.logged.own_messages,
-                    each.logged.tools,
-                    each.logged.sampling | {"temperature": 0, "max_tokens": each.max_tokens},
-                )
-                for each in some
+        def as_served_now(prompt: Prompt) -> Prompt:
+            wanted = liked.get(prompt.key[0])
+            is_asked = wanted and wanted.tool_calls and wanted.messages == prompt.logged.own_messages
+            return replace(prompt, logged=self.reader.as_served(prompt.logged), wanted=wanted if is_asked else None)
+
+        return list(map(as_served_now, prompts))
+
+    def _replies(self, runner: RolloutRunner, version: Version | None, prompts: list[Prompt]) -> list[_Reply]:
+        vocabulary = self.policy.vocabulary
+
+        def measure(some: list[Prompt]) -> list[_Reply]:
+            steps = generate_all(self.config, runner, version, [each.request(vocabulary) for each in some])
+            return [
+                _Reply(behaviour_of(each, step, vocabulary), thought_of(step, vocabulary).length)
+                for each, step in zip(some, steps, strict=True)
             ]
-            steps = generate_all(self.config, runner, version, questions)
-            return [behaviour_of(each, step, self.policy.vocabulary) for each, step in zip(some, steps, strict=True)]
 
-        return self._cache(version).get(
-            {(each.key, each.needs_a_call, self.reader.revision_updater.revision): each for each in prompts}, measure
-        )
+        def key(prompt: Prompt) -> Hashable:
+            wanted = hash(str(prompt.wanted and prompt.wanted.tool_calls))
+            return prompt.key, prompt.needs_a_call, wanted, self.reader.revision_updater.revision
+
+        return self._cache(version).get({key(each): each for each in prompts}, measure)
+
+    def _thinking(
+        self, runner: RolloutRunner, prompts: list[Prompt], ours: list[_Reply], theirs: list[_Reply]
+    ) -> list[Check]:
+        """Where few prompts are held out, others show at least whether a version still begins a thought."""
+        vocabulary = self.policy.vocabulary
+        if not vocabulary.format.can_think:
+            return []
+        pairs = [
+            (own.thought_tokens, other.thought_tokens)
+            for prompt, own, other in zip(prompts, ours, theirs, strict=True)
+            if thought_budget(prompt.logged, vocabulary)
+        ]
+        count = max(_THINKING_PROMPTS - len(pairs), 0)
+        others = thinking_prompts(self.store, self.candidate.agent, self.reader, vocabulary, self._settings, count)
+
+        def openings(version: Version | None) -> list[int]:
+            return [thought_of(step, vocabulary).length for step in generate_all(self.config, runner, version, others)]
+
+        pairs += zip(openings(self.candidate), openings(self.live), strict=True)
+        return [check_thinking(pairs)] if pairs else []
+
+    def _calls(self, prompts: list[Prompt], ours: list[_Reply], theirs: list[_Reply]) -> list[Check]:
+        pairs = {
+            prompt.key[0]: (bool(own.behaviour.agrees), bool(other.behaviour.agrees))
+            for prompt, own, other in zip(prompts, ours, theirs, strict=True)
+            if prompt.wanted and not (own.behaviour.ends_in_thought and other.behaviour.ends_in_thought)
+        }
+        gains = [float(sub(*pairs.get(each.id, (0, 0)))) for each in self.rated]
+        return [self._unless_one_users(check_calls(list(pairs.values())), gains)] if pairs else []
 
     def _tasks(self, runner: RolloutRunner, task_set: TaskSet) -> Check:
         tasks = [task_set.test[task] for task in sorted(task_set.test)[: self.config.gate.tasks]]

@@ -4,25 +4,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
-from random import Random
 
 from torch import Tensor
 
-from _pawl_core import Lesson
-from _pawl_core.chat import render_prompt
+from _pawl_core import Json
+from _pawl_core.chat import template_options
 from _pawl_learner.model.microbatches import per_completion
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.objectives.decisions import decisions_in
 from _pawl_learner.objectives.thumbs import MAX_ENTROPY
-from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.samples.general_prompts import QUESTIONS
-from _pawl_learner.samples.select import read_all
+from _pawl_learner.samples.thinking import prompt_for_first_word
 from _pawl_learner.types import Completion, Example
-from _pawl_store import AgentState, Store
 
-# Without the lesson in its prompt, a version must give this probability to the right choices, and to the average word.
-SURE = 0.8
-_TRIED_PER_RUN = 64
+# What may come between a thought and the answer's first word.
+_AFTER_A_THOUGHT = ("", "\n", "**")
 
 
 @dataclass(frozen=True)
@@ -71,32 +67,29 @@ def rating_likelihoods(policy: Policy, turns: Sequence[Example]) -> list[RatingL
     return [of_turn(list(islice(measured, len(steps)))) for steps in judged]
 
 
-def right_answers(policy: Policy) -> list[float]:
-    """Returns, for each general question, the probability that the reply begins with the right answer."""
-    tokenizer, completions = policy.tokenizer, []
+def right_answers(policy: Policy, settings: Json) -> list[float]:
+    """Returns, for each general question, the probability that the answer begins with the right word.
+
+    `settings` are the agent's template arguments. Where it thinks, the answer is read after a short fixed thought.
+    """
+    vocabulary, completions = policy.vocabulary, []
+    leads = _AFTER_A_THOUGHT if vocabulary.format.thinks_under(template_options(settings)) else ("",)
     for question, answer in QUESTIONS:
-        prompt = render_prompt(tokenizer, [{"role": "user", "content": f"{question} Reply with one word."}], [])
-        starts = {tokenizer.encode(word, add_special_tokens=False)[0] for word in (answer.lower(), answer.title())}
-        completions.append(Completion(prompt, [0], choices={0: tuple(starts)}))
-    return per_completion(policy, completions, lambda each, rows: rows[0].softmax(0)[[*each.choices[0]]].sum().item())
+        asked = [{"role": "user", "content": f"{question} Reply with one word."}]
+        prompt = prompt_for_first_word(asked, settings, vocabulary)
+        starts = tuple({vocabulary.encode(word)[0] for word in (answer.lower(), answer.title())})
+        for lead in map(vocabulary.encode, leads):
+            completions.append(Completion(prompt, [*lead, 0], choices={len(lead): starts}))
+
+    def chance(completion: Completion, logits: Tensor) -> float:
+        """`logits` is [the lead's tokens + 1, vocabulary]."""
+        ((at, starts),), chances = completion.choices.items(), logits.softmax(1)
+        return (chances[range(at), completion.tokens[:at]].prod() * chances[at, [*starts]].sum()).item()
+
+    chances = per_completion(policy, completions, chance)
+    return [sum(chances[at : at + len(leads)]) for at in range(0, len(chances), len(leads))]
 
 
 def _steps_to_judge(turn: Example) -> list[Completion]:
     """Returns the turn's steps, without its closing text if it made listed choices."""
     return turn.completions[:-1] if turn.has_choices and not turn.completions[-1].calls else turn.completions
-
-
-def mastered(policy: Policy, store: Store, state: AgentState, reader: TurnReader) -> list[Lesson]:
-    """Returns the lessons that the policy's weights have learned. Those that the operator wrote never retire."""
-    inherited = store.lineage.ancestors(state.name, state.head)
-    needed = [each for each in store.lessons.of(state.name) if not each.edited and each.learned_by not in inherited]
-    tried = Random(state.versions_made).sample(needed, min(len(needed), _TRIED_PER_RUN))
-    rated = read_all(reader, {each.interaction for each in tried if each.interaction}, {})
-    targets = {each.id: each.examples[0] for each in rated if each.examples[0].approval > 0.5}
-    likelihoods = rating_likelihoods(policy, list(targets.values()))
-    sure = {interaction for interaction, each in zip(targets, likelihoods, strict=True) if _is_sure(each)}
-    return [each for each in tried if each.interaction in sure]
-
-
-def _is_sure(likelihood: RatingLikelihood) -> bool:
-    return math.exp(min(likelihood.choices.same, likelihood.wording.same / max(likelihood.words, 1))) >= SURE

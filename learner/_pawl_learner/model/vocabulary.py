@@ -1,10 +1,15 @@
 """The tokenizer, and what the learner must know about single tokens."""
 
+import json
 import re
+import time
+from collections.abc import Sequence
+from copy import copy
 from functools import cache
 from os.path import commonprefix
 from typing import Any
 
+from _pawl_core import Json
 from _pawl_core.formats import CallSyntax, format_of
 from _pawl_learner.types import Slot
 
@@ -14,14 +19,16 @@ _PATTERNS = {
     "string": (re.compile(_STRING_PART), re.compile(_STRING_PART + r'"(?:[\]}\s]*|[\]}]*,.*)')),
     "number": (re.compile(r"\s?-?[\d.]+|\s?-"), re.compile(r"[\]})]+\s*|[\]}]*,.*")),
 }
-# Enough tokens to hold the markup that opens a thought.
+# Enough tokens to hold the markup that opens or closes a thought.
 _PROMPT_END = 16
+_PRINTS_DATE = re.compile(r"""strftime_now\(\s*(["'])(?P<layout>.*?)\1\s*\)""")
 
 
 class Vocabulary:
     def __init__(self, tokenizer: Any, stops: frozenset[int], size: int) -> None:
         self._size = size
         self.tokenizer = tokenizer
+        self._dated = copy(tokenizer)
         self.backend = tokenizer.backend_tokenizer
         self.stops = stops
         self.controls = stops | set(tokenizer.added_tokens_decoder)
@@ -35,6 +42,21 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         return list(self.backend.encode(text, add_special_tokens=False).ids)
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.backend.decode(list(tokens), skip_special_tokens=False))
+
+    def tokenizer_as_of(self, moment: float, tools: list[Json]) -> Any:
+        """A tokenizer whose chat template prints that moment's date. It is good until the next call.
+
+        transformers gives a template only plain data, so no argument can stand in for `strftime_now`.
+        """
+        template, then = self.tokenizer.get_chat_template(tools=tools or None), time.localtime(moment)
+        dated = _PRINTS_DATE.sub(lambda call: json.dumps(time.strftime(call["layout"], then)), template)
+        if dated == template:
+            return self.tokenizer
+        self._dated.chat_template = dated
+        return self._dated
+
     def fork(self, syntax: CallSyntax) -> tuple[int, int]:
         """The position and the token at which a call first differs from an answer."""
         call = self.encode(syntax.write([("name", {})]).lstrip("\n"))
@@ -42,7 +64,10 @@ class Vocabulary:
         return shared, call[shared]
 
     def opens_thought(self, prompt: list[int]) -> bool:
-        return self.format.opens_thought(self.backend.decode(prompt[-_PROMPT_END:], skip_special_tokens=False))
+        return self.format.opens_thought(self.decode(prompt[-_PROMPT_END:]))
+
+    def closes_thought(self, prompt: list[int]) -> bool:
+        return self.format.closes_thought(self.decode(prompt[-_PROMPT_END:]))
 
     def knows(self, tokens: list[int]) -> bool:
         return max(tokens) < self._size

@@ -15,7 +15,7 @@ from _pawl_learner.rl.anchoring import AnchorReplay
 from _pawl_learner.rl.rollouts import REQUESTS, PendingGroup, RolloutQueue
 from _pawl_learner.rl.snapshots import Snapshots
 from _pawl_learner.rl.trajectories import Group, Trajectory, all_equal, trajectory_from
-from _pawl_learner.samples.token_roles import read_step
+from _pawl_learner.samples.token_roles import read_step, read_thought
 from _pawl_learner.types import Batch, Completion, Example, Sample, UnlearnableError
 from pawl_environments._rollouts import Rollout
 
@@ -78,10 +78,10 @@ class RlLoop:
             return []
         self.stats.passes[pending.task_set] += [rollout.passed for rollout in scored]
         self.stats.staleness = max(self.stats.staleness, self.state.batches - pending.batches)
-        group: Group = [trajectory_from(rollout) for rollout in scored]
+        group: Group = [trajectory_from(rollout, self._policy.vocabulary.format) for rollout in scored]
         fitting = [rollout for rollout, episode in zip(scored, group, strict=True) if not self._too_long(episode)]
         if fitting and self._episodes_watched < _WATCHED_EPISODES:
-            self.monitored += [self._read(s) or Completion(s.prompt_token_ids, s.token_ids) for s in fitting[0].steps]
+            self.monitored += [each for step in fitting[0].steps for each in self._watched(step)]
             self._episodes_watched += 1
 
         for reward in self._recipe.reward_hooks:
@@ -133,6 +133,16 @@ class RlLoop:
         """Returns None for an episode with a malformed step, since the loss for thumbs would reinforce its form."""
         steps = list(filter(None, map(self._read, rollout.steps)))
         return Example((), steps, rollout.reward) if len(steps) == len(rollout.steps) else None
+
+    def _watched(self, step: Step) -> list[Completion]:
+        """The policy gradient moves a step's thought too, so the bound on KL must see that."""
+        if (reply := self._read(step)) is None:
+            return [Completion(step.prompt_token_ids, step.token_ids)]
+        thought = reply.prompt[len(step.prompt_token_ids) :]
+        return [
+            reply,
+            *(read_thought(step.prompt_token_ids, thought, self._policy.vocabulary, self._privacy) if thought else ()),
+        ]
 
     def _read(self, step: Step) -> Completion | None:
         with suppress(UnlearnableError):

@@ -42,7 +42,7 @@ def open_rl_loop(
     # `saved` is empty until the agent has practised.
     state = RlState(Random(f"{settings.seed} {agent} {store.runs.count(agent)}"), saved, saved.get("batches", 0))
     with (
-        open_rollout_runner(config, store, agent, settings.concurrency) as runner,
+        open_rollout_runner(config, store, agent, settings.concurrency, policy.vocabulary.format) as runner,
         closing(Snapshots(config, agent, runner, policy)) as snapshots,
     ):
         try:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from _pawl_core import Step, hermes
+from _pawl_core import Step
+from _pawl_core.formats import ModelFormat
 from _pawl_learner.types import Completion
 from pawl_environments._rollouts import Rollout
 
@@ -28,7 +29,7 @@ class Trajectory:
 Group = Sequence[Trajectory]
 
 
-def trajectory_from(rollout: Rollout) -> Trajectory:
+def trajectory_from(rollout: Rollout, model_format: ModelFormat) -> Trajectory:
     return Trajectory(
         completions=[Completion(step.prompt_token_ids, step.token_ids) for step in rollout.steps],
         behaviour_logprobs=[logprob for step in rollout.steps for logprob in step.logprobs],
@@ -36,13 +37,14 @@ def trajectory_from(rollout: Rollout) -> Trajectory:
         passed=rollout.passed,
         step_rewards=rollout.step_rewards,
         ending=rollout.ending,
-        has_void_step=any(map(is_void, rollout.steps)),
+        has_void_step=any(is_void(step, model_format) for step in rollout.steps),
     )
 
 
-def is_void(step: Step) -> bool:
+def is_void(step: Step, model_format: ModelFormat) -> bool:
     """Returns whether the step is neither a tool call nor a finished answer."""
-    broken = not step.content.strip() or hermes.OPEN in step.content
+    reply = model_format.read(step.content, step.schemas)
+    broken = not reply.content.strip() or reply.has_malformed_call or bool(reply.calls)
     return step.finish_reason == "length" or (broken and not step.tool_calls)
 
 

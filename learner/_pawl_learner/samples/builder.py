@@ -15,16 +15,24 @@ from _pawl_learner.model.capacity import machine_memory, max_sample_tokens
 from _pawl_learner.model.packing import tree_size
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.credit import CONVERSATION_TURNS, EARLIER_TURN_SHARES, start_of_loop
-from _pawl_learner.samples.provenance import Provenance
-from _pawl_learner.samples.token_roles import read_step
-from _pawl_learner.samples.tokenize import imported, tokenized_without_lessons
-from _pawl_learner.types import Example, UnlearnableError, WithheldError
+from _pawl_learner.samples.hints import hint_for, reply_in_words
+from _pawl_learner.samples.provenance import Provenance, Unshared
+from _pawl_learner.samples.thinking import (
+    SampledThought,
+    after_thought,
+    as_served,
+    neutral_thought,
+    thought_of,
+    will_think,
+)
+from _pawl_learner.samples.thoughts import ThoughtBook, WantedThought
+from _pawl_learner.samples.token_roles import MAX_TRAINED_TOKENS, Privacy, read_step, read_thought
+from _pawl_learner.samples.tokenize import imported, reply_tokens, syntax_of, tokenized_without_lessons
+from _pawl_learner.types import Completion, Example, UnlearnableError, WithheldError
 from _pawl_store import AgentState, Rating, Store, why_opted_out
 
 # Interactions that one turn may reach back over, where a client runs tool after tool.
 _MAX_TURN_LENGTH = 16
-# Each trained token costs a row of logits as wide as the vocabulary.
-_MAX_PROSE_TOKENS = 1024
 _LEAST_TRUST = 1e-6
 
 
@@ -63,6 +71,8 @@ class TurnReader:
         self.revision_updater = store.registry.revision_updater(state)
         self.trust = store.raters.trust(state.name)
         self.provenance = Provenance(store, state.name, self.trust, config.privacy)
+        self._thinking = config.agents[state.name].thinking
+        self.thoughts = ThoughtBook(store, self._base_model, state.revision)
         stated = config.learner.max_sample_tokens
         self.max_tokens = stated or max_sample_tokens(policy.model, machine_memory(), config.learner.memory_share)
         self._limit = "learner.max_sample_tokens" if stated else "the model's context and the learner's memory"
@@ -107,6 +117,10 @@ class TurnReader:
         if not all(isinstance(message["content"], str) for step in interaction.steps for message in step.messages):
             raise UnlearnableError("its prompt holds an image or other media, which cannot be trained on yet")
 
+    def as_served(self, step: Step) -> Step:
+        """The step under the template arguments with which this model would answer it now."""
+        return replace(step, sampling=as_served(step.sampling, self._vocabulary.format, thinking=self._thinking))
+
     def _admitted_ratings(self, interaction_id: str) -> list[Rating]:
         if not (ratings := self._store.ratings.of(interaction_id)):
             raise UnlearnableError("its feedback has no rating or score, and its comment showed neither")
@@ -132,19 +146,20 @@ class TurnReader:
     ) -> list[Example]:
         """The examples for one step. With no `step`, those for the turn, less the `rated` steps, which get theirs."""
         approval, weight = self._approval(ratings), max(map(self.trust.strength, ratings))
+        serial = min(each.serial for each in ratings)
         if correction := self._best_correction(interaction, ratings, approval):
             return [self._corrected_example(interaction, *correction)]
         if step is not None:
-            return [self._example([replace(interaction, steps=[interaction.steps[step]])], approval, weight)]
+            return [self._example([replace(interaction, steps=[interaction.steps[step]])], approval, weight, serial)]
         rest = [each for number, each in enumerate(interaction.steps) if number not in rated]
         if not conversation_steps(rest):
             return []
         whole = any(each.target == "conversation" for each in ratings)
         turns = self._turns(replace(interaction, steps=rest), past_rated=whole)
-        examples = [self._example(next(turns), approval, weight)]
+        examples = [self._example(next(turns), approval, weight, serial)]
         with suppress(UnlearnableError):
             for share, turn in zip([1] * CONVERSATION_TURNS if whole else EARLIER_TURN_SHARES, turns, strict=False):
-                examples.append(self._example(turn, approval, share * weight))
+                examples.append(self._example(turn, approval, share * weight, serial))
         return examples
 
     def _best_correction(
@@ -174,8 +189,9 @@ class TurnReader:
     ) -> Example:
         """An example of the corrected step alone. Later steps followed from the wrong one, and earlier ones stand."""
         original = self._for_this_model(interaction, interaction.steps[correction.step])
-        corrected = imported(correction.applied_to(original), self._base_model, self._vocabulary)
-        corrected = _without_long_prose(replace(corrected, prompt_token_ids=original.prompt_token_ids))
+        corrected = replace(correction.applied_to(original), origin="imported", logprobs=[])
+        corrected.token_ids = reply_tokens(corrected, self._vocabulary, syntax_of(original, self._vocabulary))
+        corrected = self._without_long_prose(corrected)
         self._check_size(_size([corrected]))
         decode, said = self._vocabulary.tokenizer.decode, words_in(corrected.content)
         context = decode(original.prompt_token_ids + original.token_ids)
@@ -183,11 +199,50 @@ class TurnReader:
         if unshared and not corrected.tool_calls and sum(map(unshared.is_private, said)) > len(said) / 2:
             whose = "that one user's" if rating.user else "a name or an address from an unnamed rater"
             raise WithheldError(f"most words of its correction are {whose}, who is not a trusted rater")
+        privacy, logged = unshared or self._privacy, original if original.origin == "sampled" else None
         try:
-            completion = read_step(corrected, self._vocabulary, unshared or self._privacy)
+            completion = self._read_unsampled(corrected, privacy)
         except UnlearnableError as fault:
             raise UnlearnableError(f"its correction cannot be used: {fault}") from None
-        return Example((interaction.id,), [completion], 1, weight, corrected=True)
+        example = Example((interaction.id,), [completion], 1, weight, corrected=True)
+        if not self._thinks(corrected):
+            return example
+        thinking, thoughts = self._after_own_thought(corrected, completion, logged, rating.serial, privacy)
+        self._check_size(_size([thinking]))
+        completion = read_step(thinking, self._vocabulary, privacy)
+        return replace(example, completions=[completion], thoughts=thoughts, thinking_step=corrected)
+
+    def _thinks(self, step: Step) -> bool:
+        return will_think(step.prompt_token_ids, step.sampling, self._vocabulary)
+
+    def _read_unsampled(self, step: Step, privacy: Privacy) -> Completion:
+        """Reads a reply that has no thought yet, so that none is sampled for one that cannot be learned."""
+        thought = neutral_thought(step.prompt_token_ids, step.sampling, self._vocabulary)
+        return read_step(after_thought(step, thought), self._vocabulary, privacy)
+
+    def _after_own_thought(
+        self, step: Step, reply: Completion, logged: Step | None, serial: int, privacy: Privacy
+    ) -> tuple[Step, list[Completion]]:
+        """Puts a reply that this model did not write after a thought of its own. Also returns that, to train on.
+
+        `logged` is what this model did instead. While there is no such thought, it raises UnlearnableError.
+        """
+        vocabulary, book, prompt = self._vocabulary, self.thoughts, step.prompt_token_ids
+        hint = hint_for(step, privacy.spans(words := reply_in_words(step)))
+        # The system prompt is left out, since a thought outlives an edit of the agent, as sampled tokens do.
+        said = [each for each in step.messages if each["role"] != "system"]
+        key = book.key(said, hint, vocabulary.opens_thought(prompt))
+        if (found := book.found(serial, key)) is None:
+            thought = thought_of(logged, vocabulary) if logged else SampledThought()
+            raise book.want(WantedThought(serial, key, step, reply, hint, logged, thought, book.tries(serial, key)))
+        if found.syntax is not None and step.tool_calls and not (logged and logged.tool_calls):
+            step = replace(step, token_ids=reply_tokens(step, vocabulary, vocabulary.format.calls[found.syntax]))
+        step = after_thought(step, tokens := vocabulary.encode(found.written))
+        if not thought_of(step, vocabulary).text:
+            return step, []
+        return step, read_thought(
+            prompt, tokens, vocabulary, privacy.within(words) if isinstance(privacy, Unshared) else privacy
+        )
 
     def _turns(self, latest: Interaction, *, past_rated: bool) -> Iterator[list[Interaction]]:
         """The conversation's turns, latest first, each as its interactions.
@@ -214,7 +269,8 @@ class TurnReader:
             yield current
             current = self._store.interactions.get(current.parent) if current.parent else None
 
-    def _example(self, turn: list[Interaction], approval: float, weight: float) -> Example:
+    def _example(self, turn: list[Interaction], approval: float, weight: float, serial: int) -> Example:
+        """`serial` is of the feedback with which any thoughts that the turn needs are stored."""
         for interaction in turn:
             self.check(interaction)
             calls = (call["function"] for step in interaction.steps for call in step.tool_calls)
@@ -222,11 +278,12 @@ class TurnReader:
                 raise UnlearnableError(misfit)
         if approval <= 0.5 and any(step.origin == "teacher" for each in turn for step in each.steps):
             raise UnlearnableError("only a teacher's approved replies are learned from")
-        steps = [_without_long_prose(self._for_this_model(each, step)) for each in turn for step in each.steps]
+        steps = [self._without_long_prose(self._for_this_model(each, step)) for each in turn for step in each.steps]
         if _size(steps) > self.max_tokens:
             # A summary shares the turn's rating only where there is room for its long prompt.
             steps = conversation_steps(steps)
         self._check_size(_size(steps))
+        steps, thoughts = self._with_own_thoughts(steps, serial)
         sound, faults = [], []
         for step in steps:
             try:
@@ -239,7 +296,46 @@ class TurnReader:
             completions = start_of_loop(sound)
         if not completions or not conversation_steps([step for step, _ in sound]):
             raise faults[0]
-        return Example(tuple(interaction.id for interaction in turn), completions, approval, weight)
+        first = conversation_steps(steps)[0]
+        return Example(
+            tuple(interaction.id for interaction in turn),
+            completions,
+            approval,
+            weight,
+            thoughts=thoughts if approval > 0.5 else (),
+            thinking_step=first if self._thinks(first) else None,
+        )
+
+    def _with_own_thoughts(self, steps: list[Step], serial: int) -> tuple[list[Step], list[Completion]]:
+        """Gives a thought to each sound step that another model wrote, where this one would think."""
+        steps, thoughts, missing = list(steps), [], []
+        for number, step in enumerate(steps):
+            if step.origin == "sampled" or not self._thinks(step):
+                continue
+            try:
+                reply = self._read_unsampled(step, self._privacy)
+            except UnlearnableError:
+                # With a thought before it, it is left out for its real fault.
+                steps[number] = after_thought(
+                    step, neutral_thought(step.prompt_token_ids, step.sampling, self._vocabulary)
+                )
+                continue
+            try:
+                steps[number], own = self._after_own_thought(step, reply, None, serial, self._privacy)
+                thoughts += own
+            except UnlearnableError as fault:
+                missing.append(fault)
+        if missing:
+            raise missing[0]
+        if thoughts:
+            self._check_size(_size(steps))
+        return steps, thoughts
+
+    def _without_long_prose(self, step: Step) -> Step:
+        if step.tool_calls or len(step.token_ids) <= MAX_TRAINED_TOKENS:
+            return step
+        thought = thought_of(step, self._vocabulary).tokens if step.origin == "sampled" else ()
+        return replace(step, token_ids=step.token_ids[: len(thought) + MAX_TRAINED_TOKENS])
 
     def _check_size(self, tokens: int) -> None:
         if tokens > self.max_tokens:
@@ -250,10 +346,10 @@ class TurnReader:
         step = self.revision_updater.step(step)
         if step.base_model != self._base_model or step.origin != "sampled":
             self.imported.add(interaction.id)
-            return imported(step, self._base_model, self._vocabulary)
+            return imported(self.as_served(step), self._base_model, self._vocabulary, interaction.created)
         # An erased lesson takes the prompt's tokens with it, and so does a change of the agent.
         if step.lessons or not step.prompt_token_ids:
-            step = tokenized_without_lessons(step, self._vocabulary)
+            step = tokenized_without_lessons(step, self._vocabulary, interaction.created)
             step.usage = step.usage | {"prompt_tokens": len(step.prompt_token_ids)}
         if not step.tokens_are_complete():
             raise UnlearnableError("the engine's token ids or logprobs do not match its own token counts")
@@ -264,7 +360,3 @@ class TurnReader:
 
 def _size(steps: list[Step]) -> int:
     return tree_size(step.prompt_token_ids + step.token_ids for step in steps)
-
-
-def _without_long_prose(step: Step) -> Step:
-    return step if step.tool_calls else replace(step, token_ids=step.token_ids[:_MAX_PROSE_TOKENS])

@@ -77,3 +77,6 @@ REHEARSED = [
     "Which is the better conductor, copper or rubber? Why?",
     "My laptop will not start. What should I try first?",
 ]
+
+# Those of them that take little thought. A model that thinks is let finish these.
+QUICKLY_ANSWERED = [REHEARSED[at] for at in (6, 7, 13, 15, 18, 24, 25, 26)]

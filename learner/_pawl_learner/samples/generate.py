@@ -16,6 +16,8 @@ class GenerationRequest:
     messages: list[Json]
     tools: list[Json]
     sampling: Json
+    # Tokens for a thought, on top of the sampling settings' `max_tokens`.
+    thought_tokens: int = 0
 
 
 def generate_all(
@@ -44,7 +46,20 @@ def _start(
     config: Config, runner: RolloutRunner, version: Version | None, requests: Sequence[GenerationRequest]
 ) -> list[Future[Step]]:
     async def ask(request: GenerationRequest) -> Step:
-        agent, sampling = Agent("", AgentConfig(max_steps=1), {}), request.sampling | {"priority": PRIORITY}
+        sampling = request.sampling | {"priority": PRIORITY}
+        if not request.thought_tokens:
+            return await call(request, sampling)
+        limit = sampling.pop("max_tokens") + request.thought_tokens
+        try:
+            return await call(request, sampling | {"max_tokens": limit})
+        except ApiError as error:
+            # vLLM refuses a limit that reaches past the context. With none, it stops there.
+            if error.status != 400:
+                raise
+            return await call(request, sampling)
+
+    async def call(request: GenerationRequest, sampling: Json) -> Step:
+        agent = Agent("", AgentConfig(max_steps=1), {})
         turn = Turn(agent, version, request.messages, request.tools, sampling, stream=False)
         loop = AgentLoop(config.engine, runner.guest_pool.pool.chat, McpHub({}, config.mcp.call_timeout))
         await loop.run(turn)

@@ -44,6 +44,10 @@ class Unshared:
                 gaps = ((before.end(), after.start()) for before, after in pairwise(words))
                 yield from ((start, end) for start, end in gaps if '"' not in text[start:end])
 
+    def within(self, correction: str) -> "Unshared":
+        """For the model's own text beside a correction, in which no other word can be the rater's."""
+        return replace(self, among=set(filter(self.is_private, words_in(correction))))
+
     def is_private(self, word: str) -> bool:
         if self.among is not None and word not in self.among:
             return False

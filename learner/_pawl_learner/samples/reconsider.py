@@ -24,6 +24,7 @@ def circumstances_of(config: Config, store: Store, state: AgentState) -> str:
         machine_memory() >> 30,
         config.learner.model_dump(include={"max_sample_tokens", "memory_share", "device", "dtype", "depth"}),
         config.agents[state.name].signals.model_dump(),
+        config.agents[state.name].thinking,
         config.raters.model_dump(),
         config.privacy.model_dump(include={"filter", "name_model"}),
         store.raters.hashed_standings(),

@@ -9,6 +9,7 @@ from random import Random
 from _pawl_control.release import run_weights
 from _pawl_core.config import Config
 from _pawl_learner.objectives.choose import choose_objective
+from _pawl_learner.objectives.thinking import WithThoughts
 from _pawl_learner.objectives.thumbs import accuracy_from
 from _pawl_learner.samples.blame import with_blame
 from _pawl_learner.samples.builder import RatedTurn, TurnReader
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 # Replay draws from this many of the latest rated interactions.
 REPLAY_WINDOW = 10_000
-_MIN_REPLAY = 32
+MIN_REPLAY = 32
 # Up to this many ratings are read for each one that is replayed, since some cannot be.
 _DRAWS_PER_REPLAY = 16
 # KL and valid calls are measured on this many rated turns.
@@ -56,11 +57,17 @@ class Selection:
     quality: RatingQuality = field(default_factory=RatingQuality)
 
     def samples(self) -> list[Sample]:
-        return [Sample(each.completions, choose_objective(each, self.quality), each.weight) for each in self.examples]
+        return list(map(self._sample, self.examples))
+
+    def _sample(self, example: Example) -> Sample:
+        objective = choose_objective(example, self.quality)
+        if example.thoughts:
+            objective = WithThoughts(objective, len(example.completions))
+        return Sample([*example.completions, *example.thoughts], objective, example.weight)
 
     @property
     def monitored_steps(self) -> list[Completion]:
-        return [step for example in self.monitored for step in example.completions]
+        return [step for example in self.monitored for step in (*example.completions, *example.thoughts)]
 
     @property
     def learnable(self) -> set[str]:
@@ -81,10 +88,7 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
     rng = Random(f"{state.name} {state.versions_made}")
 
     # 1. Read the new ratings, and hold some out for the gate.
-    if state.rebuilding is None:
-        seen = queue.new(state.name, settings.max_new)
-    else:
-        seen = queue.overdue(state.name, state.rebuilding, settings.max_new)
+    seen = new_ratings(config, store, state)
     faults: dict[str, UnlearnableError] = {}
     new = list(read_all(reader, seen, faults))
     if config.gated:
@@ -92,7 +96,7 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
 
     # 2. Draw earlier ratings to replay.
     pool = queue.replayable(state.name, REPLAY_WINDOW) if new else []
-    wanted = max(len(new), _MIN_REPLAY) if settings.replay is None else settings.replay
+    wanted = max(len(new), MIN_REPLAY) if settings.replay is None else settings.replay
     draws = _replay_draws(reader, pool, wanted + _MONITORED, rng)
     replayed = list(islice(draws, wanted))
 
@@ -126,6 +130,13 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
         model_labelled=sum(rated.is_model_labelled for rated in new + replayed),
         quality=RatingQuality(settings.rating_noise, accuracy_from(approvals[-_RECENT:], settings.rating_noise)),
     )
+
+
+def new_ratings(config: Config, store: Store, state: AgentState) -> dict[str, int]:
+    """The interactions that the next run reads as new, each with the serial number of its latest feedback."""
+    if state.rebuilding is None:
+        return store.training_queue.new(state.name, config.learner.max_new)
+    return store.training_queue.overdue(state.name, state.rebuilding, config.learner.max_new)
 
 
 def read_all(

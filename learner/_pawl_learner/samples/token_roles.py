@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeAlias
 
 import orjson
 from tokenizers.decoders import DecodeStream
@@ -21,9 +21,13 @@ from _pawl_learner.types import Completion, Opening, Slot, UnlearnableError
 # Enough of the text before an edit for its tokens to come out as they would in place.
 _CONTEXT_TOKENS = 8
 _STRING, _NUMBER = Slot("string"), Slot("number")
+# The most that is trained of an answer, or of a thought. Each token costs a row of logits as wide as the vocabulary.
+MAX_TRAINED_TOKENS = 1024
+
+Privacy: TypeAlias = PrivacyFilter | Unshared
 
 
-def read_step(step: Step, vocabulary: Vocabulary, privacy: PrivacyFilter | Unshared | None = None) -> Completion:
+def read_step(step: Step, vocabulary: Vocabulary, privacy: Privacy | None = None) -> Completion:
     """Gives each token its role. Raises UnlearnableError for a broken or empty reply, which no thumb may reinforce."""
     if vocabulary.format.unreadable:
         raise UnlearnableError(f"Pawl cannot read this model's replies: {vocabulary.format.unreadable}")
@@ -69,6 +73,20 @@ def read_step(step: Step, vocabulary: Vocabulary, privacy: PrivacyFilter | Unsha
         logprobs=step.logprobs[thought:],
         follows_tool=step.messages[-1]["role"] == "tool",
     )
+
+
+def read_thought(prompt: list[int], tokens: list[int], vocabulary: Vocabulary, privacy: Privacy) -> list[Completion]:
+    """A thought to train on, without what is private. Of a long one, only its start and its end get logits."""
+    reader = _Reader(tokens, vocabulary)
+    private = {position for span in privacy.spans(reader.text) for position in reader.positions(*span)}
+    half = MAX_TRAINED_TOKENS // 2
+    parts = [(0, len(tokens))] if len(tokens) <= 2 * half else [(0, half), (len(tokens) - half, len(tokens))]
+    return [
+        Completion(
+            prompt + tokens[:start], tokens[start:end], [at - start for at in range(start, end) if at not in private]
+        )
+        for start, end in parts
+    ]
 
 
 def thought_length(step: Step, vocabulary: Vocabulary) -> int:

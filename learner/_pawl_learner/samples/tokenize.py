@@ -8,33 +8,41 @@ from jinja2 import TemplateError
 
 from _pawl_core import Json, Step, loads_exact
 from _pawl_core.chat import render_prompt, template_options
+from _pawl_core.formats import CallSyntax
 from _pawl_learner.model.vocabulary import Vocabulary
 from _pawl_learner.types import UnlearnableError
 
 
-def imported(step: Step, base_model: str, vocabulary: Vocabulary) -> Step:
-    """Tokenizes another model's reply, or a person's. It has no logprobs, so it can get no importance weight."""
-    step = tokenized_without_lessons(step, vocabulary)
-    text = _written(step, vocabulary)
-    if vocabulary.format.thought and ((is_open := vocabulary.opens_thought(step.prompt_token_ids)) or step.reasoning):
-        text = vocabulary.format.write_thought(step.reasoning, is_open=is_open) + text
-    tokens = vocabulary.encode(text)
-    end = next((at for at, token in enumerate(tokens) if token in vocabulary.stops), None)
-    if end is None:
-        raise UnlearnableError("the base model's chat template does not end a reply with one of its stop tokens")
-    tokens = tokens[: end if step.finish_reason == "length" else end + 1]
+def imported(
+    step: Step, base_model: str, vocabulary: Vocabulary, served: float | None = None, syntax: CallSyntax | None = None
+) -> Step:
+    """Tokenizes another model's reply, or a person's, without any thought. It has no logprobs."""
+    step = tokenized_without_lessons(step, vocabulary, served)
+    tokens = reply_tokens(step, vocabulary, syntax)
     return replace(step, base_model=base_model, origin="imported", token_ids=tokens, logprobs=[])
 
 
-def _written(step: Step, vocabulary: Vocabulary) -> str:
-    """The step's answer and calls, as the model would write them."""
+def reply_tokens(step: Step, vocabulary: Vocabulary, syntax: CallSyntax | None = None) -> list[int]:
+    """The step's answer and calls, as the model would write them after any thought."""
     calls = [(each["function"]["name"], _arguments(each)) for each in step.tool_calls]
     if not vocabulary.specials.isdisjoint(vocabulary.encode(json.dumps([step.content, calls], ensure_ascii=False))):
         raise UnlearnableError("its text spells one of the base model's control tokens")
     try:
-        return vocabulary.format.write(step.content.strip(), calls)
+        tokens = vocabulary.encode(vocabulary.format.write(step.content.strip(), calls, syntax))
     except ValueError as error:
         raise UnlearnableError(f"its calls cannot be written for the base model: {error}") from None
+    end = next((at for at, token in enumerate(tokens) if token in vocabulary.stops), None)
+    if end is None:
+        raise UnlearnableError("the base model's chat template does not end a reply with one of its stop tokens")
+    return tokens[: end if step.finish_reason == "length" else end + 1]
+
+
+def syntax_of(step: Step, vocabulary: Vocabulary) -> CallSyntax | None:
+    """The syntax of the calls that this model sampled in a step, where it has several."""
+    if len(vocabulary.format.calls) < 2:
+        return None
+    text = vocabulary.decode([token for token in step.token_ids if token not in vocabulary.stops])
+    return vocabulary.format.read(text, step.schemas, in_thought=vocabulary.opens_thought(step.prompt_token_ids)).syntax
 
 
 def _arguments(call: Json) -> Json:
@@ -46,11 +54,15 @@ def _arguments(call: Json) -> Json:
     raise UnlearnableError("a tool call was malformed or cut off")
 
 
-def tokenized_without_lessons(step: Step, vocabulary: Vocabulary) -> Step:
-    """Renders the step's prompt again without any lessons, so that the weights learn to do without them."""
+def tokenized_without_lessons(step: Step, vocabulary: Vocabulary, served: float | None = None) -> Step:
+    """Renders the step's prompt again without any lessons, so that the weights learn to do without them.
+
+    A template that prints the date gets the time when the step was `served`, since its reply may rest on that.
+    """
     messages = step.own_messages
+    tokenizer = vocabulary.tokenizer if served is None else vocabulary.tokenizer_as_of(served, step.tools)
     try:
-        prompt = render_prompt(vocabulary.tokenizer, messages, step.tools, template_options(step.sampling))
+        prompt = render_prompt(tokenizer, messages, step.tools, template_options(step.sampling))
     except (TemplateError, TypeError, ValueError) as error:
         raise UnlearnableError(f"the base model's chat template refused it ({type(error).__name__})") from error
     return replace(step, messages=messages, lessons=[], prompt_token_ids=prompt)

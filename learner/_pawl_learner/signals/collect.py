@@ -12,6 +12,7 @@ from _pawl_learner.model.microbatches import TooLargeError
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.samples.generate import GenerationRequest, generate_each
+from _pawl_learner.samples.thoughts import WAITING
 from _pawl_learner.signals.comments import CommentedStep, open_case, retry
 from _pawl_learner.signals.implicit import infer_feedback, unscanned
 from _pawl_learner.signals.judges import has_work, judge_new
@@ -26,6 +27,9 @@ _CONCURRENCY = 32
 
 
 def may_find_signals(config: Config, store: Store, state: AgentState) -> bool:
+    """Whether a run may find something to learn from, though no rating is new."""
+    if store.training_queue.skipped_because(state.name, WAITING, 1):
+        return True
     return bool(unscanned(store, state, config.agents[state.name].signals, 1)) or has_work(config, store, state)
 
 
@@ -64,7 +68,9 @@ class SignalCollector:
         cases = {serial: case for serial, each in critical.items() if (case := self._case(reader, each))}
         with ExitStack() as stack:
             runner = cache(
-                lambda: stack.enter_context(open_rollout_runner(self._config, self._store, state.name, _CONCURRENCY))
+                lambda: stack.enter_context(
+                    open_rollout_runner(self._config, self._store, state.name, _CONCURRENCY, policy.vocabulary.format)
+                )
             )
 
             def generate(questions: list[GenerationRequest]) -> Sequence[Step | None]:
@@ -88,4 +94,5 @@ class SignalCollector:
             return None
         steps = reader.revision_updater.interaction(interaction).steps_targeted(feedback.target, feedback.part)
         fits = all(len(step.prompt_token_ids) <= reader.max_tokens for step in interaction.steps)
-        return open_case(feedback.comment or "", steps) if steps and fits else None
+        steps = {number: reader.as_served(step) for number, step in steps.items()}
+        return open_case(feedback.comment or "", steps, interaction.created) if steps and fits else None

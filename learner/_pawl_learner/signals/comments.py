@@ -15,10 +15,13 @@ from _pawl_core import Json, Step
 from _pawl_core.chat import Correction, same_output, variations
 from _pawl_learner.model.microbatches import per_completion
 from _pawl_learner.model.policy import Policy
+from _pawl_learner.model.vocabulary import Vocabulary
 from _pawl_learner.objectives.likelihood import token_logprobs
 from _pawl_learner.samples.generate import GenerationRequest
+from _pawl_learner.samples.hints import with_note
+from _pawl_learner.samples.thinking import neutral_thought, template_settings, thought_budget
 from _pawl_learner.samples.token_roles import read_step
-from _pawl_learner.samples.tokenize import imported
+from _pawl_learner.samples.tokenize import reply_tokens, tokenized_without_lessons
 from _pawl_learner.types import Completion, UnlearnableError
 
 _HINT = "\n\nA reviewer said this about an earlier answer. Follow it: "
@@ -38,16 +41,18 @@ class CommentedStep:
     comment: str
     # The steps that have yet to be retried, by number.
     steps: dict[int, Step]
+    # When they were served.
+    served: float | None = None
     correction: Correction | None = None
 
 
-def open_case(comment: str, steps: dict[int, Step]) -> CommentedStep:
+def open_case(comment: str, steps: dict[int, Step], served: float | None = None) -> CommentedStep:
     """Picks the steps to retry. Text after a listed choice is not one, since a rewrite might misreport the call."""
     calling = [number for number, step in steps.items() if step.tool_calls][:_MAX_CALLING_STEPS]
     chose = any(any(variations(steps[number])) for number in calling)
     numbers = dict.fromkeys(calling if chose else [*calling, max(steps)])
     plain = {number: replace(steps[number], messages=steps[number].own_messages, lessons=[]) for number in numbers}
-    return CommentedStep(comment[:_HINT_CHARACTERS], plain)
+    return CommentedStep(comment[:_HINT_CHARACTERS], plain, served)
 
 
 def retry(
@@ -60,15 +65,15 @@ def retry(
             step = case.steps.pop(number := min(case.steps))
             others = islice(variations(step), _MAX_VARIATIONS)
             listed = [Correction(number, step.content, [each.call]) for each in others]
-            case.correction = _supported_correction(policy, step, case.comment, listed)
+            case.correction = _supported_correction(policy, step, case, listed)
             if not case.correction:
                 unresolved.append((case, number, step, listed))
-        answers = generate([_question(step, case.comment) for case, _, step, _ in unresolved])
+        answers = generate([_question(step, case.comment, policy.vocabulary) for case, _, step, _ in unresolved])
         for (case, number, step, listed), answer in zip(unresolved, answers, strict=True):
             tried = [step, *(each.applied_to(step) for each in listed)]
             if answer and _is_usable(policy, answer, step) and not any(same_output(answer, each) for each in tried):
                 again = Correction(number, answer.content, answer.tool_calls)
-                case.correction = _supported_correction(policy, step, case.comment, [again])
+                case.correction = _supported_correction(policy, step, case, [again])
 
 
 def best_supported(hinted: Tensor, plain: Tensor) -> int | None:
@@ -87,16 +92,21 @@ def best_supported(hinted: Tensor, plain: Tensor) -> int | None:
     return best - 1 if is_supported and (len(hinted) == 2 or hinted.softmax(0)[best] > _MIN_CHANCE) else None
 
 
-def _supported_correction(policy: Policy, step: Step, comment: str, candidates: list[Correction]) -> Correction | None:
+def _supported_correction(
+    policy: Policy, step: Step, case: CommentedStep, candidates: list[Correction]
+) -> Correction | None:
+    """Scores the replies after a neutral thought, if any is due. The logged one would settle it for the original."""
     if not candidates:
         return None
+    vocabulary = policy.vocabulary
     try:
         completions = [step, *(each.applied_to(step) for each in candidates)]
-        endings = [imported(each, step.base_model, policy.vocabulary).token_ids for each in completions]
-        hinted = [replace(step, messages=_hinted(step.messages, each)) for each in (comment, _BLANK_COMMENT)]
-        prompts = [imported(each, step.base_model, policy.vocabulary).prompt_token_ids for each in hinted]
+        endings = [reply_tokens(each, vocabulary) for each in completions]
+        hinted = [replace(step, messages=_hinted(step.messages, each)) for each in (case.comment, _BLANK_COMMENT)]
+        prompts = [tokenized_without_lessons(each, vocabulary, case.served).prompt_token_ids for each in hinted]
     except UnlearnableError:
         return None
+    prompts = [each + neutral_thought(each, step.sampling, vocabulary) for each in prompts]
     best = best_supported(*(_logprobs(policy, prompt, endings) for prompt in prompts))
     return None if best is None else candidates[best]
 
@@ -109,13 +119,12 @@ def _logprobs(policy: Policy, prompt: list[int], completions: list[list[int]]) -
         return torch.tensor(per_completion(policy, endings, lambda each, rows: token_logprobs(each, rows).sum().item()))
 
 
-def _question(step: Step, comment: str) -> GenerationRequest:
+def _question(step: Step, comment: str, vocabulary: Vocabulary) -> GenerationRequest:
     kept = {name: step.sampling[name] for name in ("tool_choice", "response_format") if name in step.sampling}
     # This leaves room for a longer reply than the original, at about two characters to a token.
     max_tokens = min(len(step.content + str(step.tool_calls)) // 2 + 96, 1024)
-    return GenerationRequest(
-        _hinted(step.messages, comment), step.tools, kept | {"temperature": 0, "max_tokens": max_tokens}
-    )
+    sampling = kept | template_settings(step.sampling) | {"temperature": 0, "max_tokens": max_tokens}
+    return GenerationRequest(_hinted(step.messages, comment), step.tools, sampling, thought_budget(step, vocabulary))
 
 
 def _is_usable(policy: Policy, answer: Step, original: Step) -> bool:
@@ -128,5 +137,4 @@ def _is_usable(policy: Policy, answer: Step, original: Step) -> bool:
 
 
 def _hinted(messages: list[Json], comment: str) -> list[Json]:
-    at = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=len(messages) - 1)
-    return [*messages[:at], messages[at] | {"content": messages[at]["content"] + _HINT + comment}, *messages[at + 1 :]]
+    return with_note(messages, _HINT + comment)

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from _pawl_core.chat import render_prompt
+from _pawl_core.chat import thinking_settings
 from _pawl_learner.model.microbatches import per_completion
 from _pawl_learner.model.policy import Policy
+from _pawl_learner.samples.thinking import prompt_for_first_word
 from _pawl_learner.signals.sentiment_examples import OBJECTIONS, OTHERS, THANKS
 from _pawl_learner.types import Completion
 
@@ -68,9 +69,8 @@ def _logits(policy: Policy, texts: Sequence[str], tokens: Tensor | slice) -> Ten
     opening = [{"role": "system", "content": _INSTRUCTION}]
     for said, tone in _FEW_SHOT.items():
         opening += [{"role": "user", "content": said}, {"role": "assistant", "content": tone}]
-    prompts = (
-        render_prompt(policy.tokenizer, [*opening, {"role": "user", "content": t[:_CHARACTERS]}], []) for t in texts
-    )
-    completions = [Completion(prompt, [0]) for prompt in prompts]
+    settings = thinking_settings(policy.vocabulary.format, thinks=False)
+    asked = ([*opening, {"role": "user", "content": text[:_CHARACTERS]}] for text in texts)
+    completions = [Completion(prompt_for_first_word(each, settings, policy.vocabulary), [0]) for each in asked]
     with policy.as_base():
         return torch.cat(per_completion(policy, completions, lambda _, logits: logits.cpu()[:, tokens]))

@@ -211,6 +211,7 @@ _MIGRATIONS = {
         alter table lessons add column details text;
         alter table lessons add column screened {flag}
     """,
+    "thoughts": "alter table feedback add column thoughts text not null default 'null'",
 }
 
 # For each name in braces: its SQL on SQLite, and on Postgres.

@@ -109,6 +109,15 @@ class FeedbackLog:
     def note(self, serial: int, tone: float | None, retry: Json | None) -> None:
         self._db.write("update feedback set tone = ?, retry = ? where serial = ?", [tone, as_json(retry), serial])
 
+    def thoughts(self, serial: int) -> Json:
+        """Returns what the learner has sampled to lead to this feedback's replies, by the learner's own keys."""
+        rows = self._db.rows("select thoughts from feedback where serial = ?", [serial])
+        return (rows and decoded(rows[0], "thoughts")["thoughts"]) or {}
+
+    def note_thought(self, serial: int, key: str, entry: Json) -> None:
+        thoughts = as_json(self.thoughts(serial) | {key: entry})
+        self._db.write("update feedback set thoughts = ? where serial = ?", [thoughts, serial])
+
     def _remember_rater(self, interaction_id: str, user: str | None) -> None:
         """Keeps a hash of the user, so that erasing them still finds versions trained on feedback they deleted."""
         if user:

@@ -122,6 +122,14 @@ class TrainingQueue(Queries):
         rows = self._db.rows(sql, {"agent": agent, "now": circumstances, "limit": limit})
         return [row["interaction"] for row in rows]
 
+    def skipped_because(self, agent: str, reason: str, limit: int) -> list[str]:
+        """Returns the skipped interactions whose reason begins with `reason`."""
+        sql = """
+            select interaction from outcomes
+            where agent = ? and circumstances is not null and substr(reason, 1, ?) = ? limit ?
+        """
+        return [row["interaction"] for row in self._db.rows(sql, [agent, len(reason), reason, limit])]
+
     def requeue_skipped(self, learnable: Collection[str], reasons: Mapping[str, str], circumstances: str) -> None:
         """Requeues the skipped interactions that are now `learnable`, and gives the others their new `reasons`."""
         with self._db.transaction(CONTROL):

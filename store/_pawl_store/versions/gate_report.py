@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 from _pawl_core import Version
 
 # `unmet` is a failure that the live version shares. The candidate is then `held`: not served, but still built on.
+# `skipped` could not be made, and is no evidence either way.
 CheckResult: TypeAlias = Literal["better", "ok", "failed", "unmet", "skipped"]
 GateVerdict: TypeAlias = Literal["passed", "held", "rejected", "unexamined"]
 

@@ -183,10 +183,10 @@ def step(**fields):
     return Step("", "", "", {}, [], [], **fields)
 
 
-def test_a_void_step_is_neither_a_call_nor_an_answer():
+def test_a_void_step_is_neither_a_call_nor_an_answer(policy):
     sound = [step(content="Done."), step(tool_calls=[{}])]
     void = [step(content=" "), step(content="<tool_call>{"), step(content="And so", finish_reason="length")]
-    assert list(map(is_void, sound + void)) == [False] * 2 + [True] * 3
+    assert [is_void(each, policy.vocabulary.format) for each in sound + void] == [False] * 2 + [True] * 3
 
 
 def test_step_rewards_count_only_behind_the_gate():

@@ -90,6 +90,7 @@ function changes({ agent, api, signal }, record, all) {
       fill(found),
     );
     const changed = data.filter((row) => row.changed);
+    const unfinished = data.filter((row) => row.changed === null).length;
     const columns = {
       Request: (row) => h("span.clipped", link(`${agent}/conversations/${row.id}`, row.request)),
       [other]: (row) => said(row.replies[0]),
@@ -99,7 +100,8 @@ function changes({ agent, api, signal }, record, all) {
       return fill(found, empty("No request has been logged for this agent."));
     return fill(
       found,
-      h("p", `${changed.length} of ${data.length} changed.`),
+      h("p", `${changed.length} of ${data.length - unfinished} changed.`),
+      unfinished > 0 && h("p", `On ${unfinished} more, both versions were cut off while they thought.`),
       changed.length > 0 && table(changed, columns),
     );
   }

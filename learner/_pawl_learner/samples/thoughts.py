@@ -1,0 +1,82 @@
+"""Keeps the thoughts after which replies that this model did not write are learned, and notes which are missing.
+
+They are stored with the feedback that they were sampled for, so whatever deletes that deletes them.
+"""
+
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import orjson
+
+from _pawl_core import Json, Step
+from _pawl_learner.samples.thinking import SampledThought
+from _pawl_learner.types import Completion, UnlearnableError
+from _pawl_store import Store
+
+WAITING = "it waits for a thought of the model's own that leads to its reply"
+# After this many samples, a reply is left until the agent's prompt or tools change.
+MAX_TRIES = 6
+
+
+@dataclass(frozen=True)
+class WantedThought:
+    # The feedback's serial number, and the thought's name among those stored with it.
+    serial: int
+    key: str
+    # The prompt, with the reply that the thought must lead to.
+    step: Step
+    reply: Completion
+    hint: str
+    # What this model did there, and thought. For another model's step, there is neither.
+    logged: Step | None
+    logged_thought: SampledThought
+    tries: int
+
+
+@dataclass(frozen=True)
+class FoundThought:
+    # With its markup, as the model wrote it.
+    written: str
+    # The place among the format's `calls` of the syntax that the model used after it.
+    syntax: int | None
+
+
+class ThoughtBook:
+    def __init__(self, store: Store, base_model: str, revision: str | None) -> None:
+        self._store = store
+        self._base_model = base_model
+        self._revision = revision
+        # Those that were asked for and are missing, by serial number and key.
+        self.wanted: dict[tuple[int, str], WantedThought] = {}
+        # Why the engine gave none, while that is so.
+        self.outage: str | None = None
+
+    def key(self, *facts: object) -> str:
+        """Names a thought by all that it depends on."""
+        return blake2b(orjson.dumps([self._base_model, *facts]), digest_size=8).hexdigest()
+
+    def found(self, serial: int, key: str) -> FoundThought | None:
+        entry = self._store.feedback.thoughts(serial).get(key, {})
+        return FoundThought(entry["written"], entry["syntax"]) if "written" in entry else None
+
+    def tries(self, serial: int, key: str) -> int:
+        return int(self._failures(serial, key).get("tries", 0))
+
+    def want(self, wanted: WantedThought) -> UnlearnableError:
+        """Notes a missing thought, and returns why its rating cannot be learned from yet."""
+        fault = self._failures(wanted.serial, wanted.key).get("fault")
+        if wanted.tries >= MAX_TRIES:
+            return UnlearnableError(f"none of {MAX_TRIES} thoughts of the model's own could be learned: {fault}")
+        self.wanted[wanted.serial, wanted.key] = wanted
+        return UnlearnableError(": ".join(filter(None, [WAITING, self.outage or fault])))
+
+    def keep(self, wanted: WantedThought, found: FoundThought) -> None:
+        self._store.feedback.note_thought(wanted.serial, wanted.key, vars(found))
+
+    def note_failure(self, wanted: WantedThought, fault: str) -> None:
+        entry = {"tries": wanted.tries + 1, "fault": fault, "revision": self._revision}
+        self._store.feedback.note_thought(wanted.serial, wanted.key, entry)
+
+    def _failures(self, serial: int, key: str) -> Json:
+        entry: Json = self._store.feedback.thoughts(serial).get(key, {})
+        return entry if entry.get("revision") == self._revision else {}
