@@ -27,7 +27,7 @@ from tests.support.families import FAMILIES, build_family
 from tests.support.gateway import gateway
 from tests.support.learning import daemon, learn
 from tests.support.scripted import Fail, Say, ScriptedEngine, call
-from tests.support.serving import running
+from tests.support.serving import eventually, running
 from tests.support.wire import ROUTE, user
 
 QWEN = FAMILIES["qwen3"]
@@ -245,6 +245,22 @@ def test_the_gate_sees_past_the_thought(start, engine, monkeypatch, candidate, l
     report = learn(pawl).metrics["gate"]
     assert (report["verdict"], report["reason"][: len(reason)]) == (verdict, reason)
     assert engine.requests[2]["max_tokens"] > 600
+    assert ("calls" in [each["name"] for each in report["checks"]]) == (verdict != "held")
+
+
+@pytest.mark.parametrize(("desk", "learned_by"), [("cards", None), ("fraud", "v1")])
+def test_a_lesson_retires_only_once_the_version_thinks_its_way_there(start, engine, monkeypatch, desk, learned_by):
+    def generate(config, runner, version, requests):
+        return generate_all(config, runner, None, requests)
+
+    monkeypatch.setattr("_pawl_learner.evaluation.mastery.SURE", 0)
+    monkeypatch.setattr("_pawl_learner.evaluation.mastery.generate_each", generate)
+    pawl = start({"lessons": {"raters": "all"}})
+    corrected(pawl, engine)
+    eventually(lambda: pawl.store.lessons.of("support"))
+    engine.will(routes("fraud", RIGHT), routes(desk, "So."))
+    assert learn(pawl).version == "v1"
+    assert [each.learned_by for each in pawl.store.lessons.of("support")] == [learned_by]
 
 
 def test_ability_is_read_after_a_thought(model, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from _pawl_core.privacy import words_in
-from _pawl_learner.evaluation import likelihoods
+from _pawl_learner.evaluation import mastery
 from pawl_cli._main import main
 from tests.support.learning import learn
 from tests.support.scripted import call
@@ -179,7 +179,7 @@ def test_weights_learn_without_the_lesson_and_then_retire_it(start, engine, trai
     assert [each.completions[0].prompt for each in trained[0]] == [logged[plain]["prompt_token_ids"]] * 2
     assert listed(pawl)[0]["learned_by"] is None
 
-    monkeypatch.setattr(likelihoods, "SURE", 0)
+    monkeypatch.setattr(mastery, "SURE", 0)
     pawl.rate(with_lesson, "down")
     learn(pawl)
     assert [(each["learned_by"], each["state"]) for each in listed(pawl)] == [("v2", "active")]
