@@ -80,7 +80,7 @@ def test_an_erasure_empties_the_cache_of_activations(start):
     assert not workers.policy.activations.knows(text)
 
 
-def test_a_forgotten_users_marker_leaves_the_weights_and_every_file(start, engine, tiny_model, tmp_path):
+def test_a_forgotten_users_marker_leaves_the_weights_and_every_file(start, engine, tiny_model, tmp_path, monkeypatch):
     learner = {"depth": 1.0, "batch_size": 1, "max_kl": 10.0}
     pawl = start(**learner)
     rated(pawl, user="bob")
@@ -118,6 +118,8 @@ def test_a_forgotten_users_marker_leaves_the_weights_and_every_file(start, engin
         assert (receipt["interactions"], receipt["versions"]) == (24, ["support@v2", "support@v3", "support@v4"])
         assert (files_with_traces(), pawl.admin("/agents/support")["live"]) == ([], tainted)
 
+        # A random model knows no general question, so the gate could check nothing.
+        monkeypatch.setattr("_pawl_learner.evaluation.evaluator.right_answers", lambda *_: [1.0])
         rebuilt = pawl.ended(learn(pawl).id)["version"]
         state = pawl.admin("/agents/support")
         assert (state["live"], state["canary"]["version"]) == ("base", rebuilt)

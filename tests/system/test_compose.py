@@ -71,7 +71,8 @@ class Machine:
             assert client.post_chat().status_code == 401
             client.openai.api_key = SECRETS["PAWL_API_KEY"]
             client.http.headers["authorization"] = f"Bearer {SECRETS['PAWL_ADMIN_KEY']}"
-            for seed in range(4):
+            # The eighth is held out. Without one, the gate could check nothing on a random model.
+            for seed in range(8):
                 client.rate(client.ask(seed=seed, max_tokens=8).id, "up")
             assert client.train()["status"] == "done"
             assert client.admin("/agents/support")["canary"]["version"] == "v1"
