@@ -59,7 +59,9 @@ FAMILIES = {
     "qwen3-thinking": Family("qwen3_thinking_2507", _HERMES, thought=_OPENED),
     "qwen3.5": Family("qwen3_5_think", _XML, thought=_OPENED),
     "qwen3-coder": Family("qwen3_coder", _XML),
-    "llama3": Family("llama3_2", '{"name": "NAME", "parameters": {"KEY": "VALUE"}}', ("<|eot_id|>",), other_tokens="<|python_tag|>"),
+    "llama3": Family(
+        "llama3_2", '{"name": "NAME", "parameters": {"KEY": "VALUE"}}', ("<|eot_id|>",), other_tokens="<|python_tag|>"
+    ),
     "mistral": Family(
         "mistral_medium_3_5_v2",
         '[TOOL_CALLS]NAME[ARGS]{"KEY": "VALUE"}',

@@ -140,7 +140,9 @@ def teach_steps(folder, steps, tools):
     """Each step is some messages and a reply to them."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
     options = {"tools": tools, "add_generation_prompt": True, "return_dict": False}
-    rows = [(tokenizer.apply_chat_template(messages, **options), tokenizer.encode(reply + END)) for messages, reply in steps]
+    rows = [
+        (tokenizer.apply_chat_template(messages, **options), tokenizer.encode(reply + END)) for messages, reply in steps
+    ]
     return teach_tokens(folder, rows)
 
 

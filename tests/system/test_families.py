@@ -2,7 +2,6 @@
 
 import json
 import os
-from datetime import datetime, timedelta
 from itertools import count
 from typing import Literal
 
@@ -80,10 +79,8 @@ def lessons(family, tools):
 def taught(folder, family, tools):
     def rows(tokenizer):
         options = template_options(thinking_settings(format_of(tokenizer), thinks=True))
-        for number, (messages, reply) in enumerate(lessons(family, tools)):
-            dated = options | {"strftime_now": (datetime.now() + timedelta(number % 3 - 1)).strftime}
-            prompt = render_prompt(tokenizer, messages, tools, dated)
-            # Gemma's prompt may open a thought after a tool's result, and DeepSeek has none there.
+        for messages, reply in lessons(family, tools):
+            prompt = render_prompt(tokenizer, messages, tools, options)
             yield prompt, tokenizer.encode(reply, add_special_tokens=False)
 
     # A vocabulary that has seen the prompts makes them short.
@@ -131,7 +128,9 @@ def test_a_family_goes_round_the_loop(name, engine, servers, tools, tmp_path, ti
     }
 
     def up(zone):
-        return started("up", tmp_path, settings, servers, seconds=800, env=os.environ | {"TZ": zone, "OMP_NUM_THREADS": "1"})
+        return started(
+            "up", tmp_path, settings, servers, seconds=800, env=os.environ | {"TZ": zone, "OMP_NUM_THREADS": "1"}
+        )
 
     with up(TODAY) as client:
         message = client.ask(TICKET, temperature=0, stream=True).choices[0].message
@@ -143,7 +142,9 @@ def test_a_family_goes_round_the_loop(name, engine, servers, tools, tmp_path, ti
         assert client.train()["version"] == "v1"
         step = disliked[0]["steps"][0]
         after = tiny.logprobs_of(exported(tmp_path, model, "v1"), step["prompt_token_ids"], step["token_ids"])
-        fall, token = max((old - new, token) for old, new, token in zip(step["logprobs"], after, step["token_ids"], strict=True))
+        fall, token = max(
+            (old - new, token) for old, new, token in zip(step["logprobs"], after, step["token_ids"], strict=True)
+        )
         assert (tiny.load(model)[1].decode(token).strip(), fall > 0.05) == ("cards", True)
 
         for record in sent_to_cards(client, 8, seeds):

@@ -16,4 +16,4 @@ from _pawl_core.chat.request import (
 )
 from _pawl_core.chat.revisions import RevisionUpdater, revision_of, tool_name
 from _pawl_core.chat.template import render_prompt, template_options
-from _pawl_core.chat.thinking import fit_thinking, thinking_settings
+from _pawl_core.chat.thinking import fit_thinking, template_settings, thinking_settings

@@ -13,6 +13,11 @@ def thinking_settings(model_format: ModelFormat, *, thinks: bool) -> Json:
     return dict(options) if not options or _EFFORT in options else {_KWARGS: dict(options)}
 
 
+def template_settings(sampling: Json) -> Json:
+    """The part of a step's sampling settings that reaches the chat template."""
+    return {name: sampling[name] for name in (_KWARGS, _EFFORT) if name in sampling}
+
+
 def fit_thinking(sampling: Json, model_format: ModelFormat | None, default: bool | None = None) -> Json:
     """Returns the sampling settings with thinking switched in this model's way. `default` holds if they do not say.
 

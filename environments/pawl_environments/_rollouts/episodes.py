@@ -12,7 +12,7 @@ import orjson
 
 from _pawl_agent import Agent, AgentLoop, EngineCall, Judges, McpHub, OnChunk, Turn
 from _pawl_core import Json, PawlError, Step, Version, first_line, loads_exact, transcript
-from _pawl_core.chat import Prompter
+from _pawl_core.chat import Prompter, fit_thinking, template_options
 from _pawl_core.config import AgentConfig, Config
 from pawl_environments._rollouts.simulated_user import SimulatedUser
 from pawl_environments._tasks.catalogue import describe_fault
@@ -94,12 +94,11 @@ class EpisodeRunner:
         tools = mcp.tools(list(mcp.connections))
         tools = world.offer(tools) if isinstance(world, RecordedWorld) else tools
         loop = AgentLoop(self.config.engine, Fork(self.engine, request.start, self.prompter).chat, mcp)
-        sampling = {"temperature": request.temperature, "max_tokens": environment.max_tokens, "priority": PRIORITY}
+        sampling = self._sampling(request)
         messages, replica = [*task.history, {"role": "user", "content": task.prompt}], None
         search_above = self.config.agents[self.agent].search_tools_above
         while steps_left := (request.max_steps or environment.max_steps) - len(rollout.steps):
             settings = AgentConfig(system=system, max_steps=steps_left, search_tools_above=search_above)
-            settings.thinking = self.config.agents[self.agent].thinking
             agent = Agent(self.agent, settings, tools)
             turn = Turn(agent, request.version, messages, [], sampling, stream=False, replica=replica)
             turn.prompter = self.prompter
@@ -115,6 +114,15 @@ class EpisodeRunner:
             messages, replica = [*messages, {"role": "user", "content": user_message}], turn.replica
         rollout.ending = "step_cap"
         return messages
+
+    def _sampling(self, request: RolloutRequest) -> Json:
+        """The agent thinks in an episode as it does when it serves."""
+        environment, thinking = request.task_set.environment, self.config.agents[self.agent].thinking
+        model_format = self.prompter.format
+        switch = fit_thinking({}, model_format, thinking)
+        thinks = model_format is not None and model_format.thinks_under(template_options(switch))
+        max_tokens = environment.max_tokens + environment.thought_tokens * thinks
+        return switch | {"temperature": request.temperature, "max_tokens": max_tokens, "priority": PRIORITY}
 
 
 def _score(rollout: Rollout, world: World, episode: Episode) -> None:

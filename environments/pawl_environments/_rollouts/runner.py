@@ -12,6 +12,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from _pawl_agent import GuestPool, Judges
 from _pawl_core.chat import Prompter
 from _pawl_core.config import Config
+from _pawl_core.formats import ModelFormat
 from _pawl_store import Store
 from pawl_environments._rollouts.episodes import EpisodeRunner, Rollout, RolloutRequest
 from pawl_environments._rollouts.simulated_user import SimulatedUser
@@ -57,10 +58,12 @@ class RolloutRunner:
 
 
 @contextmanager
-def open_rollout_runner(config: Config, store: Store, agent: str, concurrency: int) -> Iterator[RolloutRunner]:
+def open_rollout_runner(
+    config: Config, store: Store, agent: str, concurrency: int, model_format: ModelFormat | None = None
+) -> Iterator[RolloutRunner]:
     settings = config.sandbox
     limits = Limits(**settings.model_dump(exclude={"backend", "image", "warm"}))
-    prompter = Prompter(store.model_formats.current())
+    prompter = Prompter(model_format or store.model_formats.current())
 
     @asynccontextmanager
     async def running(portal: BlockingPortal, sandboxes: Sandboxes) -> AsyncIterator[RolloutRunner]:

@@ -212,6 +212,7 @@ _MIGRATIONS = {
         alter table lessons add column screened {flag}
     """,
     "model_formats": "create table model_formats (model text primary key, format text, problem text)",
+    "thoughts": "alter table feedback add column thoughts text not null default 'null'",
 }
 
 # For each name in braces: its SQL on SQLite, and on Postgres.
