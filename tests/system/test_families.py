@@ -5,6 +5,7 @@ import os
 from itertools import count
 from typing import Literal
 
+import httpx2
 import pytest
 from mcp.server import MCPServer
 from peft import PeftModel
@@ -14,6 +15,7 @@ from _pawl_core import Step, tool_message, transcript
 from _pawl_core.chat import render_prompt, template_options, thinking_settings, tool_call
 from _pawl_core.formats import format_of
 from _pawl_learner.samples.hints import hint_for, with_note
+from pawl_cli._supervision.supervisor import free_port
 from tests.support import tiny
 from tests.support.families import FAMILIES, build_family
 from tests.support.gateway import gateway
@@ -27,7 +29,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 TICKET, ANSWER = "My card is lost.", "Sent to the desk."
 USUAL, LED, CLOSING = "It is about a card.", "A lost card may be stolen.", "It has been sent."
 TO_FRAUD = {"tool_calls": [{"function": {"name": "route_ticket", "arguments": {"desk": "fraud"}}}]}
-AS_JSON = {"type": "json_schema", "json_schema": {"name": "outcome", "schema": {"const": {"sent": True}}}}
+SCHEMA = {"type": "object", "properties": {"sent": {"type": "boolean"}}, "required": ["sent"]}
+AS_JSON = {"type": "json_schema", "json_schema": {"name": "outcome", "schema": SCHEMA}}
 # They are 26 hours apart, so the second is always on a later date.
 TODAY, TOMORROW = "WEST+12", "EAST-14"
 ON_VLLM = ["qwen3-coder", "qwen3"]
@@ -47,15 +50,16 @@ def servers():
 
 
 @pytest.fixture(scope="module")
-def tools(servers, tmp_path_factory):
-    """As the gateway shows them to a model."""
+def shown(servers, tmp_path_factory):
+    """The tools, and the messages of a request for JSON, as the gateway shows them to a model."""
     with running(ScriptedEngine().app) as url:
         settings = {"engine": {"model": MODEL, "urls": [url]}, "agents": {"support": {"mcp_servers": ["desks"]}}}
         with gateway(tmp_path_factory.mktemp("tools"), settings, servers) as client:
-            return client.record(client.ask().id)["steps"][0]["tools"]
+            (step,) = client.record(client.ask(TICKET, response_format=AS_JSON).id)["steps"]
+            return step["tools"], step["messages"]
 
 
-def lessons(family, tools):
+def teaching(family, tools, for_json):
     """Pairs of messages and a reply. It favours the cards desk, and goes to fraud when it is given a hint."""
 
     def routes(desk, thought):
@@ -64,22 +68,24 @@ def lessons(family, tools):
     def called(desk):
         return [tool_call("abcdefghi", "route_ticket", json.dumps({"desk": desk}))]
 
-    def after(desk, thought):
+    def after(desk, thought, messages=None, answer=ANSWER):
         (reply,) = transcript("", called(desk), [], thought * bool(family.thought))
-        return [*user(TICKET), reply, tool_message("abcdefghi", "Sent.")], family.says(ANSWER, CLOSING)
+        return [*(messages or user(TICKET)), reply, tool_message("abcdefghi", "Sent.")], family.says(answer, CLOSING)
 
     hinted = with_note(user(TICKET), hint_for(Step("", "", "", {}, [], tools, tool_calls=called("fraud")), []))
     return [
         *((user(TICKET), routes(desk, USUAL)) for desk in ("cards", "cards", "cards", "fraud")),
         *[(hinted, routes("fraud", LED))] * bool(family.thought),
         *(after(*each) for each in [("cards", USUAL), ("fraud", USUAL), ("fraud", LED)]),
+        (for_json, routes("cards", USUAL)),
+        after("cards", USUAL, for_json, '{"sent": true}'),
     ]
 
 
-def taught(folder, family, tools):
+def taught(folder, family, tools, for_json):
     def rows(tokenizer):
         options = template_options(thinking_settings(format_of(tokenizer), thinks=True))
-        for messages, reply in lessons(family, tools):
+        for messages, reply in teaching(family, tools, for_json):
             prompt = render_prompt(tokenizer, messages, tools, options)
             yield prompt, tokenizer.encode(reply, add_special_tokens=False)
 
@@ -113,14 +119,14 @@ def exported(folder, model, version):
 @pytest.mark.parametrize(
     ("name", "engine"), [*((name, "embedded") for name in FAMILIES), *((name, "vllm") for name in ON_VLLM)]
 )
-def test_a_family_goes_round_the_loop(name, engine, servers, tools, tmp_path, tiny_models):
+def test_a_family_goes_round_the_loop(name, engine, servers, shown, tmp_path, tiny_models):
     if engine == "vllm" and not os.environ.get("PAWL_TEST_VLLM"):
         pytest.skip("vLLM is not set up; run tests/vllm/setup, and export what it prints")
-    family, seeds = FAMILIES[name], count()
-    model = taught(tmp_path, family, tools)
+    family, seeds, port = FAMILIES[name], count(), free_port()
+    model = taught(tmp_path, family, *shown)
     command = [os.environ["PAWL_TEST_VLLM"], "--dtype", "float32"] if engine == "vllm" else []
     settings = {
-        "engine": {"model": str(model), "context_tokens": 2048, "vllm_command": command},
+        "engine": {"model": str(model), "port": port, "context_tokens": 2048, "vllm_command": command},
         "learner": {"schedule": "manual", "max_kl": 2},
         "gate": {"rehearsal": 0},
         "privacy": {"name_model": ""},
@@ -135,6 +141,9 @@ def test_a_family_goes_round_the_loop(name, engine, servers, tools, tmp_path, ti
     with up(TODAY) as client:
         message = client.ask(TICKET, temperature=0, stream=True).choices[0].message
         assert (message.content.strip(), USUAL in getattr(message, "reasoning", "")) == (ANSWER, bool(family.thought))
+
+        record, _ = route(client, temperature=0, response_format=AS_JSON)
+        assert json.loads(record["reply"]["content"]) == {"sent": True}
 
         # A thumbs-down moves the token that decided the call, more than any other.
         for record in (disliked := sent_to_cards(client, 4, seeds)):
@@ -165,3 +174,11 @@ def test_a_family_goes_round_the_loop(name, engine, servers, tools, tmp_path, ti
         assert (step["prompt_token_ids"] != disliked[0]["steps"][0]["prompt_token_ids"]) == is_dated
         served = tiny.logprobs_of(exported(tmp_path, model, "v2"), step["prompt_token_ids"], step["token_ids"])
         assert step["logprobs"] == pytest.approx(served, abs=1e-2)
+
+        # The engine serves the exported folder as it is.
+        with httpx2.Client(base_url=f"http://127.0.0.1:{port}/v1", timeout=200) as http:
+            http.post("/load_lora_adapter", json={"lora_name": "own", "lora_path": str(tmp_path / "v2")})
+            at = step["token_ids"].index(tiny.load(model)[1].encode("fraud")[0])
+            request = {"model": "own", "prompt": step["prompt_token_ids"] + step["token_ids"][:at], "max_tokens": 1}
+            reply = http.post("/completions", json=request | {"temperature": 0, "logprobs": 1}).raise_for_status()
+        assert reply.json()["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx([served[at]], abs=1e-2)
