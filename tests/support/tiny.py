@@ -146,8 +146,8 @@ def teach_steps(folder, steps, tools):
     return teach_tokens(folder, rows)
 
 
-def teach_tokens(folder, pairs, steps=100, rate=1e-2):
-    """Each pair is a prompt and its reply."""
+def teach_tokens(folder, pairs, steps=100, rate=1e-2, last_share=1):
+    """Each pair is a prompt and its reply. The rate falls to `last_share` of itself."""
     model, _ = load(folder)
     prompts, rows = [prompt for prompt, _ in pairs], [torch.tensor(prompt + reply) for prompt, reply in pairs]
     labels = pad_sequence(rows, batch_first=True, padding_value=-100)
@@ -155,10 +155,12 @@ def teach_tokens(folder, pairs, steps=100, rate=1e-2):
     for row, prompt in zip(labels, prompts, strict=True):
         row[: len(prompt)] = -100
     optimizer = torch.optim.Adam(model.parameters(), lr=rate)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, last_share, steps)
     for _ in range(steps):
         optimizer.zero_grad()
         model(input_ids=inputs, labels=labels).loss.backward()
         optimizer.step()
+        schedule.step()
     model.save_pretrained(folder)
     return folder
 

@@ -92,8 +92,8 @@ def taught(folder, family, tools, for_json):
     # A vocabulary that has seen the prompts makes them short.
     first = AutoTokenizer.from_pretrained(build_family(folder / "first", family))
     corpus = [first.decode(prompt + reply) for prompt, reply in rows(first)]
-    model = build_family(folder / "model", family, vocabulary=1500, corpus=corpus, head_dim=64)
-    return tiny.teach_tokens(model, list(rows(AutoTokenizer.from_pretrained(model))), steps=80, rate=5e-3)
+    model = build_family(folder / "model", family, vocabulary=1500, corpus=corpus, head_dim=32, initializer_range=0.05)
+    return tiny.teach_tokens(model, list(rows(AutoTokenizer.from_pretrained(model))), steps=120, last_share=0.1)
 
 
 def route(client, **fields):
@@ -130,7 +130,7 @@ def test_a_family_goes_round_the_loop(name, engine, servers, shown, tmp_path, ti
         "learner": {"schedule": "manual", "max_kl": 2},
         "gate": {"rehearsal": 0},
         "privacy": {"name_model": ""},
-        "agents": {"support": {"mcp_servers": ["desks"], "thinking": True, "max_tokens": 200, "top_p": 0.95}},
+        "agents": {"support": {"mcp_servers": ["desks"], "thinking": True, "max_tokens": 200, "top_p": 0.9}},
     }
 
     def up(zone):
