@@ -3,6 +3,7 @@
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -154,11 +155,13 @@ def teach_tokens(folder, pairs, steps=100, rate=1e-2, last_share=1):
     inputs = labels.clamp(min=0)
     for row, prompt in zip(labels, prompts, strict=True):
         row[: len(prompt)] = -100
+    is_taught = labels[:, 1:] >= 0
     optimizer = torch.optim.Adam(model.parameters(), lr=rate)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, last_share, steps)
     for _ in range(steps):
         optimizer.zero_grad()
-        model(input_ids=inputs, labels=labels).loss.backward()
+        hidden = model.base_model(input_ids=inputs).last_hidden_state[:, :-1][is_taught]
+        cross_entropy(model.lm_head(hidden), labels[:, 1:][is_taught]).backward()
         optimizer.step()
         schedule.step()
     model.save_pretrained(folder)

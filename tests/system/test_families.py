@@ -1,16 +1,20 @@
 """Each family's real template on a tiny model that was taught its format, once round the loop through `pawl up`."""
 
+import asyncio
 import json
 import os
+import time
+from contextlib import closing
+from datetime import UTC, datetime
 from itertools import count
 from typing import Literal
 
-import httpx2
 import pytest
 from mcp.server import MCPServer
 from peft import PeftModel
 from transformers import AutoTokenizer
 
+from _pawl_agent import EngineClient
 from _pawl_core import Step, tool_message, transcript
 from _pawl_core.chat import render_prompt, template_options, thinking_settings, tool_call
 from _pawl_core.formats import format_of
@@ -27,12 +31,13 @@ from tests.support.wire import user
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 TICKET, ANSWER = "My card is lost.", "Sent to the desk."
-USUAL, LED, CLOSING = "It is about a card.", "A lost card may be stolen.", "It has been sent."
+USUAL, LED, CLOSING = "It is about a card, so <tool_call> is next.", "A lost card may be stolen.", "It has been sent."
 TO_FRAUD = {"tool_calls": [{"function": {"name": "route_ticket", "arguments": {"desk": "fraud"}}}]}
 SCHEMA = {"type": "object", "properties": {"sent": {"type": "boolean"}}, "required": ["sent"]}
 AS_JSON = {"type": "json_schema", "json_schema": {"name": "outcome", "schema": SCHEMA}}
-# They are 26 hours apart, so the second is always on a later date.
-TODAY, TOMORROW = "WEST+12", "EAST-14"
+# Time zones in which it is about noon, a day apart.
+_BEHIND = (datetime.now(UTC).hour - 12) % 24 or 1
+TODAY, TOMORROW = f"WEST+{_BEHIND}", f"EAST-{24 - _BEHIND}"
 ON_VLLM = ["qwen3-coder", "qwen3"]
 
 
@@ -83,17 +88,27 @@ def teaching(family, tools, for_json):
 
 
 def taught(folder, family, tools, for_json):
+    def row(tokenizer, messages, reply):
+        model_format = format_of(tokenizer)
+        prompt = render_prompt(tokenizer, messages, tools, template_options(thinking_settings(model_format, thinks=True)))
+        if family.thought.startswith("THOUGHT") and not model_format.opens_thought(tokenizer.decode(prompt)):
+            reply = reply.rpartition("</think>")[2]  # DeepSeek does not think after a tool's result.
+        return prompt, tokenizer.encode(reply, add_special_tokens=False)
+
     def rows(tokenizer):
-        options = template_options(thinking_settings(format_of(tokenizer), thinks=True))
-        for messages, reply in teaching(family, tools, for_json):
-            prompt = render_prompt(tokenizer, messages, tools, options)
-            yield prompt, tokenizer.encode(reply, add_special_tokens=False)
+        # A tiny model would be lost on a date that it has not seen.
+        for zone in (TODAY, TOMORROW) if "strftime_now" in family.template else (TODAY,):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("TZ", zone)
+                time.tzset()
+                yield from [row(tokenizer, *each) for each in teaching(family, tools, for_json)]
+        time.tzset()
 
     # A vocabulary that has seen the prompts makes them short.
     first = AutoTokenizer.from_pretrained(build_family(folder / "first", family))
     corpus = [first.decode(prompt + reply) for prompt, reply in rows(first)]
     model = build_family(folder / "model", family, vocabulary=1500, corpus=corpus, head_dim=32, initializer_range=0.05)
-    return tiny.teach_tokens(model, list(rows(AutoTokenizer.from_pretrained(model))), steps=120, last_share=0.1)
+    return tiny.teach_tokens(model, list(rows(AutoTokenizer.from_pretrained(model))), steps=150, last_share=0.1)
 
 
 def route(client, **fields):
@@ -116,6 +131,12 @@ def exported(folder, model, version):
     return PeftModel.from_pretrained(tiny.load(model)[0], folder / version)
 
 
+async def next_logprobs(port, adapter, prompt):
+    with closing(EngineClient(f"http://127.0.0.1:{port}")) as engine:
+        await engine.load_adapter("exported", str(adapter))
+        return (await engine.top_logprobs("exported", [prompt], 5))[0]
+
+
 @pytest.mark.parametrize(
     ("name", "engine"), [*((name, "embedded") for name in FAMILIES), *((name, "vllm") for name in ON_VLLM)]
 )
@@ -127,7 +148,7 @@ def test_a_family_goes_round_the_loop(name, engine, servers, shown, tmp_path, ti
     command = [os.environ["PAWL_TEST_VLLM"], "--dtype", "float32"] if engine == "vllm" else []
     settings = {
         "engine": {"model": str(model), "port": port, "context_tokens": 2048, "vllm_command": command},
-        "learner": {"schedule": "manual", "max_kl": 2},
+        "learner": {"schedule": "manual", "max_kl": 2, "batch_size": 1},
         "gate": {"rehearsal": 0},
         "privacy": {"name_model": ""},
         "agents": {"support": {"mcp_servers": ["desks"], "thinking": True, "max_tokens": 200, "top_p": 0.9}},
@@ -176,9 +197,6 @@ def test_a_family_goes_round_the_loop(name, engine, servers, shown, tmp_path, ti
         assert step["logprobs"] == pytest.approx(served, abs=1e-2)
 
         # The engine serves the exported folder as it is.
-        with httpx2.Client(base_url=f"http://127.0.0.1:{port}/v1", timeout=200) as http:
-            http.post("/load_lora_adapter", json={"lora_name": "own", "lora_path": str(tmp_path / "v2")})
-            at = step["token_ids"].index(tiny.load(model)[1].encode("fraud")[0])
-            request = {"model": "own", "prompt": step["prompt_token_ids"] + step["token_ids"][:at], "max_tokens": 1}
-            reply = http.post("/completions", json=request | {"temperature": 0, "logprobs": 1}).raise_for_status()
-        assert reply.json()["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx([served[at]], abs=1e-2)
+        at = step["token_ids"].index(tiny.load(model)[1].encode("fraud")[0])
+        top = asyncio.run(next_logprobs(port, tmp_path / "v2", step["prompt_token_ids"] + step["token_ids"][:at]))
+        assert top[step["token_ids"][at]] == pytest.approx(served[at], abs=1e-3)
