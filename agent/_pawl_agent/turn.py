@@ -89,6 +89,10 @@ class Turn(Struct, dict=True):
         return "".join(self.text_parts)
 
     @property
+    def reasoning(self) -> str:
+        return "\n\n".join(step.reasoning for step in self.steps if step.reasoning and step.purpose == "act")
+
+    @property
     def version_name(self) -> str:
         return self.version.name if self.version else TEACHER if self.teacher else BASE
 

@@ -125,7 +125,7 @@ def test_in_chat_a_turns_thoughts_reach_the_client_and_stay_in_its_prompts(
     fields = {"tools": [{"type": "function", "function": LOCATE}], "stream": stream, "store": store}
     first = pawl.ask(**fields)
     said = first.choices[0].message
-    assert (said.reasoning, said.content or "") == ("Look it up.Ask the app.", "")
+    assert (said.reasoning, said.content or "") == ("Look it up.\n\nAsk the app.", "")
     calls = [
         each.model_dump(include={"id": ..., "type": ..., "function": {"name", "arguments"}}) for each in said.tool_calls
     ]

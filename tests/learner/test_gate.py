@@ -105,6 +105,7 @@ def test_a_check_that_could_not_be_made_is_no_pass():
     blind = [check_ability([0.001], [0.001], [0.001], 0.05), check_tasks("desk", [(False, False)] * 8, 0)]
     blind += [check_thinking([(0, 0)] * 4), check_calls([(False, False)] * 8)]
     assert ({each.result for each in blind}, offline_verdict(blind)[0]) == ({"skipped"}, "held")
+    assert offline_verdict([*blind, check_thinking([(20, 20)])])[0] == "held"
     unfinished, broken = replace(SOUND, words=None, ends_in_thought=True), replace(SOUND, words=None, broken=True)
     able = check_ability([0.7], [0.7], [0.7], 0.05)
     assert offline_verdict([able, *check_behaviour([unfinished, broken], [unfinished, broken])])[0] == "held"

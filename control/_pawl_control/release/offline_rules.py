@@ -150,8 +150,9 @@ def offline_verdict(checks: Sequence[Check]) -> tuple[GateVerdict, str]:
         return "rejected", failures
     if unmet := describe("unmet"):
         return "held", unmet
-    if all(check.result == "skipped" for check in checks):
-        return "held", f"no check could be made: {describe('skipped')}"
+    # That a version still thinks says nothing of its answers.
+    if all(check.result == "skipped" or check.name == "thinking" for check in checks):
+        return "held", f"no check of its answers could be made: {describe('skipped')}"
     return "passed", describe("better") or "no check found it worse, and none found it better"
 
 

@@ -103,6 +103,9 @@ class _CompletionStream(_Completion):
     """The `ReplySink` for a streamed reply. `write` blocks while the client is slow to read."""
 
     _opened_choices = 0
+    # A later step's thought starts a new paragraph.
+    _has_thought = False
+    _before_thought = ""
 
     async def run(self, service: InferenceService, inference: InferenceRequest, write: Write) -> None:
         self._write = write
@@ -120,14 +123,18 @@ class _CompletionStream(_Completion):
     async def on_event(self, event: Event) -> None:
         if (index := len(self._choices) - 1) == self._opened_choices:
             self._opened_choices += 1
+            self._has_thought, self._before_thought = False, ""
             # LangChain drops a chunk's own id, and keeps this one.
             await self._write(self._chunk(index, {"role": "assistant", "content": "", "id": self._choices[index].id}))
         if isinstance(event, Delta):
             delta = {"content": text} if (text := event.separator + event.content) else {}
             if event.reasoning:
-                delta["reasoning"] = event.reasoning
+                delta["reasoning"] = self._before_thought + event.reasoning
+                self._has_thought, self._before_thought = True, ""
             if delta or event.logprobs:
                 await self._write(self._chunk(index, delta, event.logprobs or None))
+        elif self._has_thought:
+            self._before_thought = "\n\n"
 
     def _final_chunks(self) -> Iterator[bytes]:
         for index, choice in enumerate(self._choices):

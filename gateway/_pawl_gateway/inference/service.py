@@ -241,9 +241,8 @@ class InferenceService:
                 for call in turn.awaiting_approval
             ]
             interaction.reply |= {"content": turn.content or None, "tool_calls": requests + turn.client_calls}
-        for step in turn.steps:
-            if step.reasoning and step.purpose == "act":
-                interaction.reply["reasoning"] = interaction.reply.get("reasoning", "") + step.reasoning
+        if turn.reasoning:
+            interaction.reply["reasoning"] = turn.reasoning
         if interaction.status == "completed" and not interaction.background:
             # The hashes by which a later request finds this reply: of its whole history, and of its last messages.
             interaction.fingerprint, interaction.anchor = history.hash_reply(interaction.reply)
@@ -266,7 +265,7 @@ class InferenceService:
 
         async def run(number: int) -> tuple[Interaction, list[Event]]:
             forked, choice = fork_choice(turn, first, number, self.ids.new(first.key, stored=first.stored))
-            events: list[Event] = [Delta(forked.content, "".join(step.reasoning for step in forked.steps), [])]
+            events: list[Event] = [Delta(forked.content, forked.reasoning, [])]
 
             async def buffer(event: Event) -> None:
                 events.append(event)
