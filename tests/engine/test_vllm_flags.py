@@ -57,7 +57,10 @@ def test_the_parsers_follow_from_the_template(flags, name, tools, thoughts):
     chosen = flags(tokenizer_of(name, has_tags=True))
     assert (parsers(chosen), chosen["--tokenizer-mode"]) == ((tools, thoughts), "hf")
     default = '{"enable_thinking": true}' if (tools, thoughts) == ("hermes", "deepseek_v3") else None
-    assert (chosen.get("--default-chat-template-kwargs"), "--tool-strict-level" in chosen) == (default, tools == "glm47")
+    assert (chosen.get("--default-chat-template-kwargs"), "--tool-strict-level" in chosen) == (
+        default,
+        tools == "glm47",
+    )
 
 
 def test_the_parser_is_told_of_a_model_that_does_not_think_by_default(flags):

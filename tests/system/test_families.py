@@ -26,7 +26,6 @@ from tests.support.gateway import gateway
 from tests.support.processes import pawl, started
 from tests.support.scripted import MODEL, ScriptedEngine
 from tests.support.serving import running
-from tests.support.wire import user
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -56,41 +55,44 @@ def servers():
 
 @pytest.fixture(scope="module")
 def shown(servers, tmp_path_factory):
-    """The tools, and the messages of a request for JSON, as the gateway shows them to a model."""
+    """The first step of a plain request and of one for JSON, as the gateway shows them to a model."""
     with running(ScriptedEngine().app) as url:
         settings = {"engine": {"model": MODEL, "urls": [url]}, "agents": {"support": {"mcp_servers": ["desks"]}}}
         with gateway(tmp_path_factory.mktemp("tools"), settings, servers) as client:
-            (step,) = client.record(client.ask(TICKET, response_format=AS_JSON).id)["steps"]
-            return step["tools"], step["messages"]
+            replies = client.ask(TICKET), client.ask(TICKET, response_format=AS_JSON)
+            return [client.record(reply.id)["steps"][0] for reply in replies]
 
 
-def teaching(family, tools, for_json):
-    """Pairs of messages and a reply. It favours the cards desk, and goes to fraud when it is given a hint."""
+def teaching(family, plain, for_json):
+    """Messages and tools, with a reply. It favours the cards desk, and goes to fraud when it is given a hint."""
 
-    def routes(desk, thought):
-        return family.calls("route_ticket", "desk", desk, thought)
+    def routes(step, desk, thought):
+        return step["messages"], step["tools"], family.calls("route_ticket", "desk", desk, thought)
 
     def called(desk):
         return [tool_call("abcdefghi", "route_ticket", json.dumps({"desk": desk}))]
 
-    def after(desk, thought, messages=None, answer=ANSWER):
+    def answers(step, desk, thought, answer=ANSWER):
         (reply,) = transcript("", called(desk), [], thought * bool(family.thought))
-        return [*(messages or user(TICKET)), reply, tool_message("abcdefghi", "Sent.")], family.says(answer, CLOSING)
+        messages = [*step["messages"], reply, tool_message("abcdefghi", "Sent.")]
+        return messages, step["tools"], family.says(answer, CLOSING)
 
-    hinted = with_note(user(TICKET), hint_for(Step("", "", "", {}, [], tools, tool_calls=called("fraud")), []))
+    hint = hint_for(Step("", "", "", {}, [], plain["tools"], tool_calls=called("fraud")), [])
     return [
-        *((user(TICKET), routes(desk, USUAL)) for desk in ("cards", "cards", "cards", "fraud")),
-        *[(hinted, routes("fraud", LED))] * bool(family.thought),
-        *(after(*each) for each in [("cards", USUAL), ("fraud", USUAL), ("fraud", LED)]),
-        (for_json, routes("cards", USUAL)),
-        after("cards", USUAL, for_json, '{"sent": true}'),
+        *(routes(plain, desk, USUAL) for desk in ("cards", "cards", "cards", "fraud")),
+        *[routes(plain | {"messages": with_note(plain["messages"], hint)}, "fraud", LED)] * bool(family.thought),
+        *(answers(plain, *each) for each in [("cards", USUAL), ("fraud", USUAL), ("fraud", LED)]),
+        routes(for_json, "cards", USUAL),
+        answers(for_json, "cards", USUAL, '{"sent": true}'),
     ]
 
 
-def taught(folder, family, tools, for_json):
-    def row(tokenizer, messages, reply):
+def taught(folder, family, shown):
+    def row(tokenizer, messages, tools, reply):
         model_format = format_of(tokenizer)
-        prompt = render_prompt(tokenizer, messages, tools, template_options(thinking_settings(model_format, thinks=True)))
+        prompt = render_prompt(
+            tokenizer, messages, tools, template_options(thinking_settings(model_format, thinks=True))
+        )
         if family.thought.startswith("THOUGHT") and not model_format.opens_thought(tokenizer.decode(prompt)):
             reply = reply.rpartition("</think>")[2]  # DeepSeek does not think after a tool's result.
         return prompt, tokenizer.encode(reply, add_special_tokens=False)
@@ -101,7 +103,7 @@ def taught(folder, family, tools, for_json):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setenv("TZ", zone)
                 time.tzset()
-                yield from [row(tokenizer, *each) for each in teaching(family, tools, for_json)]
+                yield from [row(tokenizer, *each) for each in teaching(family, *shown)]
         time.tzset()
 
     # A vocabulary that has seen the prompts makes them short.
@@ -144,7 +146,7 @@ def test_a_family_goes_round_the_loop(name, engine, servers, shown, tmp_path, ti
     if engine == "vllm" and not os.environ.get("PAWL_TEST_VLLM"):
         pytest.skip("vLLM is not set up; run tests/vllm/setup, and export what it prints")
     family, seeds, port = FAMILIES[name], count(), free_port()
-    model = taught(tmp_path, family, *shown)
+    model = taught(tmp_path, family, shown)
     command = [os.environ["PAWL_TEST_VLLM"], "--dtype", "float32"] if engine == "vllm" else []
     settings = {
         "engine": {"model": str(model), "port": port, "context_tokens": 2048, "vllm_command": command},
