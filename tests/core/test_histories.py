@@ -122,6 +122,21 @@ def test_a_template_that_takes_everything_gets_the_history_as_it_is(name):
     assert rendered(name, messages, [BARE_TOOL]) == as_vllm(name, messages, [BARE_TOOL])
 
 
+@pytest.mark.parametrize("name", EVERY_FAMILY)
+def test_an_answer_that_mentions_a_thoughts_closing_tag_keeps_its_words(name):
+    messages = [ASK, {"role": "assistant", "content": "First. Close with </think> then </think> answer."}, ASK]
+    for prompt in (rendered(name, messages), as_vllm(name, *ANY_MODEL.for_engine(messages, []))):
+        assert "First. Close with </think> then </think> answer." in prompt.replace("< /", "</")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "glm4.5", "glm4.7", "deepseek"])
+def test_a_whole_thought_that_a_client_sends_back_is_dropped(name):
+    def prompt(text):
+        return rendered(name, [ASK, {"role": "assistant", "content": text}, ASK])
+
+    assert prompt("\n<think>Hmm.</think>Use </think> here.") == prompt("Use </think> here.")
+
+
 def test_mistral_gets_ids_of_nine_letters_and_digits_that_still_pair_calls_with_results():
     ids = ["1", "call_1", "functions.note:0", "call_abcdefghijkl"]
     reply = {"role": "assistant", "content": "", "tool_calls": [tool_call(each, "note", "{}") for each in ids]}

@@ -25,10 +25,18 @@ _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}\Z")
 
 
 def fit_history(messages: list[Json], model_format: ModelFormat | None, *, for_reply: bool = True) -> list[Json]:
-    """Returns the same list if it is an ordinary chat, which every template with a system role takes."""
     rules = model_format.history if model_format else STRICT_RULES
-    if rules.system != "nowhere" and _is_ordinary(messages):
+    # Every template with a system role takes an ordinary chat.
+    if rules.system == "nowhere" or not _is_ordinary(messages):
+        messages = _restructured(messages, rules, model_format, for_reply=for_reply)
+    if rules.splits_at is None:
         return messages
+    return [_without_stray_tags(each, *rules.splits_at) if each["role"] == "assistant" else each for each in messages]
+
+
+def _restructured(
+    messages: list[Json], rules: HistoryRules, model_format: ModelFormat | None, *, for_reply: bool
+) -> list[Json]:
     messages = [_with_object_arguments(each) if each.get("tool_calls") else each for each in messages]
     if not rules.empty_text:
         messages = list(_without_empty_text(messages))
@@ -42,10 +50,6 @@ def fit_history(messages: list[Json], model_format: ModelFormat | None, *, for_r
     if rules.system == "nowhere" and messages[0]["role"] == "system":
         messages[:2] = _without_system_role(*messages[:2])
     return messages if rules.repeated_user and rules.repeated_assistant else _without_repeats(messages, rules)
-
-
-def fit_tools(tools: list[Json], model_format: ModelFormat | None) -> list[Json]:
-    return tools if model_format and model_format.history.bare_tools else list(map(_described, tools))
 
 
 def without_earlier_thoughts(messages: list[Json]) -> list[Json]:
@@ -78,13 +82,12 @@ def _is_ordinary(messages: list[Json]) -> bool:
     return last == "user"
 
 
-def _described(tool: Json) -> Json:
-    function = tool["function"]
-    if function.get("description") is not None and function.get("parameters") is not None:
-        return tool
-    parameters = function.get("parameters") or {"type": "object", "properties": {}}
-    filled = {"name": function["name"], "description": function.get("description") or "", "parameters": parameters}
-    return tool | {"function": filled | function | filled}
+def _without_stray_tags(reply: Json, opening: str, closing: str) -> Json:
+    """Puts a space inside each closing tag, except one that ends a thought with which the text begins."""
+    if not isinstance(text := reply.get("content"), str) or closing not in text:
+        return reply
+    start = text.index(closing) + len(closing) if text.lstrip().startswith(opening) else 0
+    return reply | {"content": text[:start] + text[start:].replace(closing, f"{closing[0]} {closing[1:]}")}
 
 
 def _with_object_arguments(message: Json) -> Json:

@@ -1,7 +1,8 @@
 """Makes a request's messages and tools into those that an engine is sent."""
 
 from _pawl_core.chat.control_tokens import guard_of
-from _pawl_core.chat.history import fit_history, fit_tools
+from _pawl_core.chat.history import fit_history
+from _pawl_core.chat.tool_schemas import fit_tools
 from _pawl_core.formats import ModelFormat
 from _pawl_core.json import Json
 

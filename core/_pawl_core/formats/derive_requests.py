@@ -15,6 +15,7 @@ from _pawl_core.formats.renderer import (
     CALL_IDS,
     KEY,
     NAME,
+    OTHER_KEY,
     OTHER_NAME,
     OTHER_VALUE,
     QUESTION,
@@ -38,10 +39,10 @@ _PAIRED_TAG = re.compile(r"</?(\w+)[>=]")
 def with_request_rules(found: ModelFormat, renderer: Renderer) -> ModelFormat:
     # vLLM renders these models with Mistral's own library, which is stricter than their templates.
     is_mistral = MISTRAL_SIGN in renderer.template
-    rules = _with_call_rules(_role_rules(renderer), found, renderer)
+    rules = _with_schema_rules(_with_call_rules(_role_rules(renderer), found, renderer), renderer)
     return replace(
         found,
-        history=replace(rules, any_call_id=rules.any_call_id and not is_mistral),
+        history=replace(rules, any_call_id=rules.any_call_id and not is_mistral, splits_at=_splits_at(found, renderer)),
         efforts=_efforts(found, renderer),
         takes_template_kwargs=not is_mistral,
         quotable_tags=_quotable_tags(found, renderer),
@@ -118,6 +119,30 @@ def _with_call_rules(rules: HistoryRules, found: ModelFormat, renderer: Renderer
         ),
         any_call_id=_keeps(renderer, _USER, odd_call, _RESULT | {"tool_call_id": odd_id}),
     )
+
+
+def _with_schema_rules(rules: HistoryRules, renderer: Renderer) -> HistoryRules:
+    def prompt(argument: Json, definitions: Json | None = None) -> str:
+        parameters = {"type": "object", "properties": {KEY: argument}, "required": [], "$defs": definitions or {}}
+        function = {"name": NAME, "description": "A tool.", "parameters": parameters}
+        return replace_fields(renderer, tools=[{"type": "function", "function": function}]).whole()
+
+    if KEY not in prompt({"type": "string"}):
+        return rules
+    rules = replace(rules, any_default=bool(prompt({"type": "integer", "enum": [1, 2], "default": 2})))
+    inner = {"type": "object", "properties": {OTHER_KEY: {"type": "string", "description": VALUE}}}
+    if VALUE in prompt({"anyOf": [inner]}) and VALUE in prompt({"$ref": "#/$defs/Inner"}, {"Inner": inner}):
+        return rules
+    is_nested = VALUE in prompt(inner) and VALUE in prompt({"type": "array", "items": inner})
+    return replace(rules, schemas="nested" if is_nested else "flat")
+
+
+def _splits_at(found: ModelFormat, renderer: Renderer) -> tuple[str, str] | None:
+    if found.thought is None:
+        return None
+    opening, closing = found.thought.open.strip(), found.thought.close.strip()
+    text = renderer.tail(renderer.reply(_PREAMBLE + closing + ANSWER), _OTHER_USER)
+    return (opening, closing) if ANSWER in text and _PREAMBLE not in text else None
 
 
 def _thought_field(

@@ -16,6 +16,8 @@ class HistoryRules(Struct, frozen=True, kw_only=True):
     repeated_user: bool = True
     repeated_assistant: bool = True
     empty_text: bool = True
+    # A thought's two tags, if it drops all of an assistant's text that comes before the second.
+    splits_at: tuple[str, str] | None = None
 
     tool_results: bool = True
     user_after_result: bool = True
@@ -26,6 +28,10 @@ class HistoryRules(Struct, frozen=True, kw_only=True):
     any_call_id: bool = True
     # Tools with no description or no parameters.
     bare_tools: bool = True
+    # How much of a tool's schema it shows. "nested" is objects and arrays at any depth, but no reference or union.
+    schemas: Literal["whole", "nested", "flat"] = "whole"
+    # If not, a default beside `enum` or `oneOf` must be a string.
+    any_default: bool = True
 
     # The field of an assistant message through which the thought before its calls reaches the prompt, if any does.
     thought_field: Literal["reasoning_content", "reasoning", "thinking", "content"] | None = "reasoning_content"
@@ -40,6 +46,7 @@ STRICT_RULES = HistoryRules(
     repeated_user=False,
     repeated_assistant=False,
     empty_text=False,
+    splits_at=("<think>", "</think>"),
     user_after_result=False,
     several_calls=False,
     any_call_id=False,
