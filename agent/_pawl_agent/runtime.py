@@ -8,7 +8,7 @@ from pathlib import Path
 
 from _pawl_agent.agent import Agent, permitted_tools, warn_unmatched_patterns
 from _pawl_agent.engines.hosted import HostedModel
-from _pawl_agent.engines.outages import Outage, find_outage
+from _pawl_agent.engines.outages import UNUSABLE_TOOLS, Outage, find_outage
 from _pawl_agent.engines.pool import ReplicaPool
 from _pawl_agent.engines.reconciler import Reconciler
 from _pawl_agent.engines.router import Router
@@ -97,8 +97,16 @@ class Runtime:
         router, kept = self.router, self._reconciler.wanted()
         served = {version.agent for version in router.serving()} | (self._config.agents.keys() - self.teachers.keys())
         return {
-            name: outage for name in sorted(served) if (outage := find_outage(name, router, self.pool.replicas, kept))
+            name: outage
+            for name in sorted(served)
+            if (outage := self._tools_outage(name) or find_outage(name, router, self.pool.replicas, kept))
         }
+
+    def _tools_outage(self, name: str) -> Outage | None:
+        model_format, config = self.prompter.format, self._config.agents.get(name)
+        if model_format is None or model_format.has_tools or config is None:
+            return None
+        return UNUSABLE_TOOLS if permitted_tools(config, self.mcp_hub.listed(config.mcp_servers)) else None
 
     async def _record_revisions(self) -> None:
         for name in self._config.agents:

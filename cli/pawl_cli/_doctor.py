@@ -11,6 +11,7 @@ from typing import Any
 
 from _pawl_agent import (
     NEEDS_LEARN,
+    Agent,
     EngineClient,
     EngineDoctor,
     Finding,
@@ -18,13 +19,14 @@ from _pawl_agent import (
     KnownModel,
     McpHub,
     finding,
+    permitted_tools,
     warn_unmatched_patterns,
 )
 from _pawl_control.status import unlearned_feedback
-from _pawl_core import PawlError
-from _pawl_core.chat import render_prompt
+from _pawl_core import PawlError, first_line
+from _pawl_core.chat import fit_thinking, render_prompt, template_options
 from _pawl_core.config import Config, load_mcp_servers
-from _pawl_core.formats import ModelFormat, format_of
+from _pawl_core.formats import TAKES_NO_TOOLS, ModelFormat, format_of
 from _pawl_engine.vllm_flags import ModelFlags, model_flags
 from _pawl_store import Store, why_move_first
 from pawl_environments._tasks import load_task_set
@@ -50,7 +52,8 @@ async def run_checks(config: Config) -> AsyncIterator[tuple[str, Finding]]:
                 urls = [f"http://{name}" for name in gateways[0].proven]  # `pawl up` picks its engine's port.
     except PawlError as error:
         yield "Pawl", finding("store", str(error))
-    for each in await _mcp_servers(config):
+    of_servers, agents = await _mcp_servers(config)
+    for each in of_servers:
         yield "Pawl", each
     for name in dict.fromkeys([*config.environments, *_practised(config)]):
         yield "Pawl", await _environment(config, name)
@@ -68,11 +71,14 @@ async def run_checks(config: Config) -> AsyncIterator[tuple[str, Finding]]:
 
                 tokenizer = load_tokenizer(config.engine.source)
                 yield "Pawl", _format(format_of(tokenizer))
+                for served in agents:
+                    yield "Pawl", _prompt(served, tokenizer)
                 flags = model_flags(tokenizer, Path(config.data_dir))
                 if config.engine.urls or config.engine.vllm_command:
                     yield "Pawl", finding("vLLM's flags", None, "; ".join([str(flags), *flags.problems]))
                 renderer, model = partial(render_prompt, tokenizer, tools=[]), _known_model(tokenizer, flags)
                 adapter = _trial_adapter(config, stack)
+                yield "Pawl", _weights(config, tokenizer)
             else:
                 yield "Pawl", Finding("format", "skipped", NEEDS_LEARN)
         except PawlError as error:
@@ -99,11 +105,12 @@ def _adapter_files(config: Config, store: Store) -> Finding:
     return finding("adapter files", advice if missing else None)
 
 
-async def _mcp_servers(config: Config) -> list[Finding]:
+async def _mcp_servers(config: Config) -> tuple[list[Finding], list[Agent]]:
+    """Also returns the agents, with the tools that the servers listed."""
     try:
         mcp = McpHub(load_mcp_servers(config), config.mcp.call_timeout)
     except PawlError as error:
-        return [finding("MCP servers", str(error))]
+        return [finding("MCP servers", str(error))], []
     async with mcp.running():
         await mcp.ready.wait()
         findings = [
@@ -114,12 +121,12 @@ async def _mcp_servers(config: Config) -> list[Finding]:
             )
             for name, server in mcp.connections.items()
         ]
+        agents = []
         for name, agent in config.agents.items():
-            findings += [
-                finding("tool rules", each)
-                for each in warn_unmatched_patterns(name, agent, mcp.listed(agent.mcp_servers))
-            ]
-        return findings
+            listed = mcp.listed(agent.mcp_servers)
+            findings += [finding("tool rules", each) for each in warn_unmatched_patterns(name, agent, listed)]
+            agents.append(Agent(name, agent, permitted_tools(agent, listed)))
+        return findings, agents
 
 
 def _practised(config: Config) -> list[str]:
@@ -152,6 +159,25 @@ def _format(found: ModelFormat) -> Finding:
         switch = ", ".join(found.thinking_on)
         thinks = f"thinks by default ({switch} changes that)" if found.thinks_by_default else f"thinks if {switch} asks"
     return finding("format", None, f"{calls}; {thinks}")
+
+
+def _prompt(agent: Agent, tokenizer: Any) -> Finding:
+    check, found, tools = f"prompt of {agent.name}", format_of(tokenizer), agent.definition["tools"]
+    if tools and not found.has_tools:
+        return finding(check, TAKES_NO_TOOLS)
+    messages = agent.with_system_prompt([{"role": "user", "content": "Hello."}])
+    options = template_options(fit_thinking({}, found, agent.config.thinking))
+    try:
+        tokens = render_prompt(tokenizer, messages, tools, options)
+    except Exception as error:  # noqa: BLE001  A template is a program, and may raise anything.
+        return finding(check, f"the model's chat template refuses its system prompt or tools: {first_line(error)}")
+    return finding(check, None, f"tokens: {len(tokens)}, tools: {len(tools)}")
+
+
+def _weights(config: Config, tokenizer: Any) -> Finding:
+    from _pawl_learner import why_untrainable
+
+    return finding("weights to train", why_untrainable(config, tokenizer))
 
 
 def _known_model(tokenizer: Any, flags: ModelFlags) -> KnownModel:

@@ -10,6 +10,8 @@ from transformers import AutoTokenizer
 from _pawl_core.chat import render_prompt, template_options
 from pawl_cli._main import main
 from pawl_cli._supervision.supervisor import free_port
+from tests.learner.test_quantised import AWQ, quantised
+from tests.support import tiny
 from tests.support.families import FAMILIES, build_family
 from tests.support.gateway import write_config
 from tests.support.scripted import Fail, Say, ScriptedEngine, call
@@ -18,8 +20,8 @@ from tests.support.serving import running
 
 @pytest.fixture
 def doctor(tmp_path, tiny_model):
-    def doctor(url, servers=None, **settings):
-        settings |= {"engine": {"model": str(tiny_model), "urls": [url]}}
+    def doctor(url, servers=None, model=tiny_model, **settings):
+        settings |= {"engine": {"model": str(model), "urls": [url]}}
         settings["agents"] = {"a": {"mcp_servers": list(servers or {})}}
         result = CliRunner().invoke(main, ["doctor", "--config", str(write_config(tmp_path, settings, servers))])
         assert result.exit_code == 1
@@ -40,6 +42,26 @@ def test_each_part_that_is_down_is_reported_in_one_go(doctor):
     assert "(connection refused)" in failures["engine"]
     assert "engine.urls" in failures["engine"]
     assert "hush" not in str(failures)
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (replace(FAMILIES["gemma4"], source="gemma3").template, "takes no tools"),
+        ("{{ raise_exception('No.') if 'lookup' in tools | string }}" + FAMILIES["qwen3"].template, "or tools: No."),
+    ],
+    ids=["no tools", "not these tools"],
+)
+def test_an_agent_whose_tools_the_template_does_not_take_fails(doctor, tmp_path, toolbox_url, template, cause):
+    model, nowhere = tiny.build_model(tmp_path / "model", template=template), f"http://127.0.0.1:{free_port()}"
+    assert cause in doctor(nowhere, {"toolbox": {"url": toolbox_url}}, model)["prompt of a"]
+    assert "prompt of a" not in doctor(nowhere, model=model)
+
+
+def test_a_quantised_model_fails_until_its_original_is_named(doctor, tmp_path, tiny_model):
+    model, nowhere = quantised(tiny_model, tmp_path / "awq", AWQ), f"http://127.0.0.1:{free_port()}"
+    assert "cannot dequantise; set learner.original_model" in doctor(nowhere, model=model)["weights to train"]
+    assert list(doctor(nowhere, model=model, learner={"original_model": str(tiny_model)})) == ["engine"]
 
 
 def test_another_model_names_the_setting_and_the_flag(doctor):

@@ -205,6 +205,21 @@ def test_an_unreadable_model_is_served_and_status_says_why_it_is_not_trained(sta
     assert said in CliRunner().invoke(status, ["--config", str(tmp_path / "pawl.toml")]).output
 
 
+def test_an_agent_with_tools_is_down_on_a_model_that_takes_none(start_with, engine, tmp_path):
+    tools = {"mcp_servers": ["toolbox"]}
+    taught = tools | {"teacher": {"url": f"{engine.url}/v1", "model": MODEL}}
+    pawl = start_with("gemma3", agents={"plain": {}, "support": tools, "taught": taught})
+    eventually(lambda: pawl.http.get("/health?scope=gateway").status_code == 200)
+    body = (response := pawl.http.get("/health")).json()
+    assert (response.status_code, body["error"]["code"], [*body["agents"]]) == (503, "agent_unavailable", ["support"])
+    assert "takes no tools" in body["agents"]["support"]
+    said = CliRunner().invoke(status, ["--config", str(tmp_path / "pawl.toml")]).output
+    assert ("support cannot answer" in said, said.count("cannot answer")) == (True, 1)
+
+    pawl.store.model_formats.publish(format_named("gemma4"))
+    eventually(lambda: pawl.http.get("/health").status_code == 200)
+
+
 def test_thinking_is_not_switched_for_an_unknown_model_and_status_says_so(start, engine):
     pawl = start(agents={"support": {"thinking": False}, "plain": {}})
     pawl.ask()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from _pawl_agent.engines.replica import Replica
 from _pawl_agent.engines.router import Router
 from _pawl_core import Version
+from _pawl_core.formats import TAKES_NO_TOOLS
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,9 @@ class Outage:
     # Holds no name or address, so that anybody may read it.
     reason: str
     detail: str
+
+
+UNUSABLE_TOOLS = Outage("an agent has tools, and the model takes none", f"It has tools, and {TAKES_NO_TOOLS}.")
 
 
 def find_outage(agent: str, router: Router, replicas: list[Replica], kept: Collection[str]) -> Outage | None:

@@ -31,7 +31,7 @@ def free_port() -> int:
 
 
 class Supervisor(ChildGroup):
-    # Why the model cannot be trained, if it cannot. `wait_until_ready` sets it.
+    # Why the model cannot be trained, or an agent cannot use it. `wait_until_ready` sets it.
     model_warning: str | None = None
 
     def __init__(self, config_file: Path | None, log: IO[bytes] | None = None) -> None:
@@ -76,7 +76,8 @@ class Supervisor(ChildGroup):
             while not (store.model_formats.current() or store.model_formats.problem()):
                 self.check()
                 time.sleep(POLL_SECONDS)
-            self.model_warning = model_state(self.config, store, next(iter(self.config.agents)))["summary"]
+            summaries = (model_state(self.config, store, agent)["summary"] for agent in self.config.agents)
+            self.model_warning = " ".join(dict.fromkeys(filter(None, summaries))) or None
         if "gateway" not in self.children:
             self.start("gateway", "serve", "--engine-port", str(self.config.engine.port))
 

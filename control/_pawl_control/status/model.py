@@ -2,13 +2,16 @@
 
 from _pawl_core import Json
 from _pawl_core.config import Config
+from _pawl_core.formats import TAKES_NO_TOOLS
 from _pawl_store import Store
 
 
 def model_state(config: Config, store: Store, agent: str) -> Json:
     """`summary` is None unless the operator should know of something."""
     name, found, summary = config.engine.model, store.model_formats.current(), None
-    if found and found.unreadable:
+    if found and not found.has_tools and config.agents[agent].mcp_servers and _needs_model(config, store, agent):
+        summary = f"{agent} cannot answer while it has tools, since {TAKES_NO_TOOLS}."
+    elif found and found.unreadable:
         summary = f"{name} is served, and not trained, since {found.unreadable}."
     elif not found and (problem := store.model_formats.problem()):
         summary = f"{name} is served, and not trained, since the learner could not read its format: {problem}."
@@ -16,3 +19,7 @@ def model_state(config: Config, store: Store, agent: str) -> Json:
         summary = f"`thinking` has no effect until a learner has read the format of {name}. `pawl learn --once` does."
     state = "unknown" if not found else "unreadable" if found.unreadable else "readable"
     return {"name": name, "format": state, "summary": summary}
+
+
+def _needs_model(config: Config, store: Store, agent: str) -> bool:
+    return not config.agents[agent].teacher or any(each.agent == agent for each in store.registry.in_traffic())

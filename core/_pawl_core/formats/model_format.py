@@ -25,6 +25,10 @@ from _pawl_core.json import Json
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # The names under which templates take true or false for thinking.
 THINKING_SWITCHES = ("enable_thinking", "thinking")
+# Why an agent with tools cannot answer on a model without `has_tools`.
+TAKES_NO_TOOLS = (
+    "the chat template of engine.model takes no tools; choose another model, or remove the agent's mcp_servers"
+)
 
 # Each attempt at a malformed call may read to the end of the text.
 _MAX_MALFORMED = 16

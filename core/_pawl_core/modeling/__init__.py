@@ -1,7 +1,15 @@
 """What the embedded engine and the learner must both know of a transformers model. Needs the extra `learn`."""
 
 from _pawl_core.modeling.attention import CausalAttention, Scoring
-from _pawl_core.modeling.checkpoint import QuantisedError, loading, model_class, read_config, read_model, read_skeleton
+from _pawl_core.modeling.checkpoint import (
+    QuantisedError,
+    loading,
+    model_class,
+    read_config,
+    read_model,
+    read_quantisation,
+    read_skeleton,
+)
 from _pawl_core.modeling.layers import (
     adaptable_layers,
     has_causal_attention,
@@ -21,6 +29,7 @@ __all__ = [
     "model_class",
     "read_config",
     "read_model",
+    "read_quantisation",
     "read_skeleton",
     "recurrent_mixers",
     "text_adapter_weights",

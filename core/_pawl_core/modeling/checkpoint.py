@@ -59,20 +59,29 @@ def read_skeleton(name: str) -> Any:
 def read_model(name: str, dtype: torch.dtype) -> Any:
     """The model on the CPU, with plain weights, and without the towers that read images and sound."""
     config = read_config(name)
-    holder = config if getattr(config, "quantization_config", None) else config.get_text_config()
-    if quantisation := getattr(holder, "quantization_config", None):
+    if quantisation := read_quantisation(name, config):
         return _without_towers(_dequantised(name, config, quantisation, dtype))
     return _without_towers(model_class(config).from_pretrained(name, dtype=dtype))
 
 
-def _dequantised(name: str, config: Any, quantisation: dict[str, Any], dtype: torch.dtype) -> Any:
-    """`quantisation` is the part of `config` that describes it."""
+def read_quantisation(name: str, config: Any) -> dict[str, Any] | None:
+    """The part of `config` that describes it, if any. Raises QuantisedError for a method that cannot be undone here."""
+    holder = config if getattr(config, "quantization_config", None) else config.get_text_config()
+    quantisation: dict[str, Any] | None = getattr(holder, "quantization_config", None)
+    if not quantisation:
+        return None
     method = quantisation.get("quant_method", "an unnamed method")
     problem = f"{name!r} is quantised with {method}"
     if method not in _DEQUANTISABLE:
         raise QuantisedError(f"{problem}, which Pawl cannot dequantise")
     if (package := _DEQUANTISABLE[method]) and not find_spec(package.replace("-", "_")):
         raise QuantisedError(f"{problem}, which Pawl can dequantise only after `pip install {package}`")
+    return quantisation
+
+
+def _dequantised(name: str, config: Any, quantisation: dict[str, Any], dtype: torch.dtype) -> Any:
+    method = quantisation["quant_method"]
+    problem = f"{name!r} is quantised with {method}"
     if method != "bitsandbytes":
         quantisation["dequantize"] = True
     try:

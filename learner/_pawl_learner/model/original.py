@@ -1,6 +1,7 @@
 """Loads the weights to train on: the served model's own, or else those that it was quantised from."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +12,7 @@ from yaml import YAMLError  # type: ignore[import-untyped]
 
 from _pawl_core import PawlError
 from _pawl_core.config import Config
-from _pawl_core.modeling import QuantisedError, loading, read_skeleton
+from _pawl_core.modeling import QuantisedError, loading, read_config, read_quantisation, read_skeleton
 from _pawl_core.models import load_tokenizer, load_weights
 
 log = logging.getLogger(__name__)
@@ -22,10 +23,31 @@ _ADVICE = f"set {_SETTING} to the model that it was quantised from"
 
 def load_trainable(config: Config, device: str) -> tuple[Any, Any]:
     """Returns the frozen model and its tokenizer. The tokenizer and the stop tokens are always the served model's."""
-    served, tokenizer = config.engine.source, load_tokenizer(config.engine.source)
+    tokenizer = load_tokenizer(config.engine.source)
 
     def load(name: str, setting: str) -> Any:
         return load_weights(name, device, config.learner.dtype, config.learner_memory_share, setting)
+
+    return _load_served_or_original(config, tokenizer, load), tokenizer
+
+
+def why_untrainable(config: Config, tokenizer: Any) -> str | None:
+    """What `load_trainable` would raise, as far as that shows without reading any weights."""
+
+    def load(name: str, setting: str) -> Any:
+        with loading(name, setting):
+            read_quantisation(name, read_config(name))
+            return read_skeleton(name)
+
+    try:
+        _load_served_or_original(config, tokenizer, load)
+    except PawlError as error:
+        return str(error)
+    return None
+
+
+def _load_served_or_original(config: Config, tokenizer: Any, load: Callable[[str, str], Any]) -> Any:
+    served = config.engine.source
 
     def load_original(name: str, setting: str) -> Any:
         if difference := _difference(served, tokenizer, name, setting):
@@ -37,11 +59,11 @@ def load_trainable(config: Config, device: str) -> tuple[Any, Any]:
 
     if stated := config.learner.original_source:
         try:
-            return load_original(stated, _SETTING), tokenizer
+            return load_original(stated, _SETTING)
         except QuantisedError as error:
             raise PawlError(f"{_SETTING}: {error}; name the unquantised model") from error
     try:
-        return load(served, "engine.model"), tokenizer
+        return load(served, "engine.model")
     except QuantisedError as error:
         problem = f"engine.model cannot be trained: {error}"
     original, relation = _base_model_on_card(served)
@@ -50,7 +72,7 @@ def load_trainable(config: Config, device: str) -> tuple[Any, Any]:
         raise PawlError(f"{problem}; {_ADVICE}" + (f", which may be {original!r}" if original else ""))
     log.info("engine.model is quantised, so the learner trains on %s, which its model card names", original)
     try:
-        return load_original(original, "its card's base_model"), tokenizer
+        return load_original(original, "its card's base_model")
     except PawlError as error:
         raise PawlError(f"{problem}; {error}; {_ADVICE}") from error
 
