@@ -90,7 +90,8 @@ def transcript(content: str, tool_calls: list[Json], results: list[ToolResult], 
     """The assistant message and the tool messages that a step adds to the next prompt."""
     reply: Json = {"role": "assistant", "content": content}
     if tool_calls:
-        reply["tool_calls"] = tool_calls
+        # vLLM gives the white space between a thought and a call as content, and a template writes its own.
+        reply |= {"content": content if content.strip() else "", "tool_calls": tool_calls}
         if thought.strip():
             reply[THOUGHT_FIELD] = thought.strip()
     return [reply, *(tool_message(result.call_id, result.content) for result in results)]

@@ -114,9 +114,6 @@ def _reasoning_parser(found: ModelFormat, tool_parser: str | None, tokenizer: An
         return None if found.thinking_on else "olmo3"
     if found.thinking_on and tool_parser in ("glm47", "deepseek_v41"):
         return tool_parser
-    if tool_parser == "hermes" and found.thinking_on.keys() & _SWITCHES.keys():
-        # `qwen3` would end a thought where it mentions the tag of a call, and the real call would then be lost.
-        return "deepseek_v3"
     # With no switch, the parser must not heed one either.
     return next((parser for switch, parser in _SWITCHES.items() if switch in found.thinking_on), "deepseek_r1")
 

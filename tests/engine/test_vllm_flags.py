@@ -34,7 +34,7 @@ def parsers(flags):
         ("qwen3-instruct", "hermes", None),
         # Its template renders thoughts, and the model writes none. A parser would take its answers for them.
         ("qwen3_instruct_2507_v2", "hermes", None),
-        ("qwen3", "hermes", "deepseek_v3"),
+        ("qwen3", "hermes", "qwen3"),
         ("qwen3-thinking", "hermes", "deepseek_r1"),
         ("qwen3.5", "qwen3_coder", "qwen3"),
         ("qwen3-coder", "qwen3_coder", None),
@@ -50,17 +50,13 @@ def parsers(flags):
         ("lfm2_v2", "lfm2", None),
         ("olmo3_instruct", "olmo3", None),
         pytest.param("granite", "hermes", None, marks=pytest.mark.slow),
-        pytest.param("smollm3", "hermes", "deepseek_v3", marks=pytest.mark.slow),
+        pytest.param("smollm3", "hermes", "qwen3", marks=pytest.mark.slow),
     ],
 )
 def test_the_parsers_follow_from_the_template(flags, name, tools, thoughts):
     chosen = flags(tokenizer_of(name, has_tags=True))
     assert (parsers(chosen), chosen["--tokenizer-mode"]) == ((tools, thoughts), "hf")
-    default = '{"enable_thinking": true}' if (tools, thoughts) == ("hermes", "deepseek_v3") else None
-    assert (chosen.get("--default-chat-template-kwargs"), "--tool-strict-level" in chosen) == (
-        default,
-        tools == "glm47",
-    )
+    assert ("--default-chat-template-kwargs" in chosen, "--tool-strict-level" in chosen) == (False, tools == "glm47")
 
 
 def test_the_parser_is_told_of_a_model_that_does_not_think_by_default(flags):

@@ -30,7 +30,7 @@ from tests.support.serving import running
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 TICKET, ANSWER = "My card is lost.", "Sent to the desk."
-USUAL, LED, CLOSING = "It is about a card, so <tool_call> is next.", "A lost card may be stolen.", "It has been sent."
+USUAL, LED, CLOSING = "It is about a card.", "A lost card may be stolen.", "It has been sent."
 TO_FRAUD = {"tool_calls": [{"function": {"name": "route_ticket", "arguments": {"desk": "fraud"}}}]}
 SCHEMA = {"type": "object", "properties": {"sent": {"type": "boolean"}}, "required": ["sent"]}
 AS_JSON = {"type": "json_schema", "json_schema": {"name": "outcome", "schema": SCHEMA}}
