@@ -57,7 +57,7 @@ class Store:
         self.conversations = Conversations(self._db, subjects)
         self.claims = Claims(self._db, self.interactions)
         self.feedback = FeedbackLog(self._db, subjects, self.ledger)
-        self.training_queue = TrainingQueue(self._db)
+        self.training_queue = TrainingQueue(self._db, config.engine.model)
         self.ratings = RatingLog(self._db)
         self.signal_scan = SignalScan(self._db)
         self.judgements = Judgements(self._db, config)

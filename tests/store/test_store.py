@@ -10,7 +10,7 @@ import psycopg
 import pytest
 
 from _pawl_control.release import commands as control
-from _pawl_core import Step, ToolResult
+from _pawl_core import Step, ToolResult, VersionState
 from _pawl_store import EVERYWHERE, GatewayPresence, LeaseLostError, Replayable
 from tests.support.records import interaction, listed, opened, opinion, trained
 
@@ -108,6 +108,17 @@ def test_a_raters_post_replaces_their_last_even_from_several_processes(another, 
         opinion("i", long_name, score=0.5),
         opinion("i", comment="a\0b", correction={"content": "c"}),
     ]
+
+
+def test_a_rating_that_only_a_rejected_version_was_trained_on_says_so_until_another_learns_it(store):
+    store.interactions.add(interaction("i"))
+    store.feedback.put(opinion("i", rating="up"))
+    run = trained(store, "i", state=VersionState.REJECTED).run
+    store.training_queue.mark_consumed(run, {"i": 1}, {"i": "the gate rejected v1"}, {"i"}, {})
+    expected = {"status": "rejected", "run": run, "reason": "the gate rejected v1", "versions": []}
+    assert store.training_queue.outcome("i") == expected
+    trained(store, "i")
+    assert store.training_queue.outcome("i") == expected | {"status": "learned", "reason": None, "versions": ["v2"]}
 
 
 def test_ratings_become_replayable_once_a_run_has_seen_them(store):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from _pawl_core import Json
-from _pawl_store.db.base import CONTROL, Queries, by_age
+from _pawl_store.db.base import CONTROL, Database, Queries, by_age
 from _pawl_store.feedback.ratings import APPROVAL, MAX_SCANNED_RATINGS
 
 # The cross join makes SQLite start from the few new ratings, not from the agent's many interactions.
@@ -30,6 +30,10 @@ class Replayable:
 
 
 class TrainingQueue(Queries):
+    def __init__(self, db: Database, base_model: str) -> None:
+        super().__init__(db)
+        self._base_model = base_model
+
     def backlog(self, agent: str) -> int:
         return int(self._db.rows(f"select count(distinct interaction) as count {_NEW}", [agent])[0]["count"])
 
@@ -170,25 +174,35 @@ class TrainingQueue(Queries):
         return self._db.write(sql, [agent])
 
     def outcome(self, interaction: str) -> Json:
-        """Returns whether the interaction was learned from and by which versions, or else why not."""
-        versions = self._db.rows(
-            """select version from trained_on join versions on (versions.agent, name) = (trained_on.agent, version)
-            where interaction = ? and state not in ('refused', 'rejected') order by created""",
-            [interaction],
+        """Returns whether this base model has learned from the interaction and in which versions, or else why not."""
+        trained = self._db.rows(
+            """select version, state from trained_on
+            join versions on (versions.agent, name) = (trained_on.agent, version)
+            where interaction = ? and base_model = ? and state != 'refused' order by created""",
+            [interaction, self._base_model],
         )
+        versions = [row["version"] for row in trained if row["state"] != "rejected"]
         runs = [row["run"] for row in self._db.rows("select run from feedback where interaction = ?", [interaction])]
-        outcomes = self._db.rows("select run, reason from outcomes where interaction = ?", [interaction])
+        last = next(iter(self._db.rows("select * from outcomes where interaction = ?", [interaction])), {})
+        run, reason, replayable = last.get("run"), last.get("reason"), last.get("replayable")
+        # Replay may since have taught a rating that a run withheld, but none that a rollback has quarantined.
+        is_quarantined = last.get("circumstances") and trained and trained[-1]["state"] == "rolled_back"
         opted_out = "select stored, background from interactions where id = ? and opted_out"
         if runs and (flags := self._db.rows(opted_out, [interaction])):
-            status, outcomes = "skipped", outcomes or [{"run": None, "reason": why_opted_out(**flags[0])}]
+            status, reason = "skipped", reason or why_opted_out(**flags[0])
         elif None in runs:
-            status, outcomes = "waiting", []
+            status, run, reason = "waiting", None, None
+        elif runs and reason and (is_quarantined or not replayable):
+            status = "skipped"
         elif versions:
-            status = "learned"
+            status, reason = "learned", None
+        elif runs and trained:
+            status, reason = "rejected", f"the gate rejected {trained[-1]['version']}"
+        elif replayable and not reason:  # Another base model learned it, and no learner has started on this one.
+            status, run = "waiting", None
         else:
             status = "skipped" if runs else "unrated"
-        outcome = outcomes[0] if outcomes else {"run": None, "reason": None}
-        return {"status": status, **outcome, "versions": [row["version"] for row in versions]}
+        return {"status": status, "run": run, "reason": reason, "versions": versions}
 
     def outcomes(self, interactions: Collection[str]) -> dict[str, Json]:
         """Returns the `outcome` of each. Most are unrated, and cost no query of their own."""
