@@ -89,7 +89,7 @@ def write_pending(config: Config, store: Store) -> None:
         if feedback and settings and interaction.status == "completed" and not interaction.opted_out:
             standing = store.raters.trust(interaction.agent).standing(feedback.key, feedback.user or interaction.user)
             is_wanted = settings.lessons.raters in ("all", standing)
-            request, text = _lesson_from(interaction, feedback) if is_wanted else ("", "")
+            request, text = _lesson_from(store, interaction, feedback) if is_wanted else ("", "")
         request, text = (
             privacy.redacted(request[: 2 * MAX_NGRAM_CHARACTERS])[:MAX_NGRAM_CHARACTERS],
             privacy.redacted(text),
@@ -145,9 +145,10 @@ def _with_reasons_withheld(config: Config, store: Store, agent: str) -> list[tup
     return [(lesson, why_withheld(lesson)) for lesson in lessons]
 
 
-def _lesson_from(interaction: Interaction, feedback: Feedback) -> tuple[str, str]:
+def _lesson_from(store: Store, interaction: Interaction, feedback: Feedback) -> tuple[str, str]:
     """Returns the request and the text of the lesson that the feedback gives. The text is empty if it gives none."""
-    if not (steps := conversation_steps(interaction.steps)) or why_correction_unusable(interaction, feedback):
+    fault = feedback.correction and why_correction_unusable(interaction, feedback, store.model_formats.current())
+    if fault or not (steps := conversation_steps(interaction.steps)):
         return "", ""
     request = last_user_text(steps[0].own_messages)
     if isinstance(feedback.correction, dict):

@@ -8,8 +8,10 @@ from typing import Any
 import orjson
 
 from _pawl_core.chat.json_schema import ArgumentSchema, leaves, value_at, with_value
+from _pawl_core.chat.replies import fit_reply, parsed_call
 from _pawl_core.chat.request import as_assistant_message, tool_call
 from _pawl_core.errors import PawlError
+from _pawl_core.formats import ModelFormat
 from _pawl_core.records import Feedback, Interaction, Json, Step
 
 
@@ -68,10 +70,21 @@ def correction_of(interaction: Interaction, feedback: Feedback) -> Correction:
     return renamed[0] if len(renamed) == 1 else Correction(max(steps), text, [])
 
 
-def why_correction_unusable(interaction: Interaction, feedback: Feedback) -> str | None:
+def corrected_step(step: Step, correction: Correction, model_format: ModelFormat | None) -> Step:
+    """The step with its new output, as far as this model can write that. Raises PawlError if it cannot."""
+    try:
+        return fit_reply(correction.applied_to(step), model_format)
+    except PawlError as fault:
+        raise _unusable(str(fault)) from None
+
+
+def why_correction_unusable(
+    interaction: Interaction, feedback: Feedback, model_format: ModelFormat | None
+) -> str | None:
     try:
         if feedback.correction:
-            correction_of(interaction, feedback)
+            correction = correction_of(interaction, feedback)
+            corrected_step(interaction.steps[correction.step], correction, model_format)
     except PawlError as fault:
         return str(fault)
     return None
@@ -83,7 +96,7 @@ def _check_call(function: Json, step: Step) -> None:
         return
     if (schema := step.schemas.get(function["name"])) is None:
         raise _unusable("it calls a tool that the model was not offered")
-    if not ArgumentSchema(schema).accepts(_parsed({"function": function})[1]):
+    if not ArgumentSchema(schema).accepts(parsed_call({"function": function})[1]):
         raise _unusable("a tool call's arguments broke its schema")
 
 
@@ -112,15 +125,8 @@ def variations(step: Step) -> Iterator[Variation]:
 def same_output(step: Step, other: Step) -> bool:
     """Whether two steps make the same tool calls or, if neither makes any, give the same text."""
     if step.tool_calls or other.tool_calls:
-        return list(map(_parsed, step.tool_calls)) == list(map(_parsed, other.tool_calls))
+        return list(map(parsed_call, step.tool_calls)) == list(map(parsed_call, other.tool_calls))
     return step.content.strip() == other.content.strip()
-
-
-def _parsed(call: Json) -> tuple[str, Any]:
-    try:
-        return call["function"]["name"], orjson.loads(call["function"]["arguments"] or "{}")
-    except orjson.JSONDecodeError:
-        return call["function"]["name"], call["function"]["arguments"]
 
 
 def _names(calls: Sequence[Json]) -> set[str]:

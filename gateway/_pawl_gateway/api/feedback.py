@@ -11,8 +11,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from _pawl_control import at_most_days
 from _pawl_control.lessons import note_feedback
-from _pawl_core import ApiError, Feedback, Json, conversation_steps, describe_invalid
-from _pawl_core.chat import as_assistant_message, why_correction_unusable
+from _pawl_core import ApiError, Feedback, Interaction, Json, conversation_steps, describe_invalid
+from _pawl_core.chat import as_assistant_message, correction_of, has_too_many_calls, why_correction_unusable
+from _pawl_core.formats import ModelFormat
 from _pawl_core.http import json_response, read_body
 from _pawl_gateway.auth.keyring import FeedbackToken
 from _pawl_gateway.auth.middleware import headers_of, key_of
@@ -155,9 +156,17 @@ def record_feedback(service: InferenceService, request: Request, body: FeedbackR
             service.telemetry.counters.count_feedback(posted)
             note_feedback(service.config, service.store, feedback, serial)
         logged = service.store.interactions.get(interaction) if posted.correction else None
-        if logged and (fault := why_correction_unusable(logged, feedback)):
-            note = f"This feedback is stored, but {fault}. Post another correction, or an empty one to take it back."
+        if logged and feedback.correction:
+            note = _note_on_correction(logged, feedback, service.store.model_formats.current())
     return {"object": "feedback", **body.model_dump(exclude_none=True), **({"note": note} if note else {})}
+
+
+def _note_on_correction(logged: Interaction, feedback: Feedback, model_format: ModelFormat | None) -> str | None:
+    if fault := why_correction_unusable(logged, feedback, model_format):
+        return f"This feedback is stored, but {fault}. Post another correction, or an empty one to take it back."
+    if has_too_many_calls(correction_of(logged, feedback).tool_calls, model_format):
+        return "This model makes one tool call at a time, so it learns only the correction's first call."
+    return None
 
 
 def _refuse_if_forgotten(service: InferenceService, key: Key, user: str, interaction_id: str, given_at: float) -> None:

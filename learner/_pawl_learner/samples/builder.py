@@ -8,7 +8,7 @@ from itertools import islice
 from statistics import fmean
 
 from _pawl_core import Interaction, PawlError, Step, conversation_steps
-from _pawl_core.chat import Correction, correction_of, fit_thinking
+from _pawl_core.chat import Correction, corrected_step, correction_of, fit_thinking, has_too_many_calls
 from _pawl_core.config import Config
 from _pawl_core.privacy import PrivacyFilter, words_in
 from _pawl_learner.model.capacity import machine_memory, max_sample_tokens
@@ -187,8 +187,12 @@ class TurnReader:
         self, interaction: Interaction, correction: Correction, rating: Rating, weight: float
     ) -> Example:
         """An example of the corrected step alone. Later steps followed from the wrong one, and earlier ones stand."""
-        original = self._for_this_model(interaction, interaction.steps[correction.step])
-        corrected = replace(correction.applied_to(original), origin="imported", logprobs=[])
+        original = self._for_this_model(interaction, interaction.steps[correction.step], is_corrected=True)
+        try:
+            corrected = corrected_step(original, correction, self._vocabulary.format)
+        except PawlError as fault:
+            raise UnlearnableError(str(fault)) from None
+        corrected = replace(corrected, origin="imported", logprobs=[])
         corrected.token_ids = reply_tokens(corrected, self._vocabulary, syntax_of(original, self._vocabulary))
         corrected = self._without_long_prose(corrected)
         self._check_size(_size([corrected]))
@@ -340,12 +344,19 @@ class TurnReader:
         if tokens > self.max_tokens:
             raise UnlearnableError(f"it is longer than the {self.max_tokens} tokens allowed by {self._limit}")
 
-    def _for_this_model(self, interaction: Interaction, step: Step) -> Step:
+    def _for_this_model(self, interaction: Interaction, step: Step, *, is_corrected: bool = False) -> Step:
         """The step in this base model's tokens, under the agent's present prompt and tools."""
         step = self.revision_updater.step(step)
-        if step.base_model != self._base_model or step.origin != "sampled":
+        is_own = step.base_model == self._base_model and step.origin == "sampled"
+        if not is_own or has_too_many_calls(step.tool_calls, self._vocabulary.format):
             self.imported.add(interaction.id)
-            return imported(self.as_served(step), self._base_model, self._vocabulary, interaction.created)
+            try:
+                return imported(self.as_served(step), self._base_model, self._vocabulary, interaction.created)
+            except UnlearnableError:
+                if not is_corrected:
+                    raise
+                # The reply that is replaced need not be one that this model could write.
+                return self._for_this_model(interaction, replace(step, origin="imported", content="", tool_calls=[]))
         # An erased lesson takes the prompt's tokens with it, and so does a change of the agent.
         if step.lessons or not step.prompt_token_ids:
             step = tokenized_without_lessons(step, self._vocabulary, interaction.created)

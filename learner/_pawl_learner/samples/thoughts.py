@@ -9,6 +9,7 @@ from hashlib import blake2b
 import orjson
 
 from _pawl_core import Json, Step
+from _pawl_core.chat import reply_hash
 from _pawl_learner.samples.thinking import SampledThought
 from _pawl_learner.types import Completion, UnlearnableError
 from _pawl_store import Store
@@ -71,7 +72,9 @@ class ThoughtBook:
         return UnlearnableError(": ".join(filter(None, [WAITING, self.outage or fault])))
 
     def keep(self, wanted: WantedThought, found: FoundThought) -> None:
-        self._store.feedback.note_thought(wanted.serial, wanted.key, vars(found))
+        # An export finds it by `reply`, since the key takes a tokenizer to make.
+        entry = vars(found) | {"reply": reply_hash(wanted.step, self._base_model)}
+        self._store.feedback.note_thought(wanted.serial, wanted.key, entry)
 
     def note_failure(self, wanted: WantedThought, fault: str) -> None:
         entry = {"tries": wanted.tries + 1, "fault": fault, "revision": self._revision}

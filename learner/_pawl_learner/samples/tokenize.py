@@ -1,13 +1,12 @@
 """Makes tokens for text that this model did not sample, or did under another prompt."""
 
-import json
 from dataclasses import replace
 
 import orjson
 from jinja2 import TemplateError
 
-from _pawl_core import Json, Step, loads_exact
-from _pawl_core.chat import render_prompt, template_options
+from _pawl_core import Json, PawlError, Step, loads_exact
+from _pawl_core.chat import fit_reply, render_prompt, template_options
 from _pawl_core.formats import CallSyntax
 from _pawl_learner.model.vocabulary import Vocabulary
 from _pawl_learner.types import UnlearnableError
@@ -17,16 +16,14 @@ def imported(
     step: Step, base_model: str, vocabulary: Vocabulary, served: float | None = None, syntax: CallSyntax | None = None
 ) -> Step:
     """Tokenizes another model's reply, or a person's, without any thought. It has no logprobs."""
-    step = tokenized_without_lessons(step, vocabulary, served)
+    step = tokenized_without_lessons(_fitted(step, vocabulary), vocabulary, served)
     tokens = reply_tokens(step, vocabulary, syntax)
     return replace(step, base_model=base_model, origin="imported", token_ids=tokens, logprobs=[])
 
 
 def reply_tokens(step: Step, vocabulary: Vocabulary, syntax: CallSyntax | None = None) -> list[int]:
     """The step's answer and calls, as the model would write them after any thought."""
-    calls = [(each["function"]["name"], _arguments(each)) for each in step.tool_calls]
-    if not vocabulary.specials.isdisjoint(vocabulary.encode(json.dumps([step.content, calls], ensure_ascii=False))):
-        raise UnlearnableError("its text spells one of the base model's control tokens")
+    calls = [(each["function"]["name"], _arguments(each)) for each in _fitted(step, vocabulary).tool_calls]
     try:
         tokens = vocabulary.encode(vocabulary.format.write(step.content.strip(), calls, syntax))
     except ValueError as error:
@@ -43,6 +40,13 @@ def syntax_of(step: Step, vocabulary: Vocabulary) -> CallSyntax | None:
         return None
     text = vocabulary.decode([token for token in step.token_ids if token not in vocabulary.stops])
     return vocabulary.format.read(text, step.schemas, in_thought=vocabulary.opens_thought(step.prompt_token_ids)).syntax
+
+
+def _fitted(step: Step, vocabulary: Vocabulary) -> Step:
+    try:
+        return fit_reply(step, vocabulary.format)
+    except PawlError as fault:
+        raise UnlearnableError(str(fault)) from None
 
 
 def _arguments(call: Json) -> Json:
