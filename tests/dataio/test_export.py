@@ -16,10 +16,14 @@ VALUES = ["007", "1/2", "1e5", "TRUE", "Mar 1", "#N/A"]
 PLAIN = ["'tis", "'=1", "None", "a\r\nb ", 'say "hi", then;\nstop', "café 🙂", '[{"role": "user", "content": "x"}]']
 
 
-def logged(site, name, *, step=None, feedback=None, **fields):
+def logged(site, name, *, step=None, sampling=None, feedback=None, **fields):
     """As the gateway would, with a thumbs-up."""
     step = Step(
-        "m", "base", "r", {}, **{"messages": [message("user", name)], "tools": [], "content": "Yes."} | (step or {})
+        "m",
+        "base",
+        "r",
+        sampling or {},
+        **{"messages": [message("user", name)], "tools": [], "content": "Yes."} | (step or {}),
     )
     interaction = Interaction(
         name, 1.7e9, "support", "base", "r", "client", name, name, status="completed", steps=[step]

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,6 +19,7 @@ from _pawl_core.privacy import PrivacyFilter
 from _pawl_dataio.cells import escape_cell
 from _pawl_dataio.exporting.formats import table_row, trl_rows
 from _pawl_dataio.exporting.labels import Labeller, LeftOutError
+from _pawl_dataio.exporting.model import TargetModel
 from _pawl_store import Store
 
 _UNRATED = "it has no rating that counts"
@@ -41,7 +43,7 @@ def export_data(
     advance: Callable[[], None],
 ) -> Json:
     left_out = Counter[str]()
-    rows = _rows(store, agent, kind, PrivacyFilter.of(config.privacy), masked, left_out, advance)
+    rows = _rows(config, store, agent, kind, masked, left_out, advance)
     with atomic_output(path, force=force) as file:
         file.touch(0o600)  # The file is as private as the store.
         if not (count := (_write_csv if kind == "csv" else _write_jsonl)(file, rows)):
@@ -51,15 +53,16 @@ def export_data(
 
 
 def _rows(
+    config: Config,
     store: Store,
     agent: str,
     kind: str,
-    privacy: PrivacyFilter,
     masked: bool,
     left_out: Counter[str],
     advance: Callable[[], None],
 ) -> Iterator[Json]:
-    labeller = Labeller(store, agent)
+    labeller, privacy = Labeller(store, agent), PrivacyFilter.of(config.privacy)
+    rows_of = partial(trl_rows, kind, model=TargetModel(config, store, agent), privacy=privacy, masked=masked)
     for entry in store.exports.entries(agent):
         advance()
         try:
@@ -69,9 +72,10 @@ def _rows(
             if not (entry.has_feedback and (labelled := labeller.of(entry.id)).labels):
                 raise LeftOutError(_UNRATED)
             steps = labeller.rated_steps(labelled)
-            if not (rows := [row for step in steps for row in trl_rows(kind, *step, privacy, masked=masked)]):
+            if not (rows := [row for step in steps for row in rows_of(*step, rated=entry.id)]):
                 raise LeftOutError(_NOTHING_FOR[kind])
-            yield from rows
+            left_out.update(str(row) for row in rows if isinstance(row, LeftOutError))
+            yield from (row for row in rows if not isinstance(row, LeftOutError))
         except LeftOutError as reason:
             left_out[str(reason)] += 1
 
@@ -85,7 +89,8 @@ def _write_jsonl(path: Path, rows: Iterator[Json]) -> int:
 
 
 def _mark_first_row(row: Json) -> Json:
-    """Adds a key to the first messages. If they all had the same keys, `datasets` would fail at a later tool call."""
+    """Adds a key to the first messages and options. If all had the same keys, `datasets` would fail at a later one."""
+    row = row | {"chat_template_kwargs": row["chat_template_kwargs"] | {"first_row": True}}
     lists = {column: value for column, value in row.items() if isinstance(value, list)}
     return row | {column: [first | {"first_row": True}, *rest] for column, (first, *rest) in lists.items()}
 

@@ -2,41 +2,65 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
 import orjson
 
-from _pawl_core import Interaction, Json, Step, conversation_steps, loads_shallow, transcript
-from _pawl_core.chat import ArgumentSchema, same_output
+from _pawl_core import Interaction, Json, PawlError, Step, conversation_steps, loads_shallow, transcript
+from _pawl_core.chat import ArgumentSchema, fit_reply, has_too_many_calls, same_output
 from _pawl_core.privacy import PrivacyFilter
 from _pawl_dataio.exporting.labels import Label, Labelled, LeftOutError
+from _pawl_dataio.exporting.model import TargetModel
+
+_NO_THOUGHT = "the model thinks, and the learner has stored no thought that leads to its reply"
 
 
 def trl_rows(
-    kind: str, interaction: Interaction, step: Step, label: Label, privacy: PrivacyFilter, *, masked: bool
-) -> Iterator[Json]:
-    """Yields TRL rows for one step, so that no loss falls on a tool's result or on an earlier, unrated reply."""
+    kind: str,
+    interaction: Interaction,
+    step: Step,
+    label: Label,
+    *,
+    rated: str,
+    model: TargetModel,
+    privacy: PrivacyFilter,
+    masked: bool,
+) -> Iterator[Json | LeftOutError]:
+    """Yields TRL rows for one step, so that no loss falls on a tool's result or on an earlier, unrated reply.
+
+    A row that would teach the model not to think is replaced by the reason. `rated` is the id that has the feedback.
+    """
     corrected = label.correction.applied_to(step) if label.correction else None
     is_changed = corrected is not None and not same_output(step, corrected)
-    good = corrected or (step if label.approval > 0.5 else None)
-    good = good if good and _is_sound(good) else None
+    if corrected and not is_changed:
+        corrected.reasoning = step.reasoning
+    good = _if_sound(corrected or (step if label.approval > 0.5 else None), model)
     bad = step if is_changed or (not corrected and label.approval <= 0.5) else None
+    if bad and has_too_many_calls(bad.tool_calls, model.format):
+        bad = replace(bad, tool_calls=bad.tool_calls[:1])
+        bad = None if good and same_output(good, bad) else bad
+    if good and (bad or kind != "dpo") and not (good := model.with_thought(good, step, rated)):
+        yield LeftOutError(_NO_THOUGHT)
     good_origin = "correction" if is_changed else step.origin
 
     def row(origin: str, replies: dict[str, Step], **more: bool) -> Json:
         whole = {"prompt": step.own_messages} | {column: [_reply(each)] for column, each in replies.items()}
         whole = {column: list(map(_for_templates, messages)) for column, messages in whole.items()}
         hidden = {column: [_masked(each, privacy) for each in messages] for column, messages in whole.items()}
+        hidden_options = privacy.redacted_within(options := model.options(step))
+        shown = hidden if masked else whole
         return {
-            **(hidden if masked else whole),
+            **{column: list(map(model.placing_thought, messages)) for column, messages in shown.items()},
             **more,
             # This is JSON text, or Arrow would give every tool the parameters of all the others.
             "tools": orjson.dumps(step.tools).decode(),
+            "chat_template_kwargs": hidden_options if masked else options,
             **_provenance(interaction),
             "origin": origin,
             "model_labelled": label.model_labelled,
-            "private": hidden != whole,
+            "private": (hidden, hidden_options) != (whole, options),
         }
 
     if kind == "dpo":
@@ -127,6 +151,14 @@ def _arguments(call: Json) -> Json | str:
         if isinstance(arguments := loads_shallow(text or "{}"), dict):
             return arguments
     return text
+
+
+def _if_sound(step: Step | None, model: TargetModel) -> Step | None:
+    """The step as the model would learn it, if it is fit to train on."""
+    with suppress(PawlError):
+        if step and _is_sound(step := fit_reply(step, model.format)):
+            return step
+    return None
 
 
 def _is_sound(step: Step) -> bool:

@@ -36,7 +36,7 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "created": ("created at", "timestamp", "date", "time"),
 }
 # These columns of an export say where a row came from. An import ignores them without saying so.
-_DESCRIPTIVE = {"origin", "version", "revision", "private"}
+_DESCRIPTIVE = {"origin", "version", "revision", "private", "chat_template_kwargs"}
 
 _UP = {"up", "thumbs up", "thumb up", "👍", "good", "like", "liked", "positive", "yes", "y", "true"}
 _DOWN = {"down", "thumbs down", "thumb down", "👎", "bad", "dislike", "disliked", "negative", "no", "n", "false"}
