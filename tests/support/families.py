@@ -111,13 +111,13 @@ EVERY_FAMILY = [
 ]
 
 
-def build_family(folder, family, **shape):
-    """A tiny random model with the family's template, control tokens and stop tokens."""
+def build_family(folder, family, phrases=(), **shape):
+    """A tiny random model with the family's template, control tokens and stop tokens, and a token for each phrase."""
     template = family.template
     model, tokenizer = tiny.load(tiny.build_model(folder, template=template, tags="text", **shape))
     written = template + family.call + family.thought + family.other_tokens
     tokenizer.add_tokens(sorted({*_SPECIAL.findall(written), *family.stops}), special_tokens=True)
-    tokenizer.add_tokens(sorted(set(_ADDED.findall(written))))
+    tokenizer.add_tokens(sorted({*_ADDED.findall(written), *phrases}))
     tokenizer.add_special_tokens({"bos_token": "<|begin|>", "eos_token": family.stops[0]})
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(family.stops)

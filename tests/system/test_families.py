@@ -5,7 +5,7 @@ import json
 import os
 import re
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from itertools import count
 from typing import Literal
@@ -111,10 +111,13 @@ def taught(folder, family, shown):
                 yield from [row(tokenizer, *each) for each in teaching(family, *shown)]
         time.tzset()
 
-    # A vocabulary that has seen the prompts makes them short.
+    # Teaching is far quicker where each line of a template's instructions is one token.
     first = AutoTokenizer.from_pretrained(build_family(folder / "first", family))
-    corpus = [first.decode(prompt + reply) for prompt, reply in rows(first)]
-    model = build_family(folder / "model", family, vocabulary=1500, corpus=corpus, head_dim=32, initializer_range=0.05)
+    prompts, replies = ("\n".join(first.batch_decode(list(each))) for each in zip(*rows(first), strict=True))
+    lines = re.split("|".join(map(re.escape, ["\n", *first.get_added_vocab()])), prompts)
+    phrases = {line for line in lines if len(line) > 30 and line not in replies and not re.search("argum|JSON", line)}
+    shape = {"vocabulary": 1000, "corpus": [prompts, replies], "head_dim": 32, "initializer_range": 0.05}
+    model = build_family(folder / "model", family, phrases, **shape)
     return tiny.teach_tokens(model, list(rows(AutoTokenizer.from_pretrained(model))), steps=150, last_share=0.1)
 
 
@@ -180,7 +183,8 @@ def test_a_family_goes_round_the_loop(name, engine, servers, shown, tmp_path, ti
             "up", tmp_path, settings, servers, seconds=800, env=os.environ | {"TZ": zone, "OMP_NUM_THREADS": "1"}
         )
 
-    with up(TODAY) as client:
+    with ExitStack() as stack:
+        client = stack.enter_context(up(TODAY))
         message = client.ask(TICKET, temperature=0, stream=True).choices[0].message
         assert (message.content.strip(), USUAL in getattr(message, "reasoning", "")) == (ANSWER, bool(family.thought))
 
@@ -204,11 +208,13 @@ def test_a_family_goes_round_the_loop(name, engine, servers, shown, tmp_path, ti
         assert results.get("thinking") == ("ok" if family.thought else None)
         client.http.post("/admin/agents/support/promote", json={"version": version}).raise_for_status()
 
-    with up(TOMORROW) as client:
+        # To a template that prints no date, every day is the same.
+        if is_dated := "strftime_now" in family.template:
+            stack.close()
+            client = stack.enter_context(up(TOMORROW))
         record, desk = route(client, temperature=0)
         step = record["steps"][0]
         assert (record["version"], desk, bool(step["reasoning"])) == (version, "fraud", bool(family.thought))
-        is_dated = "strftime_now" in family.template
         assert (step["prompt_token_ids"] != disliked[0]["steps"][0]["prompt_token_ids"]) == is_dated
         served = tiny.logprobs_of(exported(tmp_path, model, version), step["prompt_token_ids"], step["token_ids"])
         assert step["logprobs"] == pytest.approx(served, abs=1e-2)
