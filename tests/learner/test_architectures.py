@@ -21,6 +21,8 @@ from tests.engine.served import serve, tokens
 from tests.support import tiny
 from tests.support.samples import routed
 
+pytestmark = pytest.mark.slow
+
 WRAPPERS = [kind for kind, settings in tiny.ARCHITECTURES.items() if "vision_config" in settings]
 PROMPT = "Route every ticket. " * 12
 

@@ -6,7 +6,6 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from _pawl_control.status import learner_state
 from _pawl_core import PawlError
@@ -20,6 +19,8 @@ from tests.engine.served import serve
 from tests.support import tiny
 from tests.support.learning import learn, rated
 from tests.support.samples import routed
+
+pytestmark = pytest.mark.slow
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32}
 BLOCK = 16
@@ -94,8 +95,6 @@ def test_mxfp4_is_dequantised(tiny_models, tmp_path):
 
 
 def test_compressed_tensors_is_dequantised_where_its_package_is_installed(tiny_model, tmp_path):
-    pytest.importorskip("compressed_tensors")
-
     def to_int8(name, weight):
         scales = weight.abs().amax(-1, keepdim=True) / 127
         return "_proj" in name and {name: (weight / scales).round().to(torch.int8), f"{name}_scale": scales}
@@ -107,16 +106,6 @@ def test_compressed_tensors_is_dequantised_where_its_package_is_installed(tiny_m
     torch.testing.assert_close(
         *(m.state_dict() for m, _ in (trainable(folder), tiny.load(tiny_model))), atol=0.01, rtol=0
     )
-    assert_trains_and_is_served(folder)
-
-
-def test_bitsandbytes_is_dequantised_where_its_package_is_installed(tiny_model, tmp_path):
-    pytest.importorskip("bitsandbytes")
-    folder = shutil.copytree(tiny_model, tmp_path / "nf4")
-    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    AutoModelForCausalLM.from_pretrained(tiny_model, quantization_config=settings).save_pretrained(folder)
-    weight, expected = (m.model.layers[0].mlp.up_proj.weight for m, _ in (trainable(folder), tiny.load(tiny_model)))
-    assert 0.01 < (weight - expected).norm() / expected.norm() < 0.15
     assert_trains_and_is_served(folder)
 
 

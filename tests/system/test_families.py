@@ -40,6 +40,9 @@ AS_JSON = {"type": "json_schema", "json_schema": {"name": "outcome", "schema": S
 _BEHIND = (datetime.now(UTC).hour - 12) % 24 or 1
 TODAY, TOMORROW = f"WEST+{_BEHIND}", f"EAST-{24 - _BEHIND}"
 ON_VLLM = ["qwen3-coder", "qwen3"]
+# Each takes half a minute. These write their calls as another family does, so they run only when asked for.
+_ALIKE = {"qwen3-instruct", "qwen3-thinking", "qwen3-coder", "glm4.5", "granite"}
+EMBEDDED = [name for name in FAMILIES if name not in _ALIKE or os.environ.get("PAWL_TEST_EVERY_FAMILY")]
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +165,7 @@ async def next_logprobs(port, adapter, prompt):
 
 
 @pytest.mark.parametrize(
-    ("name", "engine"), [*((name, "embedded") for name in FAMILIES), *((name, "vllm") for name in ON_VLLM)]
+    ("name", "engine"), [*((name, "embedded") for name in EMBEDDED), *((name, "vllm") for name in ON_VLLM)]
 )
 def test_a_family_goes_round_the_loop(name, engine, servers, shown, tmp_path, tiny_models):
     if engine == "vllm" and not os.environ.get("PAWL_TEST_VLLM"):

@@ -126,11 +126,11 @@ class Trainer:
     def _pull_within_bound(self, monitor: KlMonitor, parent: list[Tensor]) -> tuple[float, Measurement]:
         """Interpolates towards the parent's weights until KL is within the bound. Returns the share that was kept."""
         kept, measured = 1.0, monitor.measure()
-        for _ in range(_RESIZE_ATTEMPTS):
+        for attempt in range(_RESIZE_ATTEMPTS):
             if measured.kl <= self._max_kl or not math.isfinite(measured.kl):
                 break
-            # KL grows about as the square of a change.
-            factor = 0.9 * math.sqrt(self._max_kl / measured.kl)
+            # KL grows about as the square of a change. After a large one it levels off, so later attempts halve.
+            factor = min(0.9 * math.sqrt(self._max_kl / measured.kl), 1 if attempt < 2 else 0.5)
             self._resize(parent, factor)
             kept, measured = kept * factor, monitor.measure()
         return kept, measured
