@@ -15,6 +15,7 @@ from _pawl_core.config import EngineConfig
 from _pawl_core.models import load_model
 from _pawl_engine.embedded import Engine, create_app
 from _pawl_learner.evaluation import likelihoods
+from _pawl_learner.format_publisher import publish_format
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.samples.generate import generate_all
 from _pawl_learner.samples.hints import hint_for, with_note, without_mentions
@@ -327,6 +328,9 @@ def test_after_twenty_runs_of_corrections_it_still_thinks_and_makes_the_correcte
     with running(create_app(Engine(EngineConfig(model=str(folder))))) as url:
         pawl = start(engine={"model": str(folder), "urls": [url]}, learner={"promote": "always", "replay": 1})
         learner, messages = daemon(pawl), []
+        # Until the gateway has the model's format, it sends a prompt that this model was not taught.
+        publish_format(pawl.config.engine, pawl.store)
+        eventually(lambda: pawl.ask(TICKET, tools=[ROUTE], temperature=0, max_tokens=80).choices[0].message.tool_calls)
         for _ in range(20):
             reply = pawl.ask(TICKET, tools=[ROUTE], temperature=0, max_tokens=200)
             messages.append(reply.choices[0].message)
