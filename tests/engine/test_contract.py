@@ -138,7 +138,7 @@ def test_r6_logprobs_are_in_the_mode_that_is_logged(pawl, engine, model):
     assert (len(step["token_ids"]), step["finish_reason"]) == (60, "length")
 
 
-def test_the_models_own_sampling_defaults_do_not_apply(pawl):
+def test_the_engine_fills_in_no_sampling_defaults_of_its_own(pawl):
     assert {desk_of(route(pawl, seed=seed)[0]) for seed in range(12)} == set(REPLIES)
 
 
@@ -192,7 +192,8 @@ def test_a_trained_version_is_proved_and_served_as_the_trainer_computes_it(pawl,
     run = pawl.ended(learn(pawl).id, 120)
     assert (run["status"], run["reason"], run["metrics"]["new"]) == ("done", None, 24)
 
-    (step,) = pawl.record(pawl.ask("Hello there!", seed=1, extra_body={"ignore_eos": True}).id)["steps"]
+    # The learner has published the model's own `top_k`, under which processed logprobs would all be 0.
+    (step,) = pawl.record(pawl.ask("Hello there!", seed=1, extra_body={"ignore_eos": True, "top_k": 0}).id)["steps"]
     tokens, base = (step["prompt_token_ids"], step["token_ids"]), tiny.load(model)[0]
     assert step["logprobs"] != pytest.approx(tiny.logprobs_of(base, *tokens), abs=engine.tolerance)
     adapter = pawl.config.adapter_path(pawl.admin("/agents/support/versions/v1")["adapter"])
