@@ -12,7 +12,7 @@ import orjson
 from msgspec import Struct
 
 from _pawl_core import ApiError, Json, Step, without_thought
-from _pawl_core.formats import ModelFormat
+from _pawl_core.formats import MAX_THOUGHT_TOKENS, ModelFormat
 
 # Each context length of history costs an engine call or two to summarise, so a longer history is refused at once.
 MAX_WINDOWS_AT_ONCE = 32
@@ -20,7 +20,6 @@ MAX_WINDOWS_AT_ONCE = 32
 _FIRST_GUESS_BYTES_PER_TOKEN = 4.0
 _IMAGE_BYTES = 2000
 _MAX_SUMMARY_TOKENS = 1024
-_MAX_THOUGHT_TOKENS = 8192
 _MIN_SLICE_CHARACTERS = 64
 _OVERFLOW = re.compile(r"(?i)maximum (?:context|model) length(?: is| of)? (\d+)|context[ _](?:length|window)")
 
@@ -166,7 +165,7 @@ class ContextWindow:
         characters_per_byte = len(text) / len(text.encode())
         thinks = self._format is not None and self._format.always_thinks
         while done < len(text):
-            max_tokens = length + thinks * min(self._limit // 3, _MAX_THOUGHT_TOKENS)
+            max_tokens = length + thinks * min(self._limit // 3, MAX_THOUGHT_TOKENS)
             free = (self._limit - max_tokens) * self._bytes_per_token - len((_SUMMARY_PROMPT + notes).encode())
             size = max(int(free * characters_per_byte * share), _MIN_SLICE_CHARACTERS)
             prompt = _SUMMARY_PROMPT.format(notes=notes or "(none)", text=text[done : done + size])

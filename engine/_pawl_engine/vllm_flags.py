@@ -95,7 +95,7 @@ def model_flags(tokenizer: Any, data_dir: Path, given: Mapping[str, str] | None 
     if REASONING_PARSER in missing:
         chosen.problems.append(f"Pawl knows no {REASONING_PARSER} for this model, so its thoughts stay in its answers")
     if not found.unreadable:
-        _add_prompt_flags(chosen, found, chosen.flags | own)
+        _add_prompt_flags(chosen, found, tool_parser, chosen.flags | own)
     if found.arguments_as_text:
         chosen.flags["--chat-template"] = str(_save_template(tokenizer, data_dir))
     return chosen
@@ -128,12 +128,15 @@ def _template_parsers(tokenizer: Any) -> dict[str, str]:
     return {flag: TEMPLATE_PARSER for flag, is_present in present.items() if is_present}
 
 
-def _add_prompt_flags(chosen: ModelFlags, found: ModelFormat, parsers: Mapping[str, str | None]) -> None:
+def _add_prompt_flags(
+    chosen: ModelFlags, found: ModelFormat, tool_parser: str | None, parsers: Mapping[str, str | None]
+) -> None:
+    """`tool_parser` is the one that fits the model. `parsers` are those in use, which may be the user's."""
     # For Mistral and newer DeepSeeks, vLLM would build prompts with the maker's code and not with the template.
     chosen.flags["--tokenizer-mode"] = "hf"
-    if _tool_parser(found) == "mistral":
+    if tool_parser == "mistral":
         chosen.flags |= {"--config-format": "hf", "--load-format": "hf"}
-    if _tool_parser(found) == "openai":
+    if tool_parser == "openai":
         chosen.problems.append(
             "vLLM builds this model's prompts with the harmony library, so they may differ from its chat template's"
         )

@@ -1,4 +1,4 @@
-"""Whether a step thinks, what it thought, and the template arguments under which it is rendered or sampled again."""
+"""Whether a step thinks, what it thought, and what to allow for a thought when it is scored or sampled again."""
 
 from dataclasses import dataclass, replace
 

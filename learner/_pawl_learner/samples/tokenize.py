@@ -12,12 +12,10 @@ from _pawl_learner.model.vocabulary import Vocabulary
 from _pawl_learner.types import UnlearnableError
 
 
-def imported(
-    step: Step, base_model: str, vocabulary: Vocabulary, served: float | None = None, syntax: CallSyntax | None = None
-) -> Step:
+def imported(step: Step, base_model: str, vocabulary: Vocabulary, served: float | None = None) -> Step:
     """Tokenizes another model's reply, or a person's, without any thought. It has no logprobs."""
     step = tokenized_without_lessons(_fitted(step, vocabulary), vocabulary, served)
-    tokens = reply_tokens(step, vocabulary, syntax)
+    tokens = reply_tokens(step, vocabulary)
     return replace(step, base_model=base_model, origin="imported", token_ids=tokens, logprobs=[])
 
 
