@@ -1,4 +1,7 @@
-"""The learner's memory for one long conversation on large models, counted on tensors that hold no data."""
+"""The learner's memory for one long conversation on large models, counted on tensors that hold no data.
+
+With a CUDA device, the cases of one process are run on it too.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -23,6 +26,7 @@ from _pawl_learner.model.policy import Policy
 from _pawl_learner.model.shards import Shards
 from _pawl_learner.objectives.likelihood import token_logprobs
 from _pawl_learner.types import Completion
+from benchmarks._gpu_memory import measure
 from benchmarks._report import json_option, report
 from tests.support import tiny
 
@@ -144,7 +148,11 @@ def main(tokens: int, trained: int, cases: tuple[str, ...], as_json: bool) -> No
         tokenizer = tiny.load(tiny.build_model(folder))[1]
     for case in cases or CASES:
         prefix = "" if case == "8b" else f"{case}_"
-        figures |= {prefix + key: value for key, value in count(*CASES[case], tokenizer, reply).items()}
+        model, base_weights, processes = CASES[case]
+        own = count(model, base_weights, processes, tokenizer, reply)
+        if processes == 1 and torch.cuda.is_available():
+            own |= measure(SHAPES[model], base_weights, reply)
+        figures |= {prefix + key: value for key, value in own.items()}
     report("sizing", figures, as_json)
 
 
