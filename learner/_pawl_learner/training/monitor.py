@@ -14,6 +14,9 @@ from _pawl_learner.objectives.decisions import decisions_in
 from _pawl_learner.objectives.distill import Distill, divergence
 from _pawl_learner.types import Completion
 
+# A shorter reply counts as this many tokens, or the one decision of a one-word reply could hardly move.
+_LEAST_TOKENS = 16
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -36,8 +39,12 @@ class KlMonitor:
     def measure(self) -> Measurement:
         steps = per_completion(self._policy, self._completions, self._of_step)
         valid = [chance for _, chance in steps if chance is not None]
-        kl = torch.cat([divergences for divergences, _ in steps]).mean().clamp(min=0).item()
-        return Measurement(kl, median(valid) if valid else None)
+        total = torch.cat([divergences for divergences, _ in steps]).sum().clamp(min=0).item()
+        return Measurement(total / sum(map(self._length, self._completions)), median(valid) if valid else None)
+
+    def _length(self, step: Completion) -> int:
+        is_whole = step.tokens[-1] in self._policy.vocabulary.stops
+        return max(len(step.tokens), _LEAST_TOKENS if is_whole else 0)
 
     def _of_step(self, step: Completion, logits: Logits) -> tuple[Tensor, float | None]:
         """The KL, as [sampled tokens], and, if the step makes calls, the probability that they are valid."""
