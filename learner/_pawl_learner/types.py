@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Literal, Protocol
 
 from torch import Tensor
@@ -39,6 +40,14 @@ class Slot:
     closer: str = ""
 
 
+class Mismatch(Enum):
+    """A way in which a choice departs from the user's words, where an alternative would have kept to them."""
+
+    UNMENTIONED = "it gives an optional argument that the user did not mention"
+    OMITTED = "it leaves out an argument that the user mentioned"
+    OTHER_OPTION = "it picks an option that the user did not mention, and they mentioned another"
+
+
 @dataclass(frozen=True)
 class Completion:
     """One step's prompt and sampled tokens, with the role of each sampled token: form, choice or wording.
@@ -58,6 +67,8 @@ class Completion:
     opening: Opening | None = None
     # The choices that cannot be what is wrong: a required key, where an optional one could have come first.
     blameless: frozenset[int] = frozenset()
+    # The choices that depart from the user's words.
+    mismatches: dict[int, Mismatch] = field(default_factory=dict)
     # The number of tool calls that it makes.
     calls: int = 0
     # Whether the prompt ends in a tool's result.

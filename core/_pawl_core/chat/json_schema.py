@@ -38,12 +38,19 @@ class ArgumentSchema:
         return isinstance(arguments, dict) and not is_too_deep(arguments) and not self._errors(arguments)
 
     def options(self, arguments: Json, path: JsonPath) -> list[Any] | None:
-        """Every value allowed at `path`, or None if the schema does not enumerate them.
+        """Every value allowed at `path`, or None if the schema does not enumerate them."""
+        value, listed = value_at(arguments, path), self.listed(arguments, path)
+        if isinstance(value, bool) and value not in listed:
+            listed += [True, False]
+        return listed if value in listed else None
+
+    def listed(self, arguments: Json, path: JsonPath) -> list[Any]:
+        """The values that the schema names for `path`, which may be an absent key.
 
         This validates a value that no enum holds, and reads the enums from the errors. That covers references, unions
         and nesting without walking the schema.
         """
-        value, changed = value_at(arguments, path), with_value(arguments, path, _IN_NO_ENUM)
+        changed = with_value(arguments, path, _IN_NO_ENUM)
         listed: list[Any] = []
         for error in _flatten(self._errors(changed)):
             rule: Any = error.validator_value
@@ -55,9 +62,7 @@ class ArgumentSchema:
                 listed.append(rule)
             elif error.validator == "type" and rule == "null":
                 listed.append(None)
-        if isinstance(value, bool) and value not in listed:
-            listed += [True, False]
-        return listed if value in listed else None
+        return listed
 
     def declared_keys(self, arguments: Json, path: JsonPath) -> list[str]:
         """The properties declared for the object at `path`. Only union branches that it fits count."""
@@ -100,7 +105,7 @@ def with_value(container: Any, path: JsonPath, value: Any) -> Any:
     if not path:
         return value
     changed = copy.copy(container)
-    changed[path[0]] = with_value(container[path[0]], path[1:], value)
+    changed[path[0]] = with_value(container[path[0]], path[1:], value) if path[1:] else value
     return changed
 
 

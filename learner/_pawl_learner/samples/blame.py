@@ -1,8 +1,9 @@
 """Works out which of a reply's decisions its thumb was about, from the thumbs on other replies.
 
 The model is a noisy OR. A reply is right only if all its decisions are, and each has a hazard of being wrong: the
-rate of its kind, plus a share of the doubt with which it was sampled. The rates are fitted by expectation
-maximisation. A reply is judged by rates that leave out its own thumb, so that one slip cannot vouch for itself.
+rate of its kind, plus a share of the doubt with which it was sampled, plus a rate for departing from the user's words.
+The rates are fitted by expectation maximisation. A reply is judged by rates that leave out its own thumb, so that one
+slip cannot vouch for itself.
 """
 
 import math
@@ -11,7 +12,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from _pawl_learner.types import Completion, Example
+from _pawl_learner.types import Completion, Example, Mismatch
 
 # A decision's kind is its token, and this many tokens of the call's syntax before it, which name the argument.
 _CONTEXT = 2
@@ -19,7 +20,7 @@ _CONTEXT = 2
 _DOUBT, _UNEXPLAINED = "doubt", "unexplained"
 # A rate starts at this, with the weight of one use. Few kinds of decision are ever wrong, and doubt is taken as it is.
 _PRIOR_RATE = 0.005
-_PRIOR_RATES: dict[Hashable, float] = {_DOUBT: 1, _UNEXPLAINED: 0.1}
+_PRIOR_RATES: dict[Hashable, float] = {_DOUBT: 1, _UNEXPLAINED: 0.1, **dict.fromkeys(Mismatch, 0.5)}
 _ITERATIONS = 20
 # Keeps a very long reply's chance of being right off 0.
 _MAX_HAZARD = 50
@@ -96,7 +97,11 @@ def _risks_in(turn: Sequence[Completion]) -> Iterator[_Risk]:
             if position not in completion.blameless and (
                 is_word or position in completion.choices or position == opening
             ):
-                yield _Risk(step, position, (*syntax[-_CONTEXT:], last_word if is_word else None, token), 1)
+                # Where a text ends, its last word is not part of the kind, or the end would share that word's blame.
+                goes_on = is_word and position + 1 in completion.wording
+                yield _Risk(step, position, (*syntax[-_CONTEXT:], last_word if goes_on else None, token), 1)
+                if mismatch := completion.mismatches.get(position):
+                    yield _Risk(step, position, mismatch, 1)
                 if completion.logprobs:
                     yield _Risk(step, position, _DOUBT, -math.expm1(completion.logprobs[position]))
             last_word = token if is_word else None

@@ -15,8 +15,9 @@ from _pawl_core.chat import ArgumentSchema, leaves, named_tool, value_at, with_v
 from _pawl_core.formats import Edit, WrittenCall, WrittenReply
 from _pawl_core.privacy import PrivacyFilter
 from _pawl_learner.model.vocabulary import Vocabulary
+from _pawl_learner.samples.mentions import Mentions
 from _pawl_learner.samples.provenance import Unshared
-from _pawl_learner.types import Completion, Opening, Slot, UnlearnableError
+from _pawl_learner.types import Completion, Mismatch, Opening, Slot, UnlearnableError
 
 # Enough of the text before an edit for its tokens to come out as they would in place.
 _CONTEXT_TOKENS = 8
@@ -44,7 +45,7 @@ def read_step(step: Step, vocabulary: Vocabulary, privacy: Privacy | None = None
     for start, end in reply.prose:
         reader.mark_wording(start, len(reader.text) - len(reader.text[end:].lstrip()), Slot("prose"))
     for call in calls:
-        reader.read_call(call, schemas)
+        reader.read_call(call, schemas, Mentions(step.messages))
     if reply.syntax:
         # Each call but the last could have ended the reply.
         endings = set(vocabulary.encode(reply.syntax.last.strip())[:1] or vocabulary.stops)
@@ -69,6 +70,7 @@ def read_step(step: Step, vocabulary: Vocabulary, privacy: Privacy | None = None
         wording={position: slot for position, slot in sorted(reader.wording.items()) if position not in private},
         opening=opening,
         blameless=frozenset(reader.blameless - reader.wording.keys()),
+        mismatches=reader.mismatches,
         calls=len(calls),
         logprobs=step.logprobs[thought:],
         follows_tool=step.messages[-1]["role"] == "tool",
@@ -129,6 +131,7 @@ class _Reader:
         self.choices: defaultdict[int, set[int]] = defaultdict(set)
         self.wording: dict[int, Slot] = {}
         self.blameless: set[int] = set()
+        self.mismatches: dict[int, Mismatch] = {}
 
     def token_at(self, offset: int) -> int:
         """The first token that contributes to the character at `offset`; a character may take several."""
@@ -154,28 +157,29 @@ class _Reader:
         if first < ending < len(self._tokens):
             self.wording[ending] = slot
 
-    def read_call(self, call: WrittenCall, schemas: dict[str, Json]) -> None:
+    def read_call(self, call: WrittenCall, schemas: dict[str, Json], mentions: Mentions) -> None:
         if call.name not in schemas:
             raise UnlearnableError("it called a tool that was not offered")
         schema = _schema(orjson.dumps(schemas[call.name]))
         if not schema.accepts(call.arguments):
             raise UnlearnableError("a tool call's arguments broke its schema")
-        edits = [call.with_name(name) for name in schemas if name != call.name]
+        for name in schemas.keys() - {call.name}:
+            self._mark_fork(call.with_name(name))
         for path in leaves(call.arguments):
             value = value_at(call.arguments, path)
             if (options := schema.options(call.arguments, path)) is not None:
-                edits += [call.with_value(path, option) for option in options if option != value]
+                for option in (each for each in options if each != value):
+                    is_closer = mentions.of_value(option, [call.arguments]) and not mentions.of_value(value)
+                    self._mark_fork(call.with_value(path, option), Mismatch.OTHER_OPTION if is_closer else None)
             elif value == "":  # It has no words, and as form it would be reinforced by a thumbs-down.
-                edits.append(call.with_value(path, "a"))
+                self._mark_fork(call.with_value(path, "a"))
             elif value is not None:
                 span, kind = call.spans[path], _STRING if isinstance(value, str) else _NUMBER
                 self.mark_wording(*span.inner, replace(kind, closer=span.closer))
-        for edit in edits:
-            self._mark_fork(edit)
         if call.spans:
-            self._read_members(call, schema, ())
+            self._read_members(call, schema, (), mentions)
 
-    def _read_members(self, call: WrittenCall, schema: ArgumentSchema, path: JsonPath) -> None:
+    def _read_members(self, call: WrittenCall, schema: ArgumentSchema, path: JsonPath, mentions: Mentions) -> None:
         """Marks the valid ways to give more or fewer arguments, or items of a list. Another order is none."""
         holder = value_at(call.arguments, path)
         if not isinstance(holder, dict | list):
@@ -187,28 +191,43 @@ class _Reader:
             changed = [holder[each] for each in kept] if is_list else {each: holder[each] for each in kept}
             return schema.accepts(with_value(call.arguments, path, changed))
 
+        def is_mentioned(key: str) -> bool:
+            values = [holder[key]] if key in holder else schema.listed(call.arguments, (*path, key))
+            taken = [holder[each] for each in members if each != key]
+            return mentions.of_key(key, declared) or any(mentions.of_value(each, taken) for each in values)
+
         declared = [] if is_list else schema.declared_keys(call.arguments, path)
         absent = [key for key in declared if key not in holder]
+        omitted = set(filter(is_mentioned, absent))
+        unmentioned = {key for key in declared if key in holder and not is_mentioned(key)}
         for at, member in enumerate(members):
-            self._read_members(call, schema, here := (*path, member))
+            self._read_members(call, schema, here := (*path, member), mentions)
             if declared and member not in declared:  # As form, a made-up key would be reinforced by a thumbs-down.
                 self.mark_wording(*call.spans[here].key, _STRING)
             is_optional = not is_list and valid_with(members[:at] + members[at + 1 :])
+            needless = Mismatch.UNMENTIONED if is_optional and member in unmentioned else None
             for key in absent:
-                self._mark_fork(call.adding_before(here, key), can_be_wrong=is_optional)
+                self._mark_fork(
+                    call.adding_before(here, key), needless if key in omitted else None, can_be_wrong=is_optional
+                )
+            should_have_ended = not omitted and unmentioned.issuperset(members[at:])
             # An empty list would be a way to do nothing.
             if (at or not is_list) and valid_with(members[:at]):
-                self._mark_fork(call.closing_after(path, members[at - 1] if at else None))
+                closing = call.closing_after(path, members[at - 1] if at else None)
+                self._mark_fork(closing, needless if should_have_ended else None)
             if is_optional and at + 1 < len(members):
-                self._mark_fork(call.skipping_to(here, members[at + 1]))
+                self._mark_fork(call.skipping_to(here, members[at + 1]), None if should_have_ended else needless)
         last = members[-1] if members else None
         for key in absent:
-            self._mark_fork(call.adding_after(path, last, key))
+            self._mark_fork(call.adding_after(path, last, key), Mismatch.OMITTED if key in omitted else None)
         if is_list and members and valid_with([*members, last]):
             self._mark_fork(call.adding_after(path, last, None))
 
-    def _mark_fork(self, edit: Edit, *, can_be_wrong: bool = True) -> None:
-        """Marks as a choice the first token that the edit would change, with the edit's token as an alternative."""
+    def _mark_fork(self, edit: Edit, mismatch: Mismatch | None = None, *, can_be_wrong: bool = True) -> None:
+        """Marks as a choice the first token that the edit would change, with the edit's token as an alternative.
+
+        `mismatch` is how the reply departs from the user's words, if the edit would mend that.
+        """
         # The character before it may share a token with what follows.
         first = self.token_at(edit.offset - 1)
         context = self._start_of(max(first - _CONTEXT_TOKENS, 0))
@@ -224,4 +243,6 @@ class _Reader:
                 elif position not in self.choices:
                     self.blameless.add(position)
                 self.choices[position].add(token)
+                if mismatch:
+                    self.mismatches[position] = mismatch
                 return
