@@ -1,12 +1,13 @@
 """Which of a reply's decisions its thumb is put down to."""
 
+from dataclasses import replace
 from math import log
 from random import Random
 
 import pytest
 
 from _pawl_learner.samples.blame import chances_right, with_blame
-from _pawl_learner.types import Completion, Example, Slot
+from _pawl_learner.types import Completion, Example, Mismatch, Slot
 
 TOOL, KEY, VALUE = 0, 2, 4
 GOOD, BAD = 20, 21
@@ -28,6 +29,29 @@ def test_an_argument_that_keeps_being_disliked_is_blamed_however_sure_the_model_
     of_down = chances(*liked, *disliked)[-1]
     assert of_down[KEY] < 0.2
     assert min(of_down[TOOL], of_down[VALUE]) > 0.95
+
+
+def departing(example):
+    return replace(example, completions=[replace(example.completions[0], mismatches={KEY: Mismatch.UNMENTIONED})])
+
+
+def test_a_departure_from_the_users_words_is_blamed_until_thumbs_show_that_it_is_harmless():
+    down = departing(rated(0, GOOD, 7))
+    # Hazards: 0.5 + 0.005 at the key, 0.005 at the tool, 0.006 at the value and 0.1 unexplained, so 0.616 in all.
+    # The reply is right with a chance of 0.540, so a down makes each error 0.9 / (0.054 + 0.414) times as likely.
+    assert chances(down)[0][KEY] == pytest.approx(1 - 1.923 * 0.3965, abs=1e-3)
+    assert chances(down, *[rated(1, GOOD, 100 + n) for n in range(16)])[0][KEY] < 0.3
+    assert chances(down, *[departing(rated(1, GOOD, 100 + n)) for n in range(16)])[0][KEY] > 0.75
+
+
+def test_the_end_of_a_value_is_not_blamed_with_its_last_word():
+    def ended(approval, value):
+        wording = {1: Slot("string"), 2: Slot("string")}
+        return Example((), [Completion([0], [10, value, 3], form=[0], wording=wording, calls=1)], approval)
+
+    of_down = chances(*[ended(0, BAD)] * 8, *[ended(1, 100 + n) for n in range(8)])[0]
+    assert of_down[1] < 0.2
+    assert of_down[2] > 0.95
 
 
 def test_an_up_on_what_is_otherwise_disliked_is_doubted():

@@ -6,10 +6,10 @@ from random import Random
 import pytest
 
 from _pawl_core.chat import ArgumentSchema
-from _pawl_learner.types import Opening, Slot, UnlearnableError
+from _pawl_learner.types import Mismatch, Opening, Slot, UnlearnableError
 from tests.support.samples import read
 from tests.support.scripted import Say, call
-from tests.support.wire import ROUTE, function
+from tests.support.wire import ROUTE, function, user
 
 
 def choices(policy, reply):
@@ -104,6 +104,45 @@ def test_a_required_key_is_not_blamed_and_a_made_up_one_is_not_form(policy):
     assert [policy.tokenizer.decode(reply.tokens[at]) for at in reply.blameless] == ["note"]
     assert "fraud" in wording(policy, reply)
     assert "urgent" not in wording(policy, reply)
+
+
+@pytest.mark.parametrize(
+    ("said", "given", "expected"),
+    [
+        ("My card is lost.", {}, {}),
+        ("My card is lost.", {"note": "my CARD"}, {}),
+        ("My card is lost.", {"urgentReply": True}, {'",': Mismatch.UNMENTIONED}),
+        ("Send it to cards.", {"note": "cards"}, {'",': Mismatch.UNMENTIONED}),
+        ("I need this urgently.", {"urgentReply": True}, {}),
+        ("I need this urgently.", {}, {'"}}': Mismatch.OMITTED}),
+        ("I need this urgently.", {"note": "Hello"}, {"note": Mismatch.UNMENTIONED, '"}}': Mismatch.OMITTED}),
+        ("Answer by post.", {}, {'"}}': Mismatch.OMITTED}),
+        ("Send me a reply.", {}, {}),
+        ("This is fraud.", {}, {"cards": Mismatch.OTHER_OPTION}),
+        ("Cards, or fraud?", {}, {}),
+    ],
+    ids=[
+        "nothing optional",
+        "a copied value",
+        "made up",
+        "another argument's value",
+        "named",
+        "named and left out",
+        "one in place of another",
+        "an option left out",
+        "a word of two names",
+        "another option",
+        "both options",
+    ],
+)
+def test_the_choices_that_depart_from_the_users_words_are_found(policy, said, given, expected):
+    properties = {"desk": {"enum": ["cards", "fraud"]}, "note": {"type": "string"}}
+    properties |= {"urgentReply": {"type": "boolean"}, "reply_channel": {"enum": ["post", "phone"]}}
+    parameters = {"properties": properties, "required": ["desk"]}
+    tool = {"type": "function", "function": {"name": "lookup", "parameters": parameters}}
+    messages = [{"role": "system", "content": "Note what is urgent, and any fraud."}, *user(said)]
+    reply = read(policy, call("lookup", desk="cards", **given).raw, [tool], messages=messages)
+    assert {policy.tokenizer.decode(reply.tokens[at]): each for at, each in reply.mismatches.items()} == expected
 
 
 def test_options_that_begin_alike_fork_where_they_part(policy):

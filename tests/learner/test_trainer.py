@@ -143,6 +143,16 @@ def test_a_round_ends_within_the_kl_bound_and_the_next_starts_slower(policy, max
     assert trainer.train(samples, completions_of(samples)).learning_rate < 0.7 * update.learning_rate
 
 
+def test_a_short_reply_counts_as_16_tokens_and_the_start_of_a_reply_as_itself(policy):
+    whole = Completion([5, 6], [7, policy.tokenizer.eos_token_id])
+    monitors = [KlMonitor(policy, [each]) for each in (whole, replace(whole, tokens=[7, 8]))]
+    for weight in policy.weights.values():
+        weight.data.normal_(std=0.1)
+    of_whole, of_start = (each.measure().kl for each in monitors)
+    assert of_whole == pytest.approx(of_start * 2 / 16)
+    assert of_whole > 0
+
+
 def test_a_touchier_model_gets_a_lower_rate_and_moves_as_far(tiny_model):
     def first_step(touchiness):
         policy = Policy(*load_model(str(tiny_model), "cpu"), rank=4, depth=1)

@@ -30,11 +30,11 @@ def taught(folder, replies, tools):
     return Policy(*load_model(str(tiny.teach(tiny.build_model(folder), replies, MESSAGES, tools)), "cpu"), 4, depth=1)
 
 
-def read(policy, text, tools=(ROUTE,), tokens=None):
+def read(policy, text, tools=(ROUTE,), tokens=None, messages=MESSAGES):
     tokenizer, tools = policy.tokenizer, list(tools)
-    step = Step("tiny", "base", "", {}, MESSAGES, tools)
+    step = Step("tiny", "base", "", {}, messages, tools)
     step.prompt_token_ids = tokenizer.apply_chat_template(
-        MESSAGES, tools=tools, add_generation_prompt=True, return_dict=False
+        messages, tools=tools, add_generation_prompt=True, return_dict=False
     )
     step.token_ids = tokens or [*tokenizer.encode(text), tokenizer.eos_token_id]
     calls = policy.vocabulary.format.read(text, {}).calls

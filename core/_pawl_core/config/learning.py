@@ -53,7 +53,7 @@ class LearnerConfig(Section):
     """The share of the model's layers, from the top, that get an adapter. [A shallow one](learner.md#depth) is
     quicker to train, and learns less."""
     max_kl: float = Field(0.25, gt=0)
-    """How far one run may move the model, in nats per sampled token."""
+    """How far one run may move the model, in nats per sampled token. A shorter reply counts as 16 tokens."""
     max_new: int = Field(128, ge=1)
     """The most newly rated interactions in one run, and the most new unrated replies of a teacher."""
     rating_wait: Interval = "10m"
