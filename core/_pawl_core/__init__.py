@@ -29,7 +29,7 @@ from _pawl_core.images import (
 )
 from _pawl_core.interrupts import interrupt_on_sigterm
 from _pawl_core.intervals import Z_95, wilson_interval
-from _pawl_core.json import Json, JsonPath, loads_exact, loads_shallow
+from _pawl_core.json import Json, JsonPath, json_digest, loads_exact, loads_shallow
 from _pawl_core.lesson_prompt import last_user_text, quoted, with_lessons, without_lessons
 from _pawl_core.logs import logged_interaction, requests_log, start_logging
 from _pawl_core.malloc import restart_with_tuned_malloc

@@ -1,6 +1,7 @@
 """Parses untrusted JSON with a depth limit, since orjson reads 1,024 levels but can write only 255."""
 
 import json
+from hashlib import blake2b
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -24,6 +25,11 @@ def loads_exact(text: str) -> Any:
     """Parses a tool's arguments. orjson would round an integer beyond 64 bits, such as a SIM card's number."""
     loads_shallow(text)
     return json.loads(text)
+
+
+def json_digest(value: Any) -> str:
+    """A short hash that does not depend on the order of keys. It is stored, so it must not change."""
+    return blake2b(orjson.dumps(value, option=orjson.OPT_SORT_KEYS), digest_size=8).hexdigest()
 
 
 def is_too_deep(value: Any) -> bool:

@@ -3,14 +3,13 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from hashlib import blake2b
 from typing import Any
 
 import orjson
 
 from _pawl_core.errors import PawlError
 from _pawl_core.formats import ModelFormat
-from _pawl_core.json import Json
+from _pawl_core.json import Json, json_digest
 from _pawl_core.records import Step
 
 # A template's instructions may mention one of these, which makes it a control token. In a reply it is ordinary text.
@@ -45,7 +44,7 @@ def reply_hash(step: Step, base_model: str) -> str:
     """Names a reply in its conversation, whatever the system prompt, so that a thought stored for it can be found."""
     said = [each for each in step.own_messages if each["role"] != "system"]
     reply = [each["function"] for each in step.tool_calls] or step.content.strip()
-    return blake2b(orjson.dumps([base_model, said, reply], option=orjson.OPT_SORT_KEYS), digest_size=8).hexdigest()
+    return json_digest([base_model, said, reply])
 
 
 def parsed_call(call: Json) -> tuple[str, Any]:

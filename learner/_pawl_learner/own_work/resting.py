@@ -7,13 +7,12 @@ from pawl_environments._tasks import WRITTEN
 
 # This many new requests end a rest.
 _NEW_REQUESTS = 32
-_RUNS_SEARCHED = 20
 
 
 def has_own_work(config: Config, store: Store, state: AgentState, trigger: str) -> bool:
     if not ((practice := config.agents[state.name].practice) and practice.own_work):
         return False
-    last = next((each for each in store.runs.newest(state.name, _RUNS_SEARCHED) if "own_work" in each.metrics), None)
+    last = store.runs.latest_with(state.name, "own_work")
     if trigger == "request" or last is None or store.own_work.marked(state.name):
         return True
     if store.own_work.count_since(state.name, last.created) >= _NEW_REQUESTS:

@@ -5,12 +5,9 @@ is read here: the gate's checks, rollbacks and users' ratings.
 """
 
 from collections.abc import Sequence
-from hashlib import blake2b
-
-import orjson
 
 from _pawl_control.release import arm_of, difference
-from _pawl_core import BASE, Json, Run, VersionState
+from _pawl_core import BASE, Json, Run, VersionState, json_digest
 from _pawl_core.config import Config
 from _pawl_store import AgentState, Rating, Store
 
@@ -29,7 +26,7 @@ def setup_of(config: Config, state: AgentState) -> str:
     judges = {name: config.judges[name].model for name in agent.judges}
     own_prompt = state.revision if judges and not agent.rubric else None
     facts = [sorted(agent.practice.rewards if agent.practice else ()), judges, agent.rubric, own_prompt]
-    return blake2b(orjson.dumps([config.engine.model, *facts], option=orjson.OPT_SORT_KEYS), digest_size=8).hexdigest()
+    return json_digest([config.engine.model, *facts])
 
 
 def why_stop(config: Config, store: Store, state: AgentState) -> str | None:

@@ -3,13 +3,11 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from hashlib import blake2b, file_digest
+from hashlib import file_digest
 from importlib.metadata import version
 from pathlib import Path
 
-import orjson
-
-from _pawl_core import Json, Run, VersionState
+from _pawl_core import Json, Run, VersionState, json_digest
 from _pawl_core.config import Config
 from _pawl_store import AgentState, Store
 
@@ -17,8 +15,6 @@ from _pawl_store import AgentState, Store
 WINDOW = 384
 _MIN_GAIN = 0.01
 _PASSES_IN_A_ROW = 128
-# Each run hands the record on, unless it fails.
-_RUNS_SEARCHED = 20
 # Its key in a run's metrics.
 EARLY_STOPPING = "early_stopping"
 
@@ -71,9 +67,7 @@ class EarlyStopping:
     def load(cls, config: Config, store: Store, state: AgentState) -> "EarlyStopping":
         """The trend starts afresh after a change of the setup, or of the live version to one that is not newer."""
         fresh = cls(_setup_of(config, state), state.live, Trend())
-        run = next(
-            (each for each in store.runs.newest(state.name, _RUNS_SEARCHED) if EARLY_STOPPING in each.metrics), None
-        )
+        run = store.runs.latest_with(state.name, EARLY_STOPPING)
         if run is None or run.metrics[EARLY_STOPPING]["setup"] != fresh.setup or _went_back(store, state, run):
             return fresh
         return replace(fresh, trend=Trend(**run.metrics[EARLY_STOPPING]["trend"]))
@@ -104,7 +98,7 @@ def _setup_of(config: Config, state: AgentState) -> str:
         [section.model_dump(mode="json") for section in sections],
         [_digests(Path(each.file)) for each in environments if each.file],
     ]
-    return blake2b(orjson.dumps(facts, option=orjson.OPT_SORT_KEYS), digest_size=8).hexdigest()
+    return json_digest(facts)
 
 
 def _digests(path: Path) -> list[str]:

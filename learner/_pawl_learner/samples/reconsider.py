@@ -1,10 +1,8 @@
 """Reads skipped ratings again once anything that may have caused the skip has changed."""
 
-from hashlib import blake2b
 from importlib.metadata import version
 
-import orjson
-
+from _pawl_core import json_digest
 from _pawl_core.config import Config
 from _pawl_learner.model.capacity import machine_memory
 from _pawl_learner.samples.builder import TurnReader
@@ -35,7 +33,7 @@ def circumstances_of(config: Config, store: Store, state: AgentState) -> str:
         [each.id for each in store.quarantines.of(state.name)],
         store.frozen_sets.of(state.name),
     ]
-    return blake2b(orjson.dumps(facts, option=orjson.OPT_SORT_KEYS), digest_size=8).hexdigest()
+    return json_digest(facts)
 
 
 def reconsider(store: Store, agent: str, reader: TurnReader, circumstances: str) -> None:

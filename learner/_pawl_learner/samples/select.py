@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from random import Random
 
@@ -124,7 +124,7 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
     if not all(example.corrected for example in trained):
         chosen = {rated.id for rated in new + replayed}
         others = (each.interaction for each in pool[-_BLAME_WINDOW:] if each.interaction not in chosen)
-        recent, _ = _within_caps(config, reader, list(read_all(reader, others, {})), [], {}, rng)
+        recent, _ = _within_caps(config, reader, list(map(_as_evidence, read_all(reader, others, {}))), [], {}, rng)
         trained = with_blame(trained, [rated.examples[0] for rated in recent], settings.rating_noise)
 
     approvals = [each.approval for each in pool] + [rated.approval for rated in new]
@@ -170,6 +170,13 @@ def learnable_among(
     """Those with a rating or a preference that can be learned from. `faults` gets the reasons of the others."""
     rated = {each.id for each in read_all(reader, interactions, faults)}
     return rated | {each.preference.interaction for each in read_pairs(store, reader, interactions, faults)}
+
+
+def _as_evidence(rated: RatedTurn) -> RatedTurn:
+    """Only the decisions of its own turn, since hundreds of prompts and their images would fill the memory."""
+    own = rated.examples[0]
+    replies = [replace(each, prompt=[]) for each in own.completions]
+    return replace(rated, examples=[Example(own.interactions, replies, own.approval, corrected=own.corrected)])
 
 
 def _not_held_out(

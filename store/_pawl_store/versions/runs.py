@@ -20,6 +20,7 @@ _SELECT = """
     from runs left join versions on (versions.agent, name) = (runs.agent, version)
 """
 _UNFINISHED = "select id, agent, status, held_until from runs where status in ('queued', 'running') order by created"
+_RUNS_SEARCHED = 20
 _HELD = "id = :run and holder = :holder and status = 'running' and held_until > :now"
 
 
@@ -90,6 +91,10 @@ class Runs(Queries):
 
     def newest(self, agent: str, limit: int) -> list[Run]:
         return self._find("runs.agent = ? order by runs.created desc limit ?", agent, limit)
+
+    def latest_with(self, agent: str, metric: str) -> Run | None:
+        """The latest run that has this metric. Only the last few are searched, since each run hands its own on."""
+        return next((each for each in self.newest(agent, _RUNS_SEARCHED) if metric in each.metrics), None)
 
     def count(self, agent: str) -> int:
         return int(self._db.rows("select count(*) as count from runs where agent = ?", [agent])[0]["count"])
