@@ -54,6 +54,17 @@ def test_the_end_of_a_value_is_not_blamed_with_its_last_word():
     assert of_down[2] > 0.95
 
 
+@pytest.mark.parametrize(("liked", "chance", "is_blamed"), [(8, 0.999, False), (1, 0.999, True), (8, 0.5, True)])
+def test_a_sure_word_within_a_value_is_not_blamed_if_liked_replies_have_it_too(liked, chance, is_blamed):
+    def dated(approval, first):
+        roles = {"form": [0], "wording": dict.fromkeys([1, 2, 3], Slot("string")), "calls": 1}
+        reply = Completion([0], [10, first, 5, 3], **roles, logprobs=[0, 0, log(chance), 0])
+        return Example((), [reply], approval)
+
+    downs, ups = [dated(0, 100 + n % 2) for n in range(16)], [dated(1, 100 + n % 2) for n in range(liked)]
+    assert (chances(*downs, *ups)[0][2] < 0.99) == is_blamed
+
+
 def test_an_up_on_what_is_otherwise_disliked_is_doubted():
     others = [rated(1, GOOD, 100 + n) for n in range(8)] + [rated(0, BAD, 200 + n) for n in range(16)]
     slip, honest, *_ = chances(rated(1, BAD, 7), rated(1, GOOD, 8), *others)

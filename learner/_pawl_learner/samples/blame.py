@@ -24,6 +24,8 @@ _PRIOR_RATES: dict[Hashable, float] = {_DOUBT: 1, _UNEXPLAINED: 0.1, **dict.from
 _ITERATIONS = 20
 # Keeps a very long reply's chance of being right off 0.
 _MAX_HAZARD = 50
+# A word after a text's first is routine if the model doubted it less than this, and this share of its uses were liked.
+_ROUTINE_DOUBT, _ROUTINE_APPROVAL = 0.1, 0.25
 
 
 _Totals: TypeAlias = defaultdict[Hashable, float]
@@ -36,6 +38,8 @@ class _Risk(NamedTuple):
     position: int | None
     kind: Hashable
     exposure: float
+    # Whether it is a word that the model was sure of, given the words before it.
+    is_continuation: bool = False
 
 
 def with_blame(examples: Sequence[Example], others: Sequence[Example], noise: float) -> list[Example]:
@@ -47,6 +51,7 @@ def with_blame(examples: Sequence[Example], others: Sequence[Example], noise: fl
 def chances_right(examples: Sequence[Example], noise: float) -> list[list[dict[int, float]]]:
     """For each example and each of its steps: by position, the chance that the decision there was right."""
     risks = [[_Risk(0, None, _UNEXPLAINED, 1), *_risks_in(example.completions)] for example in examples]
+    risks = _without_routine_words(risks, [example.approval for example in examples])
     # By kind, for each example and for all together: the exposure, and the expected number of errors.
     uses = [_add(defaultdict(float), each, (risk.exposure for risk in each)) for each in risks]
     errors: list[_Totals] = [defaultdict(float) for _ in examples]
@@ -97,16 +102,33 @@ def _risks_in(turn: Sequence[Completion]) -> Iterator[_Risk]:
             if position not in completion.blameless and (
                 is_word or position in completion.choices or position == opening
             ):
+                doubt = -math.expm1(completion.logprobs[position]) if completion.logprobs else None
+                is_continuation = is_word and last_word is not None and doubt is not None and doubt < _ROUTINE_DOUBT
                 # Where a text ends, its last word is not part of the kind, or the end would share that word's blame.
                 goes_on = is_word and position + 1 in completion.wording
-                yield _Risk(step, position, (*syntax[-_CONTEXT:], last_word if goes_on else None, token), 1)
+                kind = (*syntax[-_CONTEXT:], last_word if goes_on else None, token)
+                yield _Risk(step, position, kind, 1, is_continuation)
                 if mismatch := completion.mismatches.get(position):
                     yield _Risk(step, position, mismatch, 1)
-                if completion.logprobs:
-                    yield _Risk(step, position, _DOUBT, -math.expm1(completion.logprobs[position]))
+                if doubt is not None:
+                    yield _Risk(step, position, _DOUBT, doubt)
             last_word = token if is_word else None
             if not is_word:
                 syntax.append(token)
+
+
+def _without_routine_words(risks: list[list[_Risk]], approvals: Sequence[float]) -> list[list[_Risk]]:
+    """A word that every such value has, like a date's month, would take the blame for all that goes wrong near it."""
+    uses: _Totals = defaultdict(float)
+    likes: _Totals = defaultdict(float)
+    for own, approval in zip(risks, approvals, strict=True):
+        _add(uses, own, [1] * len(own))
+        _add(likes, own, [approval] * len(own))
+
+    def is_routine(risk: _Risk) -> bool:
+        return risk.is_continuation and likes[risk.kind] >= _ROUTINE_APPROVAL * (uses[risk.kind] + 1)
+
+    return [[risk for risk in own if not is_routine(risk)] for own in risks]
 
 
 def _add(totals: _Totals, risks: Sequence[_Risk], amounts: Iterable[float]) -> _Totals:
