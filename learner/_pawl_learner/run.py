@@ -169,7 +169,7 @@ class Learner:
                     lease.run, trainer, selection, task_sets, rewards, max_tokens, stopping, metrics
                 )
             else:
-                update = trainer.train(selection.samples(), selection.monitored_steps)
+                update = trainer.train(selection.samples(), selection.monitored_steps, thumbs=selection.thumbs_share)
         elif not (selection.seen or selection.unrated) and (
             head := unevaluated_head(self._config, self._store, state.name)
         ):

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from random import Random
+from statistics import fmean
 
 from _pawl_control.release import run_weights
 from _pawl_core.config import Config
 from _pawl_learner.objectives.choose import choose_objective
 from _pawl_learner.objectives.thinking import WithThoughts
-from _pawl_learner.objectives.thumbs import accuracy_from
+from _pawl_learner.objectives.thumbs import Thumb, accuracy_from
 from _pawl_learner.samples.blame import with_blame
 from _pawl_learner.samples.builder import RatedTurn, TurnReader
 from _pawl_learner.samples.credit import allow_switches, thin_closing_text
@@ -71,6 +72,11 @@ class Selection:
         if example.thoughts:
             objective = WithThoughts(objective, len(example.completions))
         return Sample([*example.completions, *example.thoughts], objective, example.weight)
+
+    @property
+    def thumbs_share(self) -> float:
+        """The share of the examples that have only a thumb, and no reply to imitate or prefer."""
+        return fmean(isinstance(choose_objective(each, self.quality), Thumb) for each in self.examples)
 
     @property
     def monitored_steps(self) -> list[Completion]:

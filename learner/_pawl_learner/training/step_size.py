@@ -1,4 +1,4 @@
-"""Sets the learning rate, from how sensitive the model is measured to be."""
+"""Sets the learning rate, from how sensitive the model is measured to be, and how far one run moves a version."""
 
 import math
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ _RATE_SCALE = 20.0
 _HALVING_STEPS = 256
 _MIN_DECAY = 0.25
 _RECOVERY = 1.25
+# An average counts at most this many earlier steps, so that it can follow a rule that has changed.
+_AVERAGED_STEPS = 96
 
 
 @dataclass
@@ -43,6 +45,12 @@ class LearningRate:
     def record_round(self, steps: int, kept: float) -> None:
         self.steps += steps
         self.caution = min(self.caution * (_RECOVERY if kept == 1 else max(kept, 0.5)), 1)
+
+
+def share_in_average(earlier: int, steps: int) -> float:
+    """The share of a run of `steps` in an average over all runs, in which the nth step has a weight of n."""
+    earlier = min(earlier, _AVERAGED_STEPS)
+    return 1 - (earlier / (earlier + steps)) ** 2 if steps else 1
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The optimiser loop of one run. Afterwards the change is scaled back, if need be, to stay within a bound on KL."""
+"""The optimiser loop of one run. Its result is averaged with the parent, and kept within a bound on KL."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +17,7 @@ from _pawl_learner.model.policy import Policy
 from _pawl_learner.training.batches import in_batches, mixed
 from _pawl_learner.training.gradients import pieces, summed_gradient
 from _pawl_learner.training.monitor import KlMonitor, Measurement
-from _pawl_learner.training.step_size import LearningRate, calibrate
+from _pawl_learner.training.step_size import LearningRate, calibrate, share_in_average
 from _pawl_learner.types import Batch, Completion, Sample
 
 _RESIZE_ATTEMPTS = 6
@@ -43,6 +43,8 @@ class Update:
     after: Measurement
     # The loss of each step that was taken.
     losses: list[float] = field(default_factory=list)
+    # The share of the optimiser's weights in the version. The rest is its parent.
+    averaged: float = 1.0
 
 
 class Trainer:
@@ -67,13 +69,15 @@ class Trainer:
         # The RL loop's state. It is saved with the optimiser's, so runs without practice pass it on too.
         self.practice: dict[str, Any] = {}
         self._optimizer = torch.optim.AdamW(self._weights, betas=(0.9, 0.99), weight_decay=0)
+        # Where the optimiser left off, if the policy holds an average and not those weights themselves.
+        self._latest: list[Tensor] = []
 
     @cached_property
     def _learning_rate(self) -> LearningRate:
         return calibrate(self._policy)
 
     def state(self) -> dict[str, Any]:
-        adam = {"weights": list(self._policy.weights), "state": self._optimizer.state_dict()}
+        adam = {"weights": list(self._policy.weights), "state": self._optimizer.state_dict(), "latest": self._latest}
         return {"adam": adam, "learning_rate": asdict(self._learning_rate), "practice": self.practice}
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -81,16 +85,27 @@ class Trainer:
         self.practice = state["practice"]
         if state.get("adam", {}).get("weights") == list(self._policy.weights):
             self._optimizer.load_state_dict(state["adam"]["state"])
+            self._latest = state["adam"].get("latest", [])
             self._learning_rate = LearningRate(**state["learning_rate"])
 
     def train(
-        self, samples: Sequence[Sample], monitored: Sequence[Completion], practice: Iterable[Batch] = ()
+        self,
+        samples: Sequence[Sample],
+        monitored: Sequence[Completion],
+        practice: Iterable[Batch] = (),
+        *,
+        thumbs: float = 0,
     ) -> Update:
-        """Trains on `samples` and `practice` together, and ends within the KL bound on `monitored`."""
+        """Trains on `samples` and `practice` together, and ends within the KL bound on `monitored`.
+
+        `thumbs` is the share of the samples that are bare thumbs. The more there are, the more the result is averaged.
+        """
         rate = self._learning_rate.rate
         warm_up(self._policy, samples)
         monitor = KlMonitor(self._policy, monitored)
         parent = [weight.detach().clone() for weight in self._weights]
+        for weight, latest in zip(self._weights, self._latest, strict=False):
+            weight.data.copy_(latest)
         rated = in_batches(samples, self._batch_size, Random(self._learning_rate.steps))
         # Steps shrink through the run. A last step at full size would leave every reply leaning one way.
         results = []
@@ -98,7 +113,12 @@ class Trainer:
             self._on_step(each.progress)
             results.append(self._step(each.samples, rate * min(number / _WARM_UP_STEPS, 1) * (1 - each.progress)))
         losses = [loss for loss in results if loss is not None]
+        share = 1 - thumbs * (1 - share_in_average(self._learning_rate.steps, len(losses)))
+        self._resize(parent, share)
         kept, after = self._pull_within_bound(monitor, parent)
+        # The reverse of the averaging, so that the optimiser's weights are pulled back by the bound too.
+        pairs = zip(parent, self._weights, strict=True)
+        self._latest = [start.lerp(weight.detach(), 1 / share).cpu() for start, weight in pairs] if share < 1 else []
         self._learning_rate.record_round(len(losses), kept)
         return Update(
             len(losses),
@@ -109,6 +129,7 @@ class Trainer:
             monitor.parent,
             after,
             [round(loss, 4) for loss in losses],
+            share,
         )
 
     def _step(self, batch: Sequence[Sample], rate: float) -> float | None:
