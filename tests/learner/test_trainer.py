@@ -13,6 +13,7 @@ from _pawl_learner.samples.credit import start_of_loop
 from _pawl_learner.training import checkpoints
 from _pawl_learner.training.batches import in_batches
 from _pawl_learner.training.monitor import KlMonitor, Measurement
+from _pawl_learner.training.step_size import share_in_average
 from _pawl_learner.training.trainer import Trainer, Update, refusal
 from _pawl_learner.types import Batch, Completion
 from tests.support.samples import (
@@ -174,19 +175,42 @@ def test_r9_a_step_that_is_not_finite_moves_nothing(policy):
     assert torch.equal(snapshot(policy), before)
 
 
+@pytest.mark.parametrize(("earlier", "steps", "share"), [(0, 16, 1), (16, 16, 0.75), (96, 24, 0.36), (9000, 24, 0.36)])
+def test_a_runs_share_in_the_average_falls_as_an_adapter_ages_and_then_stays(earlier, steps, share):
+    assert share_in_average(earlier, steps) == pytest.approx(share)
+
+
+@pytest.mark.parametrize(("thumbs_share", "second", "third"), [(1, 3 / 4, 5 / 9), (0.5, 7 / 8, 7 / 9)])
+def test_a_version_is_an_average_and_training_goes_on_from_the_optimisers_weights(policy, thumbs_share, second, third):
+    samples = [routed(policy, desk, desk == "cards") for desk in DESKS]
+
+    def versions(share):
+        policy.reset()
+        trainer = trainer_for(policy, max_kl=100)
+        for _ in range(3):
+            trainer.train(samples, completions_of(samples), thumbs=share)
+            yield snapshot(policy)
+
+    plain, averaged = list(versions(0)), list(versions(thumbs_share))
+    assert not torch.allclose(plain[2], averaged[2], atol=1e-4)
+    expected = [plain[0], plain[0].lerp(plain[1], second)]
+    torch.testing.assert_close(averaged, [*expected, expected[1].lerp(plain[2], third)])
+
+
 def test_r10_a_restart_between_rounds_changes_nothing(policy, tiny_model, tmp_path):
     samples = [routed(policy, desk, desk == "cards") for desk in DESKS] * 2
     trainer = trainer_for(policy)
-    trainer.train(samples, completions_of(samples))
+    for _ in range(2):
+        trainer.train(samples, completions_of(samples), thumbs=1)
     checkpoints.save(policy, trainer, tmp_path / "v1")
     saved = snapshot(policy)
-    trainer.train(samples, completions_of(samples))
+    trainer.train(samples, completions_of(samples), thumbs=1)
 
     restarted = Policy(*load_model(str(tiny_model), "cpu"), rank=4, depth=1)
     resumed = trainer_for(restarted)
     checkpoints.load(restarted, resumed, tmp_path / "v1")
     assert torch.equal(snapshot(restarted), saved)
-    resumed.train(samples, completions_of(samples))
+    resumed.train(samples, completions_of(samples), thumbs=1)
     assert not torch.equal(snapshot(restarted), saved)
     torch.testing.assert_close(snapshot(restarted), snapshot(policy))
 
