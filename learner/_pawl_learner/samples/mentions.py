@@ -4,7 +4,8 @@ This is only evidence for `blame.py`, which learns from an agent's own thumbs ho
 """
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from _pawl_core import Json, text_of
@@ -20,14 +21,24 @@ class Mentions:
         self._words = words_in(" ".join(text_of(each) for each in messages if each["role"] == "user"))
         self._stems = {word[:_STEM] for word in self._words}
 
-    def of_key(self, key: str, declared: Iterable[str]) -> bool:
-        """Whether the user used a word that is in this argument's name, and in no other's."""
-        others = {stem for each in declared if each != key for stem in _stems_of(each)}
-        return not self._stems.isdisjoint(_stems_of(key) - others)
+    def keys_among(self, values: Mapping[str, Sequence[Any]], given: Json) -> set[str]:
+        """Those of an object's keys that the user mentioned, by name or by one of the `values` that each may have.
+
+        A word counts only if it is in no other key's name, or in no value that another key was `given`.
+        """
+        stems = {key: _stems_of(key) for key in values}
+        uses = Counter(stem for own in stems.values() for stem in own)
+
+        def is_mentioned(key: str) -> bool:
+            taken = [value for other, value in given.items() if other != key]
+            is_named = any(uses[stem] == 1 for stem in stems[key] & self._stems)
+            return is_named or any(self.of_value(each, taken) for each in values[key])
+
+        return set(filter(is_mentioned, values))
 
     def of_value(self, value: Any, taken: Iterable[Any] = ()) -> bool:
         """Whether the user used all of its words. Those of the `taken` values are accounted for already."""
-        words = _words_of(value) - {word for each in taken for word in _words_of(each)}
+        words = _words_of(value) - _words_of(list(taken))
         return bool(words - COMMON_WORDS) and words <= self._words
 
 

@@ -191,15 +191,13 @@ class _Reader:
             changed = [holder[each] for each in kept] if is_list else {each: holder[each] for each in kept}
             return schema.accepts(with_value(call.arguments, path, changed))
 
-        def is_mentioned(key: str) -> bool:
-            values = [holder[key]] if key in holder else schema.listed(call.arguments, (*path, key))
-            taken = [holder[each] for each in members if each != key]
-            return mentions.of_key(key, declared) or any(mentions.of_value(each, taken) for each in values)
-
         declared = [] if is_list else schema.declared_keys(call.arguments, path)
-        absent = [key for key in declared if key not in holder]
-        omitted = set(filter(is_mentioned, absent))
-        unmentioned = {key for key in declared if key in holder and not is_mentioned(key)}
+        given = holder if isinstance(holder, dict) else {}
+        values = {
+            key: [given[key]] if key in given else schema.listed(call.arguments, (*path, key)) for key in declared
+        }
+        absent, mentioned = [key for key in declared if key not in given], mentions.keys_among(values, given)
+        omitted, unmentioned = mentioned - given.keys(), (given.keys() & values.keys()) - mentioned
         for at, member in enumerate(members):
             self._read_members(call, schema, here := (*path, member), mentions)
             if declared and member not in declared:  # As form, a made-up key would be reinforced by a thumbs-down.
