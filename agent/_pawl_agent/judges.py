@@ -241,7 +241,9 @@ def _numbered(criteria: Sequence[str]) -> str:
 
 
 def _nonsense() -> Json:
-    return {"role": "assistant", "content": " ".join(secrets.token_hex(3) for _ in range(6))}
+    """It has no digits, which the privacy filter could take for a number and mask."""
+    words = ("".join(secrets.SystemRandom().choices("bcdfgkpqvxz", k=6)) for _ in range(6))
+    return {"role": "assistant", "content": " ".join(words)}
 
 
 def _parse_verdict(text: str, mark: str, count: int) -> list[bool] | None:

@@ -17,10 +17,10 @@ def test_a_learner_keeps_its_agent_for_as_long_as_it_trains(start, store_url, mo
     pawl, train, taken = start(store=store_url), Trainer.train, []
     pawl.config.learner.lease_seconds = 2
 
-    def slowly(self, samples, watched):
+    def slowly(self, samples, watched, **options):
         time.sleep(3)
         taken.append(pawl.store.runs.take(["support"], 60))
-        return train(self, samples, watched)
+        return train(self, samples, watched, **options)
 
     monkeypatch.setattr(Trainer, "train", slowly)
     rated(pawl)
@@ -31,10 +31,10 @@ def test_a_learner_whose_lease_lapsed_cannot_publish(start, store_url, monkeypat
     pawl, train = start(store=store_url), Trainer.train
     frozen, thawed = threading.Event(), threading.Event()
 
-    def freezing(self, samples, watched):
+    def freezing(self, samples, watched, **options):
         frozen.set()
         thawed.wait(120)
-        return train(self, samples, watched)
+        return train(self, samples, watched, **options)
 
     reply = rated(pawl)
     with ThreadPoolExecutor() as pool:

@@ -165,7 +165,7 @@ def test_a_run_that_fails_or_is_killed_loses_no_rating(start, monkeypatch):
     pawl = start()
     rated(pawl)
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "train", lambda *_: 1 / 0)
+        patch.setattr(Trainer, "train", lambda *_, **__: 1 / 0)
         assert learn(pawl).status == "failed"
     killed = pawl.store.runs.request("support", "request")
     pawl.store.runs.take(["support"], seconds=0.5)
@@ -179,8 +179,8 @@ def test_a_refused_candidate_makes_no_version(start, engine, monkeypatch):
     engine.will(call("lookup", order="7"))
     reply, train = rated(pawl), Trainer.train
 
-    def stops_calling(self, samples, watched):
-        update = train(self, samples, watched)
+    def stops_calling(self, samples, watched, **options):
+        update = train(self, samples, watched, **options)
         return replace(update, after=replace(update.after, valid_calls=0.0))
 
     monkeypatch.setattr(Trainer, "train", stops_calling)
@@ -203,9 +203,9 @@ def test_a_rollback_during_a_run_is_not_undone_by_it(start, monkeypatch):
     learn(pawl)
     pawl, train = start(promote="always"), Trainer.train
 
-    def rolled_back_meanwhile(self, samples, watched):
+    def rolled_back_meanwhile(self, samples, watched, **options):
         pawl.http.post("/admin/agents/support/rollback", json={"version": "base"}).raise_for_status()
-        return train(self, samples, watched)
+        return train(self, samples, watched, **options)
 
     monkeypatch.setattr(Trainer, "train", rolled_back_meanwhile)
     rated(pawl)

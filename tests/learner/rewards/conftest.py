@@ -25,4 +25,4 @@ def judge():
 
 
 def is_decoy(attempt):
-    return bool(re.fullmatch(r"([0-9a-f]{6} ?){6}", attempt[0]["content"]))
+    return bool(re.fullmatch(r"([bcdfgkpqvxz]{6} ?){6}", attempt[0]["content"]))
