@@ -18,11 +18,11 @@ from _pawl_learner.types import Completion, Sample
 from tests.support import tiny
 
 
-def measure(shape: Json, base_weights: str, reply: Completion, device: str = "cuda") -> dict[str, float]:
+def measure(shape: Json, base_weights: str, reply: Completion) -> dict[str, float]:
     """The peaks of loading the model and taking one gradient, in a process of their own."""
     with TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as process:
         _write_zeros(Path(tiny.build_model(folder)), shape)
-        return process.submit(_peaks, folder, base_weights, reply, device).result()
+        return process.submit(_peaks, folder, base_weights, reply).result()
 
 
 def _write_zeros(folder: Path, shape: Json) -> None:
@@ -42,8 +42,8 @@ def _write_zeros(folder: Path, shape: Json) -> None:
         file.truncate(file.tell() + end)
 
 
-def _peaks(folder: str, base_weights: str, reply: Completion, device: str) -> dict[str, float]:
-    config = Config(engine={"model": folder}, learner={"device": device, "base_weights": base_weights})
+def _peaks(folder: str, base_weights: str, reply: Completion) -> dict[str, float]:
+    config = Config(engine={"model": folder}, learner={"device": "cuda", "base_weights": base_weights})
     sample = Sample([Completion(reply.prompt, reply.tokens, form=list(range(len(reply.tokens))))], Likelihood())
     summed_gradient(DataParallel(config).policy, [sample])
     return {

@@ -244,6 +244,9 @@ class Learner:
         if head := self._store.registry.version(state.name, state.head):
             check_erasures()
             checkpoints.load(policy, trainer, self._config.adapter_path(head.adapter))
+            # A version that followed it was given up. The cause may be in weights that the average has yet to take in.
+            if any(each.parent == head.name for each in self._store.registry.versions(state.name)):
+                trainer.restart_from_average()
         else:
             policy.reset()
         return trainer

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from _pawl_learner.samples import credit
 from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.training.trainer import Trainer
@@ -195,6 +197,24 @@ def test_a_version_that_the_engine_refuses_gives_its_ratings_back(start, engine)
     rated(pawl)
     assert pawl.ended(learn(pawl).id)["status"] == "failed"
     assert [pawl.admin("/agents/support")[key] for key in ("live", "head", "backlog")] == ["base", "base", 1]
+
+
+def test_thumbs_are_averaged_and_a_version_that_is_given_up_leaves_only_the_average_to_build_on(start, monkeypatch):
+    pawl, train, is_ahead = start(), Trainer.train, []
+
+    def spying(self, *args, **options):
+        is_ahead.append(bool(self.state()["adam"]["latest"]))
+        return train(self, *args, **options)
+
+    def share():
+        rated(pawl)
+        return learn(pawl).metrics["averaged"]
+
+    monkeypatch.setattr(Trainer, "train", spying)
+    assert [share(), share(), share()] == pytest.approx([1, 3 / 4, 5 / 9])
+    pawl.store.registry.set_head("support", "v2", "v3 was given up")
+    share()
+    assert is_ahead == [False, False, True, False]
 
 
 def test_a_rollback_during_a_run_is_not_undone_by_it(start, monkeypatch):

@@ -88,6 +88,10 @@ class Trainer:
             self._latest = state["adam"].get("latest", [])
             self._learning_rate = LearningRate(**state["learning_rate"])
 
+    def restart_from_average(self) -> None:
+        """Goes on from the weights that the policy holds, and not from where the optimiser left off."""
+        self._latest = []
+
     def train(
         self,
         samples: Sequence[Sample],
