@@ -201,11 +201,16 @@ def main(
     click.echo(f"{rule.tool}: {rule.desks}", err=True)
 
     with workplace(folder, settings) as (home, journal):
+        unmoved = f"{split} before the move"
         for before, span in earlier:
-            if f"run at {span.stop}" not in journal.stages:
+            moves = span.stop == move_at
+            if (f"live on {unmoved}" if moves else f"run at {span.stop}") not in journal.stages:
                 with scratch_pawl(home, before.install(home) | engine_settings, gated=gated) as pawl:
-                    given = _shuffled(before, seed)[span.start : span.stop]
-                    run_watched(pawl, Course(pawl.config, journal, seed, temperature).learn(given, [], span.start))
+                    course, given = Course(pawl.config, journal, seed, temperature), _shuffled(before, seed)
+                    run_watched(pawl, course.learn(given[span.start : span.stop], [], span.start))
+                    if moves:
+                        scored = given[-validate:] if validate else before.tickets("test")
+                        run_watched(pawl, course.test(scored, unmoved, with_base=False))
         with scratch_pawl(home, rule.install(home) | engine_settings, gated=gated) as pawl:
             task_set = Course(pawl.config, journal, seed, temperature)
             with PeakMemory(child.pid for child in pawl.children.values()) as memory:
@@ -214,6 +219,8 @@ def main(
             figures["logprob_gap"] = logprob_gap(pawl.config, AGENT)
             if gated and safeguards:
                 figures |= run_watched(pawl, task_set.test_safeguards((spare or training)[:_BAD_TICKETS]))
+    if before_move := journal.stages.get(f"live on {unmoved}"):
+        figures["accuracy_before_move"] = before_move["accuracy"]
     figures |= {name: round(journal.total(name)) for name in ("failed_requests", "seconds")}
     report("learning", settings | {"scored_on": split, **figures, "peak_gib": memory.gib}, as_json)
 
