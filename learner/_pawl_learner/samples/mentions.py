@@ -32,14 +32,15 @@ class Mentions:
         def is_mentioned(key: str) -> bool:
             taken = [value for other, value in given.items() if other != key]
             is_named = any(uses[stem] == 1 for stem in stems[key] & self._stems)
-            return is_named or any(self.of_value(each, taken) for each in values[key])
+            return is_named or bool(self.values_among(values[key], taken))
 
         return set(filter(is_mentioned, values))
 
-    def of_value(self, value: Any, taken: Iterable[Any] = ()) -> bool:
-        """Whether the user used all of its words. Those of the `taken` values are accounted for already."""
-        words = _words_of(value) - _words_of(list(taken))
-        return bool(words - COMMON_WORDS) and words <= self._words
+    def values_among(self, values: Iterable[Any], taken: Iterable[Any] = ()) -> list[Any]:
+        """The values whose words the user all used. The words of the `taken` values are accounted for already."""
+        accounted_for = _words_of(list(taken))
+        pairs = ((value, _words_of(value) - accounted_for) for value in values)
+        return [value for value, words in pairs if words - COMMON_WORDS and words <= self._words]
 
 
 def _stems_of(key: str) -> set[str]:

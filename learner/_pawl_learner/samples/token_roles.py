@@ -44,8 +44,10 @@ def read_step(step: Step, vocabulary: Vocabulary, privacy: Privacy | None = None
         schemas = {forced: schemas[forced]}
     for start, end in reply.prose:
         reader.mark_wording(start, len(reader.text) - len(reader.text[end:].lstrip()), Slot("prose"))
-    for call in calls:
-        reader.read_call(call, schemas, Mentions(step.messages))
+    if calls:
+        mentions = Mentions(step.messages)
+        for call in calls:
+            reader.read_call(call, schemas, mentions)
     if reply.syntax:
         # Each call but the last could have ended the reply.
         endings = set(vocabulary.encode(reply.syntax.last.strip())[:1] or vocabulary.stops)
@@ -168,9 +170,10 @@ class _Reader:
         for path in leaves(call.arguments):
             value = value_at(call.arguments, path)
             if (options := schema.options(call.arguments, path)) is not None:
-                for option in (each for each in options if each != value):
-                    is_closer = mentions.of_value(option, [call.arguments]) and not mentions.of_value(value)
-                    self._mark_fork(call.with_value(path, option), Mismatch.OTHER_OPTION if is_closer else None)
+                others = [each for each in options if each != value]
+                closer = [] if mentions.values_among([value]) else mentions.values_among(others, [call.arguments])
+                for option in others:
+                    self._mark_fork(call.with_value(path, option), Mismatch.OTHER_OPTION if option in closer else None)
             elif value == "":  # It has no words, and as form it would be reinforced by a thumbs-down.
                 self._mark_fork(call.with_value(path, "a"))
             elif value is not None:
