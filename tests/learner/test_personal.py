@@ -4,9 +4,11 @@ import pytest
 
 from _pawl_learner import Daemon, DataParallel
 from _pawl_learner.types import Completion
+from _pawl_store import Key
 from tests.support.learning import learn
 from tests.support.samples import log_chance
 from tests.support.scripted import call
+from tests.support.serving import eventually
 from tests.support.wire import ROUTE
 
 DETAILS = "Zelda Quill, 12 Elm Street"
@@ -86,6 +88,31 @@ def test_a_value_that_is_copied_from_the_request_is_learned_and_one_that_is_not_
     learn(pawl)
     text = trained_text(engine, trained[-1])
     assert ("Lisbon" in text, "Z" in text) == (True, False)
+
+
+@pytest.mark.parametrize("role", ["user", "system"])
+def test_p1_a_value_that_one_user_keeps_copying_is_not_learned(start, engine, trained, role):
+    pawl = start(sections={"privacy": {"name_model": ""}})
+    pawl.ask(user="another")
+    messages = [{"role": role, "content": f"For {DETAILS}."}, {"role": "user", "content": "Note where I am."}]
+    better = {"tool_calls": [{"function": {"name": "note", "arguments": f'{{"text": "{DETAILS}"}}'}}]}
+    for _ in range(2):
+        corrected(pawl, "loud", better, messages, tools=[ROUTE, NOTE])
+    learn(pawl)
+    text = trained_text(engine, trained[-1])
+    assert (text.count("note"), "Z" in text, "Elm" in text) == (2, False, False)
+
+
+def test_one_name_under_two_keys_does_not_vouch_for_itself(start, engine, trained):
+    pawl = start()
+    secrets = [pawl.store.keys.create(Key(name)) for name in ("web", "phone")]
+    eventually(lambda: pawl.post_chat({"authorization": "Bearer none"}, model="nobody").status_code == 401)
+    for pawl.openai.api_key in secrets:
+        corrected(pawl, "loud", f"Whom do I write to? I write to {DETAILS}")
+    pawl.ask("Whom do I write to?", user="another")
+    learn(pawl)
+    text = trained_text(engine, trained[-1])
+    assert ("Whom" in text, "Z" in text) == (True, False)
 
 
 @pytest.mark.parametrize("model", ["dslim/bert-base-NER-uncased", "", "/no/such/folder"])

@@ -185,7 +185,8 @@ class _Evaluation:
         """Whether the gain vanishes without one user's ratings. One user must not choose the version for others."""
         by_user: defaultdict[Hashable, float] = defaultdict(float)
         for rated, own in zip(self.rated, gains, strict=True):
-            raters = {each.rater for each in rated.ratings}
+            # One name under two keys may be one person.
+            raters = {each.user for each in rated.ratings}
             if len(raters) == 1 and self.reader.provenance.is_one_of_many(rated.ratings[0]):
                 by_user[raters.pop()] += own
         return any(own >= sum(gains) - 1e-9 for own in by_user.values())

@@ -213,7 +213,8 @@ class TurnReader:
         self.steps.check_size([corrected])
         decode, said = self._vocabulary.tokenizer.decode, words_in(corrected.content)
         context = self._vocabulary.decode(original.prompt_token_ids + original.token_ids)
-        unshared = self.provenance.unshared(rating, context, decode(corrected.token_ids, skip_special_tokens=True))
+        written = decode(corrected.token_ids, skip_special_tokens=True)
+        unshared = self.provenance.unshared(rating, original, context, written)
         if unshared and not corrected.tool_calls and sum(map(unshared.is_private, said)) > len(said) / 2:
             whose = "that one user's" if rating.user else "a name or an address from an unnamed rater"
             raise WithheldError(f"most words of its correction are {whose}, who is not a trusted rater")

@@ -1,10 +1,11 @@
 """Keeps what only one user supplied out of the weights, where other users would get it back."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, pairwise
+from typing import TypeAlias
 
 from _pawl_core import CONSOLE_USER, Json, Step, text_of
 from _pawl_core.chat import leaves, value_at
@@ -13,10 +14,13 @@ from _pawl_core.privacy import COMMON_WORDS, PrivacyFilter, personal_words, word
 from _pawl_learner.model.names import NameFinder
 from _pawl_store import Rating, Store, Trust
 
-# Other raters' words are looked for in this many of the latest corrections.
-_CORRECTIONS = 2000
+# Other users' words are looked for in this many of the latest corrections, and of the latest requests.
+_SEARCHED = 2000
 # The words of a tool call's own syntax.
 _CALL_WORDS = {"tool", "call", "name", "arguments", "true", "false", "null"}
+
+# A key and a user.
+_Rater: TypeAlias = tuple[str, str | None]
 
 
 @dataclass(frozen=True)
@@ -26,12 +30,13 @@ class Unshared:
     privacy: PrivacyFilter
     # What the model had before it: the prompt and its own reply.
     context: str
-    # A rater is a key and a user.
-    rater: tuple[str, str | None]
-    # For each word, the raters whose corrections hold it.
-    suppliers: dict[str, set[tuple[str, str | None]]]
+    rater: _Rater
+    # For each word, how many of each rater's corrections hold it.
+    suppliers: dict[str, Counter[_Rater]]
     # Only these words can be private. With None, any can.
     among: set[str] | None = None
+    # Words that do not count as copied, though the context has them.
+    repeated: frozenset[str] = frozenset()
 
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
         """The start and end of each part of the text that is masked from the loss."""
@@ -53,10 +58,13 @@ class Unshared:
             return False
         # Some scripts have no spaces, so a copied value need not be a whole word of the context.
         is_copied = word in self._known or (not word.isascii() and word in self.context.casefold())
-        raters = self.suppliers.get(word, set()) | {self.rater}
-        # A rating that names nobody may be from any of its key's named users.
-        named = {rater for rater in raters if rater[1]}
-        return not (is_copied or len(named) + len({key for key, _ in raters} - {key for key, _ in named}) > 1)
+        return (word in self.repeated or not is_copied) and not self.is_shared(word)
+
+    def is_shared(self, word: str) -> bool:
+        """One name under two keys may be one person, and a rating with no name may be from any of its key's users."""
+        raters = {*self.suppliers.get(word, ()), self.rater}
+        unnamed_keys = {key for key, _ in raters} - {key for key, user in raters if user}
+        return len({user for _, user in raters if user}) + len(unnamed_keys) > 1
 
     @cached_property
     def _known(self) -> set[str]:
@@ -77,13 +85,14 @@ class Provenance:
         """Whether the rater is one of several named users, and neither trusted nor the operator."""
         return rating.user is not None and not self._is_vouched_for(rating) and self._has_several_users
 
-    def unshared(self, rating: Rating, context: str, correction: str) -> Unshared | None:
-        """What to mask in a correction. None where all of it may be learned, as from a trusted or lone rater."""
-        if self._is_vouched_for(rating):
+    def unshared(self, rating: Rating, step: Step, context: str, correction: str) -> Unshared | None:
+        """What to mask in a correction of `step`. None where all may be learned, as from a trusted or lone rater."""
+        if self._is_vouched_for(rating) or (rating.user is not None and not self._has_several_users):
             return None
         unshared = Unshared(self._privacy, context, (rating.key, rating.user), self._suppliers)
+        unshared = replace(unshared, repeated=self._repeated(unshared, step, correction))
         if rating.user is not None:
-            return unshared if self._has_several_users else None
+            return unshared
         # Raters who are not named cannot be told apart, so only what looks personal is kept out.
         if not (self._finder and any(map(unshared.is_private, words_in(correction)))):
             return None
@@ -100,6 +109,22 @@ class Provenance:
         personal = repeated and repeated & personal_words(step.content, self._finder.names_in(step.content))
         return Unshared(self._privacy, "", ("", None), {}, personal) if personal else self._privacy
 
+    def _repeated(self, unshared: Unshared, step: Step, correction: str) -> frozenset[str]:
+        """The words that its rater alone has copied in several corrections. Those teach the value, and not the copying.
+
+        A system prompt is mostly the same for everyone, so of its words only names and addresses count.
+        """
+        words, (_, user) = words_in(correction) - COMMON_WORDS - _CALL_WORDS - words_in(str(step.tools)), unshared.rater
+        again = {each for each in words if self._suppliers.get(each, Counter()).total() > 1}
+        again = {each for each in again if not (unshared.is_shared(each) or self._askers[each] - {user})}
+        system, conversation = (
+            " ".join(text_of(each) for each in step.messages if (each["role"] == "system") == is_system).casefold()
+            for is_system in (True, False)
+        )
+        if (in_system := again & words_in(system)) and self._finder:
+            in_system -= personal_words(correction, self._finder.names_in(correction))
+        return frozenset(each for each in again - in_system if each in conversation or each in system)
+
     def _is_vouched_for(self, rating: Rating) -> bool:
         return rating.source in ("import", "judge") or self._trust.is_trusted(rating) or self._is_operator(rating)
 
@@ -114,12 +139,23 @@ class Provenance:
         return self._store.raters.has_several_users(self._agent)
 
     @cached_property
-    def _suppliers(self) -> dict[str, set[tuple[str, str | None]]]:
-        found = defaultdict(set)
-        for each in self._store.feedback.latest_corrections(self._agent, _CORRECTIONS):
+    def _suppliers(self) -> dict[str, Counter[_Rater]]:
+        found: defaultdict[str, Counter[_Rater]] = defaultdict(Counter)
+        for each in self._store.feedback.latest_corrections(self._agent, _SEARCHED):
             if self._trust.standing(each.key, each.user) != "blocked":
                 for word in words_in(_text_of([each.correction, each.retry])):
-                    found[word].add((each.key, each.user))
+                    found[word][each.key, each.user] += 1
+        return found
+
+    @cached_property
+    def _askers(self) -> defaultdict[str, set[str]]:
+        """For each word, the named users whose requests hold it."""
+        latest = self._store.playbooks.latest_requests(self._agent, _SEARCHED)
+        users = {each.id: each.user for each in latest if each.user}
+        found = defaultdict(set)
+        for interaction, gist in self._store.interactions.gists(users).items():
+            for word in words_in(gist.request):
+                found[word].add(users[interaction])
         return found
 
 
