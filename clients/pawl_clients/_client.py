@@ -115,7 +115,7 @@ class _Routes(Generic[AgentT, ErasureT, FeedbackT, InteractionT, RunT, Withdrawa
     ) -> ErasureT:
         """Erases a user or one interaction. With `now`, the versions that learned from it go at once.
 
-        A name that several agents or keys know needs `agent`, `key` or `everywhere`.
+        A name that several agents or keys know needs `agent` and `key` to pick one, or `everywhere`.
         """
         tenant = {"agent": agent, "key": key, "everywhere": everywhere}
         return self._command(Erasure, "/forget", user=user, interaction=interaction, now=now, **tenant)

@@ -388,6 +388,7 @@ class Canary:
     thresholds: dict[str, float] | None = None
     # The ids of the canaries of the students that it directly follows, whose ratings count with its own.
     follows: list[str] = field(default_factory=list)
+    by_operator: bool = False  # The operator asked for it, so only ratings can promote it.
 
     @property
     def by_parts(self) -> bool:

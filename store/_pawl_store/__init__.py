@@ -12,7 +12,7 @@ from _pawl_store.feedback.trust import Agreement, Standing, Trust
 from _pawl_store.log.conversation_search import ConversationQuery
 from _pawl_store.log.conversations import ConversationOwner, Conversations, HistoryKey, Match
 from _pawl_store.log.images import IMAGE_PREFIX
-from _pawl_store.log.interactions import InteractionLog, InteractionSummary
+from _pawl_store.log.interactions import InteractionLog, InteractionSummary, owner_of
 from _pawl_store.log.outlines import Outline, ServedBy
 from _pawl_store.log.rows import LogEntry, compact
 from _pawl_store.log.sampling import TimeSpan

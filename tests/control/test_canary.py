@@ -189,6 +189,8 @@ def test_approval_by_hand_and_a_pin_each_hold_a_version_back(start):
     pawl = start(gate={"approve_by_hand": True})
     assert offer(pawl, favoured=True)["reason"] == "waiting for the operator to approve it"
     assert pawl.http.post("/admin/agents/support/promote", json={"canary": True}).json()["canary"]["version"] == "v1"
+    # It is better offline and the agent is quiet, but the operator asked for ratings to decide.
+    assert pawl.admin("/agents/support")["canary"]["standing"].startswith("it has 0 ratings")
 
     assert pawl.http.post("/admin/agents/support/pin").json()["canary"] is None
 

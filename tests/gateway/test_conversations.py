@@ -110,6 +110,50 @@ def test_p3_opting_out_and_erasure_cover_the_rest_of_a_conversation(start, engin
     assert [row["id"] for row in pawl.admin("/interactions")["data"]] == [others]
 
 
+def test_p3_they_cover_a_history_that_matches_no_reply(start, engine, store_url):
+    pawl = start(store={"url": store_url}, mcp={"forward": {"toolbox": {"headers": ["x-token"]}}})
+    ann, named = {"x-pawl-user": "ann"}, {"x-pawl-conversation": "c"}
+    # The headers of the first turn and of the later ones, and the reply as their history has it.
+    cases = {
+        "token renewed": (ann | {"x-token": "old"}, ann | {"x-token": "new"}, "Noted."),
+        "reply shortened": (ann, ann, "Not"),
+        "named late": (ann, ann | named, "Noted."),
+        "signed in": (named, named | ann, "Noted."),
+        "never named": ({}, {}, "Noted."),
+    }
+    for case, (first, later, reply) in cases.items():
+        engine.will("Noted.", "Yes.")
+        history = user(f"My secret: {case}.")
+        secret = pawl.ask(system("Page 1") + history, extra_headers=first | {"x-pawl-train": "false"}).id
+        history += said(reply) + user("And?")
+        second = pawl.ask(system("Page 2") + history, extra_headers=later).id
+        third = pawl.ask(system("Page 3") + history + said("Yes.") + user("More."), extra_headers=later).id
+        others = pawl.ask(system("Page 2") + history, extra_headers={"x-pawl-user": "bob"}).id
+        assert [pawl.record(each)["opted_out"] for each in (second, third)] == [True, True], case
+        assert not (first.get("x-pawl-user") and pawl.record(others)["opted_out"]), case
+        assert pawl.http.post("/admin/forget", json={"interaction": secret}).json()["interactions"] == 3, case
+    assert [row["user"] for row in pawl.admin("/interactions")["data"]] == ["bob"] * len(cases)
+
+
+def test_an_opt_out_and_an_erasure_spare_others_who_sent_the_same_message(pawl, engine):
+    examples, ids = user("An example.") + said("Its answer."), []
+    for headers in ({"x-pawl-train": "false"}, {}):
+        engine.will("Shipped.")
+        ids.append(pawl.ask(examples + user("Track my order."), extra_headers=headers).id)
+    later = pawl.ask(examples + user("Track my order.") + said("Shipped.") + user("When?")).id
+    assert [pawl.record(each)["opted_out"] for each in (*ids, later)] == [True, False, False]
+    assert pawl.http.post("/admin/forget", json={"interaction": ids[0]}).json()["interactions"] == 1
+
+
+def test_a_named_conversation_goes_on_from_the_latest_try_at_the_same_reply(pawl, engine):
+    named = {"x-pawl-conversation": "c"}
+    for order in ("first", "second"):
+        engine.will(call("lookup", order=order), "Shipped.")
+        pawl.ask("One?", extra_headers=named)
+    pawl.ask(user("One?") + said("Shipped.") + user("Two?"), extra_headers=named)
+    assert ["second" in each for each in results(engine)] == [True]
+
+
 def test_p16_what_continues_a_deleted_response_is_kept_out_of_training_and_the_reply_says_so(pawl):
     first = pawl.openai.responses.create(model="support", input="My secret.")
     second = pawl.openai.responses.create(model="support", input="And?", previous_response_id=first.id)
@@ -146,7 +190,7 @@ def test_no_request_reads_all_of_an_agents_interactions(pawl, monkeypatch):
     read = db.rows
 
     def explained(sql, parameters=()):
-        if "opted_out" in sql and threading.current_thread() is threading.main_thread():
+        if ("opted_out" in sql or "message_hashes" in sql) and threading.current_thread() is threading.main_thread():
             plans.extend(row["detail"] for row in read(f"explain query plan {sql}", parameters))
         return read(sql, parameters)
 
@@ -154,6 +198,6 @@ def test_no_request_reads_all_of_an_agents_interactions(pawl, monkeypatch):
     for conversation, named in (("c", None), (None, "id")):
         requester, sought = ConversationOwner("support", "k", "u", conversation, "caller"), HistoryKey("f", "a", named)
         pawl.store.conversations.match(sought, requester, 0)
-        pawl.store.conversations.opted_out(requester, [sought])
-    assert len(plans) == 6
+        pawl.store.conversations.opted_out(requester, [sought], user("Order 7?") + said("Shipped."))
+    assert len([each for each in plans if "SEARCH" in each]) == 10
     assert not [each for each in plans if "SCAN" in each or "by_agent" in each]

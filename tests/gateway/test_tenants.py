@@ -49,6 +49,15 @@ def test_p6_an_order_that_would_reach_several_says_so_first(shops, route, fields
     assert bool(shops.admin("/interactions")["data"]) == bool(shops.store.raters.standings())
 
 
+def test_p6_an_agent_alone_does_not_pick_between_its_keys(shops):
+    shops.openai.api_key = shops.store.keys.create(Key("phone"))
+    eventually(lambda: shops.post_chat({"authorization": f"Bearer {shops.openai.api_key}"}).is_success)
+    shops.ask(user="42")
+    order = {"user": "42", "agent": "support"}
+    assert "key phone; agent support, key support-app" in shops.http.post("/admin/forget", json=order).text
+    assert shops.http.post("/admin/forget", json=order | {"everywhere": True}).json()["interactions"] == 2
+
+
 def test_p14_each_key_has_a_prefix_cache_of_its_own(shops, engine):
     shops.ask(model="plain", extra_body={"cache_salt": "guessed"})
     first, second, again = (each["cache_salt"] for each in engine.requests if "cache_salt" in each)
@@ -61,6 +70,17 @@ def test_p13_an_external_id_means_the_raters_own_reply(pawl):
     assert [len(pawl.record(each)["feedback"]) for each in replies] == [1, 0]
     with pytest.raises(openai.ConflictError, match="Several agents, keys or users"):
         pawl.rate("1", "up", user="reviewer")
+
+
+def test_p13_callers_who_differ_only_in_a_forwarded_header_each_rate_their_own(start):
+    pawl = start(mcp={"forward": {"toolbox": {"headers": ["x-token"]}}})
+    names = {"x-pawl-external-id": "1", "x-pawl-conversation": "7"}
+    replies = [pawl.ask(extra_headers=names | {"x-token": each}).id for each in "ab"]
+    for target in ({"id": "1"}, {"conversation": "7"}):
+        assert pawl.http.post("/v1/feedback", json=target | {"rating": "up"}).status_code == 409
+        pawl.http.post("/v1/feedback", json=target | {"rating": "up"}, headers={"x-token": "a"}).raise_for_status()
+    assert [len(pawl.record(each)["feedback"]) for each in replies] == [2, 0]
+    assert len(pawl.admin(f"/interactions/{replies[0]}/turns")["data"]) == 1
 
 
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed; `.ci/run` installs it")

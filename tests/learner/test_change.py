@@ -190,8 +190,9 @@ def test_pawl_train_says_so_when_nothing_is_running(tmp_path):
 
 def test_r11_status_says_how_much_is_lost_to_store_false_and_which_key_changes_that(start):
     pawl = start()
-    for stored in (False, False, False, False, True):
+    for stored in (False, False, False, True):
         rated(pawl, store=stored)
+    pawl.rate(pawl.ask(store=False).id, correction="Better.")
     said = pawl.command("status").output
     assert "4 of the last 5 rated replies are not learned from" in said
     assert "always_store" in said
@@ -222,6 +223,8 @@ def test_saying_that_the_rule_changed_sets_earlier_ratings_aside_but_not_later_o
     replayed, rated_again = rated(pawl), rated(pawl)
     learn(pawl)
     waiting = rated(pawl)
+    assert "called 'refnud'" in pawl.command("rule-changed", "--tool", "refnud").output
+    assert pawl.store.quarantines.of("support") == []
     assert "set aside: 3" in pawl.command("rule-changed").output
     pawl.rate(rated_again, "down")
     learn(pawl)

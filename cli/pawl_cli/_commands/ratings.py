@@ -12,7 +12,7 @@ from pawl_cli._output.text import local_time, print_table
 
 _UNKNOWN_USER = "The store holds nothing of that user's; names are matched exactly."
 _everywhere_option = click.option(
-    "--everywhere", is_flag=True, help="Mean the user of this name under every agent and key, where there are several."
+    "--everywhere", is_flag=True, help="Mean every user of this name, within any --agent or --key that is given."
 )
 
 
@@ -119,7 +119,8 @@ def raters(
             )
             command.execute(deployment.config, deployment.store)
             message = f"The {'user' if user else 'key'} {command.user or key!r} is now {standing}"
-            message += f" for {agent}." if agent else "."
+            message += f" for {agent or 'every agent'}"
+            message += f", under {f'the key {key}' if key else 'every key'}." if user else "."
             message += (
                 f" {_UNKNOWN_USER}" if command.user and not deployment.store.raters.is_known(command.user) else ""
             )

@@ -142,7 +142,7 @@ class Evidence:
             days=(time.time() - canary.started) / DAY,
             # The operator gave it this canary against a teacher, so it keeps its turn however few rate.
             quiet=self.quiet and sides[1] != TEACHER,
-            favoured=self.favours(self._store.registry.version(self._agent, canary.version)),
+            favoured=not canary.by_operator and self.favours(self._store.registry.version(self._agent, canary.version)),
             successor=self.passed is not None and not self._config.gate.approve_by_hand and sides[1] != TEACHER,
         )
         if canary.by_parts:

@@ -11,7 +11,7 @@ from _pawl_control.release import commands
 from _pawl_control.release.takeover import Takeover
 from _pawl_core import ApiError, Json
 from _pawl_core.config import Config, parse_time
-from _pawl_store import BUILT_IN, EVERYWHERE, Quarantine, Standing, Store, Tenant
+from _pawl_store import BUILT_IN, Quarantine, Standing, Store, Tenant
 
 _CLOCK_SKEW_SECONDS = 60
 _TENANTS_NAMED = 10
@@ -116,8 +116,13 @@ class AddQuarantine(_Command):
 
     def execute(self, store: Store, agent: str) -> Json:
         _check_key(store, self.key)
-        store.quarantines.add(quarantine := Quarantine(agent, **self.model_dump()))
-        return vars(quarantine) | {"interactions": len(store.quarantines.covered(quarantine.id))}
+        with store.transaction():
+            store.quarantines.add(quarantine := Quarantine(agent, **self.model_dump()))
+            covered = store.quarantines.covered(quarantine.id)
+            # It can never cover a later rating, so the name is most likely mistyped.
+            if self.tool and self.rated_before and not covered:
+                raise ApiError(400, f"tool: no reply that was rated by then called {self.tool!r}", param="tool")
+        return vars(quarantine) | {"interactions": len(covered)}
 
 
 class _RaterCommand(_Command):
@@ -133,12 +138,11 @@ class _RaterCommand(_Command):
         if self.agent and self.agent not in (known := dict.fromkeys([*config.agents, *store.registry.agents()])):
             raise ApiError(400, f"agent: should be one of {', '.join(known)}", param="agent")
         tenant = Tenant(self.agent, self.key if self.user else None)
-        if self.everywhere and tenant != EVERYWHERE:
-            raise ApiError(400, "everywhere: it cannot go with an agent or a key", param="everywhere")
-        reached = store.raters.tenants_of(self.user) if self.user and tenant == EVERYWHERE else []
+        known_in = store.raters.tenants_of(self.user) if self.user else []
+        reached = [each for each in known_in if tenant in each.enclosing()]
         if len(reached) > 1 and not self.everywhere:
             listed = "; ".join(f"agent {each.agent}, key {each.key}" for each in reached[:_TENANTS_NAMED])
-            advice = "Give an agent or a key to mean one of them, or everywhere to mean all. Nothing was done."
+            advice = "Give the agent and the key to mean one of them, or everywhere to mean all. Nothing was done."
             message = f"There is a user of this name in {len(reached)} places ({listed}). {advice}"
             raise ApiError(409, message, code="several_tenants", param="user")
         return tenant

@@ -21,9 +21,9 @@ from _pawl_gateway.api.feedback_request import OPINION_FIELDS, FeedbackBatch, Fe
 from _pawl_gateway.auth.keyring import FeedbackToken
 from _pawl_gateway.auth.middleware import headers_of, key_of
 from _pawl_gateway.inference.approvals import call_id_in
-from _pawl_gateway.inference.request import header_value
+from _pawl_gateway.inference.request import Sender, header_value
 from _pawl_gateway.inference.service import InferenceService
-from _pawl_store import Key, Tenant
+from _pawl_store import Key, Tenant, owner_of
 
 _UNSTORED = (
     "Its request had store: false, so only its usage was kept, and it cannot be learned from. "
@@ -78,9 +78,9 @@ def record_feedback(service: InferenceService, request: Request, body: FeedbackR
     key = key_of(request)
     user = _rater(service, request, body.user, [body.id, *(body.preferred_to or ())], is_outcome=bool(body.outcome))
     if body.conversation is None:
-        earlier, interaction = list[str](), _find_reply(service, key, body.id or "", user)
+        earlier, interaction = list[str](), _find_reply(service, request, body.id or "", user)
     else:
-        *earlier, interaction = _find_conversation(service, key, body.conversation, user)
+        *earlier, interaction = _find_conversation(service, request, body.conversation, user)
     receipt = {"object": "feedback", **body.model_dump(exclude_none=True)}
     given_at = min(body.given_at or math.inf, time.time())
     posted = Feedback(interaction, key.name, user, given_at, copied_from=body.copied_from)
@@ -91,7 +91,7 @@ def record_feedback(service: InferenceService, request: Request, body: FeedbackR
     if body.shown is not None:
         _refuse_if_edited(service, interaction, body.shown)
     if body.preferred_to:
-        others = {_find_reply(service, key, each, user, "preferred_to") for each in body.preferred_to}
+        others = {_find_reply(service, request, each, user, "preferred_to") for each in body.preferred_to}
         note = _record_preference(service, posted, sorted(others))
     else:
         note = _record_opinion(service, body, posted, earlier)
@@ -104,6 +104,8 @@ def _record_opinion(
     """Stores the body's rating, score, comment and correction. Returns any note for the client."""
     is_unstored = service.ids.is_unstored(posted.interaction)
     fields = body.model_dump(include={"rating", "score"} if is_unstored else OPINION_FIELDS, exclude_none=True)
+    if is_unstored and body.correction and not fields:
+        fields = {"rating": "down"}  # As which a correction counts. It also lets `pawl status` count what was lost.
     if not fields:
         return _UNSTORED
     posted = replace(posted, **fields, **_find_target(service, posted.interaction, body))
@@ -178,7 +180,7 @@ def _delete(service: InferenceService, request: Request, reply: str, user: str |
         # A token cannot post an outcome, so it cannot take one back.
         return copied_from in (None, each.copied_from) and not (request.state.token and each.signal == "outcome")
 
-    deleted = _withdraw(service, [_find_reply(service, key, reply, user)], key.name, user, is_meant)
+    deleted = _withdraw(service, [_find_reply(service, request, reply, user)], key.name, user, is_meant)
     return {"object": "feedback", "id": reply, "deleted": deleted}
 
 
@@ -193,8 +195,8 @@ def _withdraw(
 def _issue_token(service: InferenceService, request: Request, body: TokenRequest) -> Json:
     key, expires = key_of(request), int(time.time() + body.expires_in)
     user = _rater(service, request, body.user, [body.id])
-    others = [_find_reply(service, key, each, user, "alternatives") for each in body.alternatives]
-    token = FeedbackToken(_find_reply(service, key, body.id, user), key.name, user, expires, key.rotated, others)
+    others = [_find_reply(service, request, each, user, "alternatives") for each in body.alternatives]
+    token = FeedbackToken(_find_reply(service, request, body.id, user), key.name, user, expires, key.rotated, others)
     covered = {"id": token.interaction} | ({"alternatives": others} if others else {})
     return {"object": "feedback.token", **covered, "token": token.encode(service.ids), "expires_at": expires}
 
@@ -218,14 +220,13 @@ def _rater(
     return token.user
 
 
-def _find_reply(service: InferenceService, key: Key, named: str, rater: str | None, param: str = "id") -> str:
+def _find_reply(service: InferenceService, request: Request, named: str, rater: str | None, param: str = "id") -> str:
     """Returns the interaction's id, given that or an external id. Another key's reply is a 404, like an unknown one."""
-    store, found = service.store, None
+    store, key, found = service.store, key_of(request), None
     if not service.ids.is_ours(named):
         # The latest is meant, since a front end that runs tools sends several requests for one message.
-        found = next(
-            iter(_ids_of_one_owner(store.interactions.with_external_id(named, key.sees_only), rater, param)), None
-        )
+        alike = store.interactions.with_external_id(named, key.sees_only)
+        found = next(iter(_ids_of_one_owner(service, request, alike, rater, param)), None)
     elif key.sees_only is None:
         found = named
     elif owner := store.interactions.key_of(named):
@@ -238,22 +239,24 @@ def _find_reply(service: InferenceService, key: Key, named: str, rater: str | No
     return found
 
 
-def _find_conversation(service: InferenceService, key: Key, named: str, rater: str | None) -> list[str]:
+def _find_conversation(service: InferenceService, request: Request, named: str, rater: str | None) -> list[str]:
     """Returns the ids of a conversation's interactions, the earliest first."""
-    if not (parts := service.store.interactions.conversation(named, key.sees_only)):
+    if not (parts := service.store.interactions.conversation(named, key_of(request).sees_only)):
         advice = "Send the name that its requests gave it, or the `id` of a finished reply in it."
         raise ApiError(404, f"No conversation has this name. {advice}", code="not_found", param="conversation")
-    return (
-        [each["id"] for each in parts]
-        if service.ids.is_ours(named)
-        else _ids_of_one_owner(parts, rater, "conversation")
-    )
+    if service.ids.is_ours(named):
+        return [each["id"] for each in parts]
+    return _ids_of_one_owner(service, request, parts, rater, "conversation")
 
 
-def _ids_of_one_owner(named: list[Json], rater: str | None, param: str) -> list[str]:
+def _ids_of_one_owner(
+    service: InferenceService, request: Request, named: list[Json], rater: str | None, param: str
+) -> list[str]:
     """Keeps the rater's own interactions, if any, since clients choose these names and several may use the same."""
     named = [each for each in named if each["user"] == rater] or named
-    if len({(each["key"], each["agent"], each["user"]) for each in named}) > 1:
+    if caller := service.store.subjects.caller(Sender.of(request, service.config, rater).forwarded):
+        named = [each for each in named if each["user"] or each["caller"] == caller] or named
+    if len(set(map(owner_of, named))) > 1:
         message = "Several agents, keys or users have used this name. Send Pawl's `id` of the reply that is meant."
         raise ApiError(409, message, param=param)
     return [each["id"] for each in named]

@@ -24,7 +24,8 @@ _PAWLS_HEADERS = (
 _READS = ("GET", "HEAD")
 _NO_LOCAL_KEY = (
     "The admin routes need a key. With none set, the gateway made one: it is in the console link that `pawl up` "
-    "printed, and in ~/.local/state/pawl/admin-key-PORT. Send it as `Authorization: Bearer KEY`."
+    "printed, and in pawl/admin-key-PORT under ~/.local/state or $XDG_STATE_HOME. "
+    "Send it as `Authorization: Bearer KEY`."
 )
 
 

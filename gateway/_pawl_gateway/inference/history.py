@@ -70,7 +70,8 @@ class History:
         self.messages, self.conversation = restored, found[max(found)].conversation if found else None
         self.originals = [pair for at in sorted(found) for pair in found[at].originals]
         missing = [key for at, key in self._keys.items() if at not in found]
-        self.opted_out = any(each.opted_out for each in found.values()) or conversations.opted_out(self.owner, missing)
+        self.opted_out = any(each.opted_out for each in found.values())
+        self.opted_out = self.opted_out or conversations.opted_out(self.owner, missing, self.messages)
 
     def hash_reply(self, reply: Json) -> tuple[str | None, str | None]:
         """Returns the fingerprint and the anchor by which a later request will find this reply.

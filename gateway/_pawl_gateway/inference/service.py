@@ -5,7 +5,6 @@ import logging
 import time
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Protocol
 
 from _pawl_agent import Agent, Delta, Event, OnEvent, Runtime, Summaries, Turn, count_prompt
@@ -189,8 +188,7 @@ class InferenceService:
 
     async def _link_history(self, request: InferenceRequest, interaction: Interaction, agent: Agent) -> History:
         """Finds the logged interaction that this request continues, and the tool steps that the client never saw."""
-        if forwarded := request.sender.forwarded:  # Two callers may differ only in the token that their tools get.
-            interaction.caller = self.store.subjects.of("caller", *chain(*sorted(forwarded.items())))
+        interaction.caller = self.store.subjects.caller(request.sender.forwarded)
         history = History(interaction.agent, request, interaction.caller)
         await history.link(self.store.conversations, agent.config.screenshots)
         interaction.parent = history.parent.id if history.parent else None

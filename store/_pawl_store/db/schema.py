@@ -269,6 +269,11 @@ _MIGRATIONS = {
         );
         create index written_tasks_by_interaction on written_tasks (interaction)
     """,
+    "message_hashes": """
+        create table message_hashes (hash text not null, interaction {id} not null, primary key (hash, interaction));
+        create index message_hashes_by_interaction on message_hashes (interaction)
+    """,
+    "operators_canaries": "alter table canaries add column by_operator {flag}",
 }
 
 # For each name in braces: its SQL on SQLite, and on Postgres.

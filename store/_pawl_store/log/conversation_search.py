@@ -22,10 +22,12 @@ _MAX_NAMED = 10
 _SHOWN_CHARACTERS, _BEFORE_A_MATCH = 300, 40
 # A shorter word, such as "7" or "bad", would be found in ids by chance.
 _LEAST_OF_AN_ID = 8
-_COLUMNS = f"""id, {by_age("id")} as age, created, agent, key, "user", conversation, version, status, external_id"""
+# Forwarded headers tell apart only those with no `user`, since a user's token may be renewed.
+_IDENTITY = 'key, "user", case when "user" is null then caller end as caller, conversation'
+_COLUMNS = f"id, {by_age('id')} as age, created, agent, {_IDENTITY}, version, status, external_id"
 
-# A key, a user and a name. Clients choose names, so two users may have the same.
-_Identity: TypeAlias = tuple[str, str | None, str]
+# The columns in `_IDENTITY`. Clients choose conversations' names, so two users may have the same.
+_Identity: TypeAlias = tuple[str, str | None, str | None, str]
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class _Turn:
     agent: str
     key: str
     user: str | None
+    caller: str | None
     conversation: str
     version: str
     status: str
@@ -61,7 +64,7 @@ class _Turn:
 
     @property
     def identity(self) -> _Identity:
-        return self.key, self.user, self.conversation
+        return self.key, self.user, self.caller, self.conversation
 
     @property
     def rating(self) -> str | None:
@@ -116,13 +119,13 @@ class ConversationSearch:
         while True:
             conditions = {of_agent: agent, '"user" = :user': search.user, f"{by_age('id')} < :before": before}
             where = " and ".join(condition for condition, given in conditions.items() if given)
-            sql = f"""select {by_age("id")} as age, key, "user", conversation from interactions where {where}"""
+            sql = f"select {by_age('id')} as age, {_IDENTITY} from interactions where {where}"
             values = {"agent": agent, "user": search.user, "before": before, "size": size}
             rows = self._db.rows(f"{sql} order by {by_age('id')} desc limit :size", values)
-            identities = [(row["key"], row["user"], row["conversation"]) for row in rows]
+            identities = [(row["key"], row["user"], row["caller"], row["conversation"]) for row in rows]
             new = set(identities) - seen
             seen |= new
-            loaded |= self._load(agent, {name for _, _, name in new - loaded.keys()})
+            loaded |= self._load(agent, {name for *_, name in new - loaded.keys()})
             # One with a turn from `start` on was on an earlier page.
             whole = [loaded[each] for each in new if each in loaded and not (start and loaded[each][-1].age >= start)]
             matches = self._matches(whole, search)

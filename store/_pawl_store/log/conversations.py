@@ -10,6 +10,7 @@ from _pawl_core import Json, as_provider_sent, latest_screenshots, result_messag
 from _pawl_store.db.base import Database, flagged
 from _pawl_store.log.images import ImageReader
 from _pawl_store.log.interactions import read_results
+from _pawl_store.log.quotes import Quotes
 from _pawl_store.privacy.subjects import Subjects
 
 _MATCH = "id, conversation, version, canary, playbook, playbook_canary, opted_out, stored, approved"
@@ -59,11 +60,12 @@ class Conversations:
     def __init__(self, db: Database, subjects: Subjects) -> None:
         self._db = db
         self._subjects = subjects
+        self._quotes = Quotes(db, subjects)
 
     def match(self, history_key: HistoryKey, owner: ConversationOwner, screenshots: int) -> Match | None:
-        """Returns None unless exactly one fits. A match by id survives the renewal of a forwarded token.
+        """Returns None if several fit, unless they are tries in one named conversation, of which the latest is meant.
 
-        Only the latest `screenshots` of its tools' images are read.
+        A match by id survives the renewal of a forwarded token. Only the latest `screenshots` of its images are read.
         """
         if history_key.named:
             conditions = [f"id = :named and {_OWN} and (fingerprint = :fingerprint or anchor = :anchor)"]
@@ -71,14 +73,28 @@ class Conversations:
             columns = ["fingerprint", "anchor"] if history_key.anchor else ["fingerprint"]
             caller = "caller = :caller" if owner.caller else "caller is null"
             conditions = [f"{each} = :{each} and {caller}" for each in columns]
+        limit = "order by created desc limit 1" if owner.conversation else "limit 2"
         for condition in conditions:
-            sql = f"select {_MATCH} from interactions where {condition} limit 2"
+            sql = f"select {_MATCH} from interactions where {condition} {limit}"
             if rows := self._db.rows(sql, history_key._asdict() | owner._asdict()):
                 return self._match(flagged(rows[0], "opted_out"), screenshots) if len(rows) == 1 else None
         return None
 
-    def opted_out(self, owner: ConversationOwner, unmatched: Collection[HistoryKey]) -> bool:
-        """Returns whether a turn opted out, in the named conversation or else behind any `unmatched` reply."""
+    def opted_out(self, owner: ConversationOwner, unmatched: Collection[HistoryKey], messages: list[Json]) -> bool:
+        """Returns whether a turn opted out, in the named conversation or behind any `unmatched` reply in `messages`."""
+        return self._hashes_opted_out(owner, unmatched) or self._quotes_opted_out(owner, unmatched, messages)
+
+    def _quotes_opted_out(
+        self, owner: ConversationOwner, unmatched: Collection[HistoryKey], messages: list[Json]
+    ) -> bool:
+        senders = self._quotes.opted_out_senders(owner.key, messages) if unmatched else set()
+        if None not in senders or (owner.user and owner.user in senders):
+            return owner.user in senders
+        # Anonymous users can have identical histories, and one of them must not opt all the others out.
+        sql = "select 1 from interactions where fingerprint in ({}) and not opted_out limit 1"
+        return not self._db.rows_in(sql, [each.fingerprint for each in unmatched])
+
+    def _hashes_opted_out(self, owner: ConversationOwner, unmatched: Collection[HistoryKey]) -> bool:
         sql = "select 1 from interactions where opted_out and not background and {} limit 1"
         if owner.conversation:
             in_it = f"conversation != id and conversation = :conversation and {_OWN}"
@@ -87,7 +103,6 @@ class Conversations:
                 self._db.rows(sql.format(in_it), owner._asdict())
                 or self._db.rows("select 1 from opt_outs where conversation = ?", [gone])
             )
-        # Anonymous users can have identical histories, and one of them must not opt all the others out.
         if not (owner.user or owner.caller):
             return False
         return bool(

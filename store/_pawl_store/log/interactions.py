@@ -9,8 +9,15 @@ from _pawl_core import Interaction, Json, ResponseItems, Step, ToolResult, text_
 from _pawl_store.db.base import LOG, Database, by_age, decoded, flagged
 from _pawl_store.log.images import ImageReader, release_images
 from _pawl_store.log.prefix_chains import Chains, NewLinks, unpack
+from _pawl_store.log.quotes import Quotes
 from _pawl_store.log.rows import LogEntry, Rows
 from _pawl_store.privacy.subjects import Subjects, Tenant, with_tenant
+
+# Their rows are deleted with the interaction that they name.
+_TABLES_BY_INTERACTION = (
+    *("steps", "responses", "message_hashes", "feedback", "outcomes", "set_aside", "heard", "judgements"),
+    *("lesson_uses", "frozen", "teacher_replies", "shadow_pairs", "marked_requests", "written_tasks"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class InteractionLog:
         self._db = db
         self._subjects = subjects
         self._chains = Chains(db)
+        self._quotes = Quotes(db, subjects)
 
     def add(self, interaction: Interaction, items: ResponseItems | None = None) -> None:
         self.add_many([(interaction, items)])
@@ -46,6 +54,7 @@ class InteractionLog:
                 with self._db.transaction(key):
                     self._db.write("update interactions set idempotency_key = null where idempotency_key = ?", [key])
             rows.save(self._db)
+            self._quotes.record(each for each, _ in entries if each.id not in erased)
 
     def delete(self, ids: Collection[str]) -> int:
         """Deletes interactions with their steps, feedback and unshared links. The caller must hold the lock LOG."""
@@ -61,14 +70,9 @@ class InteractionLog:
         tips = db.rows_in("select messages from interactions where id in ({})", ids)
         tips += db.rows_in("select messages, tools, prompt_token_ids from steps where interaction in ({})", ids)
         tips += db.rows_in("select settings, items from responses where interaction in ({})", ids)
-        for table in ("steps", "responses", "feedback", "outcomes", "set_aside", "heard", "judgements", "lesson_uses"):
+        for table in _TABLES_BY_INTERACTION:
             db.write_in(f"delete from {table} where interaction in ({{}})", ids)
         db.write_in("delete from feedback where target = 'pair' and part in ({})", ids)
-        db.write_in("delete from frozen where interaction in ({})", ids)
-        db.write_in("delete from teacher_replies where interaction in ({})", ids)
-        db.write_in("delete from shadow_pairs where interaction in ({})", ids)
-        db.write_in("delete from marked_requests where interaction in ({})", ids)
-        db.write_in("delete from written_tasks where interaction in ({})", ids)
         count = db.write_in("delete from interactions where id in ({})", ids)
         self._chains.release(tip for row in tips for tip in row.values())
         release_images(db, [each.encode() for each in ids])
@@ -125,12 +129,12 @@ class InteractionLog:
         return [choice for row in rows if (choice := self.get(row["id"], images=False))]
 
     def with_external_id(self, external_id: str, key: str | None) -> list[Json]:
-        """Returns the id, agent, key and user of each match, latest first. A `key` of None matches every key."""
-        sql = 'select id, agent, key, "user" from interactions where external_id = ? and key = coalesce(?, key)'
+        """Returns the id and the owner of each match, latest first. A `key` of None matches every key."""
+        sql = 'select id, agent, key, "user", caller from interactions where external_id = ? and key = coalesce(?, key)'
         return self._db.rows(f"{sql} order by created desc", [external_id, key])
 
     def conversation(self, name: str, key: str | None) -> list[Json]:
-        """Returns the id, key, agent and user of each completed turn, earliest first. `name` may be any turn's id."""
+        """Returns the id and the owner of each completed turn, earliest first. `name` may be any turn's id."""
         sql = f"""
             with named as (
                 select conversation from interactions where id = :name union select cast(:name as text)
@@ -138,16 +142,16 @@ class InteractionLog:
                 select id from interactions where conversation != id and conversation in (select * from named)
                 union select * from named
             )
-            select id, key, agent, "user" from interactions where id in (select * from part)
+            select id, key, agent, "user", caller from interactions where id in (select * from part)
             and key = coalesce(:key, key) and status = 'completed' and choice_of is null and not background
             order by {by_age("id")}
         """
         parts = self._db.rows(sql, {"name": name, "key": key})
-        owners = [_owner(part) for part in parts if part["id"] == name]
-        if not owners:
+        if not (own := next((part for part in parts if part["id"] == name), None)):
             return parts
         # A user may sign in half way.
-        return [part for part in parts if _owner(part) in (owners[0], (*owners[0][:2], None))]
+        owners = [owner_of(own), *(owner_of(own | {"user": None, "caller": each}) for each in (own["caller"], None))]
+        return [part for part in parts if owner_of(part) in (owners if own["user"] else owners[:1])]
 
     def items(self, interaction_id: str, key: str | None) -> ResponseItems | None:
         sql = 'select responses.*, "user" from responses join interactions on id = interaction'
@@ -221,8 +225,9 @@ class InteractionLog:
         return Step(**decoded(row, "sampling", "usage", "tool_calls", "lessons") | unpacked)
 
 
-def _owner(row: Json) -> tuple[str, str, str | None]:
-    return row["key"], row["agent"], row["user"]
+def owner_of(row: Json) -> tuple[str | None, ...]:
+    """Forwarded headers tell apart only those with no `user`, since a user's token may be renewed."""
+    return row["key"], row["agent"], row["user"], None if row["user"] else row["caller"]
 
 
 def _without_erased_lessons(interaction: Interaction, lost: set[str]) -> Interaction:

@@ -9,7 +9,8 @@ from _pawl_store.db.base import CONTROL, LOG, Database, Parameters, by_age
 from _pawl_store.feedback.feedback import withdraw_feedback
 from _pawl_store.feedback.raters import Raters
 from _pawl_store.log.claims import Claims
-from _pawl_store.log.interactions import InteractionLog
+from _pawl_store.log.interactions import InteractionLog, owner_of
+from _pawl_store.log.quotes import Quotes
 from _pawl_store.privacy.ledger import Kind, Ledger
 from _pawl_store.privacy.subjects import EVERYWHERE, Subjects, Tenant, split_scoped, with_tenant
 from _pawl_store.versions.lineage import Lineage
@@ -39,6 +40,7 @@ class Erasure:
         self._log = log
         self._lineage = lineage
         self._raters = raters
+        self._quotes = Quotes(db, subjects)
 
     def forget_user(self, user: str, tenant: Tenant, deadline: float) -> Counter[str]:
         """Erases a user's interactions, and their ratings of anyone's."""
@@ -195,16 +197,25 @@ class Erasure:
             if len(ids) == 1 and not self._db.rows("select 1 from interactions where id = ?", [interaction_id]):
                 # It has been deleted or has expired, and the turns that continued it may not have.
                 ids |= self._ids("select id from interactions where parent = ?", [interaction_id])
-            return self._erase(ids.union(*map(self._rest_of_conversation, ids)), deadline)
+            return self._erase(self._with_later_turns(ids), deadline)
 
     def _delete(self, interaction_id: str, deadline: float) -> int:
         with self._exclusively():
-            later = self._rest_of_conversation(interaction_id)
+            later = self._with_later_turns({interaction_id}) - {interaction_id}
             self._db.write_in("update interactions set opted_out = true where id in ({})", later)
             self._log.erase_lessons_from(later)
             self._mark_erased(later, deadline, whole=False)
             self._erase({interaction_id}, deadline)
         return len(later)
+
+    def _with_later_turns(self, ids: set[str]) -> set[str]:
+        """Adds the turns whose prompts may contain theirs, also where a client has changed the history on the way."""
+        found: set[str] = set()
+        while ids:
+            turns = ids.union(*map(self._rest_of_conversation, ids)) - found
+            found |= turns
+            ids = set().union(*map(self._quotes.quoting, turns)) - found
+        return found
 
     def _rest_of_conversation(self, interaction_id: str) -> set[str]:
         """Returns the turns whose prompts may contain it, leaving out branches that are known to fork before it."""
@@ -215,7 +226,7 @@ class Erasure:
         turns = self._db.rows(sql, [own["conversation"]])
         known = {own["conversation"], *(each["id"] for each in turns)}
         for each in turns:
-            is_same_caller = all(each[name] == own[name] for name in ("agent", "key", "user", "caller"))
+            is_same_caller = owner_of(each) == owner_of(own)
             is_unlinked_and_later = each["parent"] not in known and each["created"] >= own["created"]
             is_another_try = (each["parent"], each["messages"]) == (own["parent"], own["messages"])
             if each["parent"] in held or (is_same_caller and (is_unlinked_and_later or is_another_try)):

@@ -1,6 +1,8 @@
 """Keyed hashes that stand for users and keys, where a record must outlive the name."""
 
+from collections.abc import Mapping
 from hashlib import blake2b
+from itertools import chain
 from typing import NamedTuple, Self
 
 import orjson
@@ -31,6 +33,10 @@ class Subjects:
 
     def user(self, name: str) -> str:
         return self.of("user", name)
+
+    def caller(self, forwarded: Mapping[str, str]) -> str | None:
+        """Two callers may differ only in the headers, such as a token, that are forwarded to their tools."""
+        return self.of("caller", *chain(*sorted(forwarded.items()))) if forwarded else None
 
     def conversation(self, agent: str, key: str, user: str | None, conversation: str) -> str:
         return self.of("conversation", agent, key, user, conversation)

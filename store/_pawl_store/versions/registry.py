@@ -144,7 +144,10 @@ class Registry:
 
     def canaries(self) -> dict[str, Canary]:
         rows = (row | {"thresholds": row["thresholds"] or "null"} for row in self._db.rows("select * from canaries"))
-        return {row["agent"]: Canary(**flagged(decoded(row, "thresholds", "follows"), "challenge")) for row in rows}
+        return {
+            row["agent"]: Canary(**flagged(decoded(row, "thresholds", "follows"), "challenge", "by_operator"))
+            for row in rows
+        }
 
     def set_thresholds(self, canary: Canary, thresholds: dict[str, float], reason: str, figures: Json) -> None:
         """Changes how much a student answers."""
@@ -314,9 +317,10 @@ class Registry:
             self.apply(agent, version.name, lifecycle.Withdrawn(reason))
 
     def _start_canary(self, agent: str, name: str, share: float, reason: str, event: lifecycle.Event | None) -> None:
-        challenge, before = isinstance(event, lifecycle.GivenCanary) and event.challenger, self.canaries().get(agent)
-        canary = Canary(secrets.token_hex(8), agent, name, share, time.time(), challenge)
-        if isinstance(event, lifecycle.Shadowed):
+        canary, before = Canary(secrets.token_hex(8), agent, name, share, time.time()), self.canaries().get(agent)
+        if isinstance(event, lifecycle.GivenCanary):
+            canary = replace(canary, challenge=event.challenger, by_operator=not event.challenger)
+        elif isinstance(event, lifecycle.Shadowed):
             follows = [before.id, *before.follows][:_FOLLOWED_CANARIES] if before and before.by_parts else []
             canary = replace(canary, thresholds=event.thresholds, follows=follows)
         self.hold_traffic(agent, f"{name} was given the canary")

@@ -21,7 +21,7 @@ export async function raters({ agent, api, reload }) {
     () =>
       mark({ user, key, agent, standing });
   const clear = ({ kind, name, agent: only, key }) =>
-    mark({ key, [kind]: name, agent: only, everywhere: !only && !key, standing: "normal" });
+    mark({ key, [kind]: name, agent: only, everywhere: true, standing: "normal" });
   const marked = {
     Name: (row) => `${sentence(row.kind)} ${row.name}`,
     Standing: (row) => [
