@@ -4,25 +4,18 @@ The model is a kernel ridge regression: a rating is expected to be like those of
 It is not the policy, which has been trained on the very rater in question.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from zlib import crc32
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from _pawl_control.release import cap_scales
-from _pawl_core import MAX_NGRAM_CHARACTERS, character_ngrams
 from _pawl_core.config import RatersConfig
+from _pawl_learner.samples.similarity import RIDGE, kernel_of
 from _pawl_store import Agreement, InteractionSummary, Rating, Store, Trust
 
 _RATINGS = 1000
-_FEATURES = 4096
-_RIDGE = 1.0
-# How far an action is expected to be rated alike on requests that have nothing in common.
-_ACTION_ALONE = 0.1
 # A rater follows the others, rates at random or rates against them, with these chances before any evidence.
 _SLOPES, _PRIOR = torch.tensor([1.0, 0.0, -1.0]), torch.tensor([0.94, 0.03, 0.03])
 _PASSES = 3
@@ -51,7 +44,7 @@ def agreement(
     doubtable = [rater for rater in rows if rater not in trusted and 2 * votes[rater] < total]
     weights = dict.fromkeys(rows, 1.0)
     if doubtable:
-        kernel = _kernel([gists[each.interaction] for each in ratings])
+        kernel = kernel_of([gists[each.interaction] for each in ratings])
         approvals = torch.tensor([each.approval for each in ratings], dtype=torch.float64)
         caps = cap_scales({rater: len(own) for rater, own in rows.items() if rater[1]}, limits.max_share)
         for _ in range(_PASSES):
@@ -69,32 +62,10 @@ def _posteriors(kernel: Tensor, approvals: Tensor, mass: Tensor, raters: Iterabl
     """
     centred = approvals - (mass @ approvals) / mass.sum()
     variance = centred.square().mean().clamp(min=0.05)
-    inverse = torch.linalg.inv(kernel + torch.diag(_RIDGE / mass))
+    inverse = torch.linalg.inv(kernel + torch.diag(RIDGE / mass))
     dual = inverse @ centred
     for own in raters:
         # One inverse gives the fit without any chosen rows.
         predicted = centred[own] - torch.linalg.solve(inverse[own][:, own], dual[own])
         evidence = (_SLOPES * (predicted @ centred[own]) - _SLOPES.square() * predicted.square().sum() / 2) / variance
         yield min((_PRIOR.log() + evidence).softmax(0)[0].item() / _PRIOR[0].item(), 1)
-
-
-def _kernel(gists: Sequence[InteractionSummary]) -> Tensor:
-    requests = _hashed_features([character_ngrams(gist.request) for gist in gists])
-    requests = normalize(requests * (len(gists) / requests.sum(0).clamp(min=1)).log())
-    actions = normalize(_hashed_features([_action(gist) for gist in gists]))
-    # Centred, so that approving one action counts against the others.
-    actions -= actions.mean(0)
-    return ((requests @ requests.T + _ACTION_ALONE) * (actions @ actions.T)).double()
-
-
-def _action(gist: InteractionSummary) -> set[str]:
-    calls = {f"{name} {part}" for name, arguments in gist.calls for part in arguments[:MAX_NGRAM_CHARACTERS].split(",")}
-    return calls or set(re.findall(r"\w+", gist.answer[:MAX_NGRAM_CHARACTERS].casefold()))
-
-
-def _hashed_features(bags: Sequence[set[str]]) -> Tensor:
-    """Returns [bags, _FEATURES] zeros and ones."""
-    present = torch.zeros(len(bags), _FEATURES)
-    for row, bag in zip(present, bags, strict=True):
-        row[[crc32(feature.encode()) % _FEATURES for feature in bag]] = 1
-    return present

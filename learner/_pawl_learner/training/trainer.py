@@ -92,6 +92,10 @@ class Trainer:
         """Goes on from the weights that the policy holds, and not from where the optimiser left off."""
         self._latest = []
 
+    def limit_age(self, ratings: int) -> None:
+        """Sets the rate and the averaging as if it had learned only this many ratings, and replayed as many."""
+        self._learning_rate.steps = min(self._learning_rate.steps, 2 * ratings // self._batch_size)
+
     def train(
         self,
         samples: Sequence[Sample],
