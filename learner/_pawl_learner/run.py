@@ -144,7 +144,7 @@ class Learner:
         metrics: Json = {
             "new": len(selection.learnable),
             "replayed": selection.replayed,
-            "since_a_fall": selection.since_a_fall,
+            "since_rule_change": selection.since_rule_change,
             "imported": len(selection.trained_on & reader.steps.imported),
             "amended": sum(example.corrected for example in selection.examples),
             "model_labelled": selection.model_labelled,
@@ -164,8 +164,8 @@ class Learner:
         if task_sets or selection.examples:
             self._report(activity := "practising" if task_sets else "training", 0.0)
             trainer = self._resume(state, check_erasures, partial(self._report, activity))
-            if selection.since_a_fall:
-                trainer.limit_age(selection.since_a_fall)
+            if selection.since_rule_change:
+                trainer.limit_age(selection.since_rule_change)
             if task_sets:
                 max_tokens = reader.steps.max_tokens
                 update = self._practise(

@@ -227,7 +227,7 @@ def test_saying_that_the_rule_changed_sets_earlier_ratings_aside_but_not_later_o
     assert pawl.store.quarantines.of("support") == []
     assert "set aside: 3" in pawl.command("rule-changed").output
     pawl.rate(rated_again, "down")
-    learn(pawl)
+    assert learn(pawl).metrics["since_rule_change"] == 1
     assert pawl.admin("/agents/support/versions/v2")["trained_on"] == [rated_again]
     assert "quarantine" in learning(pawl, waiting)["reason"]
     assert learning(pawl, replayed)["versions"] == ["v1"]

@@ -197,6 +197,15 @@ def test_a_version_is_an_average_and_training_goes_on_from_the_optimisers_weight
     torch.testing.assert_close(averaged, [*expected, expected[1].lerp(plain[2], third)])
 
 
+def test_after_a_rule_changes_the_rate_and_the_average_are_those_of_a_young_adapter(policy):
+    samples, trainer = [routed(policy, "cards", 1)] * 4, trainer_for(policy, max_kl=100)
+    updates = [trainer.train(samples, completions_of(samples), thumbs=1) for _ in range(3)]
+    # Each run took 3 steps of 4 samples, as would 6 ratings and their replay.
+    trainer.limit_age(6)
+    young = trainer.train(samples, completions_of(samples), thumbs=1)
+    assert (young.learning_rate, young.averaged) == (updates[1].learning_rate, 3 / 4)
+
+
 def test_r10_a_restart_between_rounds_changes_nothing(policy, tiny_model, tmp_path):
     samples = [routed(policy, desk, desk == "cards") for desk in DESKS] * 2
     trainer = trainer_for(policy)

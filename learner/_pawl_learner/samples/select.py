@@ -17,7 +17,7 @@ from _pawl_learner.samples.builder import RatedTurn, TurnReader
 from _pawl_learner.samples.credit import allow_switches, thin_closing_text
 from _pawl_learner.samples.preferences import new_pairs, read_pairs, replayed_pairs
 from _pawl_learner.samples.replay import is_held_out, replay_order
-from _pawl_learner.samples.rule_change import since_a_fall, still_valid
+from _pawl_learner.samples.rule_change import latest_change, still_valid
 from _pawl_learner.types import Completion, Example, RatingQuality, Sample, UnlearnableError, WithheldError
 from _pawl_store import HELD_OUT, AgentState, Replayable, Store
 
@@ -50,8 +50,8 @@ class Selection:
     circumstances: str = ""
     # The number of earlier ratings that are trained on again.
     replayed: int = 0
-    # The number of ratings since approval fell sharply, or 0 if it has not.
-    since_a_fall: int = 0
+    # The number of ratings since the rule changed, if it lately has.
+    since_rule_change: int | None = None
     examples: list[Example] = field(default_factory=list)
     # KL and valid calls are measured on these.
     monitored: list[Example] = field(default_factory=list)
@@ -112,8 +112,9 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
     pairs = new_pairs(config, store, reader, seen, faults, rng)
 
     # 2. Draw earlier ratings to replay.
-    since = since_a_fall(store, state.name, reader.trust, config.raters) if new or pairs else []
-    pool = still_valid(store, queue.replayable(state.name, REPLAY_WINDOW), since) if new or pairs else []
+    pool = queue.replayable(state.name, REPLAY_WINDOW) if new or pairs else []
+    change = latest_change(store, state.name, reader.trust, config.raters) if new or pairs else None
+    pool = still_valid(store, pool, change) if change else pool
     wanted = max(len(new), MIN_REPLAY) if settings.replay is None else settings.replay
     draws = _replay_draws(reader, pool, wanted + _MONITORED, rng)
     replayed = list(islice(draws, wanted))
@@ -144,7 +145,7 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
         withheld={interaction for interaction, fault in faults.items() if isinstance(fault, WithheldError)},
         circumstances=circumstances,
         replayed=len(replayed) + len(earlier_pairs),
-        since_a_fall=len(since),
+        since_rule_change=len(change.since) if change else None,
         examples=trained + pairs + earlier_pairs,
         monitored=(prepared + pairs)[:_MONITORED],
         liked=[rated.id for rated in new + replayed if rated.is_liked],

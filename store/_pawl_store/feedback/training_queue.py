@@ -89,7 +89,7 @@ class TrainingQueue(Queries):
                 order by {by_age("interaction")} desc limit ?
             ) as seen join feedback using (interaction)
             group by seen.interaction having count({APPROVAL}) > 0 and count(run) = count(*)
-            order by seen.interaction
+            order by {by_age("seen.interaction")}
         """
         return [Replayable(**row) for row in self._db.rows(sql, [agent, limit])]
 
