@@ -119,6 +119,14 @@ class Policy:
         with self.in_float32():
             return self.logits(_TRIAL)
 
+    def weights_below(self, depth: float) -> list[Tensor]:
+        """The adapter's weights that are not in the upper `depth` of the model."""
+        base = self.model.get_base_model()
+        upper = {
+            id(each) for block in text_blocks(base)[1][_frozen_blocks(base, depth) :] for each in block.parameters()
+        }
+        return [weight for weight in self.weights.values() if id(weight) not in upper]
+
     def cache_frozen_blocks(self, size: int) -> None:
         """Turns on the activation cache, with `size` bytes, where the model allows it."""
         base = self.model.get_base_model()

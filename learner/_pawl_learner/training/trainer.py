@@ -27,6 +27,8 @@ _WARM_UP_STEPS = 4
 _VALID_CALLS_KEPT = 0.8
 # In nats, on the probe. Well above float32's rounding, and enough to change what an engine computes in bf16.
 MIN_EFFECT = 1e-3
+# For this many ratings after a rule has changed, only this share of the layers learns, at this multiple of the rate.
+_TOP_ONLY_RATINGS, _TOP_DEPTH, _TOP_RATE = 256, 0.25, 3
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Trainer:
         self._optimizer = torch.optim.AdamW(self._weights, betas=(0.9, 0.99), weight_decay=0)
         # Where the optimiser left off, if the policy holds an average and not those weights themselves.
         self._latest: list[Tensor] = []
+        self._frozen: list[Tensor] = []
 
     @cached_property
     def _learning_rate(self) -> LearningRate:
@@ -92,9 +95,14 @@ class Trainer:
         """Goes on from the weights that the policy holds, and not from where the optimiser left off."""
         self._latest = []
 
-    def limit_age(self, ratings: int) -> None:
-        """Sets the rate and the averaging as if it had learned only this many ratings, and replayed as many."""
+    def follow_rule_change(self, ratings: int) -> None:
+        """Sets the rate and the averaging as if it had learned only the `ratings` since, and replayed as many.
+
+        At first only the top layers learn. The quickest way for all of them to stop giving the old answers is to stop
+        telling requests apart, and the new answers are then hardly learned (LP-FT; Kumar and others, 2022).
+        """
         self._learning_rate.steps = min(self._learning_rate.steps, 2 * ratings // self._batch_size)
+        self._frozen = self._policy.weights_below(_TOP_DEPTH) if ratings <= _TOP_ONLY_RATINGS else []
 
     def train(
         self,
@@ -108,7 +116,7 @@ class Trainer:
 
         `thumbs` is the share of the samples that are bare thumbs. The more there are, the more the result is averaged.
         """
-        rate = self._learning_rate.rate
+        rate = self._learning_rate.rate * (_TOP_RATE if self._frozen else 1)
         warm_up(self._policy, samples)
         monitor = KlMonitor(self._policy, monitored)
         parent = [weight.detach().clone() for weight in self._weights]
@@ -145,6 +153,8 @@ class Trainer:
         loss, gradient = self._gradient(self._policy, [*batch, *self._rehearse()])
         for weight, part in pieces(self._policy, gradient / len(batch)):
             weight.grad = part
+        for weight in self._frozen:
+            weight.grad = None
         norm = torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
         if not (math.isfinite(loss) and norm.isfinite()):
             return None
