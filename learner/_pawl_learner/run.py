@@ -165,7 +165,7 @@ class Learner:
             self._report(activity := "practising" if task_sets else "training", 0.0)
             trainer = self._resume(state, check_erasures, partial(self._report, activity))
             if selection.since_rule_change:
-                trainer.follow_rule_change(selection.since_rule_change)
+                trainer.follow_rule_change(selection.since_rule_change, is_new=selection.quality.rule_is_new)
             if task_sets:
                 max_tokens = reader.steps.max_tokens
                 update = self._practise(

@@ -166,6 +166,8 @@ class RatingQuality:
     noise: float = 0.0
     # The share of the agent's recent replies that were right.
     accuracy: float = 0.5
+    # Whether what is right has only just changed.
+    rule_is_new: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ CLOSING_TEXT_SHARE = 0.25
 # This share of what a thumbs-down takes from a listed option goes evenly to the others, and the rest by their chances.
 # So an option that the model has written off still gets tried.
 EVEN_SHARE = 0.2
+# After a rule has changed, the right option is likely to be one that the model has learned to avoid.
+EVEN_SHARE_AFTER_A_CHANGE = 0.75
 # However sure the model is, thumbs can contradict it.
 _MAX_LOG_ODDS = math.log(49)
 
@@ -37,6 +39,7 @@ class Thumb:
     accuracy: float = 0.5
     # For each step, by position: the chance that the decision there was right. One that is not given was.
     chances_right: Sequence[dict[int, float]] = ()
+    even_share: float = EVEN_SHARE
 
     @property
     def lr_scale(self) -> float:
@@ -56,7 +59,7 @@ class Thumb:
             scale = limit / max(entropy, limit)
             log_valid = log_valid + decisions.log_valid_form + scale * decisions.wording.logsumexp(1).sum()
             log_worded = log_worded + scale * wording[:, 0].sum()
-            log_picked = log_picked + _log_picked(decisions.choices, (1 - self.approval) * EVEN_SHARE)
+            log_picked = log_picked + _log_picked(decisions.choices, (1 - self.approval) * self.even_share)
             choices_loss = choices_loss + self._decision_loss(step, decisions.choices, decisions.choice_positions)
             wording_loss = wording_loss + scale * self._decision_loss(step, decisions.wording, decisions.word_positions)
             has_called |= bool(completion.calls)
@@ -101,7 +104,8 @@ class Thumb:
 
 
 def objective_for(example: Example, quality: RatingQuality) -> Thumb:
-    return Thumb(example.approval, quality.noise, quality.accuracy, example.chances_right)
+    even_share = EVEN_SHARE_AFTER_A_CHANGE if quality.rule_is_new else EVEN_SHARE
+    return Thumb(example.approval, quality.noise, quality.accuracy, example.chances_right, even_share)
 
 
 def _log_picked(choices: Tensor, even_share: float) -> Tensor:

@@ -26,6 +26,8 @@ _SHARP = 4.5
 _CURRENT = 256
 # They confirm an earlier rating if they put its expected approval this far to its side of a half.
 _MARGIN = 0.1
+# A rule counts as new for this many ratings.
+_NEW_FOR = 256
 
 
 class RuleChange(NamedTuple):
@@ -33,6 +35,10 @@ class RuleChange(NamedTuple):
 
     since: Sequence[Rating]
     before: Sequence[Rating]
+
+    @property
+    def is_new(self) -> bool:
+        return len(self.since) <= _NEW_FOR
 
 
 def latest_change(store: Store, agent: str, trust: Trust, limits: RatersConfig) -> RuleChange | None:

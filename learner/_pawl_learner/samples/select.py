@@ -139,6 +139,7 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
         trained = with_blame(trained, [rated.examples[0] for rated in recent], settings.rating_noise)
 
     approvals = [each.approval for each in pool] + [rated.approval for rated in new]
+    accuracy = accuracy_from(approvals[-_RECENT:], settings.rating_noise)
     return Selection(
         seen=seen,
         reasons={interaction: str(fault) for interaction, fault in faults.items()},
@@ -150,7 +151,7 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
         monitored=(prepared + pairs)[:_MONITORED],
         liked=[rated.id for rated in new + replayed if rated.is_liked],
         model_labelled=sum(rated.is_model_labelled for rated in new + replayed),
-        quality=RatingQuality(settings.rating_noise, accuracy_from(approvals[-_RECENT:], settings.rating_noise)),
+        quality=RatingQuality(settings.rating_noise, accuracy, rule_is_new=bool(change and change.is_new)),
     )
 
 

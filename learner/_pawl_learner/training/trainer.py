@@ -27,8 +27,8 @@ _WARM_UP_STEPS = 4
 _VALID_CALLS_KEPT = 0.8
 # In nats, on the probe. Well above float32's rounding, and enough to change what an engine computes in bf16.
 MIN_EFFECT = 1e-3
-# For this many ratings after a rule has changed, only this share of the layers learns, at this multiple of the rate.
-_TOP_ONLY_RATINGS, _TOP_DEPTH, _TOP_RATE = 256, 0.25, 3
+# While a rule is new, only this share of the layers learns, at this multiple of the rate.
+_TOP_DEPTH, _TOP_RATE = 0.25, 3
 
 
 @dataclass(frozen=True)
@@ -95,14 +95,14 @@ class Trainer:
         """Goes on from the weights that the policy holds, and not from where the optimiser left off."""
         self._latest = []
 
-    def follow_rule_change(self, ratings: int) -> None:
+    def follow_rule_change(self, ratings: int, *, is_new: bool) -> None:
         """Sets the rate and the averaging as if it had learned only the `ratings` since, and replayed as many.
 
         At first only the top layers learn. The quickest way for all of them to stop giving the old answers is to stop
         telling requests apart, and the new answers are then hardly learned (LP-FT; Kumar and others, 2022).
         """
         self._learning_rate.steps = min(self._learning_rate.steps, 2 * ratings // self._batch_size)
-        self._frozen = self._policy.weights_below(_TOP_DEPTH) if ratings <= _TOP_ONLY_RATINGS else []
+        self._frozen = self._policy.weights_below(_TOP_DEPTH) if is_new else []
 
     def train(
         self,
