@@ -9,10 +9,10 @@ from _pawl_learner.evaluation.likelihoods import Logprobs, RatingLikelihood, gai
 from _pawl_learner.logits import Logits
 from _pawl_learner.objectives.distill import Distill, divergence
 from _pawl_learner.objectives.likelihood import Likelihood
-from _pawl_learner.objectives.thumbs import Thumb, accuracy_from
+from _pawl_learner.objectives.thumbs import Thumb, accuracy_from, objective_for
 from _pawl_learner.rl.anchoring import Elimination
 from _pawl_learner.samples.blame import chances_right
-from _pawl_learner.types import Completion, Example, Opening, Slot
+from _pawl_learner.types import Completion, Example, Opening, RatingQuality, Slot
 
 # In a vocabulary of eight, token 0 is the one that was sampled.
 BREAKS, OPENER = 3, 4
@@ -157,6 +157,9 @@ def test_a_down_lifts_even_an_option_that_the_model_has_written_off():
     # The sampled option loses its doubt of a half, over the temperature. A fifth of that goes evenly to the two others.
     logits, roles = logits_of([0.5, 0.5, 1e-30]), {"choices": {0: (1, 2)}}
     assert pull(Thumb(0, noise=0), logits, **roles)[0, :3].tolist() == pytest.approx([-0.25, 0.225, 0.025])
+    # Just after a rule has changed, three quarters do.
+    changed = objective_for(Example((), [], approval=0), RatingQuality(rule_is_new=True))
+    assert pull(changed, logits, **roles)[0, :3].tolist() == pytest.approx([-0.25, 0.15625, 0.09375])
     # After a verifier's down, they share a further quarter.
     assert pull(Elimination(noise=0), logits, **roles)[0, 2].item() == pytest.approx(0.025 + 0.125)
 

@@ -197,13 +197,17 @@ def test_a_version_is_an_average_and_training_goes_on_from_the_optimisers_weight
     torch.testing.assert_close(averaged, [*expected, expected[1].lerp(plain[2], third)])
 
 
-def test_after_a_rule_changes_the_rate_and_the_average_are_those_of_a_young_adapter(policy):
+@pytest.mark.parametrize(("is_new", "rate", "layers"), [(True, 3, {"1"}), (False, 1, {"0", "1"})])
+def test_after_a_rule_changes_an_adapter_is_young_again_and_its_top_learns_first(policy, is_new, rate, layers):
     samples, trainer = [routed(policy, "cards", 1)] * 4, trainer_for(policy, max_kl=100)
-    updates = [trainer.train(samples, completions_of(samples), thumbs=1) for _ in range(3)]
+    updates = [trainer.train(samples, completions_of(samples)) for _ in range(3)]
+    before = {name: weight.clone() for name, weight in policy.weights.items()}
     # Each run took 3 steps of 4 samples, as would 6 ratings and their replay.
-    trainer.limit_age(6)
+    trainer.follow_rule_change(6, is_new=is_new)
     young = trainer.train(samples, completions_of(samples), thumbs=1)
-    assert (young.learning_rate, young.averaged) == (updates[1].learning_rate, 3 / 4)
+    assert (young.learning_rate, young.averaged) == (rate * updates[1].learning_rate, 3 / 4)
+    moved = [name for name, weight in policy.weights.items() if not torch.equal(weight, before[name])]
+    assert {name.partition("layers.")[2][0] for name in moved} == layers
 
 
 def test_r10_a_restart_between_rounds_changes_nothing(policy, tiny_model, tmp_path):
