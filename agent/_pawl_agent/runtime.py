@@ -40,7 +40,7 @@ class Runtime:
         self._inputs: dict[str, list[object]] = {}
         self.mcp_hub = McpHub(servers, config.mcp.call_timeout, may_ask=True)
         self.pool = ReplicaPool(config)
-        self.router = Router(config, store, self.pool)
+        self.router = Router(config, store, self.pool, self.mcp_hub.down)
         self.loop = AgentLoop(config.engine, self.pool.chat, self.mcp_hub)
         self.prompter = ANY_MODEL
         self._old_prompters: dict[str, Prompter] = {}

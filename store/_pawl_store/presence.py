@@ -22,6 +22,8 @@ class GatewayPresence:
     # Why each replica that cannot serve cannot, and those of them that may still be loading their model.
     problems: dict[str, str] = field(default_factory=dict)
     starting: list[str] = field(default_factory=list)
+    # The MCP servers that are not connected. Their errors may quote a secret, and so are not stored.
+    servers_down: list[str] = field(default_factory=list)
 
 
 class Gateways(Queries):

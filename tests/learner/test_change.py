@@ -137,6 +137,7 @@ def test_r2_a_server_that_is_down_at_a_restart_has_not_lost_its_tools(start, eng
     before, revision = looked_up(pawl, engine), pawl.store.registry.state("support").revision
     pawl = start(server=None)
     meanwhile = rated(pawl)
+    assert "MCP server orders is not connected" in pawl.command("status").output
     assert pawl.store.registry.state("support").revision == revision
     learn(pawl)
     assert [learning(pawl, each)["status"] for each in (before, meanwhile)] == ["learned"] * 2

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from hashlib import blake2b
 
@@ -29,7 +29,10 @@ def is_in_share(store: Store, canary_id: str, share: float, interaction: Interac
 
 
 class Router:
-    def __init__(self, config: Config, store: Store, pool: ReplicaPool) -> None:
+    def __init__(
+        self, config: Config, store: Store, pool: ReplicaPool, servers_down: Callable[[], list[str]] = list
+    ) -> None:
+        self._servers_down = servers_down
         self._config = config
         self._store = store
         self._pool = pool
@@ -115,6 +118,7 @@ class Router:
             proven={replica.name: sorted(replica.proven) for replica in self._pool.replicas},
             problems={replica.name: replica.problem for replica in self._pool.replicas if replica.problem},
             starting=[replica.name for replica in self._pool.replicas if replica.is_starting],
+            servers_down=self._servers_down(),
         )
 
     async def refresh(self) -> None:

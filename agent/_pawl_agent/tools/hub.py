@@ -79,6 +79,9 @@ class McpHub:
             if connection.error:
                 raise PawlError(f"MCP server {connection.name}: {connection.error}")
 
+    def down(self) -> list[str]:
+        return [name for name, connection in self.connections.items() if connection.error]
+
     def listed(self, servers: Sequence[str]) -> list[ServerTool]:
         tools = []
         for connection in (self.connections[name] for name in dict.fromkeys(servers) if name in self.connections):

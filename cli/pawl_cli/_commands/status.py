@@ -51,6 +51,9 @@ def _lines(agent: dict[str, Any]) -> list[tuple[str, str]]:
     lines = [("Learning", agent["approval"]["summary"])]
     if agent["engine"]["summary"]:
         lines += [("Engine", agent["engine"]["summary"])]
+    lines += [
+        ("Tools", f"MCP server {name} is not connected; `pawl doctor` says why.") for name in agent["servers_down"]
+    ]
     lines += [("Sign-in", f"MCP server {name}: {why}") for name, why in agent["needs_login"].items()]
     if canary := agent["canary"]:
         lines += [("Canary", canary["summary"])]

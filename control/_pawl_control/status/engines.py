@@ -1,4 +1,4 @@
-"""Whether the engines answer, as the running gateways last found them."""
+"""Whether the engines and the MCP servers answer, as the running gateways last found them."""
 
 from _pawl_control.status.model import is_only_hosted
 from _pawl_core import Json
@@ -17,3 +17,8 @@ def engine_state(config: Config, store: Store, agent: str) -> Json:
         summary = f"The engine at {', '.join(starting)} has not answered yet. Loading a model can take some minutes."
         return {"state": "starting", "summary": summary}
     return {"state": "up" if gateways else "unknown", "summary": None}
+
+
+def servers_down(config: Config, store: Store, agent: str) -> list[str]:
+    down = {name for each in store.gateways.present() for name in each.servers_down}
+    return [name for name in config.agents[agent].mcp_servers if name in down]

@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 
 from _pawl_control.status.approval import Approval, approval_by_version
-from _pawl_control.status.engines import engine_state
+from _pawl_control.status.engines import engine_state, servers_down
 from _pawl_control.status.learner import learner_state, unlearned_feedback
 from _pawl_control.status.model import model_state
 from _pawl_control.status.versions import version_overview
@@ -31,6 +31,7 @@ def agent_status(config: Config, store: Store, agent: str, seconds: float | None
             config, store, agent, TEACHER if state["teacher_serves"] else state["outgoing"] or state["live"]
         ),
         "engine": engine_state(config, store, agent),
+        "servers_down": servers_down(config, store, agent),
         "learner": learner_state(config, store, agent),
         "model": model_state(config, store, agent),
         "unlearned": unlearned_feedback(store, agent),
