@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from random import Random
@@ -41,6 +41,17 @@ from _pawl_store import AgentState, Lease, Store
 from pawl_environments._tasks import TaskSet
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """What a run has gathered to learn from."""
+
+    selection: Selection
+    own_work: OwnWork
+    rewards: Rewards
+    reader: TurnReader
+    signal_problems: list[str]
 
 
 class Learner:
@@ -106,7 +117,7 @@ class Learner:
             try:
                 selection = replace(selection, practised=own_work.used)
                 check = partial(self._check_erasures, state, selection, started)
-                return self._learn(lease, state, selection, own_work, rewards, reader, check, problems)
+                return self._learn(lease, state, _Inputs(selection, own_work, rewards, reader, problems), check)
             except TooLargeError as error:
                 # It may have been the text that calibrates the rate. The next try must still be a smaller one.
                 sizes = [packed_size([sample]) for sample in selection.examples + selection.monitored]
@@ -127,34 +138,12 @@ class Learner:
         if (parent and parent.doomed) or self._store.erasure.touched(used, started):
             raise ErasedError("some of its data has been erased")
 
-    def _learn(
-        self,
-        lease: Lease,
-        state: AgentState,
-        selection: Selection,
-        own_work: OwnWork,
-        rewards: Rewards,
-        reader: TurnReader,
-        check_erasures: Callable[[], None],
-        problems: list[str],
-    ) -> None:
+    def _learn(self, lease: Lease, state: AgentState, inputs: _Inputs, check_erasures: Callable[[], None]) -> None:
         publisher, policy = self._publisher, self._workers.policy
+        selection, own_work, rewards, reader = inputs.selection, inputs.own_work, inputs.rewards, inputs.reader
         # Before the environments are read, so that an edit meanwhile is noticed.
         stopping = EarlyStopping.load(self._config, self._store, state)
-        metrics: Json = {
-            "new": len(selection.learnable),
-            "replayed": selection.replayed,
-            "since_rule_change": selection.since_rule_change,
-            "imported": len(selection.trained_on & reader.steps.imported),
-            "amended": sum(example.corrected for example in selection.examples),
-            "model_labelled": selection.model_labelled,
-            "signal_problems": problems,
-            "left_out": dict(Counter(selection.reasons.values())),
-            "backlog": self._store.training_queue.backlog(state.name) - len(selection.seen) + selection.unrated_backlog,
-            "rebuilt": state.rebuilding is not None,
-            **unrated_metrics(selection),
-            **own_work.metrics,
-        }
+        metrics = self._input_metrics(state, inputs)
 
         # Each example gets its objective in `selection.samples()`, and the trainer takes the gradient steps.
         update, task_sets = None, task_sets_of(self._config, self._store, state.name, selection.liked)
@@ -167,10 +156,7 @@ class Learner:
             if selection.since_rule_change:
                 trainer.follow_rule_change(selection.since_rule_change, is_new=selection.quality.rule_is_new)
             if task_sets:
-                max_tokens = reader.steps.max_tokens
-                update = self._practise(
-                    lease.run, trainer, selection, task_sets, rewards, max_tokens, stopping, metrics
-                )
+                update = self._practise(lease.run, trainer, inputs, task_sets, stopping, metrics)
             else:
                 update = trainer.train(selection.samples(), selection.monitored_steps, thumbs=selection.thumbs_share)
         elif not (selection.seen or selection.unrated) and (
@@ -198,21 +184,37 @@ class Learner:
         finally:
             publisher.discard(version)
 
+    def _input_metrics(self, state: AgentState, inputs: _Inputs) -> Json:
+        selection = inputs.selection
+        return {
+            "new": len(selection.learnable),
+            "replayed": selection.replayed,
+            "since_rule_change": selection.since_rule_change,
+            "imported": len(selection.trained_on & inputs.reader.steps.imported),
+            "amended": sum(example.corrected for example in selection.examples),
+            "model_labelled": selection.model_labelled,
+            "signal_problems": inputs.signal_problems,
+            "left_out": dict(Counter(selection.reasons.values())),
+            "backlog": self._store.training_queue.backlog(state.name) - len(selection.seen) + selection.unrated_backlog,
+            "rebuilt": state.rebuilding is not None,
+            **unrated_metrics(selection),
+            **inputs.own_work.metrics,
+        }
+
     def _practise(
         self,
         run: Run,
         trainer: Trainer,
-        selection: Selection,
+        inputs: _Inputs,
         task_sets: list[TaskSet],
-        rewards: Rewards,
-        max_tokens: int,
         stopping: EarlyStopping,
         metrics: Json,
     ) -> Update | None:
         """Trains on episodes and ratings together. Ratings are learned even if no episode can be played."""
         update, policy = None, self._workers.policy
+        selection, max_tokens, score = inputs.selection, inputs.reader.steps.max_tokens, inputs.rewards.score
         with open_rl_loop(
-            self._config, self._store, run.agent, task_sets, policy, trainer.practice, max_tokens, rewards.score
+            self._config, self._store, run.agent, task_sets, policy, trainer.practice, max_tokens, score
         ) as rl_loop:
             rl_loop.trend = stopping.trend.resumed()
             batches = rl_loop.batches(stops_early=run.trigger == "schedule")

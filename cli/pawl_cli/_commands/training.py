@@ -12,7 +12,7 @@ from pawl_cli._options import agent_option, config_option, examples, json_option
 from pawl_cli._output.text import as_line
 
 _POLL_SECONDS = 0.25
-_NOT_RUNNING = "Pawl is not running; start it with `pawl up`, or train without it with `pawl learn --once`"
+_NOT_RUNNING = "Pawl is not running, or is still starting; start it with `pawl up`, or train with `pawl learn --once`"
 
 
 @click.command(epilog=examples("train", "train --agent support --no-wait", "train --prompt"))
