@@ -142,6 +142,8 @@ class Example:
     weight: float = 1.0
     # Its one completion is what a step should have been, and not what the agent did.
     corrected: bool = False
+    # The step that was corrected, with its own approval. It is not trained on, and is evidence for `samples/blame.py`.
+    replaced: "Example | None" = None
     # A teacher wrote it. If it was disliked, the student had learned it before that.
     from_teacher: bool = False
     # For each step, by position: the chance that the decision there was right. See `samples/blame.py`.

@@ -81,6 +81,18 @@ def test_a_correction_is_neither_evidence_nor_shared_out():
     assert with_blame([correction, down], [correction] * 4, 0.1) == [correction, *with_blame([down], [], 0.1)]
 
 
+def test_an_up_on_what_other_users_correct_is_doubted():
+    def corrected(value):
+        return replace(rated(1, GOOD, value), corrected=True, replaced=rated(0, BAD, value))
+
+    slip, others = rated(1, BAD, 7), [rated(1, GOOD, 100 + n) for n in range(8)]
+    (alone,), (beside,) = (
+        with_blame([slip], others + list(map(corrected, range(200, end))), 0.1) for end in (200, 216)
+    )
+    assert alone.chances_right[0][KEY] > 0.99
+    assert beside.chances_right[0][KEY] < 0.75
+
+
 @pytest.mark.parametrize("noise", [0, 0.1, 0.4])
 def test_every_decision_gets_a_probability(noise):
     rng = Random(0)

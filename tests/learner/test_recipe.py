@@ -45,7 +45,17 @@ def test_closing_text_is_thinned_only_after_a_listed_choice_and_the_decision_to_
     assert kept(BARE_CALL, CLOSING) == kept(CALL, CALL) == 1
 
 
-@pytest.mark.parametrize(("rivals", "share"), [([(0, 1)] * 9, 1 / 2), ([(1, 2)], 2 / 3), ([(1, 1)] * 3, 1 / 4)])
+@pytest.mark.parametrize(
+    ("rivals", "share"),
+    [
+        ([(0, 1)] * 9, 1 / 2),
+        ([(1, 2)], 2 / 3),
+        ([(1, 1)] * 3, 1 / 4),
+        # Beside corrections an up is one rating among the others, and a rare correction still gets half.
+        ([(0, 1, True)] * 9, 1 / 10),
+        ([(0, 1, True), (1, 1)], 1 / 4),
+    ],
+)
 def test_replay_favours_the_rarer_thumb_and_seldom_trained_ratings(rivals, share):
     rng = Random(0)
     pool = [Replayable("liked", 1, 1), *(Replayable("rival", *rival) for rival in rivals)]

@@ -137,6 +137,14 @@ def test_ratings_become_replayable_once_a_run_has_seen_them(store):
     assert (store.training_queue.backlog("a"), store.runs.get(version.run).status) == (2, "failed")
 
 
+def test_a_replayable_rating_says_whether_it_has_a_correction(store):
+    for name, fields in {"i": {"rating": "down"}, "j": {"correction": "Better."}}.items():
+        store.interactions.add(interaction(name))
+        store.feedback.put(opinion(name, **fields))
+    trained(store, "i", "j")
+    assert store.training_queue.replayable("a", 10) == [Replayable("i", 0, 1, False), Replayable("j", 0, 1, True)]
+
+
 def test_feedback_posted_during_a_run_stays_new(store):
     store.interactions.add(interaction("i"))
     store.feedback.put(opinion("i", rating="up"))

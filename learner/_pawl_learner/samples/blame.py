@@ -43,8 +43,13 @@ class _Risk(NamedTuple):
 
 
 def with_blame(examples: Sequence[Example], others: Sequence[Example], noise: float) -> list[Example]:
-    """Gives each example its `chances_right`, bar corrections. The `others` are only evidence."""
-    chances = iter(chances_right([each for each in (*examples, *others) if not each.corrected], noise))
+    """Gives each example its `chances_right`, bar corrections. The `others` are only evidence.
+
+    So are the replies that were corrected. Without those, an agent whose users correct it would seem never to err.
+    """
+    rated = [each for each in (*examples, *others) if not each.corrected]
+    replaced = [each.replaced for each in (*examples, *others) if each.replaced]
+    chances = iter(chances_right(rated + replaced, noise))
     return [each if each.corrected else replace(each, chances_right=next(chances)) for each in examples]
 
 

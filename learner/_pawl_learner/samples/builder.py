@@ -159,7 +159,7 @@ class TurnReader:
         approval, weight = self._approval(ratings), max(map(self.trust.strength, ratings))
         serial = min(each.serial for each in ratings)
         if correction := self._best_correction(interaction, ratings, approval):
-            return [self._corrected_example(interaction, *correction)]
+            return [self._corrected_example(interaction, approval, *correction)]
         if step is not None:
             return [self._example([replace(interaction, steps=[interaction.steps[step]])], approval, weight, serial)]
         rest = [each for number, each in enumerate(interaction.steps) if number not in rated]
@@ -199,7 +199,7 @@ class TurnReader:
             raise UnlearnableError(str(fault)) from None
 
     def _corrected_example(
-        self, interaction: Interaction, correction: Correction, rating: Rating, weight: float
+        self, interaction: Interaction, approval: float, correction: Correction, rating: Rating, weight: float
     ) -> Example:
         """An example of the corrected step alone. Later steps followed from the wrong one, and earlier ones stand."""
         original = self.steps.for_this_model(interaction, interaction.steps[correction.step], is_corrected=True)
@@ -224,6 +224,10 @@ class TurnReader:
         except UnlearnableError as fault:
             raise UnlearnableError(f"its correction cannot be used: {fault}") from None
         example = Example((interaction.id,), [completion], 1, weight, corrected=True)
+        if logged:
+            with suppress(UnlearnableError):
+                reply = replace(read_step(logged, self._vocabulary, self._privacy), prompt=[])
+                example = replace(example, replaced=Example((interaction.id,), [reply], approval))
         if not self._thinker.thinks(corrected):
             return example
         thinking, thoughts = self._thinker.after_own_thought(corrected, completion, logged, rating.serial, privacy)

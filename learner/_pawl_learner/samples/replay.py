@@ -20,9 +20,11 @@ def is_held_out(serial: int, share: float) -> bool:
 def replay_order(pool: Sequence[Replayable], rng: Random) -> list[str]:
     """A random order that favours seldom trained ratings, and gives each thumb an equal share.
 
-    At first the rare ups hold the right answers. Later the rare downs hold the mistakes that are left.
+    At first the rare ups hold the right answers. Later the rare downs hold the mistakes that are left. But corrections
+    hold right answers too, and surer ones, so ups do not count as rare where there are many of those.
     """
     sizes = Counter(each.approval > 0.5 for each in pool)
+    sizes[True] = max(sizes[True], sum(each.corrected for each in pool))
     ages = {each.interaction: age for age, each in enumerate(reversed(pool))}
 
     def wait(each: Replayable) -> float:

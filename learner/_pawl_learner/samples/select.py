@@ -189,7 +189,8 @@ def _as_evidence(rated: RatedTurn) -> RatedTurn:
     """Only the decisions of its own turn, since hundreds of prompts and their images would fill the memory."""
     own = rated.examples[0]
     replies = [replace(each, prompt=[]) for each in own.completions]
-    return replace(rated, examples=[Example(own.interactions, replies, own.approval, corrected=own.corrected)])
+    evidence = Example(own.interactions, replies, own.approval, corrected=own.corrected, replaced=own.replaced)
+    return replace(rated, examples=[evidence])
 
 
 def _not_held_out(

@@ -28,6 +28,7 @@ class Replayable:
     interaction: str
     approval: float
     times_trained: int
+    corrected: bool = False
 
 
 class TrainingQueue(Queries):
@@ -83,7 +84,8 @@ class TrainingQueue(Queries):
     def replayable(self, agent: str, limit: int) -> list[Replayable]:
         sql = f"""
             select seen.interaction, avg({APPROVAL}) as approval,
-                (select count(*) from trained_on where interaction = seen.interaction) as times_trained
+                (select count(*) from trained_on where interaction = seen.interaction) as times_trained,
+                count(case when correction != 'null' or retry != 'null' then 1 end) as corrections
             from (
                 select interaction from outcomes where agent = ? and replayable
                 order by {by_age("interaction")} desc limit ?
@@ -91,7 +93,10 @@ class TrainingQueue(Queries):
             group by seen.interaction having count({APPROVAL}) > 0 and count(run) = count(*)
             order by {by_age("seen.interaction")}
         """
-        return [Replayable(**row) for row in self._db.rows(sql, [agent, limit])]
+        return [
+            Replayable(row["interaction"], row["approval"], row["times_trained"], row["corrections"] > 0)
+            for row in self._db.rows(sql, [agent, limit])
+        ]
 
     def replayable_pairs(self, agent: str, limit: int) -> list[str]:
         """Returns the latest replies that were chosen over others, and are open to replay."""
