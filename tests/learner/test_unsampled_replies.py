@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 from functools import cache
+from math import prod
 
 import pytest
 from trl import apply_chat_template
@@ -87,6 +88,24 @@ def test_a_model_that_makes_one_call_at_a_time_learns_the_first(start, trained):
     learn(pawl)
     first = FAMILIES["llama3"].calls("route_ticket", "desk", "fraud")
     assert [trained_text(engine, each.completions) for each in trained[0]] == [first] * 4
+
+
+def test_likes_of_a_reply_count_for_less_once_others_have_corrected_it(start, trained):
+    pawl, engine = start("llama3")
+    sure = Say("Try again tomorrow.", logprob=-0.001)
+
+    def chance_that_a_like_is_right():
+        engine.will(sure)
+        pawl.rate(liked := pawl.ask(TICKET).id, "up")
+        learn(pawl)
+        (example,) = (each for each in trained[-1] if each.interactions == (liked,))
+        return prod(example.chances_right[0].values())
+
+    before = chance_that_a_like_is_right()
+    for _ in range(12):
+        engine.will(sure)
+        correct(pawl, "Call us.")
+    assert chance_that_a_like_is_right() < before / 2
 
 
 def test_a_status_is_about_the_present_model_and_a_reply_with_its_markup_can_be_corrected(start):
