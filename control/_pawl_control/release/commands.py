@@ -59,7 +59,7 @@ def start_canary(store: Store, agent: str, name: str, share: float) -> None:
             store.registry.set_head(agent, name, f"the operator chose {name} instead")
         if not (canary := store.registry.canaries().get(agent)) or canary.version != name:
             reason = f"the operator gave it {share:.0%} of conversations"
-            store.registry.apply(agent, name, lifecycle.GivenCanary(reason, share))
+            store.registry.apply(agent, name, lifecycle.GivenCanary(reason, share, by_operator=True))
 
 
 def roll_back(

@@ -66,11 +66,12 @@ class Shadowed:
 
 @dataclass(frozen=True)
 class GivenCanary:
-    """The operator gives it a share of traffic, or the controller does so to challenge the live version."""
+    """It gets a share of traffic: from the operator, as a challenger, or for passing in shadow on a new base model."""
 
     reason: str
     share: float
     challenger: bool = False
+    by_operator: bool = False
 
 
 @dataclass(frozen=True)

@@ -319,7 +319,7 @@ class Registry:
     def _start_canary(self, agent: str, name: str, share: float, reason: str, event: lifecycle.Event | None) -> None:
         canary, before = Canary(secrets.token_hex(8), agent, name, share, time.time()), self.canaries().get(agent)
         if isinstance(event, lifecycle.GivenCanary):
-            canary = replace(canary, challenge=event.challenger, by_operator=not event.challenger)
+            canary = replace(canary, challenge=event.challenger, by_operator=event.by_operator)
         elif isinstance(event, lifecycle.Shadowed):
             follows = [before.id, *before.follows][:_FOLLOWED_CANARIES] if before and before.by_parts else []
             canary = replace(canary, thresholds=event.thresholds, follows=follows)
