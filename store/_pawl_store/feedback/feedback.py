@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from _pawl_core import Feedback, Json
 from _pawl_store.db.base import LOG, Database, Parameters, as_json, decoded, quoted
-from _pawl_store.feedback.ratings import MAX_SCANNED_RATINGS
+from _pawl_store.feedback.ratings import IS_CORRECTED, MAX_SCANNED_RATINGS
 from _pawl_store.privacy.ledger import Ledger
 from _pawl_store.privacy.subjects import Subjects
 
@@ -138,9 +138,9 @@ class FeedbackLog:
 
     def latest_corrections(self, agent: str, limit: int) -> list[Feedback]:
         """Returns the latest feedback with a correction or a retry. Its user defaults to the interaction's."""
-        sql = """
+        sql = f"""
             feedback cross join interactions where id = interaction and agent = ? and not opted_out
-            and (correction != 'null' or retry != 'null') and serial > (select max(serial) from feedback) - ?
+            and {IS_CORRECTED} and serial > (select max(serial) from feedback) - ?
             order by serial desc limit ?
         """
         columns = _COLUMNS.replace('feedback."user"', 'coalesce(feedback."user", interactions."user") as "user"')

@@ -12,6 +12,8 @@ from _pawl_store.log.sampling import TimeSpan, in_sample
 APPROVAL = """coalesce(
     feedback.score, case rating when 'up' then 1 when 'down' then 0 end, case when correction != 'null' then 0 end, tone
 )"""
+# Feedback that gives a right reply: its rater's own, or one that was written from their comment.
+IS_CORRECTED = "(correction != 'null' or retry != 'null')"
 # The learner infers these. A rating that was posted for the same target overrules them.
 _INFERRED_SIGNALS = ("regenerated", "next_message", "tool_error")
 

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from _pawl_core import Json
-from _pawl_store.db.base import CONTROL, Database, Queries, by_age
-from _pawl_store.feedback.ratings import APPROVAL, MAX_SCANNED_RATINGS
+from _pawl_store.db.base import CONTROL, Database, Queries, by_age, flagged
+from _pawl_store.feedback.ratings import APPROVAL, IS_CORRECTED, MAX_SCANNED_RATINGS
 from _pawl_store.versions.lineage import ancestry
 
 # The cross join makes SQLite start from the few new ratings, not from the agent's many interactions.
@@ -85,7 +85,7 @@ class TrainingQueue(Queries):
         sql = f"""
             select seen.interaction, avg({APPROVAL}) as approval,
                 (select count(*) from trained_on where interaction = seen.interaction) as times_trained,
-                count(case when correction != 'null' or retry != 'null' then 1 end) as corrections
+                count(case when {IS_CORRECTED} then 1 end) as corrected
             from (
                 select interaction from outcomes where agent = ? and replayable
                 order by {by_age("interaction")} desc limit ?
@@ -93,10 +93,7 @@ class TrainingQueue(Queries):
             group by seen.interaction having count({APPROVAL}) > 0 and count(run) = count(*)
             order by {by_age("seen.interaction")}
         """
-        return [
-            Replayable(row["interaction"], row["approval"], row["times_trained"], row["corrections"] > 0)
-            for row in self._db.rows(sql, [agent, limit])
-        ]
+        return [Replayable(**flagged(row, "corrected")) for row in self._db.rows(sql, [agent, limit])]
 
     def replayable_pairs(self, agent: str, limit: int) -> list[str]:
         """Returns the latest replies that were chosen over others, and are open to replay."""
