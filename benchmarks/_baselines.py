@@ -14,7 +14,7 @@ import tomli_w
 from datasets import Dataset
 from openai import AsyncOpenAI
 from openai.types.chat import ChatCompletion
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from transformers import set_seed
 from trl.trainer.kto_config import KTOConfig
 from trl.trainer.kto_trainer import KTOTrainer
@@ -26,8 +26,12 @@ from _pawl_core import BASE, MAX_NGRAM_CHARACTERS, Json, Lesson, text_of
 from _pawl_core.chat import render_prompt
 from _pawl_core.config import Config, load_config
 from _pawl_core.models import load_model, release_memory
+from _pawl_learner.model.onednn import use_onednn
+from _pawl_learner.model.policy import Policy
+from _pawl_learner.training import checkpoints
 from benchmarks._contestants import Contestant, complete, message_of
 from benchmarks._jobs import Row
+from benchmarks._trl import one_pass, pack_batches
 from pawl_cli._supervision.children import ChildGroup
 from pawl_cli._supervision.supervisor import free_port, wait_for_engine
 
@@ -87,7 +91,7 @@ class Retrieval(_Baseline):
 
 
 class FineTuning(_Baseline):
-    """Each run goes on from the last one's adapter, on all layers, with the new replies and some earlier ones."""
+    """The adapter has the shape of Pawl's. Each run trains it further, on the new replies and some earlier ones."""
 
     def __init__(self, config: Config, home: Path, method: str, rate: float, seed: int) -> None:
         super().__init__(config, home)
@@ -111,13 +115,14 @@ class FineTuning(_Baseline):
 
     def _train(self, run: int) -> Json:
         set_seed(self._seed)
-        base, tokenizer = load_model(self._config.engine.source, self._config.learner.device)
+        learner = self._config.learner
+        base, tokenizer = load_model(self._config.engine.source, learner.device, learner.dtype)
+        policy = Policy(base, tokenizer, learner.rank, learner.depth)
+        base.activation_checkpointing_disable()
+        use_onednn(base)
+        pack_batches(policy)
         if run > 1:
-            model = PeftModel.from_pretrained(base, self._home / f"v{run - 1}", is_trainable=True)
-        else:
-            rank = self._config.learner.rank
-            lora = LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear", task_type="CAUSAL_LM")
-            model = get_peft_model(base, lora)
+            checkpoints.load_weights(policy, self._home / f"v{run - 1}")
         new, earlier = (
             [each for each in self._heard(runs) if each["liked"] or self._method == "kto"]
             for runs in (range(run, run + 1), range(1, run))
@@ -131,21 +136,14 @@ class FineTuning(_Baseline):
         # KTO compares each reply with another of its batch.
         if len(rows) > (self._method == "kto"):
             with redirect_stdout(StringIO()):
-                self._trainer(model, tokenizer, Dataset.from_list(rows)).train()
-        model.save_pretrained(self._home / "unfinished", selected_adapters=["default"])
-        (self._home / "unfinished").rename(self._home / f"v{run}")
+                self._trainer(policy.model, tokenizer, Dataset.from_list(rows)).train()
+        checkpoints.save(policy, None, self._home / f"v{run}")
         return {"live": f"v{run}", "trained_on": len(rows)}
 
     def _trainer(self, model: PeftModel, tokenizer: object, rows: Dataset) -> SFTTrainer | KTOTrainer:
-        settings: Json = {"learning_rate": self._rate, "per_device_train_batch_size": _BATCH, "num_train_epochs": 1}
+        settings = one_pass(model) | {"learning_rate": self._rate, "per_device_train_batch_size": _BATCH}
         settings |= {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.2}}
-        settings |= {"max_length": None, "use_cpu": model.device.type == "cpu", "bf16": False, "seed": self._seed}
-        settings |= {
-            "activation_checkpointing": False,
-            "save_strategy": "no",
-            "report_to": "none",
-            "disable_tqdm": True,
-        }
+        settings |= {"max_length": None, "seed": self._seed}
         output = str(self._home / "trl")
         if self._method == "sft":
             config = SFTConfig(output, **settings)

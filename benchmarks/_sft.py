@@ -25,6 +25,7 @@ from _pawl_learner.training.batches import in_batches
 from _pawl_learner.training.trainer import Trainer
 from _pawl_learner.types import Completion, Sample
 from benchmarks._report import PeakMemory
+from benchmarks._trl import one_pass
 
 # Gives a frozen model and its tokenizer. It is pickled.
 Loader: TypeAlias = Callable[[], tuple[Any, Any]]
@@ -94,15 +95,9 @@ def _trl(model: Any, tokenizer: Any, folder: str, samples: list[Sample], checkpo
         folder,
         per_device_train_batch_size=_SETTINGS.batch_size,
         train_sampling_strategy="sequential",
-        num_train_epochs=1,
         max_length=None,
         completion_only_loss=True,
-        use_cpu=model.device.type == "cpu",
-        bf16=model.dtype == torch.bfloat16,
-        activation_checkpointing=checkpoints,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **one_pass(model, activation_checkpointing=checkpoints),
     )
     rank, targets = _SETTINGS.rank, adapter_targets(model, _SETTINGS.depth)
     adapter = LoraConfig(r=rank, lora_alpha=rank, target_modules=targets, task_type="CAUSAL_LM")

@@ -5,7 +5,6 @@ from contextlib import redirect_stdout
 from io import StringIO
 from typing import Any
 
-import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl.trainer.grpo_config import GRPOConfig
@@ -15,6 +14,7 @@ from _pawl_core import Json
 from _pawl_core.config import Config
 from _pawl_core.models import load_model
 from _pawl_learner.model.policy import Policy
+from benchmarks._trl import one_pass
 
 
 class TrlGrpo:
@@ -48,14 +48,8 @@ class TrlGrpo:
             self._folder,
             num_generations=group_size,
             per_device_train_batch_size=group_size * groups_per_batch,
-            num_train_epochs=1,
             shuffle_dataset=False,
-            use_cpu=model.device.type == "cpu",
-            bf16=model.dtype == torch.bfloat16,
-            activation_checkpointing=False,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
+            **one_pass(model),
             **settings,
         )
         with redirect_stdout(StringIO()):

@@ -12,7 +12,7 @@ from statistics import fmean
 
 import click
 
-from _pawl_core import BASE, Json
+from _pawl_core import BASE, Json, restart_with_tuned_malloc
 from benchmarks._contestants import AGENT, Contestant, PawlContestant, message_of
 from benchmarks._jobs import DATA, Row, find_job, read_rows
 from benchmarks._journal import Journal, folder_option, workplace
@@ -45,14 +45,14 @@ class Trial:
         live = []
         for start in range(0, len(rows), RATINGS_PER_RUN):
             some = rows[start : start + RATINGS_PER_RUN]
-            await self.journal.stage(f"to {start + len(some)}", partial(self._play, some, start))
+            await self.journal.stage(f"to {start + len(some)}", partial(self.play, some, start))
             live.append((await self.journal.stage(f"run at {start + len(some)}", self.contestant.train))["live"])
         return live
 
     async def score(self, rows: list[Row], version: str) -> Json:
         return await self.journal.stage(f"{version} on {self.scored_on}", partial(self._score, rows, version))
 
-    async def _play(self, rows: list[Row], start: int) -> Json:
+    async def play(self, rows: list[Row], start: int) -> Json:
         rng = Random(f"{self.seed} {start}")
         draws = [(rng.choice(USERS), rng.getrandbits(31), rng.random() < self.flipped) for _ in rows]
         replies = await asyncio.gather(
@@ -200,4 +200,5 @@ def main(
 
 
 if __name__ == "__main__":
+    restart_with_tuned_malloc()  # For the baselines, which train in this process.
     main()
