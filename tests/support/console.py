@@ -7,6 +7,8 @@ PAGES = [
     *("overview", "problems", "conversations", "review", "versions", "report", "playground"),
     *("tools", "environments", "lessons", "raters", "keys"),
 ]
+# Checked at every frame. `wait_for_selector` pauses for up to half a second between tries, which a timing would count.
+_IS_DRAWN = "() => document.querySelector('main:not([aria-busy]) h1')"
 
 
 def visit(page, url, place, agent="support", key=None):
@@ -19,7 +21,7 @@ def load(page, url, place, agent):
     """Loads the console afresh, with the key that the tab has, and returns its main element once that is drawn."""
     page.goto("about:blank")
     page.goto(f"{url}/console#/{agent}/{place}")
-    page.wait_for_selector("main:not([aria-busy]) h1")
+    page.wait_for_function(_IS_DRAWN)
     return page.get_by_role("main")
 
 
