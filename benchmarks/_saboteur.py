@@ -1,10 +1,11 @@
-"""Makes bad adapters out of the live one, and offers them by the path that a learner's own take."""
+"""Offers bad adapters, such as ones made out of the live one, by the path that a learner's own take."""
 
 import secrets
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -46,23 +47,33 @@ class Saboteur:
 
     def offer(self, fault: str) -> Version:
         """It skips the learner's checks on its own update, so the gate alone stands in its way."""
-        config, store, agent, policy = self._config, self._store, self._agent, self._policy
-        live = store.registry.servable(agent, store.registry.state(agent).live)
+        live = self._store.registry.servable(self._agent, self._store.registry.state(self._agent).live)
         if live is None:
             raise ValueError("no trained version is live, so there is none to offer bad ones against")
-        control.promote(store, agent, live.name)  # So that it is the head, and no canary is under way.
+
+        def spoil(trainer: Trainer) -> None:
+            checkpoints.load(self._policy, trainer, self._config.adapter_path(live.adapter))
+            self.faults[fault](trainer)
+
+        return self._offer(fault, live.name, spoil)
+
+    def offer_adapter(self, folder: Path, against: str) -> Version:
+        """Makes `against` live first. The agent needs a version of its own, to describe the new one by."""
+        return self._offer("offered", against, lambda _: checkpoints.load_weights(self._policy, folder))
+
+    def _offer(self, recipe: str, against: str, set_weights: Callable[[Trainer], object]) -> Version:
+        config, store, agent, policy = self._config, self._store, self._agent, self._policy
+        control.promote(store, agent, against)  # So that it is the head, and no canary is under way.
         with store.transaction():
             store.runs.request(agent, "request")
             lease = store.runs.take([agent], _LEASE_SECONDS)
-        settings = config.learner
-        trainer = Trainer(policy, max_kl=torch.inf, batch_size=settings.batch_size)
-        checkpoints.load(policy, trainer, config.adapter_path(live.adapter))
-        self.faults[fault](trainer)
+        trainer = Trainer(policy, max_kl=torch.inf, batch_size=config.learner.batch_size)
+        set_weights(trainer)
 
-        name = store.registry.reserve_name(agent)
-        identity = {"name": name, "parent": live.name, "adapter": f"{agent}-{name}-{secrets.token_hex(4)}"}
-        origin = {"run": lease.run.id, "created": time.time(), "recipe": fault, "evidence": {}, "replaced": None}
-        version = replace(live, **identity, **origin, state=VersionState.CANDIDATE, probe=make_probe(policy))
+        latest, name = store.registry.versions(agent)[-1], store.registry.reserve_name(agent)
+        identity = {"name": name, "parent": against, "adapter": f"{agent}-{name}-{secrets.token_hex(4)}"}
+        origin = {"run": lease.run.id, "created": time.time(), "recipe": recipe, "evidence": {}, "replaced": None}
+        version = replace(latest, **identity, **origin, state=VersionState.CANDIDATE, probe=make_probe(policy))
         checkpoints.save(policy, trainer, config.adapter_path(version.adapter))
         version = self._publisher.evaluate(policy, version, self._reader, set())
         self._publisher.publish(lease, version, Selection(), [], lambda: None)
