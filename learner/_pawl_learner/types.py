@@ -69,6 +69,8 @@ class Completion:
     blameless: frozenset[int] = frozenset()
     # The choices that depart from the user's words.
     mismatches: dict[int, Mismatch] = field(default_factory=dict)
+    # For each argument that a critical comment names, or else each tool: the positions at which it was decided.
+    criticised: Sequence[frozenset[int]] = ()
     # The number of tool calls that it makes.
     calls: int = 0
     # Whether the prompt ends in a tool's result.

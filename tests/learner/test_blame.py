@@ -44,6 +44,18 @@ def test_a_departure_from_the_users_words_is_blamed_until_thumbs_show_that_it_is
     assert chances(down, *[departing(rated(1, GOOD, 100 + n)) for n in range(16)])[0][KEY] > 0.75
 
 
+def test_an_argument_that_a_comment_names_takes_the_blame_from_a_more_doubtful_one():
+    down = rated(0, GOOD, 7, chance=0.6)
+    commented = replace(down, completions=[replace(down.completions[0], criticised=[frozenset({KEY})])])
+    # Hazards: 1 at the key, 0.405 at the value, 0.005 at the tool and 0.1 unexplained, so 1.51 in all.
+    # The reply is right with a chance of 0.221, so a down makes each error 0.9 / (0.0221 + 0.701) times as likely.
+    expected = {TOOL: 0.994, KEY: 1 - 1.244 * 0.632, VALUE: 1 - 1.244 * 0.333}
+    assert chances(commented)[0] == pytest.approx(expected, abs=1e-3)
+    assert chances(down)[0][KEY] > 0.95
+    # It is evidence about other replies with that argument too.
+    assert chances(down, *[commented] * 4)[0][KEY] < chances(*[down] * 5)[0][KEY] - 0.3
+
+
 def test_the_end_of_a_value_is_not_blamed_with_its_last_word():
     def ended(approval, value):
         wording = {1: Slot("string"), 2: Slot("string")}

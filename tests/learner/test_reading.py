@@ -145,6 +145,23 @@ def test_the_choices_that_depart_from_the_users_words_are_found(policy, said, gi
     assert {policy.tokenizer.decode(reply.tokens[at]): each for at, each in reply.mismatches.items()} == expected
 
 
+@pytest.mark.parametrize(
+    ("comment", "expected"),
+    [
+        ("That was no good.", []),
+        ("The DESK is wrong.", ['cards",']),
+        ("Nobody asked for a note", ['",Oslo"}}']),
+        ("You left out the channel, and the desk is wrong.", ['cards",', '"}}']),
+        ("lookup is the wrong tool.", ["lookup"]),
+        ("lookup got the wrong desk.", ['cards",']),
+    ],
+)
+def test_the_decisions_that_a_comment_names_are_found(policy, comment, expected):
+    tools = [ROUTE, lookup(["desk"], reply_channel={"type": "string"})]
+    reply = read(policy, call("lookup", desk="cards", note="Oslo").raw, tools, comment=comment)
+    assert [policy.tokenizer.decode([reply.tokens[at] for at in sorted(each)]) for each in reply.criticised] == expected
+
+
 def test_options_that_begin_alike_fork_where_they_part(policy):
     tool = function("route_ticket", desk={"enum": ["cards_fraud", "cards_payments", "accounts"]})
     reply = read(policy, call("route_ticket", desk="cards_fraud").raw, [tool])

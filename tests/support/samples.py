@@ -30,7 +30,7 @@ def taught(folder, replies, tools):
     return Policy(*load_model(str(tiny.teach(tiny.build_model(folder), replies, MESSAGES, tools)), "cpu"), 4, depth=1)
 
 
-def read(policy, text, tools=(ROUTE,), tokens=None, messages=MESSAGES):
+def read(policy, text, tools=(ROUTE,), tokens=None, messages=MESSAGES, comment=""):
     tokenizer, tools = policy.tokenizer, list(tools)
     step = Step("tiny", "base", "", {}, messages, tools)
     step.prompt_token_ids = tokenizer.apply_chat_template(
@@ -39,7 +39,7 @@ def read(policy, text, tools=(ROUTE,), tokens=None, messages=MESSAGES):
     step.token_ids = tokens or [*tokenizer.encode(text), tokenizer.eos_token_id]
     calls = policy.vocabulary.format.read(text, {}).calls
     step.tool_calls = [{"name": each.name, "arguments": each.arguments} for each in calls]
-    return read_step(step, policy.vocabulary)
+    return read_step(step, policy.vocabulary, comment=comment)
 
 
 def routed(policy, desk, approval):

@@ -3,7 +3,7 @@
 The model is a noisy OR. A reply is right only if all its decisions are, and each has a hazard of being wrong: the
 rate of its kind, plus a share of the doubt with which it was sampled, plus a rate for departing from the user's words.
 The rates are fitted by expectation maximisation. A reply is judged by rates that leave out its own thumb, so that one
-slip cannot vouch for itself.
+slip cannot vouch for itself. A comment that names an argument raises the hazards of that argument's decisions.
 """
 
 import math
@@ -21,6 +21,8 @@ _DOUBT, _UNEXPLAINED = "doubt", "unexplained"
 # A rate starts at this, with the weight of one use. Few kinds of decision are ever wrong, and doubt is taken as it is.
 _PRIOR_RATE = 0.005
 _PRIOR_RATES: dict[Hashable, float] = {_DOUBT: 1, _UNEXPLAINED: 0.1, **dict.fromkeys(Mismatch, 0.5)}
+# The least hazard of an argument that a comment names. After the thumbs-down, it is right one time in five or so.
+_CRITICISED_HAZARD = 1
 _ITERATIONS = 20
 # Keeps a very long reply's chance of being right off 0.
 _MAX_HAZARD = 50
@@ -65,6 +67,8 @@ def chances_right(examples: Sequence[Example], noise: float) -> list[list[dict[i
     for each in risks:
         _add(all_uses, each, (risk.exposure for risk in each))
 
+    criticised = list(map(_criticised_among, risks, examples))
+
     def hazards_of(at: int) -> tuple[list[float], float]:
         """An example's hazards before its thumb, and the factor by which the thumb changes the chance of any error."""
         rates = {
@@ -73,6 +77,10 @@ def chances_right(examples: Sequence[Example], noise: float) -> list[list[dict[i
             for kind, own in uses[at].items()
         }
         hazards = [risk.exposure * rates[risk.kind] for risk in risks[at]]
+        for numbers in criticised[at]:
+            scale = max(_CRITICISED_HAZARD / sum(hazards[number] for number in numbers), 1)
+            for number in numbers:
+                hazards[number] *= scale
         right, approval = math.exp(-min(sum(hazards), _MAX_HAZARD)), examples[at].approval
         if_right = approval * (1 - noise) + (1 - approval) * noise
         return hazards, (1 - if_right) / (right * if_right + (1 - right) * (1 - if_right))
@@ -120,6 +128,16 @@ def _risks_in(turn: Sequence[Completion]) -> Iterator[_Risk]:
             last_word = token if is_word else None
             if not is_word:
                 syntax.append(token)
+
+
+def _criticised_among(risks: Sequence[_Risk], example: Example) -> list[list[int]]:
+    """For each argument that a comment names, the numbers of its risks."""
+    groups = (
+        [number for number, risk in enumerate(risks) if risk.step == step and risk.position in positions]
+        for step, completion in enumerate(example.completions)
+        for positions in completion.criticised
+    )
+    return [each for each in groups if each]
 
 
 def _without_routine_words(risks: list[list[_Risk]], approvals: Sequence[float]) -> list[list[_Risk]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
-from _pawl_core import Interaction, PawlError, Step, conversation_steps, image_url_of
+from _pawl_core import Feedback, Interaction, PawlError, Step, conversation_steps, image_url_of
 from _pawl_core.chat import Correction, corrected_step, correction_of
 from _pawl_core.config import Config
 from _pawl_core.privacy import PrivacyFilter, words_in
@@ -158,17 +158,21 @@ class TurnReader:
         """The examples for one step. With no `step`, those for the turn, less the `rated` steps, which get theirs."""
         approval, weight = self._approval(ratings), max(map(self.trust.strength, ratings))
         serial = min(each.serial for each in ratings)
-        if correction := self._best_correction(interaction, ratings, approval):
+        feedback = self._store.feedback.by_serial(interaction.id)
+        if correction := self._best_correction(interaction, ratings, feedback, approval):
             return [self._corrected_example(interaction, approval, *correction)]
+        critics = [each.serial for each in ratings if max(approval, each.approval) < 0.5 and self.trust.signals.comment]
+        comment = "\n".join(feedback[each].comment or "" for each in critics if each in feedback).strip()
         if step is not None:
-            return [self._example([replace(interaction, steps=[interaction.steps[step]])], approval, weight, serial)]
+            alone = replace(interaction, steps=[interaction.steps[step]])
+            return [self._example([alone], approval, weight, serial, comment)]
         rest = [each for number, each in enumerate(interaction.steps) if number not in rated]
         # A reply with no step passed on a tool's question, so its rating is for the call earlier in its turn.
         if interaction.steps and not conversation_steps(rest):
             return []
         whole = any(each.target == "conversation" for each in ratings)
         turns = turns_of(self._store, replace(interaction, steps=rest), past_rated=whole)
-        examples = [self._example(next(turns), approval, weight, serial)]
+        examples = [self._example(next(turns), approval, weight, serial, comment)]
         with suppress(UnlearnableError):
             for share, turn in zip([1] * CONVERSATION_TURNS if whole else EARLIER_TURN_SHARES, turns, strict=False):
                 if approval > 0.5 and _is_teachers(turn) and self._store.teacher_replies.is_doubted(interaction.id):
@@ -177,13 +181,13 @@ class TurnReader:
         return examples
 
     def _best_correction(
-        self, interaction: Interaction, ratings: list[Rating], approval: float
+        self, interaction: Interaction, ratings: list[Rating], feedback: dict[int, Feedback], approval: float
     ) -> tuple[Correction, Rating, float] | None:
         """The most trusted rater's correction, with its rating and its weight.
 
         A correction is ignored if its rater dislikes a reply that the others like.
         """
-        feedback, signals, found = self._store.feedback.by_serial(interaction.id), self.trust.signals, []
+        signals, found = self.trust.signals, []
         for each in ratings:
             if (own := feedback.get(each.serial)) and (approval <= 0.5 or each.approval > 0.5):
                 is_correction = bool(own.correction)
@@ -235,8 +239,10 @@ class TurnReader:
         completion = read_step(thinking, self._vocabulary, privacy)
         return replace(example, completions=[completion], thoughts=thoughts, thinking_step=corrected)
 
-    def _example(self, turn: list[Interaction], approval: float, weight: float, owner: Owner) -> Example:
-        """Any thoughts that the turn needs are stored with `owner`."""
+    def _example(
+        self, turn: list[Interaction], approval: float, weight: float, owner: Owner, comment: str = ""
+    ) -> Example:
+        """Any thoughts that the turn needs are stored with `owner`. `comment` is what its critics said."""
         for interaction in turn:
             self.check(interaction)
             calls = (call["function"] for step in interaction.steps for call in step.tool_calls)
@@ -255,7 +261,7 @@ class TurnReader:
         sound, faults = [], []
         for step, privacy in zip(steps, privacies, strict=True):
             try:
-                reply = read_step(step, self._vocabulary, privacy)
+                reply = read_step(step, self._vocabulary, privacy, comment)
                 # A like is for the reply as it stands, and not for what the teacher might have said.
                 is_unrated = isinstance(owner, str)
                 sound.append((step, with_soft_targets(reply, step, self._vocabulary) if is_unrated else reply))

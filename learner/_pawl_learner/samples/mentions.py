@@ -1,19 +1,27 @@
 """Which of a call's arguments and values the user spoke of, going by their words alone.
 
-This is only evidence for `blame.py`, which learns from an agent's own thumbs how far it holds there.
+What a request mentions is only evidence: `blame.py` learns from an agent's own thumbs how far it holds there.
 """
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from _pawl_core import Json, text_of
+from _pawl_core.chat import has_word
 from _pawl_core.privacy import COMMON_WORDS, words_in
 
 # Words that agree in this many letters count as the same, so that "travelling" mentions `travelers`.
 _STEM = 5
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+
+
+def named_in(text: str, names: Collection[str]) -> set[str]:
+    """The names that the text has whole, or by a word that is in no other of them."""
+    stems = {name: _stems_of(name) for name in names}
+    uses, said = Counter(stem for own in stems.values() for stem in own), _stems_of(text)
+    return {name for name in names if has_word(text, name) or any(uses[stem] == 1 for stem in stems[name] & said)}
 
 
 class Mentions:

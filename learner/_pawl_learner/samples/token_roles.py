@@ -15,7 +15,7 @@ from _pawl_core.chat import ArgumentSchema, leaves, named_tool, value_at, with_v
 from _pawl_core.formats import Edit, WrittenCall, WrittenReply
 from _pawl_core.privacy import PrivacyFilter
 from _pawl_learner.model.vocabulary import Vocabulary
-from _pawl_learner.samples.mentions import Mentions
+from _pawl_learner.samples.mentions import Mentions, named_in
 from _pawl_learner.samples.provenance import Unshared
 from _pawl_learner.types import Completion, Mismatch, Opening, Slot, UnlearnableError
 
@@ -28,7 +28,7 @@ MAX_TRAINED_TOKENS = 1024
 Privacy: TypeAlias = PrivacyFilter | Unshared
 
 
-def read_step(step: Step, vocabulary: Vocabulary, privacy: Privacy | None = None) -> Completion:
+def read_step(step: Step, vocabulary: Vocabulary, privacy: Privacy | None = None, comment: str = "") -> Completion:
     """Gives each token its role. Raises UnlearnableError for a broken or empty reply, which no thumb may reinforce."""
     if vocabulary.format.unreadable:
         raise UnlearnableError(f"Pawl cannot read this model's replies: {vocabulary.format.unreadable}")
@@ -73,6 +73,7 @@ def read_step(step: Step, vocabulary: Vocabulary, privacy: Privacy | None = None
         opening=opening,
         blameless=frozenset(reader.blameless - reader.wording.keys()),
         mismatches=reader.mismatches,
+        criticised=reader.criticised_by(comment) if comment else (),
         calls=len(calls),
         logprobs=step.logprobs[thought:],
         follows_tool=step.messages[-1]["role"] == "tool",
@@ -134,6 +135,16 @@ class _Reader:
         self.wording: dict[int, Slot] = {}
         self.blameless: set[int] = set()
         self.mismatches: dict[int, Mismatch] = {}
+        # By name: the positions that chose a tool, and those that gave an argument its value, or gave or left it out.
+        self._of_tool: defaultdict[str, set[int]] = defaultdict(set)
+        self._of_argument: defaultdict[str, set[int]] = defaultdict(set)
+
+    def criticised_by(self, comment: str) -> list[frozenset[int]]:
+        """A comment that names an argument may name its tool too, only to say which call it means."""
+        for positions in (self._of_argument, self._of_tool):
+            if named := named_in(comment, positions):
+                return [frozenset(positions[name]) for name in sorted(named)]
+        return []
 
     def token_at(self, offset: int) -> int:
         """The first token that contributes to the character at `offset`; a character may take several."""
@@ -166,9 +177,13 @@ class _Reader:
         if not schema.accepts(call.arguments):
             raise UnlearnableError("a tool call's arguments broke its schema")
         for name in schemas.keys() - {call.name}:
-            self._mark_fork(call.with_name(name))
+            self._of_tool[call.name] |= self._mark_fork(call.with_name(name))
         for path in leaves(call.arguments):
             value = value_at(call.arguments, path)
+            if span := call.spans.get(path):
+                for key in path:
+                    if isinstance(key, str):
+                        self._of_argument[key].update(self.positions(span.inner[0], span.inner[1] + 1))
             if (options := schema.options(call.arguments, path)) is not None:
                 others = [each for each in options if each != value]
                 closer = [] if mentions.values_among([value]) else mentions.values_among(others, [call.arguments])
@@ -212,22 +227,27 @@ class _Reader:
                     call.adding_before(here, key), needless if key in omitted else None, can_be_wrong=is_optional
                 )
             should_have_ended = not omitted and unmentioned.issuperset(members[at:])
+            gave = set[int]()
             # An empty list would be a way to do nothing.
             if (at or not is_list) and valid_with(members[:at]):
                 closing = call.closing_after(path, members[at - 1] if at else None)
-                self._mark_fork(closing, needless if should_have_ended else None)
+                gave |= self._mark_fork(closing, needless if should_have_ended else None)
             if is_optional and at + 1 < len(members):
-                self._mark_fork(call.skipping_to(here, members[at + 1]), None if should_have_ended else needless)
+                skipping = call.skipping_to(here, members[at + 1])
+                gave |= self._mark_fork(skipping, None if should_have_ended else needless)
+            if not is_list:
+                self._of_argument[member] |= gave
         last = members[-1] if members else None
         for key in absent:
-            self._mark_fork(call.adding_after(path, last, key), Mismatch.OMITTED if key in omitted else None)
+            mismatch = Mismatch.OMITTED if key in omitted else None
+            self._of_argument[key] |= self._mark_fork(call.adding_after(path, last, key), mismatch)
         if is_list and members and valid_with([*members, last]):
             self._mark_fork(call.adding_after(path, last, None))
 
-    def _mark_fork(self, edit: Edit, mismatch: Mismatch | None = None, *, can_be_wrong: bool = True) -> None:
+    def _mark_fork(self, edit: Edit, mismatch: Mismatch | None = None, *, can_be_wrong: bool = True) -> set[int]:
         """Marks as a choice the first token that the edit would change, with the edit's token as an alternative.
 
-        `mismatch` is how the reply departs from the user's words, if the edit would mend that.
+        `mismatch` is how the reply departs from the user's words, if the edit would mend that. Returns the position.
         """
         # The character before it may share a token with what follows.
         first = self.token_at(edit.offset - 1)
@@ -246,4 +266,5 @@ class _Reader:
                 self.choices[position].add(token)
                 if mismatch:
                     self.mismatches[position] = mismatch
-                return
+                return {position}
+        return set()

@@ -22,6 +22,7 @@ from _pawl_learner.samples.hints import with_note
 from _pawl_learner.samples.thinking import neutral_thought, thought_budget
 from _pawl_learner.samples.token_roles import read_step
 from _pawl_learner.samples.tokenize import reply_tokens, tokenized_without_lessons
+from _pawl_learner.signals.backing import arguments_named, is_backed
 from _pawl_learner.types import Completion, UnlearnableError
 
 _HINT = "\n\nA reviewer said this about an earlier answer. Follow it: "
@@ -29,9 +30,9 @@ _HINT_CHARACTERS = 2000
 _MAX_VARIATIONS = 128
 _MAX_CALLING_STEPS = 3
 # A retry counts only if the comment raises its log odds this much more than `_BLANK_COMMENT` does. Any complaint at all
-# shifts the model, so a prompt with no comment would be the wrong baseline.
+# shifts the model, and so does an argument's name, so the blank names the arguments that the comment does.
 MIN_LIFT = 1.5
-_BLANK_COMMENT = "That was wrong."
+_BLANK_COMMENT = "That was wrong"
 # One of several candidates also needs this share of their probability and the original's, under the hint.
 _MIN_CHANCE = 0.1
 
@@ -65,7 +66,8 @@ def retry(
             step = case.steps.pop(number := min(case.steps))
             others = islice(variations(step), _MAX_VARIATIONS)
             listed = [Correction(number, step.content, [each.call]) for each in others]
-            case.correction = _supported_correction(policy, step, case, listed)
+            if any(is_backed(each, step, case.comment) for each in listed):
+                case.correction = _supported_correction(policy, step, case, listed)
             if not case.correction:
                 unresolved.append((case, number, step, listed))
         answers = generate([_question(step, case.comment, policy.vocabulary) for case, _, step, _ in unresolved])
@@ -73,7 +75,8 @@ def retry(
             tried = [step, *(each.applied_to(step) for each in listed)]
             if answer and _is_usable(policy, answer, step) and not any(same_output(answer, each) for each in tried):
                 again = Correction(number, answer.content, answer.tool_calls)
-                case.correction = _supported_correction(policy, step, case, [again])
+                if is_backed(again, step, case.comment):
+                    case.correction = _supported_correction(policy, step, case, [again])
 
 
 def best_supported(hinted: Tensor, plain: Tensor) -> int | None:
@@ -96,19 +99,18 @@ def _supported_correction(
     policy: Policy, step: Step, case: CommentedStep, candidates: list[Correction]
 ) -> Correction | None:
     """Scores the replies after a neutral thought, if any is due. The logged one would settle it for the original."""
-    if not candidates:
-        return None
-    vocabulary = policy.vocabulary
+    vocabulary, named = policy.vocabulary, arguments_named(step, case.comment)
+    blank = f"{_BLANK_COMMENT}: {', '.join(named)}." if named else f"{_BLANK_COMMENT}."
     try:
         completions = [step, *(each.applied_to(step) for each in candidates)]
         endings = [reply_tokens(each, vocabulary) for each in completions]
-        hinted = [replace(step, messages=_hinted(step.messages, each)) for each in (case.comment, _BLANK_COMMENT)]
+        hinted = [replace(step, messages=_hinted(step.messages, each)) for each in (case.comment, blank)]
         prompts = [tokenized_without_lessons(each, vocabulary, case.served).prompt_token_ids for each in hinted]
     except UnlearnableError:
         return None
     prompts = [each + neutral_thought(each, step.sampling, vocabulary) for each in prompts]
     best = best_supported(*(_logprobs(policy, prompt, endings) for prompt in prompts))
-    return None if best is None else candidates[best]
+    return candidates[best] if best is not None and is_backed(candidates[best], step, case.comment) else None
 
 
 def _logprobs(policy: Policy, prompt: list[int], completions: list[list[int]]) -> Tensor:

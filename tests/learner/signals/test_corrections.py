@@ -1,5 +1,6 @@
 """Corrections and comments, from the feedback route to the trainer."""
 
+import json
 import math
 
 import openai
@@ -7,14 +8,17 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
+from _pawl_core import Step
+from _pawl_core.chat import Correction, tool_call
 from _pawl_learner.objectives.likelihood import Likelihood
 from _pawl_learner.signals import comments
+from _pawl_learner.signals.backing import is_backed
 from _pawl_learner.training.gradients import summed_gradient
 from _pawl_learner.types import Sample
 from tests.support.learning import learn
 from tests.support.samples import read
 from tests.support.scripted import Say, call
-from tests.support.wire import ROUTE
+from tests.support.wire import ROUTE, function
 
 
 def routing(desk):
@@ -121,6 +125,51 @@ def test_a_retry_is_learned_without_its_hint_and_runs_no_tool(start, engine, tra
     assert reply.prompt == pawl.record(looked_up)["steps"][0]["prompt_token_ids"]
     assert pawl.record(looked_up)["feedback"][0]["retry"]["step"] == 0
     assert (samples[greeted].corrected, samples[greeted].approval) == (False, 0)
+
+
+BOOK = function("book_table", city={"type": "string"}, seats={"enum": [2, 4]}, outdoors={"type": "boolean"})
+BOOKED = {"city": "Jose", "seats": 2, "outdoors": True}
+
+
+@pytest.mark.parametrize(
+    ("comment", "before", "after", "expected"),
+    [
+        ("We are 4.", BOOKED, BOOKED | {"seats": 4}, True),
+        ("The seats are wrong.", BOOKED, BOOKED | {"seats": 4}, False),
+        ("I never said outdoors.", BOOKED, BOOKED | {"outdoors": False}, False),
+        ("I never said outdoors.", BOOKED, {"city": "Jose", "seats": 2}, True),
+        ("I never said outdoors.", BOOKED, {"city": "Jose"}, False),
+        ("It is San Jose.", BOOKED, BOOKED | {"city": "San Jose"}, True),
+        ("It is San Jose.", BOOKED, BOOKED | {"city": "San Jose", "seats": 4}, False),
+        ("Give the city in full.", BOOKED, BOOKED | {"city": "San Jose"}, True),
+        ("Give the city in full.", BOOKED, BOOKED | {"city": ""}, False),
+        ("Try harder.", BOOKED, BOOKED | {"city": "San Jose"}, False),
+        ("There are more of us.", {"seats": 2}, {"seats": 4}, True),
+        ("You should have booked the table.", None, BOOKED, True),
+        ("You should have done something.", None, BOOKED, False),
+    ],
+)
+def test_a_retry_counts_only_if_the_comment_bears_out_each_change(comment, before, after, expected):
+    def calls(arguments):
+        return [tool_call("c", "book_table", json.dumps(arguments))] if arguments else []
+
+    step = Step("tiny", "base", "", {}, [], [BOOK], tool_calls=calls(before))
+    assert is_backed(Correction(0, "", calls(after)), step, comment) == expected
+
+
+def test_a_guess_at_what_a_comment_wants_is_not_learned_and_the_argument_is_blamed(start, engine, trained, monkeypatch):
+    monkeypatch.setattr(comments, "MIN_LIFT", -math.inf)
+    pawl = start()
+    engine.will(call("book_table", **BOOKED))
+    reply = pawl.ask("A table, please", tools=[BOOK]).id
+    pawl.rate(reply, "down", comment="The seats are wrong.")
+    engine.improvises = lambda _: call("book_table", **BOOKED | {"outdoors": False})
+    learn(pawl)
+
+    (example,) = trained[0]
+    (positions,) = example.completions[0].criticised
+    assert not example.corrected
+    assert min(example.chances_right[0][at] for at in positions & example.chances_right[0].keys()) < 0.9
 
 
 def test_without_an_engine_the_thumb_is_still_learned(start, engine, trained):
