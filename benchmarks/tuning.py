@@ -31,6 +31,7 @@ from benchmarks._contestants import AGENT
 from benchmarks._jobs import Row, find_job, read_rows
 from benchmarks._report import json_option, report
 from benchmarks.jobs import RATINGS_PER_RUN, data_option, job_option, set_option
+from pawl_cli._supervision.supervisor import free_port
 
 
 def logged(config: Config, count: int) -> Iterator[tuple[Interaction, list[Feedback]]]:
@@ -72,6 +73,8 @@ def main(run: Path, job: str, data: Path, ratings: int, rows: int, overrides: Js
     if not records:
         raise click.UsageError(f"{run} holds no ratings; make it with benchmarks.jobs --folder.")
     settings: Json = {"engine": {"model": source.engine.model}, "agents": {AGENT: {}}} | overrides
+    # Nothing listens there. At the default port, a comment's retry would go to any Pawl that runs on this machine.
+    settings["engine"] = settings["engine"] | {"port": free_port()}
     settings["learner"] = settings.get("learner", {}) | {"promote": "manual"}
     with TemporaryDirectory(prefix="pawl-tuning-") as folder:
         (config_file := Path(folder) / "pawl.toml").write_text(tomli_w.dumps(settings))

@@ -179,6 +179,8 @@ def test_a_better_version_goes_live_on_ratings_that_it_never_saw_and_bad_ones_do
         offered = saboteur.offer(fault)
         assert pawl.admin(f"/agents/support/versions/{offered.name}")["state"] == "rejected", fault
         assert [pawl.admin("/agents/support")[key] for key in ("live", "head")] == ["v1", "v1"]
+    again = saboteur.offer_adapter(pawl.config.adapter_path(offered.adapter), "v1")
+    assert (again.probe, again.evidence["gate"]["verdict"]) == (offered.probe, "rejected")
     assert "Name it, to promote it anyway" in pawl.http.post("/admin/agents/support/promote").text
 
 
