@@ -31,7 +31,7 @@ from _pawl_learner.model.policy import Policy
 from _pawl_learner.training import checkpoints
 from benchmarks._contestants import Contestant, complete, message_of
 from benchmarks._jobs import Row
-from benchmarks._trl import one_pass, pack_batches
+from benchmarks._trl import one_pass, pack_batches, scoring_replies_only
 from pawl_cli._supervision.children import ChildGroup
 from pawl_cli._supervision.supervisor import free_port, wait_for_engine
 
@@ -135,7 +135,7 @@ class FineTuning(_Baseline):
             rows.append({"prompt": tokenizer.decode(prompt), "completion": completion, "label": each["liked"]})
         # KTO compares each reply with another of its batch.
         if len(rows) > (self._method == "kto"):
-            with redirect_stdout(StringIO()):
+            with redirect_stdout(StringIO()), scoring_replies_only():
                 self._trainer(policy.model, tokenizer, Dataset.from_list(rows)).train()
         checkpoints.save(policy, None, self._home / f"v{run}")
         return {"live": f"v{run}", "trained_on": len(rows)}

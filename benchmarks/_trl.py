@@ -1,6 +1,8 @@
 """What the benchmarks' uses of TRL's trainers have in common."""
 
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -22,6 +24,11 @@ def one_pass(model: Any, *, activation_checkpointing: bool = False) -> Json:
         "report_to": "none",
         "disable_tqdm": True,
     }
+
+
+def scoring_replies_only() -> AbstractContextManager[object]:
+    """Has `SFTTrainer` and `KTOTrainer` skip the prompts' logits, which they discard. They do so only on a GPU."""
+    return patch("trl.trainer.utils._use_triton", return_value=True)
 
 
 def pack_batches(policy: Policy) -> None:

@@ -10,7 +10,7 @@ from trl.trainer.sft_trainer import SFTTrainer
 
 from _pawl_core.models import load_model
 from _pawl_learner.model.policy import Policy
-from benchmarks._trl import one_pass, pack_batches
+from benchmarks._trl import one_pass, pack_batches, scoring_replies_only
 
 ROWS = {
     "prompt": ["Route this: my card is late", "Route this: a refund", "Route this: a refund", "Hello"],
@@ -37,4 +37,5 @@ def test_packing_a_batch_does_not_change_what_a_trainer_learns(tiny_model, tmp_p
 
     plain = learned(packed=False)
     assert plain.norm() > 0
-    assert (learned(packed=True) - plain).norm() < 1e-3 * plain.norm()
+    with scoring_replies_only():
+        assert (learned(packed=True) - plain).norm() < 1e-3 * plain.norm()
