@@ -19,9 +19,7 @@ _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 def named_in(text: str, names: Collection[str]) -> set[str]:
     """The names that the text has whole, or by a word that is in no other of them."""
-    stems = {name: _stems_of(name) for name in names}
-    uses, said = Counter(stem for own in stems.values() for stem in own), _stems_of(text)
-    return {name for name in names if has_word(text, name) or any(uses[stem] == 1 for stem in stems[name] & said)}
+    return {name for name in names if has_word(text, name)} | _singled_out(names, _stems_of(text))
 
 
 class Mentions:
@@ -34,13 +32,11 @@ class Mentions:
 
         A word counts only if it is in no other key's name, or in no value that another key was `given`.
         """
-        stems = {key: _stems_of(key) for key in values}
-        uses = Counter(stem for own in stems.values() for stem in own)
+        named = _singled_out(values, self._stems)
 
         def is_mentioned(key: str) -> bool:
             taken = [value for other, value in given.items() if other != key]
-            is_named = any(uses[stem] == 1 for stem in stems[key] & self._stems)
-            return is_named or bool(self.values_among(values[key], taken))
+            return key in named or bool(self.values_among(values[key], taken))
 
         return set(filter(is_mentioned, values))
 
@@ -49,6 +45,13 @@ class Mentions:
         accounted_for = _words_of(list(taken))
         pairs = ((value, _words_of(value) - accounted_for) for value in values)
         return [value for value, words in pairs if words - COMMON_WORDS and words <= self._words]
+
+
+def _singled_out(names: Iterable[str], said: set[str]) -> set[str]:
+    """The names that have one of the `said` stems to themselves."""
+    stems = {name: _stems_of(name) for name in names}
+    uses = Counter(stem for own in stems.values() for stem in own)
+    return {name for name, own in stems.items() if any(uses[stem] == 1 for stem in own & said)}
 
 
 def _stems_of(key: str) -> set[str]:
