@@ -150,6 +150,8 @@ class Example:
     from_teacher: bool = False
     # For each step, by position: the chance that the decision there was right. See `samples/blame.py`.
     chances_right: Sequence[dict[int, float]] = ()
+    # For each step, by position: how often each alternative to a choice was lately picked. See `samples/tries.py`.
+    tries: Sequence[dict[int, list[int]]] = ()
     # Thoughts that were sampled to lead to its replies, and are learned with them. A logged thought never is.
     thoughts: Sequence[Completion] = ()
     # Its first step as it was rated or corrected, if the model thinks there. See `evaluation/behaviour.py`.

@@ -12,6 +12,7 @@ from _pawl_learner.objectives.likelihood import Likelihood
 from _pawl_learner.objectives.thumbs import Thumb, accuracy_from, objective_for
 from _pawl_learner.rl.anchoring import Elimination
 from _pawl_learner.samples.blame import chances_right
+from _pawl_learner.samples.tries import with_tries
 from _pawl_learner.types import Completion, Example, Opening, RatingQuality, Slot
 
 # In a vocabulary of eight, token 0 is the one that was sampled.
@@ -162,6 +163,27 @@ def test_a_down_lifts_even_an_option_that_the_model_has_written_off():
     assert pull(changed, logits, **roles)[0, :3].tolist() == pytest.approx([-0.25, 0.15625, 0.09375])
     # After a verifier's down, they share a further quarter.
     assert pull(Elimination(noise=0), logits, **roles)[0, 2].item() == pytest.approx(0.025 + 0.125)
+
+
+@pytest.mark.parametrize(
+    ("tries", "moved"),
+    [
+        # Shares of 0.1 + 8 / 80 and 0.1 + 8 / 16. The 0.2 that is left follows the chances.
+        ([72, 8], [0.4, 0.6]),
+        # Shares of 0.2 and 1.1, which are scaled to add up to 0.9.
+        ([72, 0], [0.1 + 0.9 * 2 / 13, 0.9 * 11 / 13]),
+    ],
+)
+def test_a_down_lifts_a_seldom_tried_option_most(tries, moved):
+    def picking(token, *alternatives):
+        return Example((), [Completion([0], [token], choices={0: alternatives})], approval=0)
+
+    # The last pick token 2 from another list.
+    others = [picking(1, 0, 2)] * tries[0] + [picking(2, 0, 1)] * tries[1] + [picking(2, 5)] * 9
+    (example,) = with_tries([picking(0, 1, 2)], others)
+    assert example.tries == [{0: tries}]
+    pulled = pull(objective_for(example, RatingQuality()), logits_of([0.5, 0.5, 1e-30]), choices={0: (1, 2)})
+    assert pulled[0, :3].tolist() == pytest.approx([-0.25, *(0.25 * each for each in moved)])
 
 
 def test_divergence():

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
 from _pawl_learner.logits import Logits
-from _pawl_learner.objectives.decisions import alternatives_present, decisions_in
+from _pawl_learner.objectives.decisions import Decisions, alternatives_present, decisions_in
 from _pawl_learner.types import Completion, Example, RatingQuality, TokenRules, only_picks
 
 # The model's belief that a decision is right is read at this temperature, and replies are served at 1. So what is
@@ -25,6 +25,10 @@ CLOSING_TEXT_SHARE = 0.25
 EVEN_SHARE = 0.2
 # After a rule has changed, the right option is likely to be one that the model has learned to avoid.
 EVEN_SHARE_AFTER_A_CHANGE = 0.75
+# An option that was lately tried n times gets a further share of k / (k + n), where k is this.
+_FEW_TRIES = 8
+# The rest always follows the model's own second guess.
+_MAX_EXPLORED = 0.9
 # However sure the model is, thumbs can contradict it.
 _MAX_LOG_ODDS = math.log(49)
 
@@ -40,6 +44,8 @@ class Thumb:
     # For each step, by position: the chance that the decision there was right. One that is not given was.
     chances_right: Sequence[dict[int, float]] = ()
     even_share: float = EVEN_SHARE
+    # For each step, by position: how often each listed alternative was lately tried. One that is not given often was.
+    tries: Sequence[dict[int, list[int]]] = ()
 
     @property
     def lr_scale(self) -> float:
@@ -59,13 +65,22 @@ class Thumb:
             scale = limit / max(entropy, limit)
             log_valid = log_valid + decisions.log_valid_form + scale * decisions.wording.logsumexp(1).sum()
             log_worded = log_worded + scale * wording[:, 0].sum()
-            log_picked = log_picked + _log_picked(decisions.choices, (1 - self.approval) * self.even_share)
+            log_picked = log_picked + _log_picked(decisions.choices, self._explored(step, decisions))
             choices_loss = choices_loss + self._decision_loss(step, decisions.choices, decisions.choice_positions)
             wording_loss = wording_loss + scale * self._decision_loss(step, decisions.wording, decisions.word_positions)
             has_called |= bool(completion.calls)
         if only_picks(completions):
             choices_loss = self._elimination_loss(log_picked + log_worded.detach())
         return choices_loss + wording_loss - log_valid
+
+    def _explored(self, step: int, decisions: Decisions) -> Tensor:
+        """[choices, alternatives]: the share of a thumbs-down that each option gets whatever its chance."""
+        present = alternatives_present(decisions.choices).double()
+        shares = self.even_share * present / present.sum(1, keepdim=True).clamp(min=1)
+        for row, position in enumerate(decisions.choice_positions):
+            tries = shares.new_tensor(self.tries[step].get(position, []) if self.tries else [])
+            shares[row, : len(tries)] += present[row, : len(tries)] * _FEW_TRIES / (_FEW_TRIES + tries)
+        return (1 - self.approval) * shares / (shares.sum(1, keepdim=True) / _MAX_EXPLORED).clamp(min=1)
 
     def _decision_loss(self, step: int, rows: Tensor, positions: Sequence[int]) -> Tensor:
         """Binary cross-entropy between the belief in each decision and the chance that it was right.
@@ -105,15 +120,15 @@ class Thumb:
 
 def objective_for(example: Example, quality: RatingQuality) -> Thumb:
     even_share = EVEN_SHARE_AFTER_A_CHANGE if quality.rule_is_new else EVEN_SHARE
-    return Thumb(example.approval, quality.noise, quality.accuracy, example.chances_right, even_share)
+    return Thumb(example.approval, quality.noise, quality.accuracy, example.chances_right, even_share, example.tries)
 
 
-def _log_picked(choices: Tensor, even_share: float) -> Tensor:
+def _log_picked(choices: Tensor, explored: Tensor) -> Tensor:
     """The log probability of all the sampled options, as a scalar. `choices` is [choices, 1 + alternatives]."""
-    present, scores = alternatives_present(choices), choices / TEMPERATURE
+    scores = choices / TEMPERATURE
     others = scores[:, 1:].logsumexp(1)
-    evenly = (scores[:, 1:] * present).sum(1) / present.sum(1).clamp(min=1)
-    return logsigmoid(scores[:, 0] - _with_gradient_of(others, others.lerp(evenly, even_share))).sum()
+    exploring = (1 - explored.sum(1)) * others + (explored * scores[:, 1:]).sum(1)
+    return logsigmoid(scores[:, 0] - _with_gradient_of(others, exploring)).sum()
 
 
 def _with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:

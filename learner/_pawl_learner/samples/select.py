@@ -18,6 +18,7 @@ from _pawl_learner.samples.credit import allow_switches, thin_closing_text
 from _pawl_learner.samples.preferences import new_pairs, read_pairs, replayed_pairs
 from _pawl_learner.samples.replay import is_held_out, replay_order
 from _pawl_learner.samples.rule_change import latest_change, still_valid
+from _pawl_learner.samples.tries import with_tries
 from _pawl_learner.types import Completion, Example, RatingQuality, Sample, UnlearnableError, WithheldError
 from _pawl_store import HELD_OUT, AgentState, Replayable, Store
 
@@ -136,7 +137,8 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
         chosen = {rated.id for rated in new + replayed}
         others = (each.interaction for each in pool[-_BLAME_WINDOW:] if each.interaction not in chosen)
         recent, _ = _within_caps(config, reader, list(map(_as_evidence, read_all(reader, others, {}))), [], {}, rng)
-        trained = with_blame(trained, [rated.examples[0] for rated in recent], settings.rating_noise)
+        evidence = [rated.examples[0] for rated in recent]
+        trained = with_tries(with_blame(trained, evidence, settings.rating_noise), evidence)
 
     approvals = [each.approval for each in pool] + [rated.approval for rated in new]
     accuracy = accuracy_from(approvals[-_RECENT:], settings.rating_noise)
