@@ -31,6 +31,25 @@ def test_a_version_records_its_parent_and_all_that_it_was_trained_on(start):
     assert pawl.record(new)["learning"] == {"status": "learned", "run": run.id, "reason": None, "versions": ["v2"]}
 
 
+@pytest.mark.parametrize(
+    ("reply", "replayed", "rate"), [(call("route_ticket", desk="cards"), 40, 2), (Say("Try again."), 32, 1)]
+)
+def test_thumbs_on_listed_choices_are_replayed_more_in_larger_steps(start, engine, monkeypatch, reply, replayed, rate):
+    engine.improvises, rates, train = lambda body: reply, set(), Trainer.train
+
+    def on_a_few(self, samples, *args, **options):
+        rates.update(sample.objective.rate for sample in samples)
+        return train(self, samples[:4], *args, **options)
+
+    monkeypatch.setattr(Trainer, "train", on_a_few)
+    pawl = start()
+    for count in (40, 1):
+        for number in range(count):
+            rated(pawl, "up", str(number), tools=[ROUTE])
+        run = learn(pawl)
+    assert (run.metrics["replayed"], rates) == (replayed, {rate})
+
+
 def test_it_runs_only_when_there_is_something_new(start):
     pawl = start()
     reply = rated(pawl)

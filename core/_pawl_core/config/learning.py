@@ -59,7 +59,8 @@ class LearnerConfig(Section):
     rating_wait: Interval = "10m"
     """How long a teacher's reply waits for a rating before it is [learned without one](hosted.md#a-student)."""
     replay: int | None = Field(None, ge=0)
-    """The most earlier interactions that a run trains on again. Unset: as many as are new, and at least 32."""
+    """The most earlier interactions that a run trains on again. Unset: as many as are new, and at least 32, or 96
+    for thumbs on [listed choices](learning.md#a-run)."""
     batch_size: int = Field(4, ge=1)
     """Samples in one gradient step."""
     rating_noise: float = Field(0.1, gt=0, lt=0.5)

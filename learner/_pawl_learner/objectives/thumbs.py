@@ -29,6 +29,8 @@ EVEN_SHARE_AFTER_A_CHANGE = 0.75
 _FEW_TRIES = 8
 # The rest always follows the model's own second guess.
 _MAX_EXPLORED = 0.9
+# With few options, a step cannot wander into nonsense as it can in free text, so it may be this many times as large.
+_PICKS_RATE = 2
 # However sure the model is, thumbs can contradict it.
 _MAX_LOG_ODDS = math.log(49)
 
@@ -46,11 +48,13 @@ class Thumb:
     even_share: float = EVEN_SHARE
     # For each step, by position: how often each listed alternative was lately tried. One that is not given often was.
     tries: Sequence[dict[int, list[int]]] = ()
+    # The multiple of the learning rate for an agent that is right half the time.
+    rate: float = 1.0
 
     @property
     def lr_scale(self) -> float:
-        """1 for an agent that is right half the time. Where it is nearly always wrong or right, a thumb says less."""
-        return 2 * math.sqrt(self.accuracy * (1 - self.accuracy))
+        """Where the agent is nearly always wrong or right, a thumb says less."""
+        return self.rate * 2 * math.sqrt(self.accuracy * (1 - self.accuracy))
 
     def loss(self, completions: Sequence[Completion], logits: Sequence[Logits], rules: TokenRules) -> Tensor:
         # Scalars, summed over the turn's steps. The log probabilities are that the reply is well formed and, given
@@ -120,7 +124,10 @@ class Thumb:
 
 def objective_for(example: Example, quality: RatingQuality) -> Thumb:
     even_share = EVEN_SHARE_AFTER_A_CHANGE if quality.rule_is_new else EVEN_SHARE
-    return Thumb(example.approval, quality.noise, quality.accuracy, example.chances_right, even_share, example.tries)
+    # While a rule is new, the trainer raises the rate itself.
+    rate = _PICKS_RATE if quality.mostly_picks and not quality.rule_is_new else 1
+    chances, tries = example.chances_right, example.tries
+    return Thumb(example.approval, quality.noise, quality.accuracy, chances, even_share, tries, rate)
 
 
 def _log_picked(choices: Tensor, explored: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from _pawl_learner.samples.preferences import new_pairs, read_pairs, replayed_pa
 from _pawl_learner.samples.replay import is_held_out, replay_order
 from _pawl_learner.samples.rule_change import latest_change, still_valid
 from _pawl_learner.samples.tries import with_tries
-from _pawl_learner.types import Completion, Example, RatingQuality, Sample, UnlearnableError, WithheldError
+from _pawl_learner.types import Completion, Example, RatingQuality, Sample, UnlearnableError, WithheldError, only_picks
 from _pawl_store import HELD_OUT, AgentState, Replayable, Store
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 # Replay draws from this many of the latest rated interactions.
 REPLAY_WINDOW = 10_000
 MIN_REPLAY = 32
+# A thumbs-down on a pick only rules out one option. Finding the right one takes the thumbs of many alike requests.
+MIN_REPLAY_OF_PICKS = 96
 # Up to this many ratings are read for each one that is replayed, since some cannot be.
 _DRAWS_PER_REPLAY = 16
 # KL and valid calls are measured on this many rated turns.
@@ -116,7 +118,9 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
     pool = queue.replayable(state.name, REPLAY_WINDOW) if new or pairs else []
     change = latest_change(store, state.name, reader.trust, config.raters) if new or pairs else None
     pool = still_valid(store, pool, change) if change else pool
-    wanted = max(len(new), MIN_REPLAY) if settings.replay is None else settings.replay
+    mostly_picks = 2 * sum(map(_is_thumb_on_picks, new)) > len(new)
+    at_least = MIN_REPLAY_OF_PICKS if mostly_picks else MIN_REPLAY
+    wanted = max(len(new), at_least) if settings.replay is None else settings.replay
     draws = _replay_draws(reader, pool, wanted + _MONITORED, rng)
     replayed = list(islice(draws, wanted))
 
@@ -153,7 +157,7 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
         monitored=(prepared + pairs)[:_MONITORED],
         liked=[rated.id for rated in new + replayed if rated.is_liked],
         model_labelled=sum(rated.is_model_labelled for rated in new + replayed),
-        quality=RatingQuality(settings.rating_noise, accuracy, rule_is_new=bool(change and change.is_new)),
+        quality=RatingQuality(settings.rating_noise, accuracy, bool(change and change.is_new), mostly_picks),
     )
 
 
@@ -185,6 +189,11 @@ def learnable_among(
     """Those with a rating or a preference that can be learned from. `faults` gets the reasons of the others."""
     rated = {each.id for each in read_all(reader, interactions, faults)}
     return rated | {each.preference.interaction for each in read_pairs(store, reader, interactions, faults)}
+
+
+def _is_thumb_on_picks(rated: RatedTurn) -> bool:
+    own = rated.examples[0]
+    return not own.corrected and only_picks(own.completions)
 
 
 def _as_evidence(rated: RatedTurn) -> RatedTurn:
