@@ -35,7 +35,7 @@ from benchmarks._trl import one_pass, pack_batches, scoring_replies_only
 from pawl_cli._supervision.children import ChildGroup
 from pawl_cli._supervision.supervisor import free_port, wait_for_engine
 
-RATES = {"sft": 3e-4, "kto": 1e-4}
+RATES = {"sft": 3e-4, "kto": 3e-5}
 _BATCH = 4
 _REPLAY = 32
 _EXAMPLES = 3
