@@ -1,5 +1,6 @@
 import gc
 import json
+from collections import Counter
 from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,15 @@ from tests.support.stage import Stage
 from tests.support.toolbox import create_toolbox
 
 SHARED_DATA = Path(__file__).parents[2] / "shared/data"
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Files that take longest start first, so that no worker is left with one of them when the others are done."""
+    if hasattr(config, "workerinput"):
+        long = {item.path for item in items if item.get_closest_marker("long")}
+        sizes = Counter(item.path for item in items)
+        items.sort(key=lambda item: (item.path not in long, -sizes[item.path]))
 
 
 @pytest.fixture(autouse=True)

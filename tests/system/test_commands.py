@@ -125,6 +125,7 @@ def test_simulate_rates_each_row_by_its_label(engine, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_goes_from_base_to_a_trained_version(tiny_model, tmp_path):
     write_config(tmp_path, {"engine": {"model": str(tiny_model)}})
     result = pawl("demo", "--rounds", 1, cwd=tmp_path)

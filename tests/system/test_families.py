@@ -28,7 +28,7 @@ from tests.support.processes import pawl, started
 from tests.support.scripted import MODEL, ScriptedEngine
 from tests.support.serving import running
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.timeout(1800)]
 
 TICKET, ANSWER = "My card is lost.", "Sent to the desk."
 USUAL, LED, CLOSING = "It is about a card.", "A lost card may be stolen.", "It has been sent."

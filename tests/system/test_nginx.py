@@ -18,7 +18,7 @@ from tests.support.scripted import Say
 from tests.support.serving import eventually, running
 from tests.support.wire import user
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 SECONDS = 90
 

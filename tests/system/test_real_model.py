@@ -25,6 +25,7 @@ needs_the_model = pytest.mark.skipif(
 
 @needs_the_model
 @pytest.mark.timeout(900)
+@pytest.mark.long
 @pytest.mark.slow
 def test_thumbs_down_move_greedy_traffic_to_another_desk_without_a_restart(tmp_path):
     def route(ticket):

@@ -85,6 +85,7 @@ def knowing_the_tickets(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_tutorial_prints_what_it_shows(tmp_path):
     port, model = free_port(), knowing_the_tickets(tmp_path / "model")
     page = PAGE.replace("8400", str(port)).replace("9000", str(free_port()))

@@ -98,6 +98,7 @@ def test_every_recipe_and_method_makes_a_version_through_pawl_learn(start, tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_practice_raises_the_pass_rate_that_pawl_eval_reports(start, tmp_path):
     pawl = start(episodes=192)
     assert pawl.ended(learn(pawl).id)["status"] == "done"
