@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
@@ -144,6 +145,28 @@ def test_an_adapter_is_never_applied_to_another_base_model(start, engine):
 
     engine.model = MODEL
     assert start().answering() == "v1"
+
+
+def test_a_slow_earlier_announcement_does_not_undo_a_learners_hold(engine, tmp_path, monkeypatch):
+    config = load_config(write_config(tmp_path, {"engine": {"model": MODEL, "urls": [engine.url]}}))
+    begun, written = threading.Event(), []
+
+    def announce(presence, seconds):
+        if not begun.is_set():
+            begun.set()
+            time.sleep(0.2)
+        written.append(presence.busy)
+
+    async def hold(guest):
+        async with guest.running():
+            await asyncio.to_thread(begun.wait)
+            with guest.holding(SimpleNamespace(adapter="held")):
+                await asyncio.to_thread(eventually, lambda: len(written) > 1)
+
+    with closing(Store(config)) as store:
+        monkeypatch.setattr(store.gateways, "announce", announce)
+        asyncio.run(hold(GuestPool(config, store)))
+    assert written[:2] == [[], ["held"]]
 
 
 def test_an_adapter_that_a_learner_has_only_just_announced_is_not_unloaded(engine, tmp_path):

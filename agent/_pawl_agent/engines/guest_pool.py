@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
@@ -19,6 +20,8 @@ class GuestPool:
         self._gateways = store.gateways
         self._id = f"guest-{secrets.token_hex(8)}"
         self._held: list[str] = []
+        # Or an announcement that began before `holding` could overwrite the one that it makes.
+        self._announcing = threading.Lock()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -50,5 +53,6 @@ class GuestPool:
 
     def _announce(self) -> None:
         """Announces the held adapters as a gateway that serves no agent, so it never leads and no swap waits for it."""
-        presence = GatewayPresence(self._id, self._id, live={}, busy=list(self._held), last_used={}, proven={})
-        self._gateways.announce(presence, PRESENCE_SECONDS)
+        with self._announcing:
+            presence = GatewayPresence(self._id, self._id, live={}, busy=list(self._held), last_used={}, proven={})
+            self._gateways.announce(presence, PRESENCE_SECONDS)
