@@ -53,5 +53,7 @@ def describe_invalid(errors: Sequence[Any]) -> tuple[str, str]:
     """Returns the dotted key of Pydantic's first error, and a message that names that key."""
     error = errors[0]
     key = ".".join(map(str, error["loc"]))
-    problem = "unknown key" if error["type"] == "extra_forbidden" else error["msg"].removeprefix("Value error, ")
+    # Pydantic's own words for the second would name a class.
+    plainer = {"extra_forbidden": "unknown key", "model_type": "Input should be a valid dictionary"}
+    problem = plainer.get(error["type"]) or error["msg"].removeprefix("Value error, ")
     return key, f"{key}: {problem}" if key else problem

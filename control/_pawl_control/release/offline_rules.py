@@ -50,7 +50,7 @@ def check_ratings(gains: Sequence[float], weights: Sequence[float]) -> Check:
         return Check("ratings", "skipped", f"it takes {MIN_PAIRS} held-out ratings, and has {len(gains)}")
     mean, error = paired_mean(gains, [weight * 0.5 ** (age / _HALF_LIFE) for age, weight in enumerate(weights)])
     gain = f"{100 * mean:+.1f} ± {100 * error:.1f} points"
-    text = f"its agreement with {len(gains)} held-out ratings is {gain} from the live version's"
+    text = f"its expected approval on {len(gains)} held-out ratings is {gain} from the live version's"
     return Check("ratings", _result(mean, error), text)
 
 

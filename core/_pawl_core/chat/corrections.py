@@ -14,6 +14,9 @@ from _pawl_core.errors import PawlError
 from _pawl_core.formats import ModelFormat
 from _pawl_core.records import Feedback, Interaction, Json, Step
 
+# The keywords with which a schema says whether an object may have keys that it does not declare.
+_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties"}
+
 
 @dataclass(frozen=True)
 class Correction:
@@ -38,8 +41,8 @@ class Variation:
 def correction_of(interaction: Interaction, feedback: Feedback) -> Correction:
     """Finds the step that the feedback corrects, and its new output. Raises PawlError if there can be none.
 
-    Tool calls replace the first step that called one of those tools. Text replaces the last step, unless it names
-    another value of an enum argument, in which case it corrects that call.
+    Tool calls replace the first step that called one of those tools. Text replaces the last step, unless it is that
+    step's arguments in JSON or names another value of an enum argument, in which case it corrects that call.
     """
     if not feedback.correction:
         return Correction(**(feedback.retry or {}))
@@ -51,7 +54,11 @@ def correction_of(interaction: Interaction, feedback: Feedback) -> Correction:
         raise _unusable("the reply has no step to correct")
     if not (text.strip() or message.get("tool_calls")):
         raise _unusable('it has neither text nor "tool_calls"')
-    if calls := message.get("tool_calls"):
+    last = steps[max(steps)]
+    if not (calls := message.get("tool_calls")) and (calls := _calls_from_arguments(text, last)):
+        _check_call(calls[0]["function"], last)
+        return Correction(max(steps), last.content, calls)
+    if calls:
         matching = (number for number, step in steps.items() if _names(step.tool_calls) & _names(calls))
         number = next(matching, min(steps))
         for call in calls:
@@ -60,13 +67,16 @@ def correction_of(interaction: Interaction, feedback: Feedback) -> Correction:
             made = steps[number].tool_calls
             calls = [each for call in made for each in (calls if call["id"] == feedback.part else [call])]
         return Correction(number, text, calls)
-    final_text = steps[max(steps)].content
+    final_text = last.content
     renamed = [
         Correction(number, step.content, [each.call])
         for number, step in steps.items()
         for each in variations(step)
         if has_word(text, each.value) and not (has_word(text, each.was) or has_word(final_text, each.value))
     ]
+    # Of a call that is written out, one listed value may not be all that has changed.
+    if _is_written_call(text, last) and (len(renamed) != 1 or len(parsed_call(renamed[0].tool_calls[0])[1]) > 1):
+        raise _unusable('it has a tool call written as text, which belongs under "tool_calls"')
     return renamed[0] if len(renamed) == 1 else Correction(max(steps), text, [])
 
 
@@ -96,8 +106,32 @@ def _check_call(function: Json, step: Step) -> None:
         return
     if (schema := step.schemas.get(function["name"])) is None:
         raise _unusable("it calls a tool that the model was not offered")
-    if not ArgumentSchema(schema).accepts(parsed_call({"function": function})[1]):
-        raise _unusable("a tool call's arguments broke its schema")
+    rules, arguments = ArgumentSchema(schema), parsed_call({"function": function})[1]
+    declared = set(properties) if isinstance(properties := schema.get("properties"), dict) else set()
+    if not rules.accepts(arguments):
+        named = sorted(declared & rules.at_fault(arguments)) if isinstance(arguments, dict) else []
+        raise _unusable(f"a tool call's arguments broke its schema{': see ' * bool(named)}{', '.join(named)}")
+    # Most schemas allow other keys only by their silence, and a misspelt one would be learned.
+    if declared and not schema.keys() & _OTHER_KEYS:
+        given = (own for _, own in map(parsed_call, step.tool_calls) if isinstance(own, dict))
+        if arguments.keys() - declared.union(rules.declared_keys(arguments, ()), *given):
+            raise _unusable(f"it has an argument that is none of its tool's: {', '.join(sorted(declared))}")
+
+
+def _calls_from_arguments(text: str, step: Step) -> list[Json]:
+    """The step's only call with other arguments, if the text is a JSON object that has one of that call's keys."""
+    if len(step.tool_calls) != 1:
+        return []
+    name, given = parsed_call(step.tool_calls[0])
+    call = tool_call(step.tool_calls[0]["id"], name, text.strip())
+    written = parsed_call(call)[1]
+    return [call] if isinstance(written, dict) and isinstance(given, dict) and written.keys() & given.keys() else []
+
+
+def _is_written_call(text: str, step: Step) -> bool:
+    """Whether text that would replace a step's calls is like `tool(...)`, and so not words for the user."""
+    name, bracket, rest = text.strip().partition("(")
+    return bool(step.tool_calls and bracket) and name.strip() in step.schemas and rest.endswith(")")
 
 
 def _unusable(cause: str) -> PawlError:

@@ -37,6 +37,19 @@ class ArgumentSchema:
     def accepts(self, arguments: Any) -> bool:
         return isinstance(arguments, dict) and not is_too_deep(arguments) and not self._errors(arguments)
 
+    def missing(self, arguments: Json) -> list[tuple[JsonPath, str]]:
+        """Each required key that is absent, after the path of the object that lacks it."""
+        lacking: list[Any] = [error for error in self._errors(arguments) if error.validator == "required"]
+        # In draft 3, `required` is a boolean.
+        lacking = [error for error in lacking if isinstance(error.validator_value, list)]
+        found = ((tuple(e.absolute_path), key) for e in lacking for key in e.validator_value if key not in e.instance)
+        return list(dict.fromkeys(found))
+
+    def at_fault(self, arguments: Json) -> set[str]:
+        """The arguments that are invalid or missing."""
+        invalid = {str(error.absolute_path[0]) for error in self._errors(arguments) if error.absolute_path}
+        return invalid | {key for path, key in self.missing(arguments) if not path}
+
     def options(self, arguments: Json, path: JsonPath) -> list[Any] | None:
         """Every value allowed at `path`, or None if the schema does not enumerate them."""
         value, listed = value_at(arguments, path), self.listed(arguments, path)

@@ -138,7 +138,12 @@ def _record_preference(service: InferenceService, chosen: Feedback, others: list
 def _note_on_correction(logged: Interaction, feedback: Feedback, model_format: ModelFormat | None) -> str | None:
     if fault := why_correction_unusable(logged, feedback, model_format):
         return f"This feedback is stored, but {fault}. Post another correction, or an empty one to take it back."
-    if has_too_many_calls(correction_of(logged, feedback).tool_calls, model_format):
+    correction = correction_of(logged, feedback)
+    if logged.steps[correction.step].tool_calls and not correction.tool_calls:
+        return (
+            'This teaches the agent to reply with that text and call no tool. To correct the call, give "tool_calls".'
+        )
+    if has_too_many_calls(correction.tool_calls, model_format):
         return "This model makes one tool call at a time, so it learns only the correction's first call."
     return None
 

@@ -49,10 +49,15 @@ def with_blame(examples: Sequence[Example], others: Sequence[Example], noise: fl
 
     So are the replies that were corrected. Without those, an agent whose users correct it would seem never to err.
     """
-    rated = [each for each in (*examples, *others) if not each.corrected]
+    rated = list(filter(_shares_a_thumb, (*examples, *others)))
     replaced = [each.replaced for each in (*examples, *others) if each.replaced]
     chances = iter(chances_right(rated + replaced, noise))
-    return [each if each.corrected else replace(each, chances_right=next(chances)) for each in examples]
+    return [replace(each, chances_right=next(chances)) if _shares_a_thumb(each) else each for each in examples]
+
+
+def _shares_a_thumb(example: Example) -> bool:
+    """What is left of a broken call has no decision, and would pass for an error that nothing explains."""
+    return not example.corrected and any(step.choices or step.wording or step.opening for step in example.completions)
 
 
 def chances_right(examples: Sequence[Example], noise: float) -> list[list[dict[int, float]]]:

@@ -21,6 +21,7 @@ from _pawl_learner.samples.thoughts import Owner, ThoughtBook
 from _pawl_learner.samples.token_roles import read_step
 from _pawl_learner.samples.tokenize import reply_tokens, syntax_of
 from _pawl_learner.samples.turns import turns_of
+from _pawl_learner.samples.unfinished_calls import going_on
 from _pawl_learner.types import Completion, Example, UnlearnableError, WithheldError
 from _pawl_store import IMAGE_PREFIX, AgentState, Rating, Store, why_frozen, why_opted_out
 
@@ -258,7 +259,7 @@ class TurnReader:
         steps, thoughts = self._thinker.for_steps(steps, owner, privacies)
         if thoughts:
             self.steps.check_size(steps)
-        sound, faults = [], []
+        sound, broken, faults = [], [], []
         for step, privacy in zip(steps, privacies, strict=True):
             try:
                 reply = read_step(step, self._vocabulary, privacy, comment)
@@ -266,12 +267,15 @@ class TurnReader:
                 is_unrated = isinstance(owner, str)
                 sound.append((step, with_soft_targets(reply, step, self._vocabulary) if is_unrated else reply))
             except UnlearnableError as fault:
+                broken.append(step)
                 faults.append(fault)
         completions = [reply for _, reply in sound]
+        has_a_reply = bool(conversation_steps([step for step, _ in sound]))
         # A broken step explains a thumbs-down. After a thumbs-up, the sound steps are still worth learning.
         if faults and approval <= 0.5:
-            completions = start_of_loop(sound)
-        if not completions or not conversation_steps([step for step, _ in sound]):
+            repair = going_on(broken[0], self._vocabulary) if broken[0].origin == "sampled" else []
+            completions, has_a_reply = start_of_loop(sound) + repair, has_a_reply or bool(repair)
+        if not (completions and has_a_reply):
             raise faults[0]
         first = conversation_steps(steps)[0]
         return Example(

@@ -193,7 +193,7 @@ def learnable_among(
 
 def _is_thumb_on_picks(rated: RatedTurn) -> bool:
     own = rated.examples[0]
-    return not own.corrected and only_picks(own.completions)
+    return own.has_choices and not own.corrected and only_picks(own.completions)
 
 
 def _as_evidence(rated: RatedTurn) -> RatedTurn:

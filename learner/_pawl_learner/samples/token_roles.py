@@ -1,14 +1,11 @@
 """Sorts the tokens of a logged step into form, choices and wording."""
 
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import replace
 from functools import lru_cache
-from itertools import accumulate
 from typing import Any, TypeAlias
 
 import orjson
-from tokenizers.decoders import DecodeStream
 
 from _pawl_core import Json, JsonPath, Step
 from _pawl_core.chat import ArgumentSchema, leaves, named_tool, value_at, with_value
@@ -17,10 +14,9 @@ from _pawl_core.privacy import PrivacyFilter
 from _pawl_learner.model.vocabulary import Vocabulary
 from _pawl_learner.samples.mentions import Mentions, named_in
 from _pawl_learner.samples.provenance import Unshared
+from _pawl_learner.samples.token_text import TokenText
 from _pawl_learner.types import Completion, Mismatch, Opening, Slot, UnlearnableError
 
-# Enough of the text before an edit for its tokens to come out as they would in place.
-_CONTEXT_TOKENS = 8
 _STRING, _NUMBER = Slot("string"), Slot("number")
 # The most that is trained of an answer, or of a thought. Each token costs a row of logits as wide as the vocabulary.
 MAX_TRAINED_TOKENS = 1024
@@ -82,7 +78,7 @@ def read_step(step: Step, vocabulary: Vocabulary, privacy: Privacy | None = None
 
 def read_thought(prompt: list[int], tokens: list[int], vocabulary: Vocabulary, privacy: Privacy) -> list[Completion]:
     """A thought to train on, without what is private. Of a long one, only its start and its end get logits."""
-    reader = _Reader(tokens, vocabulary)
+    reader = TokenText(tokens, vocabulary)
     private = {position for span in privacy.spans(reader.text) for position in reader.positions(*span)}
     half = MAX_TRAINED_TOKENS // 2
     parts = [(0, len(tokens))] if len(tokens) <= 2 * half else [(0, half), (len(tokens) - half, len(tokens))]
@@ -98,7 +94,7 @@ def thought_length(step: Step, vocabulary: Vocabulary) -> int:
     """The number of sampled tokens before the answer or the calls, or 0 if the reply has no thought."""
     if vocabulary.format.thought is None:
         return 0
-    reader = _Reader(step.token_ids, vocabulary)
+    reader = TokenText(step.token_ids, vocabulary)
     reply = vocabulary.format.read(reader.text, None, in_thought=vocabulary.opens_thought(step.prompt_token_ids))
     if reply.ends_in_thought:
         raise UnlearnableError("the reply ended inside its thought")
@@ -121,16 +117,11 @@ def _schema(serialised: bytes) -> ArgumentSchema:
     return ArgumentSchema(orjson.loads(serialised))
 
 
-class _Reader:
-    """Maps spans of a reply's text back to the tokens that were sampled for them."""
+class _Reader(TokenText):
+    """Collects the roles of a reply's tokens."""
 
     def __init__(self, tokens: list[int], vocabulary: Vocabulary) -> None:
-        self._tokens = tokens
-        self._vocabulary = vocabulary
-        stream = DecodeStream(skip_special_tokens=False)
-        pieces = ["" if token in vocabulary.stops else stream.step(vocabulary.backend, token) or "" for token in tokens]
-        self._ends = list(accumulate(map(len, pieces)))
-        self.text = "".join(pieces)
+        super().__init__(tokens, vocabulary)
         self.choices: defaultdict[int, set[int]] = defaultdict(set)
         self.wording: dict[int, Slot] = {}
         self.blameless: set[int] = set()
@@ -145,17 +136,6 @@ class _Reader:
             if named := named_in(comment, positions):
                 return [frozenset(positions[name]) for name in sorted(named)]
         return []
-
-    def token_at(self, offset: int) -> int:
-        """The first token that contributes to the character at `offset`; a character may take several."""
-        start = self._start_of(bisect_right(self._ends, offset))
-        return bisect_left(self._ends, start) + 1 if start else 0
-
-    def _start_of(self, position: int) -> int:
-        return self._ends[position - 1] if position else 0
-
-    def positions(self, start: int, end: int) -> range:
-        return range(self.token_at(start), bisect_right(self._ends, end - 1) + 1)
 
     def mark_wording(self, start: int, end: int, slot: Slot) -> None:
         """Marks a span as free text, and with it the token that ends it, since going on was that one's alternative."""
@@ -249,22 +229,14 @@ class _Reader:
 
         `mismatch` is how the reply departs from the user's words, if the edit would mend that. Returns the position.
         """
-        # The character before it may share a token with what follows.
-        first = self.token_at(edit.offset - 1)
-        context = self._start_of(max(first - _CONTEXT_TOKENS, 0))
-        encoded = self._vocabulary.backend.encode(
-            self.text[context : edit.offset] + edit.text, add_special_tokens=False
-        )
-        skipped = self._start_of(first) - context
-        other = [token for token, (_, end) in zip(encoded.ids, encoded.offsets, strict=True) if end > skipped]
-        for position, (sampled, token) in enumerate(zip(self._tokens[first:], other, strict=False), first):
-            if sampled != token:
-                if can_be_wrong:
-                    self.blameless.discard(position)
-                elif position not in self.choices:
-                    self.blameless.add(position)
-                self.choices[position].add(token)
-                if mismatch:
-                    self.mismatches[position] = mismatch
-                return {position}
-        return set()
+        if (fork := self.fork(edit)) is None:
+            return set()
+        position, token = fork
+        if can_be_wrong:
+            self.blameless.discard(position)
+        elif position not in self.choices:
+            self.blameless.add(position)
+        self.choices[position].add(token)
+        if mismatch:
+            self.mismatches[position] = mismatch
+        return {position}

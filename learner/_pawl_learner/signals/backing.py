@@ -20,13 +20,22 @@ def is_backed(retry: Correction, step: Step, comment: str) -> bool:
             return any(_backs_changes(comment, step.schemas[name], own, arguments) for own in earlier)
         return name in named_in(comment, step.schemas)
 
-    return all(is_backed_call(*parsed_call(each)) for each in retry.tool_calls)
+    after = list(map(parsed_call, retry.tool_calls))
+    # What the comment objects to would be learned as right, along with the rest of the call.
+    is_ignored = (_values_of(key, before) == _values_of(key, after) for key in arguments_named(step, comment))
+    if [name for name, _ in before] == [name for name, _ in after] and any(is_ignored):
+        return False
+    return all(is_backed_call(*each) for each in after)
 
 
 def arguments_named(step: Step, comment: str) -> list[str]:
     """The arguments that the comment names, among those of the tools that the step called."""
     schemas = (step.schemas.get(call["function"]["name"], {}) for call in step.tool_calls)
     return sorted(named_in(comment, {key for schema in schemas for key in schema.get("properties") or ()}))
+
+
+def _values_of(key: str, calls: list[tuple[str, Any]]) -> list[Any]:
+    return [arguments.get(key) for _, arguments in calls if isinstance(arguments, dict)]
 
 
 def _backs_changes(comment: str, parameters: Json, before: Json, after: Json) -> bool:

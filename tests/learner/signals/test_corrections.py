@@ -73,7 +73,7 @@ def test_a_correction_that_cannot_be_used_says_why(start, engine, trained):
     for name in ("bob", "cy"):
         pawl.rate(outvoted, "up", user=name)
     learn(pawl)
-    reason = "its correction cannot be used: a tool call's arguments broke its schema"
+    reason = "its correction cannot be used: a tool call's arguments broke its schema: see desk"
     assert pawl.record(broken)["learning"]["reason"] == reason
     assert [(each.interactions, each.corrected, each.approval) for each in trained[0]] == [
         ((outvoted,), False, pytest.approx(2 / 3))
@@ -143,6 +143,8 @@ BOOKED = {"city": "Jose", "seats": 2, "outdoors": True}
         ("It is San Jose.", BOOKED, BOOKED | {"city": "San Jose", "seats": 4}, False),
         ("Give the city in full.", BOOKED, BOOKED | {"city": "San Jose"}, True),
         ("Give the city in full.", BOOKED, BOOKED | {"city": ""}, False),
+        ("The city is San Jose, and the seats are 4.", BOOKED, BOOKED | {"seats": 4}, False),
+        ("The city is San Jose, and the seats are 4.", BOOKED, BOOKED | {"city": "San Jose", "seats": 4}, True),
         ("Try harder.", BOOKED, BOOKED | {"city": "San Jose"}, False),
         ("There are more of us.", {"seats": 2}, {"seats": 4}, True),
         ("You should have booked the table.", None, BOOKED, True),
@@ -155,6 +157,51 @@ def test_a_retry_counts_only_if_the_comment_bears_out_each_change(comment, befor
 
     step = Step("tiny", "base", "", {}, [], [BOOK], tool_calls=calls(before))
     assert is_backed(Correction(0, "", calls(after)), step, comment) == expected
+
+
+def booking(**arguments):
+    return {"tool_calls": [{"function": {"name": "book_table", "arguments": BOOKED | arguments}}]}
+
+
+@pytest.mark.parametrize(
+    ("correction", "note", "learned"),
+    [
+        (
+            json.dumps(BOOKED | {"city": "Reno", "seats": 4}),
+            "",
+            call("book_table", **BOOKED | {"city": "Reno", "seats": 4}).raw,
+        ),
+        ("Which Jose?", "call no tool", "Which Jose?"),
+        ('book_table(city="Reno", seats=2)', "written as text", None),
+        (booking(City="Reno"), "none of its tool's: city, outdoors, seats", None),
+        (booking(seats="four", outdoors=1), "broke its schema: see outdoors, seats.", None),
+        ('{"city": "Reno", "seats": 2}', "broke its schema: see outdoors.", None),
+    ],
+)
+def test_a_correction_of_a_call_is_learned_as_it_was_meant_or_gets_a_note(
+    start, engine, trained, text_of, correction, note, learned
+):
+    pawl = start()
+    engine.will(call("book_table", **BOOKED))
+    reply = pawl.ask("A table, please", tools=[BOOK]).id
+    posted = pawl.http.post("/v1/feedback", json={"id": reply, "correction": correction}).json()
+    assert note in posted["note"] if note else not posted.get("note")
+    learn(pawl)
+    assert [text_of(each.completions[0].tokens) for run in trained for each in run] == [learned] * bool(learned)
+
+
+@pytest.mark.parametrize("given", [{"city": "Jose"}, {"city": "Jose", "seats": 2}, {}])
+def test_a_disliked_call_that_lacks_a_required_argument_teaches_only_to_go_on(start, engine, trained, text_of, given):
+    pawl = start()
+    engine.will(call("book_table", **given))
+    pawl.rate(pawl.ask("A table, please", tools=[BOOK]).id, "down")
+    assert learn(pawl).version == "v1"
+
+    ((reply,),) = (each.completions for each in trained[0])
+    broken, whole = (call("book_table", **each).raw for each in (given, BOOKED))
+    assert reply.trained == [len(reply.tokens) - 1]
+    assert broken.startswith(text_of(reply.tokens[:-1]))
+    assert [text.startswith(text_of(reply.tokens)) for text in (broken, whole)] == [False, True]
 
 
 def test_a_guess_at_what_a_comment_wants_is_not_learned_and_the_argument_is_blamed(start, engine, trained, monkeypatch):
