@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from _pawl_control.status import outcome_of
 from _pawl_learner.samples import credit
 from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.training.trainer import Trainer
@@ -48,6 +49,17 @@ def test_thumbs_on_listed_choices_are_replayed_more_in_larger_steps(start, engin
             rated(pawl, "up", str(number), tools=[ROUTE])
         run = learn(pawl)
     assert (run.metrics["replayed"], rates) == (replayed, {rate})
+
+
+def test_a_runs_outcome_says_what_was_left_out_and_that_the_bound_cut_it_short(start, engine):
+    pawl = start(max_kl=1e-4)
+    engine.will("Hello there!", call("route_ticket", desk="moon"))
+    for text in "ab":
+        rated(pawl, "up", text, tools=[ROUTE])
+    run = learn(pawl)
+    said = outcome_of(replace(run, version="v1"))
+    assert "1 left out, most often as a tool call's arguments broke its schema" in said
+    assert f"learner.max_kl kept {run.metrics['kept']:.0%} of the change" in said
 
 
 def test_it_runs_only_when_there_is_something_new(start):

@@ -29,7 +29,8 @@ def train(config_file: Path | None, agent: str | None, wait: bool, prompt: bool,
         agent = deployment.agent(agent)
         prompt = prompt or is_only_hosted(deployment.config, agent)
         run = (_learn_prompt if prompt else _learn_weights)(deployment, agent, wait)
-    outcome = run.reason if prompt and run.version else outcome_of(run)
+        is_live = not prompt and deployment.store.registry.state(agent).live == run.version
+    outcome = run.reason if prompt and run.version else outcome_of(run) + "; it is live" * is_live
     message = as_line(outcome or "") if wait else f"asked for the run {run.id}"
     click.echo(json.dumps(vars(run)) if as_json else f"{agent}: {message}")
     if run.status == "failed":

@@ -5,7 +5,7 @@ from collections import Counter
 from _pawl_control.status.model import is_only_hosted
 from _pawl_core import Json, Run
 from _pawl_core.config import Config
-from _pawl_store import Store, prompt_queue
+from _pawl_store import HELD_OUT, Store, prompt_queue
 
 _ONLY_HOSTED = "A hosted model answers, and no local one is trained. Lessons apply, and `pawl train` learns a prompt."
 _NO_LEARNER = "No learner is running yet. One takes up to a minute to load, after `pawl up` or `pawl learn`."
@@ -17,6 +17,8 @@ WINDOW = 500
 # A summary is given from this share and this count of unlearned ratings.
 LARGE_SHARE, _MIN_COUNT = 0.25, 4
 _REASONS = 3
+# A run's outcome says so if the bound on KL kept less than this share of its change.
+_NOTABLY_CUT = 0.5
 
 
 def learner_state(config: Config, store: Store, agent: str) -> Json:
@@ -52,8 +54,12 @@ def outcome_of(run: Run) -> str:
     counts = [f"{run.metrics.get('new', 0)} new and {run.metrics.get('replayed', 0)} replayed ratings"]
     if unrated := run.metrics.get("unrated"):
         counts += [f"{unrated['new']} new and {unrated['replayed']} replayed unrated replies"]
-    if left_out := sum(run.metrics.get("left_out", {}).values()):
-        counts += [f"{left_out} held out or left out"]
+    left_out = Counter(run.metrics.get("left_out", {}))
+    if held_out := left_out.pop(HELD_OUT, 0):
+        counts += [f"{held_out} held out"]
+    counts += [f"{left_out.total()} left out, most often as {why}" for why, _ in left_out.most_common(1)]
+    if (kept := run.metrics.get("kept", 1)) < _NOTABLY_CUT:
+        counts += [f"learner.max_kl kept {kept:.0%} of the change"]
     counts += [f"backlog {run.metrics.get('backlog', 0)}"]
     if own_work := run.metrics.get("own_work"):
         counts += [f"{count} new tasks by {writer}" for writer, count in own_work.get("written", {}).items()]

@@ -41,6 +41,10 @@ class TokenText:
             self.text[context : edit.offset] + edit.text, add_special_tokens=False
         )
         skipped = self._start_of(first) - context
+        # And the edited text may have one token where the sampled text has several.
+        if spanning := [start for start, end in encoded.offsets if start < skipped < end]:
+            first = self.token_at(context + spanning[0])
+            skipped = self._start_of(first) - context
         other = [token for token, (_, end) in zip(encoded.ids, encoded.offsets, strict=True) if end > skipped]
         pairs = enumerate(zip(self._tokens[first:], other, strict=False), first)
         return next(((position, token) for position, (sampled, token) in pairs if sampled != token), None)
