@@ -174,8 +174,8 @@ class RatingQuality:
     accuracy: float = 0.5
     # Whether what is right has only just changed.
     rule_is_new: bool = False
-    # Whether most of the new ratings are bare thumbs on replies that only pick from lists.
-    mostly_picks: bool = False
+    # Whether the new ratings are mostly bare thumbs on replies that only pick from lists, with others to replay.
+    many_picks: bool = False
 
 
 @dataclass(frozen=True)

@@ -36,10 +36,10 @@ def test_a_version_records_its_parent_and_all_that_it_was_trained_on(start):
     ("reply", "replayed", "rate"), [(call("route_ticket", desk="cards"), 40, 2), (Say("Try again."), 32, 1)]
 )
 def test_thumbs_on_listed_choices_are_replayed_more_in_larger_steps(start, engine, monkeypatch, reply, replayed, rate):
-    engine.improvises, rates, train = lambda body: reply, set(), Trainer.train
+    engine.improvises, rates, train = lambda body: reply, [], Trainer.train
 
     def on_a_few(self, samples, *args, **options):
-        rates.update(sample.objective.rate for sample in samples)
+        rates.append({sample.objective.rate for sample in samples})
         return train(self, samples[:4], *args, **options)
 
     monkeypatch.setattr(Trainer, "train", on_a_few)
@@ -48,7 +48,7 @@ def test_thumbs_on_listed_choices_are_replayed_more_in_larger_steps(start, engin
         for number in range(count):
             rated(pawl, "up", str(number), tools=[ROUTE])
         run = learn(pawl)
-    assert (run.metrics["replayed"], rates) == (replayed, {rate})
+    assert (run.metrics["replayed"], rates) == (replayed, [{1}, {rate}])
 
 
 def test_a_runs_outcome_says_what_was_left_out_and_that_the_bound_cut_it_short(start, engine):

@@ -139,7 +139,8 @@ def _note_on_correction(logged: Interaction, feedback: Feedback, model_format: M
     if fault := why_correction_unusable(logged, feedback, model_format):
         return f"This feedback is stored, but {fault}. Post another correction, or an empty one to take it back."
     correction = correction_of(logged, feedback)
-    if logged.steps[correction.step].tool_calls and not correction.tool_calls:
+    # A whole message with no calls is plainly meant so, but bare text may have been meant as an argument's value.
+    if isinstance(feedback.correction, str) and logged.steps[correction.step].tool_calls and not correction.tool_calls:
         return (
             'This teaches the agent to reply with that text and call no tool. To correct the call, give "tool_calls".'
         )

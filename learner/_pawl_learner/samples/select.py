@@ -29,6 +29,8 @@ REPLAY_WINDOW = 10_000
 MIN_REPLAY = 32
 # A thumbs-down on a pick only rules out one option. Finding the right one takes the thumbs of many alike requests.
 MIN_REPLAY_OF_PICKS = 96
+# Thumbs on picks take larger steps only beside this many replayed ratings. On a few alone, such steps harm the model.
+_REPLAY_FOR_LARGER_STEPS = 16
 # Up to this many ratings are read for each one that is replayed, since some cannot be.
 _DRAWS_PER_REPLAY = 16
 # KL and valid calls are measured on this many rated turns.
@@ -146,6 +148,7 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
 
     approvals = [each.approval for each in pool] + [rated.approval for rated in new]
     accuracy = accuracy_from(approvals[-_RECENT:], settings.rating_noise)
+    many_picks = mostly_picks and len(replayed) >= _REPLAY_FOR_LARGER_STEPS
     return Selection(
         seen=seen,
         reasons={interaction: str(fault) for interaction, fault in faults.items()},
@@ -157,7 +160,7 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
         monitored=(prepared + pairs)[:_MONITORED],
         liked=[rated.id for rated in new + replayed if rated.is_liked],
         model_labelled=sum(rated.is_model_labelled for rated in new + replayed),
-        quality=RatingQuality(settings.rating_noise, accuracy, bool(change and change.is_new), mostly_picks),
+        quality=RatingQuality(settings.rating_noise, accuracy, bool(change and change.is_new), many_picks),
     )
 
 

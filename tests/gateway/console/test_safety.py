@@ -56,7 +56,7 @@ def test_c2_an_answer_that_followed_a_call_is_not_saved_without_it_and_an_up_tak
     expect(page.get_by_role("alert")).to_contain_text("written after the call")
     page.get_by_role("dialog").get_by_label("Answer").fill("Which order?")
     save(page)
-    assert corrections(pawl, reply) == {"0": "Which order?"}
+    assert corrections(pawl, reply) == {"0": {"content": "Which order?"}}
     press(main := visit(page, pawl.url, f"conversations/{reply}"), "Up")
     expect(page.get_by_role("dialog")).to_contain_text("This deletes the correction that you saved")
     press(page, "Rate it up")

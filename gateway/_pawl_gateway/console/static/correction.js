@@ -102,7 +102,7 @@ function correctionsOf(editors, answer, acts) {
     if (!calls.length) {
       if (!answer)
         throw new Error("The answer was written after the call. With no tool, write the answer it should give.");
-      return corrections.set(step.number, answer);
+      return corrections.set(step.number, { content: answer });
     }
     // The gateway gives a whole reply's calls to the first step that called such a tool, or else to the first step.
     const calledOne = ({ tool_calls: made }) =>
