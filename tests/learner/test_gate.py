@@ -204,7 +204,9 @@ def test_newer_ratings_release_held_out_ones_to_training(gated):
 
 
 @pytest.mark.slow
-def test_a_must_pass_case_outweighs_the_ratings(gated, tmp_path):
+def test_a_must_pass_case_outweighs_the_ratings(gated, tmp_path, monkeypatch):
+    # The tiny model can spell only two desks. Sent to try the others, it breaks its calls, and never reaches the gate.
+    monkeypatch.setattr("_pawl_learner.samples.select.with_tries", lambda examples, others: examples)
     pawl = gated()
     thumbs(pawl, "cards")
     assert evaluated(pawl)[1]["state"] == "live"

@@ -54,7 +54,7 @@ def outcome_of(run: Run) -> str:
     counts = [f"{run.metrics.get('new', 0)} new and {run.metrics.get('replayed', 0)} replayed ratings"]
     if unrated := run.metrics.get("unrated"):
         counts += [f"{unrated['new']} new and {unrated['replayed']} replayed unrated replies"]
-    left_out = Counter(run.metrics.get("left_out", {}))
+    left_out: Counter[str] = Counter(run.metrics.get("left_out", {}))
     if held_out := left_out.pop(HELD_OUT, 0):
         counts += [f"{held_out} held out"]
     counts += [f"{left_out.total()} left out, most often as {why}" for why, _ in left_out.most_common(1)]
