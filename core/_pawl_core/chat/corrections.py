@@ -55,10 +55,7 @@ def correction_of(interaction: Interaction, feedback: Feedback) -> Correction:
     if not (text.strip() or message.get("tool_calls")):
         raise _unusable('it has neither text nor "tool_calls"')
     last = steps[max(steps)]
-    if not (calls := message.get("tool_calls")) and (calls := _calls_from_arguments(text, last)):
-        _check_call(calls[0]["function"], last)
-        return Correction(max(steps), last.content, calls)
-    if calls:
+    if calls := message.get("tool_calls"):
         matching = (number for number, step in steps.items() if _names(step.tool_calls) & _names(calls))
         number = next(matching, min(steps))
         for call in calls:
@@ -67,12 +64,14 @@ def correction_of(interaction: Interaction, feedback: Feedback) -> Correction:
             made = steps[number].tool_calls
             calls = [each for call in made for each in (calls if call["id"] == feedback.part else [call])]
         return Correction(number, text, calls)
-    final_text = last.content
+    if calls := _calls_from_arguments(text, last):
+        _check_call(calls[0]["function"], last)
+        return Correction(max(steps), last.content, calls)
     renamed = [
         Correction(number, step.content, [each.call])
         for number, step in steps.items()
         for each in variations(step)
-        if has_word(text, each.value) and not (has_word(text, each.was) or has_word(final_text, each.value))
+        if has_word(text, each.value) and not (has_word(text, each.was) or has_word(last.content, each.value))
     ]
     # Of a call that is written out, one listed value may not be all that has changed.
     if _is_written_call(text, last) and (len(renamed) != 1 or len(parsed_call(renamed[0].tool_calls[0])[1]) > 1):

@@ -112,6 +112,11 @@ def _check(reply: WrittenReply, step: Step) -> None:
         raise UnlearnableError("the engine did not pass on a tool call that the model wrote")
 
 
+def argument_schema(parameters: Json) -> ArgumentSchema:
+    """Cached, since a run reads hundreds of calls to the same few tools."""
+    return _schema(orjson.dumps(parameters))
+
+
 @lru_cache(maxsize=256)
 def _schema(serialised: bytes) -> ArgumentSchema:
     return ArgumentSchema(orjson.loads(serialised))
@@ -153,7 +158,7 @@ class _Reader(TokenText):
     def read_call(self, call: WrittenCall, schemas: dict[str, Json], mentions: Mentions) -> None:
         if call.name not in schemas:
             raise UnlearnableError("it called a tool that was not offered")
-        schema = _schema(orjson.dumps(schemas[call.name]))
+        schema = argument_schema(schemas[call.name])
         if not schema.accepts(call.arguments):
             raise UnlearnableError("a tool call's arguments broke its schema")
         for name in schemas.keys() - {call.name}:

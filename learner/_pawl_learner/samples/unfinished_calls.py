@@ -10,7 +10,7 @@ from _pawl_core import Step
 from _pawl_core.chat import ArgumentSchema, value_at
 from _pawl_core.formats import Edit, WrittenCall
 from _pawl_learner.model.vocabulary import Vocabulary
-from _pawl_learner.samples.token_roles import thought_length
+from _pawl_learner.samples.token_roles import argument_schema, thought_length
 from _pawl_learner.samples.token_text import TokenText
 from _pawl_learner.types import Completion
 
@@ -23,7 +23,7 @@ def going_on(step: Step, vocabulary: Vocabulary) -> list[Completion]:
     tokens = step.token_ids[thought:]
     text = TokenText(tokens, vocabulary)
     calls = vocabulary.format.read(text.text, step.schemas).calls
-    edits = (edit for call in calls for edit in _additions(call, ArgumentSchema(step.schemas.get(call.name, {}))))
+    edits = (edit for call in calls for edit in _additions(call, argument_schema(step.schemas.get(call.name, {}))))
     if (fork := min(filter(None, map(text.fork, edits)), default=None)) is None:
         return []
     position, token = fork
