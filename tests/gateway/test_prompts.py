@@ -17,6 +17,7 @@ from _pawl_core import ApiError, VersionState, text_of
 from _pawl_store import EVERYWHERE, Store, prompt_queue
 from pawl_cli._main import main
 from tests.control.test_canary import offer
+from tests.learner.signals.test_lessons import listed
 from tests.support.gateway import gateway, publish
 from tests.support.provider import KEY, Provider, refusal
 from tests.support.scripted import MODEL, Say
@@ -172,9 +173,10 @@ def test_a_phrase_points_out_only_the_readers_own_words(front, provider):
     for number in range(28):
         pawl.rate(asked(number).id, user="reviewer", correction=calling({"order": f"parcel K{number}"}))
     assert learn(pawl)["metrics"]["edits_of_phrases_kept"] == 1
+    assert len(listed(pawl)) == 28  # Listing the lessons also puts them in force.
     assert json.loads(asked(77).choices[0].message.tool_calls[0].function.arguments) == {"order": "parcel K77"}
     assert set(re.findall(r"k\d+", str(provider.bodies[-1]["messages"]).lower())) == {"k77"}
-    assert (bool(pawl.store.lessons.of("support")), "[private]" in str(provider.bodies[-1])) == (True, False)
+    assert "[private]" not in str(provider.bodies[-1])
     assert "\n+ is [] now gives order, for lookup" in command(pawl, "versions", "p1")
 
 
