@@ -65,6 +65,14 @@ def test_fitted_weights_err_less_on_new_inputs_like_the_sample_and_little_more_o
     assert ratio(torch.randn(200, 512)) < 1.3
 
 
+def test_a_massive_activation_adds_nothing_to_the_error():
+    torch.manual_seed(0)
+    weight, sample = torch.randn(64, 512), torch.randn(200, 512)
+    sample[0, 7] = 60_000
+    errors = (FittedInt8(weight, sample).multiply(sample) - sample @ weight.T).norm(dim=1)
+    assert errors[0] < 2 * errors.median() < 3
+
+
 def gaps_from_float32(kind, folder, dtype):
     """Serves a bf16 checkpoint on the grid with an adapter on all but `k_proj`, and compares a reply's logprobs."""
     model, _ = tiny.load(tiny.build_model(folder, kind, initializer_range=0.1, tie_word_embeddings=kind != "gpt_oss"))

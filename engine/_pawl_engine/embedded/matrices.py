@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from _pawl_core.models import suits_onednn
-from _pawl_engine.embedded.quantise import Int8Weights, round_for_inputs, round_to_nearest, row_blocks
+from _pawl_engine.embedded.quantise import Int8Weights, massive_columns, round_for_inputs, round_to_nearest, row_blocks
 
 # `VnniTable` multiplies in blocks with this many results.
 _BLOCK_SUMS = 2**17
@@ -129,15 +129,22 @@ class BlockedInt8:
 
 
 class FittedInt8:
-    """8-bit weights that were rounded for inputs like `sample` [tokens, inputs]."""
+    """8-bit weights that were rounded for inputs like `sample` [tokens, inputs].
+
+    Columns that meet massive activations stay in float32, as in LLM.int8().
+    """
 
     def __init__(self, weight: Tensor, sample: Tensor) -> None:
-        rounded, self._input_factors = round_for_inputs(weight, sample)
+        self._massive = massive_columns(sample)
+        self._unrounded = weight[:, self._massive].T.float()
+        rounded, factors = round_for_inputs(weight, sample.index_fill(1, self._massive, 0))
+        self._input_factors = factors.index_fill(0, self._massive, 0)
         self._matrix = _int8_matrix(rounded)
         self.weight = self._matrix.weight
 
     def multiply(self, x: Tensor) -> Tensor:
-        return self._matrix.multiply(x * self._input_factors)
+        y = self._matrix.multiply(x * self._input_factors)
+        return y.addmm_(x[:, self._massive], self._unrounded) if self._massive.numel() else y
 
 
 def as_table(weight: Tensor, dtype: str) -> Table:

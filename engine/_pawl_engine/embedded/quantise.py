@@ -12,6 +12,9 @@ _MAX_LEVEL = 127
 _COLUMNS_AT_ONCE = 128
 # How much a weight's own error counts, beside the error of the outputs on the sample, which is small.
 _DAMPING = 0.25
+# An activation is massive if it is this many times a typical token's largest.
+_MASSIVE = 50
+_MAX_MASSIVE_COLUMNS = 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,18 @@ def round_to_nearest(weight: Tensor) -> Int8Weights:
         scales.append(_row_scales(source))
         target.copy_((source / scales[-1][:, None]).round_())
     return Int8Weights(levels, torch.cat(scales))
+
+
+def massive_columns(sample: Tensor) -> Tensor:
+    """The indices of the columns in which some token of `sample` [tokens, inputs] has a massive activation.
+
+    Many models give one to a sequence's first token, to which all later ones attend. It magnifies its column's
+    rounding error thousands of times, and so shifts every reply the same way.
+    """
+    sizes = sample.abs()
+    peaks = sizes.amax(0).topk(min(_MAX_MASSIVE_COLUMNS, sample.shape[1]))
+    columns: Tensor = peaks.indices[peaks.values > _MASSIVE * sizes.amax(1).median()]
+    return columns
 
 
 def round_for_inputs(weight: Tensor, sample: Tensor) -> tuple[Int8Weights, Tensor]:
