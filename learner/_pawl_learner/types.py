@@ -174,8 +174,8 @@ class RatingQuality:
     accuracy: float = 0.5
     # Whether what is right has only just changed.
     rule_is_new: bool = False
-    # Whether the new ratings are mostly bare thumbs on replies that only pick from lists, with others to replay.
-    many_picks: bool = False
+    # Whether thumbs may take larger steps, as they do where most are on replies that only pick from lists.
+    larger_steps: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,14 @@ from click.testing import CliRunner
 from mcp.server import MCPServer
 
 from _pawl_control.release import commands as control
+from _pawl_core import VersionState
 from _pawl_core.config import load_config
 from _pawl_store import CACHE_SECONDS, Key, Store
 from pawl_cli._main import main
 from pawl_cli._supervision.supervisor import free_port
 from tests.conftest import SHARED_DATA
 from tests.support import tiny
-from tests.support.gateway import gateway, write_config
+from tests.support.gateway import gateway, publish, write_config
 from tests.support.learning import daemon, learn, rated
 from tests.support.samples import completions_of
 from tests.support.scripted import ScriptedEngine, call
@@ -181,6 +182,17 @@ def test_pawl_train_follows_a_run_to_its_version(start):
         run = loads(command.result().stdout.splitlines()[-1])
     assert (run["trigger"], run["version"]) == ("request", "v1")
     assert "asked for the run" in pawl.command("train", "--no-wait").output
+
+
+@pytest.mark.parametrize(("state", "is_live"), [(VersionState.STAGED, True), (VersionState.CANDIDATE, False)])
+def test_pawl_train_says_whether_its_version_is_live(start, engine, state, is_live):
+    pawl = start()
+    with ThreadPoolExecutor() as pool:
+        command = pool.submit(pawl.command, "train")
+        eventually(lambda: pawl.admin("/agents/support/runs")["data"])
+        publish(pawl.store, state=state, model=engine.model)
+        said = command.result().stdout
+    assert ("v1" in said, "it is live" in said) == (True, is_live)
 
 
 def test_pawl_train_says_so_when_nothing_is_running(tmp_path):

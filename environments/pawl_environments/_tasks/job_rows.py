@@ -80,6 +80,8 @@ class _Line(BaseModel):
 
     @model_validator(mode="after")
     def _can_be_passed(self) -> Self:
+        if self.messages[-1].role == "assistant":
+            raise ValueError("its messages end with the assistant's reply, which belongs in expect")
         if self.expect.name is not None and self.expect.name not in [tool.function.name for tool in self.tools or []]:
             raise ValueError(f"it expects a call to {self.expect.name}, which is not among its tools")
         return self

@@ -124,8 +124,7 @@ class Thumb:
 
 def objective_for(example: Example, quality: RatingQuality) -> Thumb:
     even_share = EVEN_SHARE_AFTER_A_CHANGE if quality.rule_is_new else EVEN_SHARE
-    # While a rule is new, the trainer raises the rate itself.
-    rate = _PICKS_RATE if quality.many_picks and not quality.rule_is_new else 1
+    rate = _PICKS_RATE if quality.larger_steps else 1
     chances, tries = example.chances_right, example.tries
     return Thumb(example.approval, quality.noise, quality.accuracy, chances, even_share, tries, rate)
 

@@ -259,24 +259,8 @@ class TurnReader:
         steps, thoughts = self._thinker.for_steps(steps, owner, privacies)
         if thoughts:
             self.steps.check_size(steps)
-        sound, broken, faults = [], [], []
-        for step, privacy in zip(steps, privacies, strict=True):
-            try:
-                reply = read_step(step, self._vocabulary, privacy, comment)
-                # A like is for the reply as it stands, and not for what the teacher might have said.
-                is_unrated = isinstance(owner, str)
-                sound.append((step, with_soft_targets(reply, step, self._vocabulary) if is_unrated else reply))
-            except UnlearnableError as fault:
-                broken.append(step)
-                faults.append(fault)
-        completions = [reply for _, reply in sound]
-        has_a_reply = bool(conversation_steps([step for step, _ in sound]))
-        # A broken step explains a thumbs-down. After a thumbs-up, the sound steps are still worth learning.
-        if faults and approval <= 0.5:
-            repair = going_on(broken[0], self._vocabulary) if broken[0].origin == "sampled" else []
-            completions, has_a_reply = start_of_loop(sound) + repair, has_a_reply or bool(repair)
-        if not (completions and has_a_reply):
-            raise faults[0]
+        # A like is for the reply as it stands, and not for what the teacher might have said.
+        completions = self._read_steps(steps, privacies, comment, liked=approval > 0.5, soft=isinstance(owner, str))
         first = conversation_steps(steps)[0]
         return Example(
             tuple(interaction.id for interaction in turn),
@@ -287,6 +271,26 @@ class TurnReader:
             thoughts=thoughts if approval > 0.5 else (),
             thinking_step=first if self._thinker.thinks(first) else None,
         )
+
+    def _read_steps(
+        self, steps: list[Step], privacies: list[PrivacyFilter], comment: str, *, liked: bool, soft: bool
+    ) -> list[Completion]:
+        """A broken step explains a thumbs-down. After a thumbs-up, the sound steps are still worth learning."""
+        sound, broken = [], []
+        for step, privacy in zip(steps, privacies, strict=True):
+            try:
+                reply = read_step(step, self._vocabulary, privacy, comment)
+                sound.append((step, with_soft_targets(reply, step, self._vocabulary) if soft else reply))
+            except UnlearnableError as fault:
+                broken.append((step, fault))
+        if not broken:
+            return [reply for _, reply in sound]
+        first_broken, why = broken[0]
+        repair = going_on(first_broken, self._vocabulary) if not liked and first_broken.origin == "sampled" else []
+        completions = [reply for _, reply in sound] if liked else start_of_loop(sound) + repair
+        if not (repair or (completions and conversation_steps([step for step, _ in sound]))):
+            raise why
+        return completions
 
     def _steps_of(self, turn: list[Interaction]) -> list[Step]:
         convert = self.steps

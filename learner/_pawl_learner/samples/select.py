@@ -148,7 +148,9 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
 
     approvals = [each.approval for each in pool] + [rated.approval for rated in new]
     accuracy = accuracy_from(approvals[-_RECENT:], settings.rating_noise)
-    many_picks = mostly_picks and len(replayed) >= _REPLAY_FOR_LARGER_STEPS
+    rule_is_new = bool(change and change.is_new)
+    # While a rule is new, the trainer raises the rate itself.
+    larger_steps = mostly_picks and len(replayed) >= _REPLAY_FOR_LARGER_STEPS and not rule_is_new
     return Selection(
         seen=seen,
         reasons={interaction: str(fault) for interaction, fault in faults.items()},
@@ -160,7 +162,7 @@ def select(config: Config, store: Store, state: AgentState, reader: TurnReader, 
         monitored=(prepared + pairs)[:_MONITORED],
         liked=[rated.id for rated in new + replayed if rated.is_liked],
         model_labelled=sum(rated.is_model_labelled for rated in new + replayed),
-        quality=RatingQuality(settings.rating_noise, accuracy, bool(change and change.is_new), many_picks),
+        quality=RatingQuality(settings.rating_noise, accuracy, rule_is_new, larger_steps),
     )
 
 
