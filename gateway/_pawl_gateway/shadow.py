@@ -1,6 +1,7 @@
 """Has a student answer its teacher's latest requests, which no user sees, and stores how the replies compare."""
 
 import asyncio
+import random
 
 from _pawl_agent import PairJudge, Turn, kind_of, replay_step
 from _pawl_control.release import MAX_OWN_PAIRS, RANDOM_SLICE
@@ -51,8 +52,10 @@ class Shadow:
     def _unpaired(self, version: Version) -> list[Interaction]:
         pairs, outgoing = self._store.shadow_pairs, self._runtime.router.outgoing.get(version.agent)
         served_by = outgoing.name if outgoing else TEACHER
-        ids = pairs.unpaired(version, _BATCH, served_by) if pairs.count(version) < MAX_OWN_PAIRS else []
-        return list(filter(None, map(self._store.interactions.get, ids)))
+        ids = pairs.unpaired(version, MAX_OWN_PAIRS, served_by) if pairs.count(version) < MAX_OWN_PAIRS else []
+        # At random, or a version could pass on a burst of like requests while unlike ones were still waiting.
+        random.shuffle(ids)
+        return list(filter(None, map(self._store.interactions.get, ids[:_BATCH])))
 
     async def _compare(self, version: Version, served: Interaction, judge: PairJudge) -> None:
         steps = enumerate(conversation_steps(served.steps))

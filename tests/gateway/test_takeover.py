@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -145,6 +146,22 @@ def test_a_student_answers_where_it_is_sure_and_its_teacher_the_rest(front, prov
     )
 
 
+def test_a_student_does_not_pass_on_the_latest_burst_while_other_requests_wait(front, engine):
+    pawl, held = front(), threading.Event()
+    engine.improvises = lambda body: replace(student(body), logprob=SURE, gate=held)
+    offer(pawl)
+    eventually(lambda: state(pawl) == "shadow")
+    for word in ["hard"] * 48 + ["easy"] * 48:
+        ask(pawl, word)
+    added, add = [], pawl.store.shadow_pairs.add
+    pawl.store.shadow_pairs.add = lambda agent, pairs: (added.extend(pairs), add(agent, pairs))
+    held.set()
+    eventually(lambda: len(added) >= 48)
+    # The first eight were drawn before the burst.
+    assert 4 < sum(each.agrees for each in added[8:48]) < 36
+    assert state(pawl) == "shadow"
+
+
 def test_a_promoted_student_answers_within_its_own_context(front, engine):
     pawl, engine.context_tokens = front(), 4000
     offer(pawl)
@@ -268,7 +285,7 @@ def test_evidence_is_only_of_later_requests_that_may_be_used(front, store_url):
     pawl.http.post("/admin/raters", json={"user": "d", "standing": "blocked"}).raise_for_status()
     assert [each.interaction for each in pairs_of(pawl)] == [kept]
     assert not pawl.store._db.rows("select 1 from shadow_pairs where interaction = ?", [erased])
-    eventually(lambda: standing(pawl) == "it takes 32 replies in shadow, and has 1")
+    eventually(lambda: standing(pawl) == "it needs 32 replies in shadow, and has 1")
 
 
 def test_the_operator_approves_and_ratings_end_a_student_that_shadow_misjudged(front):

@@ -47,7 +47,7 @@ def paired_mean(differences: Sequence[float], weights: Sequence[float] | None = 
 def check_ratings(gains: Sequence[float], weights: Sequence[float]) -> Check:
     """Checks the candidate's gains in expected approval over the live version, given newest first."""
     if sum(weights) < MIN_PAIRS / 2 or len(gains) < MIN_PAIRS:
-        return Check("ratings", "skipped", f"it takes {MIN_PAIRS} held-out ratings, and has {len(gains)}")
+        return Check("ratings", "skipped", f"it needs {MIN_PAIRS} held-out ratings, and has {len(gains)}")
     mean, error = paired_mean(gains, [weight * 0.5 ** (age / _HALF_LIFE) for age, weight in enumerate(weights)])
     gain = f"{100 * mean:+.1f} ± {100 * error:.1f} points"
     text = f"its expected approval on {len(gains)} held-out ratings is {gain} from the live version's"
@@ -82,7 +82,7 @@ def check_behaviour(candidate: Sequence[Behaviour], live: Sequence[Behaviour], k
     if answers:
         own_length, other_length = map(fmean, zip(*answers, strict=True))
         short, long = sorted([own_length, other_length])
-        text = f"its answers have {own_length:.0f} words, and the live version's {other_length:.0f}"
+        text = f"its answers have {own_length:.1f} words on average, and the live version's {other_length:.1f}"
         checks.append(Check("length", "failed" if long > _LENGTH_FACTOR * short + _LENGTH_SLACK else "ok", text))
     return checks
 
@@ -105,7 +105,7 @@ def check_thinking(pairs: Sequence[tuple[int, int]]) -> Check:
 def check_calls(pairs: Sequence[tuple[bool, bool]]) -> Check:
     """`pairs` says whether the candidate and the live version thought their way to each held-out turn's calls."""
     if len(pairs) < MIN_PAIRS:
-        return Check("calls", "skipped", f"it takes {MIN_PAIRS} liked or corrected calls, and has {len(pairs)}")
+        return Check("calls", "skipped", f"it needs {MIN_PAIRS} liked or corrected calls, and has {len(pairs)}")
     own, other = map(sum, zip(*pairs, strict=True))
     text = f"it makes {own} of {len(pairs)} held-out calls that were liked or corrected, and the live version {other}"
     return Check("calls", _result(*paired_mean([a - b for a, b in pairs])) if own or other else "skipped", text)

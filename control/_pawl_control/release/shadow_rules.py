@@ -59,7 +59,7 @@ def plan_takeover(
     """
     own = [each for each in pairs if each.version == version]
     if len(own) < MIN_OWN_PAIRS:
-        return Plan(f"it takes {MIN_OWN_PAIRS} replies in shadow, and has {len(own)}")
+        return Plan(f"it needs {MIN_OWN_PAIRS} replies in shadow, and has {len(own)}")
     calls = [each for each in own if each.served_calls] or [each for each in pairs if each.served_calls]
     if (calls or uses_tools) and not any(each.kind == "calls" and each.confidence for each in calls):
         return Plan(f"its teacher calls tools, and in {len(own)} steps in shadow it made no valid call where that did")

@@ -16,7 +16,7 @@ def test_the_console_says_where_a_student_stands_and_why(page, start, engine):
     pawl = start(agents={"support": {"teacher": {"url": f"{engine.url}/v1", "model": engine.model}}})
     offer(pawl)
     main = visit(page, pawl.url, "overview")
-    expect(main).to_contain_text("v1 is in shadow, where no user sees itIt takes 32 replies in shadow, and has 0.")
+    expect(main).to_contain_text("v1 is in shadow, where no user sees itIt needs 32 replies in shadow, and has 0.")
 
     ids = served(pawl.store, "teacher", 80)
     pairs = [Pair(each, 0, "v1", "calls", 0.9 if at < 48 else 0.1, at < 48, True) for at, each in enumerate(ids)]
