@@ -144,6 +144,27 @@ def test_a_round_ends_within_the_kl_bound_and_the_next_starts_slower(policy, max
     assert trainer.train(samples, completions_of(samples)).learning_rate < 0.7 * update.learning_rate
 
 
+def test_a_change_whose_kl_levels_off_keeps_nearly_all_that_the_bound_allows(policy, monkeypatch):
+    class Levelling:
+        """KL rises steeply, to 0.25 at 30% of the change, and is 0.3 from a little beyond that."""
+
+        def __init__(self, policy, completions):
+            self.parent, self.start, self.whole = Measurement(0, None), self.weights(), None
+
+        def weights(self):
+            return torch.cat([each.detach().flatten() for each in policy.weights.values()])
+
+        def measure(self):
+            moved = (self.weights() - self.start).norm().item()
+            self.whole = self.whole or moved
+            return Measurement(min(0.25 * (moved / self.whole / 0.3) ** 4, 0.3), None)
+
+    monkeypatch.setattr("_pawl_learner.training.trainer.KlMonitor", Levelling)
+    samples = [routed(policy, desk, 1) for desk in DESKS]
+    # Shrinking overshoots from 0.338 to 0.169. Bisection then tries 0.239 and 0.284.
+    assert trainer_for(policy, 0.25).train(samples, completions_of(samples)).kept == pytest.approx(0.284, abs=0.001)
+
+
 def test_a_short_reply_counts_as_16_tokens_and_the_start_of_a_reply_as_itself(policy):
     whole = Completion([5, 6], [7, policy.tokenizer.eos_token_id])
     monitors = [KlMonitor(policy, [each]) for each in (whole, replace(whole, tokens=[7, 8]))]

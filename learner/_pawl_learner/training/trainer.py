@@ -22,6 +22,7 @@ from _pawl_learner.types import Batch, Completion, Sample
 
 _RESIZE_ATTEMPTS = 6
 # Without a warm-up, Adam's first batch would count about three times as much as any other.
+_BISECTIONS = 3
 _WARM_UP_STEPS = 4
 # A candidate must keep this much of its parent's chance of making a valid call.
 _VALID_CALLS_KEPT = 0.8
@@ -164,14 +165,25 @@ class Trainer:
 
     def _pull_within_bound(self, monitor: KlMonitor, parent: list[Tensor]) -> tuple[float, Measurement]:
         """Interpolates towards the parent's weights until KL is within the bound. Returns the share that was kept."""
-        kept, measured = 1.0, monitor.measure()
+        kept, too_much, measured = 1.0, 1.0, monitor.measure()
         for attempt in range(_RESIZE_ATTEMPTS):
             if measured.kl <= self._max_kl or not math.isfinite(measured.kl):
                 break
             # KL grows about as the square of a change. After a large one it levels off, so later attempts halve.
             factor = min(0.9 * math.sqrt(self._max_kl / measured.kl), 1 if attempt < 2 else 0.5)
             self._resize(parent, factor)
-            kept, measured = kept * factor, monitor.measure()
+            kept, too_much, measured = kept * factor, kept, monitor.measure()
+        # Where KL falls steeply, that can leave far less than the bound allows, so bisection takes some back.
+        for _ in range(_BISECTIONS):
+            if kept == 1 or not measured.kl < self._max_kl / 2:
+                break
+            middle = math.sqrt(kept * too_much)
+            self._resize(parent, middle / kept)
+            if (tried := monitor.measure()).kl <= self._max_kl:
+                kept, measured = middle, tried
+            else:
+                self._resize(parent, kept / middle)
+                too_much = middle
         return kept, measured
 
     @torch.no_grad()
