@@ -36,11 +36,12 @@ class Deployment:
         return any(not each.id.startswith("guest-") for each in self.store.gateways.present())
 
     def agent(self, name: str | None) -> str:
-        from _pawl_control import agent_name_for
+        from _pawl_control import OTHER_MODELS, agent_name_for
 
         agents, name = self.config.agents, name and agent_name_for(name)
-        if name is None and len(agents) == 1:
-            return next(iter(agents))
+        # One request with a mistyped model is enough to add `OTHER_MODELS`.
+        if name is None and len(own := agents.keys() - {OTHER_MODELS} or agents.keys()) == 1:
+            return next(iter(own))
         if name is None or name not in agents:
             problem = "name one" if name is None else f"there is no agent {name!r}"
             raise PawlError(f"--agent: {problem}; there are {', '.join(agents)}")

@@ -69,7 +69,8 @@ class _PawlGroup(click.Group):
         except ModuleNotFoundError as error:
             if error.name not in ("torch", "transformers", "peft", "tokenizers", "safetensors", "accelerate", "trl"):
                 raise
-            raise click.ClickException(f"this needs {error.name}; install Pawl with its extra `learn`") from error
+            advice = "install Pawl with its extra `learn`, as in pip install '.[learn]'"
+            raise click.ClickException(f"this needs {error.name}; {advice}") from error
         except KeyboardInterrupt:
             ctx.exit(130)
 

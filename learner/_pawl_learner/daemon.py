@@ -9,7 +9,7 @@ from typing import Literal
 
 from _pawl_control import ErasureManager, add_discovered_agents, is_trained
 from _pawl_control.release import prune_adapters
-from _pawl_control.status import outcome_of
+from _pawl_control.status import engines_are_loading, outcome_of
 from _pawl_core import ApiError, PawlError, Run, first_line
 from _pawl_core.config import Config, next_run
 from _pawl_learner.format_publisher import publish_format
@@ -147,7 +147,9 @@ class Daemon:
         return None if has_work or unevaluated_head(self._config, self._store, agent) else idle
 
     def _work_or_wait(self) -> None:
-        if (lease := self._store.runs.take(self._agents, self._config.learner.lease_seconds)) is None:
+        # Without an engine, a run would have no rehearsal, and the gate could not test its version.
+        seconds, must_wait = self._config.learner.lease_seconds, engines_are_loading(self._store)
+        if must_wait or (lease := self._store.runs.take(self._agents, seconds)) is None:
             time.sleep(_POLL_SECONDS)
             return
         try:

@@ -144,6 +144,11 @@ def test_corrections_become_a_prompt_with_nobodys_words_that_shows_as_a_diff_and
     assert command(pawl, "versions", "p1").count('\n+ For "Find the parcel of') == 6
     assert "serves its teacher, with the prompt p1" in command(pawl, "versions")
     assert re.search(r"p0 +\d+ .* 0\.0%.* in 28 ratings\np1 ", command(pawl, "report"))
+    for number in range(52, 60):
+        pawl.rate(ask(pawl, number).id, "up", user="reviewer")
+    status = pawl.admin("/agents/support/status")
+    rise = "Approval has risen to 100% under teacher with p1 (8 ratings), from 0% under teacher (28 ratings)."
+    assert (status["approval"]["summary"], [each["version"] for each in status["marks"]]) == (rise, ["p1"])
     first = {each.id for each in sources(pawl)}
     command(pawl, "rollback")
     assert not is_right(ask(pawl, 50))

@@ -252,6 +252,15 @@ def test_streams_are_not_held_back_and_a_hang_up_reaches_the_provider(front, pro
     assert pawl.only_record()["status"] == "aborted"
 
 
+def test_a_mistyped_model_leaves_the_only_agent_as_the_commands_default(front, tmp_path):
+    pawl = front()
+    pawl.record(pawl.ask(model="gpt-4o").id)
+    assert pawl.chat(model="typo").status_code == 404
+    eventually(lambda: "other-models" in agents_of(pawl))
+    said = CliRunner().invoke(main, ["train", "--config", str(tmp_path / "pawl.toml")]).output
+    assert "gpt-4o: skipped: " in said
+
+
 def test_any_name_gets_an_agent_up_to_a_limit(front, provider, tmp_path):
     pawl = front(upstream={"max_agents": 4})
     names = ["openai/gpt-5.1", "openai:gpt-5.1", "claude@20250514", "@cf/meta/llama"]

@@ -184,15 +184,18 @@ def test_pawl_train_follows_a_run_to_its_version(start):
     assert "asked for the run" in pawl.command("train", "--no-wait").output
 
 
-@pytest.mark.parametrize(("state", "is_live"), [(VersionState.STAGED, True), (VersionState.CANDIDATE, False)])
-def test_pawl_train_says_whether_its_version_is_live(start, engine, state, is_live):
+@pytest.mark.parametrize(
+    ("state", "fate"),
+    [(VersionState.STAGED, "live"), (VersionState.REJECTED, "rejected"), (VersionState.CANDIDATE, "")],
+)
+def test_pawl_train_says_whether_its_version_is_live_or_rejected(start, engine, state, fate):
     pawl = start()
     with ThreadPoolExecutor() as pool:
         command = pool.submit(pawl.command, "train")
         eventually(lambda: pawl.admin("/agents/support/runs")["data"])
         publish(pawl.store, state=state, model=engine.model)
         said = command.result().stdout
-    assert ("v1" in said, "it is live" in said) == (True, is_live)
+    assert ("made v1" in said, said.partition("; it is ")[2].strip()) == (True, fate)
 
 
 def test_pawl_train_says_so_when_nothing_is_running(tmp_path):

@@ -1,9 +1,12 @@
 """From logged traffic to a version: a real gateway and store, a scripted engine and a tiny model to train."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
+from _pawl_agent.engines.replica import Replica
 from _pawl_control.status import outcome_of
 from _pawl_learner.samples import credit
 from _pawl_learner.samples.builder import TurnReader
@@ -12,6 +15,7 @@ from tests.support.learning import daemon, learn, rated
 from tests.support.pictures import showing
 from tests.support.samples import completions_of
 from tests.support.scripted import Say, call
+from tests.support.serving import eventually
 from tests.support.wire import ROUTE, user
 
 
@@ -59,7 +63,7 @@ def test_a_runs_outcome_says_what_was_left_out_and_that_the_bound_cut_it_short(s
     run = learn(pawl)
     said = outcome_of(replace(run, version="v1"))
     assert "1 left out, most often as a tool call's arguments broke its schema" in said
-    assert f"learner.max_kl kept {run.metrics['kept']:.0%} of the change" in said
+    assert f"{run.metrics['kept']:.0%} of the change kept, to stay within learner.max_kl" in said
 
 
 def test_it_runs_only_when_there_is_something_new(start):
@@ -262,3 +266,16 @@ def test_a_rollback_during_a_run_is_not_undone_by_it(start, monkeypatch):
     rated(pawl)
     assert "the operator chose another version" in learn(pawl).reason
     assert [pawl.admin("/agents/support")[key] for key in ("live", "head")] == ["base", "base"]
+
+
+def test_a_run_waits_for_an_engine_that_is_still_loading(start, monkeypatch):
+    pawl = start()
+    rated(pawl)
+    with ThreadPoolExecutor() as pool, monkeypatch.context() as loading:
+        loading.setattr(Replica, "is_starting", True)
+        eventually(lambda: pawl.admin("/agents/support/status")["engine"]["state"] == "starting")
+        run = pool.submit(learn, pawl)
+        eventually(lambda: "once the engine has loaded" in pawl.admin("/agents/support/status")["learner"]["summary"])
+        time.sleep(0.5)
+        assert [each["status"] for each in pawl.admin("/agents/support/runs")["data"]] == ["queued"]
+    assert run.result().version == "v1"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from _pawl_core import PawlError, Run
+from _pawl_core import PawlError, Run, VersionState
 from pawl_cli._deployment import Deployment, open_deployment
 from pawl_cli._options import agent_option, config_option, examples, json_option
 from pawl_cli._output.text import as_line
@@ -29,8 +29,9 @@ def train(config_file: Path | None, agent: str | None, wait: bool, prompt: bool,
         agent = deployment.agent(agent)
         prompt = prompt or is_only_hosted(deployment.config, agent)
         run = (_learn_prompt if prompt else _learn_weights)(deployment, agent, wait)
-        is_live = not prompt and deployment.store.registry.state(agent).live == run.version
-    outcome = run.reason if prompt and run.version else outcome_of(run) + "; it is live" * is_live
+        made = deployment.store.registry.version(agent, run.version) if run.version and not prompt else None
+    fate = f"; it is {made.state}" if made and made.state in (VersionState.LIVE, VersionState.REJECTED) else ""
+    outcome = run.reason if prompt and run.version else outcome_of(run) + fate
     message = as_line(outcome or "") if wait else f"asked for the run {run.id}"
     click.echo(json.dumps(vars(run)) if as_json else f"{agent}: {message}")
     if run.status == "failed":

@@ -8,7 +8,7 @@ from typing import Self
 
 from _pawl_control.release.rater_caps import arm_of
 from _pawl_control.release.statistics import Arm
-from _pawl_core import CONSOLE_USER, PLAYGROUND_PREFIX, TEACHER, Json, wilson_interval
+from _pawl_core import CONSOLE_USER, NO_PLAYBOOK, PLAYGROUND_PREFIX, TEACHER, Json, wilson_interval
 from _pawl_core.config import Config
 from _pawl_store import Rating, Store
 
@@ -41,6 +41,7 @@ def trend(earlier: Approval, later: Approval) -> str:
 def approval_by_version(config: Config, store: Store, agent: str, live: str) -> Json:
     """`live` is the version's name in the log. Reviewers pick hard cases, so their ratings are counted apart."""
     by_version: defaultdict[str, list[float]] = defaultdict(list)
+    with_prompts: defaultdict[str, list[float]] = defaultdict(list)
     from_users: defaultdict[str, list[Rating]] = defaultdict(list)
     reviewed = []
     for each in store.ratings.latest(agent, _LATEST_RATINGS):
@@ -50,15 +51,29 @@ def approval_by_version(config: Config, store: Store, agent: str, live: str) -> 
         from_users[each.version].append(each)
         if each.source == "user":
             by_version[each.version].append(each.approval)
-    served = [live, *store.registry.predecessors(agent)]
-    served = [name for name in dict.fromkeys([*served, TEACHER]) if name in by_version]
+            with_prompts[_named(each.version, each.playbook)].append(each.approval)
+    line, prompts = dict.fromkeys([live, *store.registry.predecessors(agent), TEACHER]), _prompts_served(store, agent)
+    served = [name for version in line for prompt in prompts if (name := _named(version, prompt)) in with_prompts]
     versions = {name: vars(Approval.of(approvals)) for name, approvals in by_version.items()}
-    found = _summarise(served, by_version)
+    found = _summarise(served, with_prompts)
     if apart := Approval.of(reviewed) if reviewed else None:
         found["summary"] += f" Counted apart: {_ratings(apart)} in the console, with an approval of {apart.mean:.0%}."
     trust = store.raters.trust(agent)
     weighted = {name: _figures(arm_of(trust.counted(own), trust, config.raters)) for name, own in from_users.items()}
     return {"versions": versions, "weighted": weighted, "reviewed": apart and vars(apart), **found}
+
+
+def _prompts_served(store: Store, agent: str) -> list[str]:
+    """The live prompt and those that it took over from, newest first."""
+    replaced = {each.name: each.replaced for each in store.playbooks.of(agent)}
+    names = [store.playbooks.live(agent)]
+    while names[-1] != NO_PLAYBOOK:
+        names.append(replaced.pop(names[-1], None) or NO_PLAYBOOK)
+    return names
+
+
+def _named(version: str, prompt: str) -> str:
+    return version if prompt == NO_PLAYBOOK else f"{version} with {prompt}"
 
 
 def _figures(arm: Arm) -> Json:

@@ -19,6 +19,12 @@ def engine_state(config: Config, store: Store, agent: str) -> Json:
     return {"state": "up" if gateways else "unknown", "summary": None}
 
 
+def engines_are_loading(store: Store) -> bool:
+    """Whether the gateways have engines, and every one is still loading its model."""
+    loading = [name in each.starting for each in store.gateways.present() for name in each.proven]
+    return bool(loading) and all(loading)
+
+
 def servers_down(config: Config, store: Store, agent: str) -> list[str]:
     down = {name for each in store.gateways.present() for name in each.servers_down}
     return [name for name in config.agents[agent].mcp_servers if name in down]

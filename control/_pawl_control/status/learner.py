@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from _pawl_control.status.engines import engines_are_loading
 from _pawl_control.status.model import is_only_hosted
 from _pawl_core import Json, Run
 from _pawl_core.config import Config
@@ -36,9 +37,10 @@ def learner_state(config: Config, store: Store, agent: str) -> Json:
         if not (learners or is_only_hosted(config, agent)):
             summary += " No learner is running either, so start one before you resume."
     elif not learners:
-        state, summary = "absent", _ONLY_HOSTED if is_only_hosted(config, agent) else _NO_LEARNER
+        state, summary = ("hosted", _ONLY_HOSTED) if is_only_hosted(config, agent) else ("absent", _NO_LEARNER)
     elif under_way:
-        state, summary = "queued", "A run is queued, and starts once a learner is free."
+        once = "the engine has loaded its model" if engines_are_loading(store) else "a learner is free"
+        state, summary = "queued", f"A run is queued, and starts once {once}."
     else:
         state, summary = "waiting", _waiting(config, store, agent, backlog, due and due - store.now())
     summary += _about_prompts(store, agent)
@@ -59,8 +61,9 @@ def outcome_of(run: Run) -> str:
         counts += [f"{held_out} held out"]
     counts += [f"{left_out.total()} left out, most often as {why}" for why, _ in left_out.most_common(1)]
     if (kept := run.metrics.get("kept", 1)) < _NOTABLY_CUT:
-        counts += [f"learner.max_kl kept {kept:.0%} of the change"]
-    counts += [f"backlog {run.metrics.get('backlog', 0)}"]
+        counts += [f"{kept:.0%} of the change kept, to stay within learner.max_kl"]
+    if backlog := run.metrics.get("backlog"):
+        counts += [f"{backlog} left for the next run"]
     if own_work := run.metrics.get("own_work"):
         counts += [f"{count} new tasks by {writer}" for writer, count in own_work.get("written", {}).items()]
         counts += [f"{count} dropped, as {reason}" for reason, count in own_work.get("left_out", {}).items()]

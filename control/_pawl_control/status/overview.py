@@ -17,6 +17,7 @@ PERIODS = 24
 # By default the chart reaches back to the first request, within these limits.
 _LEAST_SECONDS, _MOST_SECONDS = 240, 7 * 86_400
 _DECISIONS = 200
+_MARKED = ("promoted", "rolled_back", "prompt_live", "prompt_rolled_back")
 
 
 def agent_status(config: Config, store: Store, agent: str, seconds: float | None = None) -> Json:
@@ -42,7 +43,7 @@ def agent_status(config: Config, store: Store, agent: str, seconds: float | None
         "marks": [
             {"at": each.created, "version": each.version, "action": each.action}
             for each in reversed(decisions)
-            if each.created >= edges[0] and each.action in ("promoted", "rolled_back")
+            if each.created >= edges[0] and each.action in _MARKED
         ],
         "decisions": list(map(vars, decisions[:5])),
     }

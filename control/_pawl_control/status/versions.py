@@ -4,6 +4,7 @@ from itertools import islice
 
 from _pawl_control.release.adapter_files import ROLLBACKS_KEPT
 from _pawl_control.release.evidence import Evidence
+from _pawl_control.status.model import is_only_hosted
 from _pawl_core import Json, Version
 from _pawl_core.config import Config
 from _pawl_store import Store
@@ -23,6 +24,7 @@ def version_overview(config: Config, store: Store, agent: str) -> Json:
         "name": agent,
         "live": state.live,
         "teacher_serves": evidence.teacher_serves,
+        "only_hosted": is_only_hosted(config, agent),
         "outgoing": evidence.outgoing and evidence.outgoing.name,
         "served_before": list(islice(store.registry.predecessors(agent), ROLLBACKS_KEPT)),
         "head": state.head,

@@ -10,6 +10,7 @@ from _pawl_core.modeling.checkpoint import (
     read_model,
     read_quantisation,
     read_skeleton,
+    without_load_report,
 )
 from _pawl_core.modeling.image_processor import ImageProcessor, OtherTokensError, VisionFamily
 from _pawl_core.modeling.image_tokens import grid_positions, has_images, image_spans
@@ -48,4 +49,5 @@ __all__ = [
     "text_blocks",
     "use_attention",
     "with_spans_unmasked",
+    "without_load_report",
 ]

@@ -71,9 +71,19 @@ def read_model(name: str, dtype: torch.dtype) -> Any:
     return _without_towers(model_class(config).from_pretrained(name, dtype=dtype))
 
 
+@contextmanager
+def without_load_report() -> Iterator[None]:
+    """Keeps transformers from listing a checkpoint's unused weights, where some are expected."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+
+
 def read_tower(name: str, dtype: torch.dtype) -> Any:
     """The part of a multimodal model that has `get_image_features`, on the CPU, without its text model."""
-    verbosity = transformers_logging.get_verbosity()
     # `accelerate launch --use_fsdp` sets this, and transformers would then read weights on the first process only.
     with loading(name), patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
         config = read_config(name)
@@ -82,14 +92,10 @@ def read_tower(name: str, dtype: torch.dtype) -> Any:
         # Quantised checkpoints mostly leave their tower as it was.
         for holder in (config, text):
             vars(holder).pop("quantization_config", None)
-        # It would list the blocks that are not read.
-        transformers_logging.set_verbosity_error()
-        try:
+        with without_load_report():
             model, report = model_class(config).from_pretrained(
                 name, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
             )
-        finally:
-            transformers_logging.set_verbosity(verbosity)
     wrapper = model.base_model
     delattr(wrapper, next(child for child, module in wrapper.named_children() if module is model.get_decoder()))
     parts = tuple(f"{model.base_model_prefix}.{child}." for child, _ in wrapper.named_children())

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import pipeline
 
 from _pawl_core import first_line
+from _pawl_core.modeling import without_load_report
 from _pawl_core.privacy import possible_names, words_in
 
 log = logging.getLogger(__name__)
@@ -48,4 +49,5 @@ class NameFinder:
 
 @cache
 def _load(model: str) -> Any:
-    return pipeline("token-classification", model, aggregation_strategy="first", device="cpu")
+    with without_load_report():
+        return pipeline("token-classification", model, aggregation_strategy="first", device="cpu")

@@ -39,7 +39,7 @@ _COLUMNS = f"""
         select min(rule.version) from set_aside join quarantines as rule on rule.id = quarantine
         where set_aside.interaction = feedback.interaction
     ) as taught_to,
-    serial, source, signal, target, part
+    serial, source, signal, target, part, coalesce(playbook, '{NO_PLAYBOOK}') as playbook
 """
 
 
@@ -64,6 +64,7 @@ class Rating:
     signal: str | None = None
     target: str = "interaction"
     part: str = ""
+    playbook: str = NO_PLAYBOOK
 
     @property
     def is_posted(self) -> bool:

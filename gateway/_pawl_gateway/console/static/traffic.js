@@ -56,10 +56,11 @@ export function rollbackButton(context, state, version) {
 }
 
 function pinButton(context, state) {
-  const { live, pinned } = state;
+  const { pinned } = state;
+  const live = servingAs(state, state.live);
   const [verb, effect] = pinned
     ? ["Unpin", `The gate may replace ${live} again, with a version that passes it.`]
-    : ["Pin", `${live} stays live until you unpin or replace it. Learning goes on.${trialEnding(state)}`];
+    : ["Pin", `Until you unpin or replace it, ${live} stays live. Learning goes on.${trialEnding(state)}`];
   const open = () => ask(`${verb} ${live}?`, effect, [], verb, () => order(context, state, verb.toLowerCase()));
   return session.isAdmin && Object.assign(button(`${verb} ${live}`, open), { title: effect });
 }

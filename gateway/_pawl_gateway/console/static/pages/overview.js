@@ -77,9 +77,10 @@ const approvalCard = (agent, { approval, ...status }) =>
       ),
   );
 
-function learnerCard({ api, reload }, { learner, paused }) {
-  const order = (route, said) => async () => {
-    await post(`${api}/${route}`);
+function learnerCard({ api, reload }, { learner, paused, only_hosted: hosted }) {
+  const route = hosted ? "prompts/train" : "train";
+  const order = (path, said) => async () => {
+    await post(`${api}/${path}`);
     toast(said);
     await reload();
   };
@@ -96,7 +97,7 @@ function learnerCard({ api, reload }, { learner, paused }) {
     session.isAdmin &&
       h(
         "div.row",
-        button("Train now", order("train", "A run has been asked for."), "primary"),
+        button(hosted ? "Learn a prompt" : "Train now", order(route, "A run has been asked for."), "primary"),
         paused
           ? button("Resume", order("resume", "Learning goes on."))
           : button("Pause", order("pause", "Learning is paused.")),
@@ -135,7 +136,7 @@ function charts(agent, { periods, marks }) {
       ({ seconds }) => ({ y: seconds[rank], text: duration(seconds[rank]) }),
     );
   const changes = marks.map(({ at, version, action }) =>
-    action === "promoted" ? { x: at, text: version } : { x: at, text: `${version} ✕`, tone: "bad" },
+    action.endsWith("rolled_back") ? { x: at, text: `${version} ✕`, tone: "bad" } : { x: at, text: version },
   );
   return [
     card(

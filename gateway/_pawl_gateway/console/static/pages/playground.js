@@ -16,14 +16,14 @@ export async function playground({ agent, api, memory }) {
       heading("Playground"),
       card(null, empty("The playground sends real requests, which takes an admin's key.")),
     ];
-  const [all, { has_teacher: hasTeacher, conversation_header: header }] = await Promise.all([
+  const [all, { has_teacher: hasTeacher, only_hosted: hosted, conversation_header: header }] = await Promise.all([
     list(`${api}/versions`),
     get(api),
   ]);
   const made = all.filter(isServable).reverse();
   const named = [
     ...made.map(({ name, state }) => [`${agent}@${name}`, `${name} (${words(state)})`]),
-    [`${agent}@base`, "base"],
+    ...(hosted ? [] : [[`${agent}@base`, "base"]]),
     ...(hasTeacher ? [[`${agent}@teacher`, "teacher"]] : []),
   ];
   const board = h("div.columns");

@@ -55,7 +55,7 @@ export async function versions(context) {
     ),
     promptCards(context, prompts),
     curves(shown.toReversed()),
-    card("Latest runs", table(runs, outcomes, "There has been no run yet.")),
+    card("Latest runs", table(runs, outcomes, "No run has trained weights yet.")),
   ];
 }
 versions.refreshes = true;
