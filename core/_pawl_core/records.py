@@ -334,6 +334,8 @@ class Probe:
     token_ids: list[list[int]] = field(default_factory=list)
     # Runs of `prompt_token_ids` that come in this order on any date, and with any template arguments.
     rendered_runs: list[list[int]] = field(default_factory=list)
+    # Whether the learner's base model was rounded to 4 bits, and so is not quite the one that is served.
+    four_bit: bool = False
 
     @property
     def effect(self) -> float:

@@ -4,10 +4,12 @@ import asyncio
 import copy
 import json
 import math
+import random
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from itertools import groupby
+from operator import add
 from pathlib import PurePath
 from types import SimpleNamespace
 
@@ -17,6 +19,7 @@ from peft import PeftModel
 
 from _pawl_agent import EngineClient
 from _pawl_agent.engines.probe import UnservableError, prove
+from _pawl_agent.engines.probe_rules import disagreement
 from _pawl_core import Probe
 from _pawl_core.models import load_model
 from _pawl_learner.model.policy import Policy
@@ -119,6 +122,26 @@ def test_an_adapter_passes_however_young_and_nothing_else_does_unless_rounding_h
     for (effect, served), count in errors.items():
         assert served in ("unsteady base", "other")
         assert count <= allowed.get(effect, 0)
+
+
+def test_an_engine_need_show_only_part_of_what_a_4_bit_learner_saw():
+    rng = random.Random(0)
+    base, effect, rounding, other = ([rng.gauss(0, size) for _ in range(384)] for size in (1, 0.3, 1.5, 0.3))
+    probe = Probe([], [], [*map(add, base, effect)], base, [[1]] * 64, [[0] * 6] * 64, four_bit=True)
+    served_base = [*map(add, base, rounding)]
+
+    def verdict(probe, served_effect):
+        return disagreement(probe, [*map(add, served_base, served_effect)], served_base)
+
+    partly = [0.4 * each + 0.5 * noise for each, noise in zip(effect, other, strict=True)]
+    assert verdict(probe, partly) is None
+    assert "another adapter" in verdict(probe, other)
+    assert "as the base model does" in verdict(probe, [0] * 384)
+    assert "engine.model's weights" in verdict(replace(probe, four_bit=False), partly)
+
+
+def test_a_probes_prompts_start_as_a_conversation_does(trained):
+    assert {prompt[0] for prompt in trained.probe.prompts} == {trained.probe.prompt_token_ids[0]}
 
 
 def refusal(served, probe, adapter):

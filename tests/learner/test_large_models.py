@@ -126,10 +126,17 @@ def test_the_first_layout_that_fits_is_chosen(model, gib, processes, settings, e
     assert chosen(model, gib, processes, **settings) == expected
 
 
+def test_more_memory_never_takes_a_small_model_from_whole_to_4_bits(monkeypatch):
+    small = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 28, "num_attention_heads": 16}
+    monkeypatch.setitem(SHAPES, "small", SHAPES["8b"] | small | {"num_key_value_heads": 4, "head_dim": 64})
+    choices = [chosen("small", tenths / 10) for tenths in range(20, 32)]
+    assert (choices == sorted(choices), choices[-1]) == (True, "whole")
+
+
 def test_what_cannot_be_done_says_why():
     with pytest.raises(PawlError, match=r'too large.*"4bit" takes about \d\d\.\d GiB.*has 24\.0 GiB.*memory_share'):
         chosen("70b", 24)
-    with pytest.raises(PawlError, match=r'base_weights: "sharded" needs several processes.*accelerate launch'):
+    with pytest.raises(PawlError, match=r'base_weights: "sharded" needs several processes.*torchrun'):
         chosen("8b", 80, base_weights="sharded")
 
 
@@ -149,3 +156,4 @@ def test_a_model_that_does_not_fit_whole_is_loaded_in_4_bits_and_the_log_says_so
         policy = policy_of(folder, "auto", memory_share=1, max_sample_tokens=8)
     assert 'chosen to fit: "4bit" takes about' in caplog.text
     assert policy.model.get_memory_footprint() < whole / 4
+    assert make_probe(policy).four_bit

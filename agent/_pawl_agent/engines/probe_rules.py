@@ -19,6 +19,8 @@ _MAX_NOISE = 0.2
 _SIGNIFICANT = 3.5
 # The least slope expected of the right adapter. It is below 1, since bf16 rounds part of a small change away.
 _MIN_SLOPE = 0.6
+# The same from a 4-bit learner. Part of the effect that it sees is particular to its own rounding.
+_MIN_FOUR_BIT_SLOPE = 0.4
 # Rounded weights err alike with an adapter and without, so all but this share of their error cancels in its effect.
 _UNCANCELLED_SHARE = 0.1
 
@@ -36,7 +38,8 @@ def disagreement(
     rounding, moved = logprob_distance(served_base, probe.base_logprobs), logprob_distance(served, served_base)
     if moved <= _TOLERANCE * probe.effect:
         return "it loaded the adapter, but answers as the base model does"
-    if rounding > _MAX_ROUNDING:
+    # A 4-bit learner can be that far from the right weights, so only the slope can tell.
+    if rounding > _MAX_ROUNDING and not probe.four_bit:
         return f"its base model's logprobs are {rounding:.3g} from the learner's; it must serve engine.model's weights"
     expected, effect = _subtract(probe.logprobs, probe.base_logprobs), _subtract(served, served_base)
     # Format 1's sorted logprobs may be those of other tokens with the adapter than without.
@@ -52,7 +55,8 @@ def disagreement(
     slope, standard_error = _regress(effect, expected, len(probe.token_ids[0]))
     slope, margin = max(slope, 0), _SIGNIFICANT * standard_error
     # An adapter that bf16 all but rounds away has no slope to show. Nor is the engine further from it than rounding.
-    if slope + margin >= _MIN_SLOPE and (slope > margin or moved <= _MAX_NOISE):
+    least = _MIN_FOUR_BIT_SLOPE if probe.four_bit else _MIN_SLOPE
+    if slope + margin >= least and (slope > margin or moved <= _MAX_NOISE):
         return None
     return f"it shows {slope:.0%} of the adapter's effect, so it applies another adapter or none"
 

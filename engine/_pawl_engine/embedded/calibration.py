@@ -43,13 +43,12 @@ _MAX_CHAT_TOKENS = 448
 
 
 def sample_sequences(tokenizer: Any) -> list[list[int]]:
-    start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
-    plain = [start + tokenizer.encode(text, add_special_tokens=False) for text in _PLAIN]
+    plain = [tokenizer.encode(text, add_special_tokens=False) for text in _PLAIN]
     for messages, tools in (([_QUESTION, *_TOOL_USE, *_TALK], [_TOOL]), ([_QUESTION, *_TALK], None)):
         # Not every template takes tools.
         with suppress(TemplateError, TypeError, ValueError):
             chat: list[int] = tokenizer.apply_chat_template(messages, tools=tools, return_dict=False)
             if len(chat) > _MAX_CHAT_TOKENS:
                 chat = chat[: _MAX_CHAT_TOKENS // 4] + chat[-3 * _MAX_CHAT_TOKENS // 4 :]
-            return [chat, *plain]
+            return [chat, *(chat[:1] + each for each in plain)]
     return plain

@@ -85,7 +85,7 @@ class OfflineEvaluator:
                     break
             verdict, reason = offline_verdict(done)
         except ApiError as error:
-            verdict, reason = "unexamined", f"the offline gate needs an engine, and the next run tries again: {error}"
+            verdict, reason = "unexamined", f"the offline gate could not test it, and the next run tries again: {error}"
         # A gain on some tasks says nothing of what a reward has done to the other replies. Only users can tell that.
         telling = [each for each in done if each.name in _BY_USERS] if self._has_new_ranks(candidate, against) else done
         favoured = verdict == "passed" and any(check.result == "better" for check in telling)

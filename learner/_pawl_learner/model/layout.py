@@ -15,6 +15,8 @@ from _pawl_learner.model.policy import adapter_targets
 
 # The sample to leave room for, unless `learner.max_sample_tokens` is set, and the one to settle for.
 _USUAL_TOKENS, _FEWEST_TOKENS = 4096, 512
+# Where 4 bits save less than this share of the memory, as on a small model, settling for short samples comes first.
+_WORTH_ROUNDING = 1 / 3
 # For kernels' workspace and fragmentation.
 _MARGIN = 1.1
 # The adapter, Adam's two moments, the run's starting point, and the gradient as it is summed.
@@ -64,14 +66,16 @@ def choose_layout(
 
     if (stated := settings.base_weights) != "auto":
         if stated not in possible:
-            advice = "start the learner with `accelerate launch --num_processes N -m pawl_cli learn`"
+            advice = "start the learner with `torchrun --standalone --nproc-per-node N -m pawl_cli learn`"
             raise PawlError(f'learner.base_weights: "{stated}" needs several processes; {advice}')
         return LAYOUTS[stated], f"learner.base_weights is set: {figures(stated, usual)}"
     fewest = min(usual, _FEWEST_TOKENS)
-    for tokens in (usual, fewest):
-        for name in possible:
-            if needed(name, tokens) <= memory:
-                return LAYOUTS[name], f"learner.base_weights was chosen to fit: {figures(name, tokens)}"
+    tries = [(name, tokens) for tokens in (usual, fewest) for name in possible]
+    if not settings.max_sample_tokens and needed("4bit", usual) > (1 - _WORTH_ROUNDING) * needed("whole", usual):
+        tries.sort(key=lambda each: LAYOUTS[each[0]].four_bit)
+    for name, tokens in tries:
+        if needed(name, tokens) <= memory:
+            return LAYOUTS[name], f"learner.base_weights was chosen to fit: {figures(name, tokens)}"
     smallest = min(possible, key=lambda name: needed(name, fewest))
     advice = "raise learner.memory_share, train on more devices, or set learner.base_weights to try all the same"
     raise PawlError(f"engine.model is too large to train here: even {figures(smallest, fewest)}; {advice}")

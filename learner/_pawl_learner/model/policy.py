@@ -57,9 +57,11 @@ class Policy:
         *,
         image_settings: Json | None = None,
         image_cache: int = 2**29,
+        four_bit: bool = False,
     ) -> None:
-        """`image_cache` is the bytes kept of the vision tower's outputs."""
+        """`image_cache` is the bytes kept of the vision tower's outputs. `four_bit` says that `base` is rounded."""
         self.tokenizer = tokenizer
+        self.four_bit = four_bit
         images = ImageProcessor(base.config, tokenizer, image_settings or {})
         self.tower = VisionTower(base, images, base.dtype, image_cache)
         self.vocabulary = Vocabulary(

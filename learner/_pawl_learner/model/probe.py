@@ -36,7 +36,9 @@ _MESSAGES: list[Json] = [{"role": "user", "content": _QUESTION}]
 @torch.no_grad()
 def make_probe(policy: Policy) -> Probe:
     tokenizer = policy.tokenizer
-    start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+    rendered, runs = _render(tokenizer)
+    # After any other first token than its template's, even its BOS, a model can be far more sensitive to rounding.
+    start = rendered[:1]
     texts = [tokenizer.encode(text, add_special_tokens=False)[: _LENGTHS.stop] for text in _TEXTS]
     completions = [Completion(start + text[: _LENGTHS.start], text[_LENGTHS.start :]) for text in texts]
 
@@ -58,8 +60,7 @@ def make_probe(policy: Policy) -> Probe:
         return [round(value, 6) for value in logprobs.gather(1, tokens).flatten().tolist()]
 
     prompts = [start + text[:length] for text in texts for length in range(_LENGTHS.start, len(text))]
-    rendered, runs = _render(tokenizer)
-    return Probe(_MESSAGES, rendered, kept(adapted), kept(base), prompts, tokens.tolist(), runs)
+    return Probe(_MESSAGES, rendered, kept(adapted), kept(base), prompts, tokens.tolist(), runs, policy.four_bit)
 
 
 def _render(tokenizer: Any) -> tuple[list[int], list[list[int]]]:

@@ -18,7 +18,7 @@ from _pawl_learner.samples.provenance import Provenance
 from _pawl_learner.samples.soft_targets import with_soft_targets
 from _pawl_learner.samples.steps import StepConverter, size_of
 from _pawl_learner.samples.thoughts import Owner, ThoughtBook
-from _pawl_learner.samples.token_roles import read_step
+from _pawl_learner.samples.token_roles import Privacy, read_step
 from _pawl_learner.samples.tokenize import reply_tokens, syntax_of
 from _pawl_learner.samples.turns import turns_of
 from _pawl_learner.samples.unfinished_calls import going_on
@@ -273,7 +273,7 @@ class TurnReader:
         )
 
     def _read_steps(
-        self, steps: list[Step], privacies: list[PrivacyFilter], comment: str, *, liked: bool, soft: bool
+        self, steps: list[Step], privacies: Sequence[Privacy], comment: str, *, liked: bool, soft: bool
     ) -> list[Completion]:
         """A broken step explains a thumbs-down. After a thumbs-up, the sound steps are still worth learning."""
         sound, broken = [], []

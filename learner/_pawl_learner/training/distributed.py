@@ -87,6 +87,7 @@ class DataParallel:
                     settings.micro_batch_tokens,
                     image_settings=config.engine.image_settings,
                     image_cache=settings.cache_mb * 2**20,
+                    four_bit=layout.four_bit,
                 )
                 if layout.is_whole:
                     self._speed_up(policy)
