@@ -81,7 +81,10 @@ def compared_in_canary(names: tuple[str, str], arms: Arms) -> Json:
     own, other, _ = arms
     found: Json = {"basis": "canary", "approval": approval_of(own), "baseline_approval": approval_of(other)}
     if (gap := arms.gap(RATINGS_ALPHA)) is None:
-        text = f"A canary split traffic between them, but each needs {MIN_RATERS} raters in it to be compared."
+        text = (
+            f"A canary split traffic between them. Within it, {names[0]} has {own.raters:.0f} raters and {names[1]} "
+            f"{other.raters:.0f}, and each needs {MIN_RATERS} to be compared."
+        )
         return found | {"verdict": "too_few_ratings", "difference": None, "summary": text}
     low, high = max(gap.low, -1), min(gap.high, 1)
     verdict = "better" if low > 0 else "worse" if high < 0 else "unclear"

@@ -19,11 +19,13 @@ Limit = Annotated[int, Query(ge=1, le=1000)]
 
 def describe_agent(service: InferenceService, agent: Agent) -> Json:
     config, store, connections = service.config, service.store, service.runtime.mcp_hub.connections
+    teacher = service.runtime.teachers.of(agent.name)
     return {
         **version_overview(config, store, agent.name),
         "base_model": config.engine.model,
         "revision": agent.revision,
         "has_teacher": agent.config.teacher is not None,
+        "needs_upstream_key": bool(teacher and teacher.provider.is_upstream and not teacher.provider.has_key),
         "conversation_header": config.headers.conversation,
         "tools": list(agent.tools),
         "mcp_servers": {

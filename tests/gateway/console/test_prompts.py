@@ -37,4 +37,5 @@ def test_with_no_local_model_the_console_offers_only_what_works(page, tmp_path, 
         assert eventually(lambda: pawl.store.runs.newest(prompt_queue("support"), 1))
         expect(visit(page, pawl.url, "versions").get_by_role("button", name="Pin the teacher")).to_be_visible()
         expect(visit(page, pawl.url, "playground").locator("select").first).to_contain_text("teacher")
+        expect(page.locator("main")).to_contain_text("start Pawl with PAWL_UPSTREAM_KEY")
         expect(page.locator("option[value='support@base']")).to_have_count(0)

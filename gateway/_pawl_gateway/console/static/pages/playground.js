@@ -16,10 +16,8 @@ export async function playground({ agent, api, memory }) {
       heading("Playground"),
       card(null, empty("The playground sends real requests, which takes an admin's key.")),
     ];
-  const [all, { has_teacher: hasTeacher, only_hosted: hosted, conversation_header: header }] = await Promise.all([
-    list(`${api}/versions`),
-    get(api),
-  ]);
+  const [all, described] = await Promise.all([list(`${api}/versions`), get(api)]);
+  const { has_teacher: hasTeacher, only_hosted: hosted, conversation_header: header } = described;
   const made = all.filter(isServable).reverse();
   const named = [
     ...made.map(({ name, state }) => [`${agent}@${name}`, `${name} (${words(state)})`]),
@@ -74,6 +72,8 @@ export async function playground({ agent, api, memory }) {
   arrange();
   return [
     heading("Playground"),
+    described.needs_upstream_key &&
+      h("p.banner.warn", "Pawl has no key for the provider. If that needs one, start Pawl with PAWL_UPSTREAM_KEY."),
     card(
       null,
       h("div.fields", pickers),
