@@ -10,7 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from _pawl_core import PawlError
 from _pawl_core.modeling import adaptable_layers
 from _pawl_engine.embedded import matrices
-from _pawl_engine.embedded.matrices import BlockedInt8, FittedInt8, Int8Table, VnniTable
+from _pawl_engine.embedded.matrices import BlockedInt8, FittedInt8, Int8Table, VnniTable, as_head, as_table
 from _pawl_engine.embedded.quantise import round_to_nearest
 from tests.engine.served import logprobs, serve, tokens
 from tests.support import tiny
@@ -71,6 +71,18 @@ def test_a_massive_activation_adds_nothing_to_the_error():
     sample[0, 7] = 60_000
     errors = (FittedInt8(weight, sample).multiply(sample) - sample @ weight.T).norm(dim=1)
     assert errors[0] < 2 * errors.median() < 3
+
+
+def test_embeddings_and_the_highest_logits_have_a_tenth_of_the_error_of_8_bits():
+    torch.manual_seed(0)
+    weight, x, ids = torch.randn(3000, 512).bfloat16(), torch.randn(5, 512), torch.tensor([[0, 2999, 2048]])
+    exact, coarse, table = x @ weight.float().T, Int8Table(round_to_nearest(weight)), as_table(weight, "int8")
+    top = exact.topk(20).indices
+    assert (table.rows(ids) - weight[ids]).norm() < 0.1 * (coarse.rows(ids) - weight[ids]).norm()
+    rounded = x @ coarse.rows(torch.arange(3000)).T
+    # On other processors the product itself is rounded to bf16, which is as coarse.
+    for head in (table, as_head(weight, "int8")) if matrices.keeps_activations_precise(x.device) else ():
+        assert (head.multiply(x) - exact).gather(1, top).norm() < 0.1 * (rounded - exact).gather(1, top).norm()
 
 
 def gaps_from_float32(kind, folder, dtype):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from _pawl_core.modeling import adaptable_layers, recurrent_mixers
 from _pawl_engine.embedded.lora import Adapter, Targets
-from _pawl_engine.embedded.matrices import FittedInt8, Matrix, Table, as_matrix, as_table
+from _pawl_engine.embedded.matrices import FittedInt8, Matrix, Table, as_head, as_matrix, as_table
 from _pawl_engine.embedded.memory import drop_pages, trim_heap
 
 # Sibling layers that read the same input, and so can be one matrix.
@@ -145,7 +145,7 @@ class _Converter:
             del embedding.weight
             vars(embedding).update(table=table, weight=_placeholder(weight))
             self._release(weight)
-        projection = self._projection("head", [head], matrix or as_matrix(head.weight.data, self._dtype))
+        projection = self._projection("head", [head], matrix or as_head(head.weight.data, self._dtype))
         self._model.set_output_embeddings(_Linear(head, projection, 0))
         self._release(head.weight)
 

@@ -11,7 +11,14 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from _pawl_core.models import suits_onednn
-from _pawl_engine.embedded.quantise import Int8Weights, massive_columns, round_for_inputs, round_to_nearest, row_blocks
+from _pawl_engine.embedded.quantise import (
+    Int8Weights,
+    Remainders,
+    massive_columns,
+    round_for_inputs,
+    round_to_nearest,
+    row_blocks,
+)
 
 # `VnniTable` multiplies in blocks with this many results.
 _BLOCK_SUMS = 2**17
@@ -19,6 +26,8 @@ _BLOCK_SUMS = 2**17
 _FEW_TOKENS = 24
 # For more tokens, it is dequantised in parts of this size.
 _DEQUANTISED_WEIGHTS = 2**22
+# This many of a token's highest logits are refined, which is more than a request can have listed.
+_REFINED_LOGITS = 24
 
 # An activation is rounded to an integer of at most this size. Adding `_OFFSET` makes each of its bytes unsigned.
 _LEVELS = 127 * 256
@@ -147,10 +156,46 @@ class FittedInt8:
         return y.addmm_(x[:, self._massive], self._unrounded) if self._massive.numel() else y
 
 
+class RefinedHead:
+    """An output head in 8 bits, whose highest logits are computed with 4 bits more.
+
+    A row's rounding error favours or disfavours its token in much the same way in every reply, so it does not average
+    out as that of the blocks does.
+    """
+
+    def __init__(self, coarse: Matrix, remainders: Remainders) -> None:
+        self.weight = coarse.weight
+        self._coarse = coarse
+        self._remainders = remainders
+
+    def multiply(self, x: Tensor) -> Tensor:
+        y = self._coarse.multiply(x)
+        top = y.topk(min(_REFINED_LOGITS, y.shape[1]), sorted=False).indices
+        return y.scatter_add_(1, top, (self._remainders.rows(top) @ x[..., None])[..., 0])
+
+
+class RefinedTable(RefinedHead):
+    """The same as an embedding, whose rows are read with those 4 bits too."""
+
+    _coarse: Table
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self._coarse.rows(ids) + self._remainders.rows(ids)
+
+
 def as_table(weight: Tensor, dtype: str) -> Table:
     if dtype != "int8":
         return FloatTable(weight.to(getattr(torch, dtype)))
-    return (VnniTable if _has(weight, "avx512_vnni") else Int8Table)(round_to_nearest(weight))
+    rounded = round_to_nearest(weight)
+    coarse = (VnniTable if _has(weight, "avx512_vnni") else Int8Table)(rounded)
+    return RefinedTable(coarse, Remainders(weight, rounded))
+
+
+def as_head(weight: Tensor, dtype: str) -> Matrix:
+    if dtype != "int8":
+        return as_matrix(weight, dtype)
+    rounded = round_to_nearest(weight)
+    return RefinedHead(_int8_matrix(rounded), Remainders(weight, rounded))
 
 
 def as_matrix(weight: Tensor, dtype: str) -> Matrix:

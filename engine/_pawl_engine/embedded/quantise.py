@@ -15,6 +15,8 @@ _DAMPING = 0.25
 # An activation is massive if it is this many times a typical token's largest.
 _MASSIVE = 50
 _MAX_MASSIVE_COLUMNS = 8
+# A remainder lies within half a level either way, and is stored as a whole number of these parts of a level.
+_PARTS = 14
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,25 @@ def round_to_nearest(weight: Tensor) -> Int8Weights:
         scales.append(_row_scales(source))
         target.copy_((source / scales[-1][:, None]).round_())
     return Int8Weights(levels, torch.cat(scales))
+
+
+class Remainders:
+    """What `round_to_nearest` took from each weight, in 4 bits."""
+
+    def __init__(self, weight: Tensor, rounded: Int8Weights) -> None:
+        self._steps = rounded.scales / _PARTS
+        self._packed = weight.new_empty(len(weight), weight.shape[1] // 2, dtype=torch.uint8)
+        rows = len(row_blocks(weight)[0])
+        whole = (weight, rounded.levels, rounded.scales[:, None], self._packed)
+        for source, levels, scales, target in zip(*(each.split(rows) for each in whole), strict=True):
+            codes = (source / scales).sub_(levels).mul_(_PARTS).round_().add_(_PARTS // 2).to(torch.uint8)
+            low, high = codes.chunk(2, 1)
+            target.copy_(low | high << 4)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """Maps [...] to [..., inputs], in float32."""
+        packed = self._packed[ids]
+        return torch.cat([packed & 15, packed >> 4], -1).float().sub_(_PARTS // 2).mul_(self._steps[ids, None])
 
 
 def massive_columns(sample: Tensor) -> Tensor:
