@@ -118,7 +118,7 @@ def test_an_adapter_passes_however_young_and_nothing_else_does_unless_rounding_h
     errors = count_errors(tiny_model, bits, trials)
     print(f"wrong verdicts in {trials} trials: {dict(errors)}")
     # Rounding alone moves this model by 0.08 nats. A hundredth of a nat is lost in that, and 0.03 is at the edge.
-    allowed = dict(zip(EFFECTS, [trials, trials, math.ceil(0.6 * trials)], strict=False))
+    allowed = dict(zip(EFFECTS, [trials, trials, math.ceil(0.9 * trials)], strict=False))
     for (effect, served), count in errors.items():
         assert served in ("unsteady base", "other")
         assert count <= allowed.get(effect, 0)

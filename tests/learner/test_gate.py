@@ -258,7 +258,9 @@ def test_with_no_rating_held_out_the_environments_test_tasks_decide(gated, tmp_p
 
 
 @pytest.mark.slow
-def test_a_version_waits_while_no_engine_can_examine_it(gated, served):
+def test_a_version_waits_while_no_engine_can_examine_it(gated, served, monkeypatch):
+    # Or the run would wait for it, as for one that is loading.
+    monkeypatch.setattr("_pawl_agent.engines.replica._START_SECONDS", 0)
     thumbs(gated(), "cards")
     with running(create_app(Engine(EngineConfig(model=served["model"])))) as gone:
         pass
