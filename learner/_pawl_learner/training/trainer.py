@@ -21,8 +21,8 @@ from _pawl_learner.training.step_size import LearningRate, calibrate, share_in_a
 from _pawl_learner.types import Batch, Completion, Sample
 
 _RESIZE_ATTEMPTS = 6
-# Without a warm-up, Adam's first batch would count about three times as much as any other.
 _BISECTIONS = 3
+# Without a warm-up, Adam's first batch would count about three times as much as any other.
 _WARM_UP_STEPS = 4
 # A candidate must keep this much of its parent's chance of making a valid call.
 _VALID_CALLS_KEPT = 0.8
