@@ -36,8 +36,11 @@ def load_weights(name: str, device: str, dtype: str, memory_share: float | None,
     if target.type == "cpu":
         # Denormal floats, common in softmax tails, slow a CPU several times over.
         torch.set_flush_denormal(True)
-    elif target.type == "cuda" and memory_share:
-        torch.cuda.set_per_process_memory_fraction(memory_share, target.index)
+    elif target.type == "cuda":
+        # cuDNN would round a float32 convolution's inputs to 10 bits, which shows in a vision model's logprobs.
+        torch.backends.cudnn.allow_tf32 = False
+        if memory_share:
+            torch.cuda.set_per_process_memory_fraction(memory_share, target.index)
     try:
         with loading(name, setting):
             model = read_model(name, pick_dtype(dtype, target, read_config(name).dtype))

@@ -109,7 +109,7 @@ def gaps_from_float32(kind, folder, dtype):
 )
 def test_each_architecture_is_served_in_int8(kind, tmp_path, monkeypatch):
     # Fitting would take the weights off their grid, and its error could hide a small fault.
-    monkeypatch.setattr(matrices, "round_for_inputs", lambda weight, _: (round_to_nearest(weight), torch.tensor(1)))
+    monkeypatch.setattr(matrices, "round_for_inputs", lambda weight, x: (round_to_nearest(weight), x.new_ones(())))
     assert gaps_from_float32(kind, tmp_path, "int8").mean() < (5e-3 if HAS_VNNI else 0.05)
 
 

@@ -12,13 +12,15 @@ from _pawl_core.modeling import CausalAttention, Scoring
 from _pawl_core.models import load_model, release_memory
 from _pawl_learner.model.policy import Policy
 from _pawl_learner.training.gradients import summed_gradient
-from tests.engine.served import serve, tokens
+from tests.engine.served import logprobs, serve, tokens
+from tests.learner.test_vision import completion_of, learners_logprobs, showing
 from tests.support import tiny
 from tests.support.gateway import gateway
 from tests.support.large import assert_practised, launch_two, policy_of, practising, randomised
 from tests.support.learning import daemon, learn
 from tests.support.samples import of_every_kind, routed
 from tests.support.scripted import call
+from tests.support.tiny_vision import FAMILIES, build_vision_model, picture
 from tests.support.wire import ROUTE, user
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no CUDA device")
@@ -80,12 +82,23 @@ def test_a_step_with_every_kind_of_sample_has_the_gradient_of_a_cpu(kind, dtype,
     assert (gradient.cpu() - expected).norm() < tolerance * expected.norm()
 
 
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_the_engine_and_the_learner_read_an_image_as_a_cpu_does(kind, tmp_path):
+    folder, messages = build_vision_model(tmp_path, kind), showing(picture(1, (56, 24)))
+    cpu, gpu = (Policy(*load_model(str(folder), device), rank=4, depth=1) for device in ("cpu", DEVICE))
+    with serve(folder, device=DEVICE, dtype="float32") as served:
+        reply = served.ask(messages=messages, seed=1, max_tokens=6, logit_bias={cpu.tower.processor.placeholder: -100})
+    (expected,), (learners,) = (learners_logprobs(each, [completion_of(each, messages, reply)]) for each in (cpu, gpu))
+    assert logprobs(reply) == pytest.approx(expected, abs=1e-3)
+    assert learners == pytest.approx(expected, abs=1e-3)
+
+
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
 def test_ratings_pass_the_gate_and_go_live_and_the_memory_is_given_back(dtype, engine, tmp_path):
     learner = {"device": DEVICE, "dtype": dtype, "depth": 1.0, "memory_share": 0.1}
     with gateway(tmp_path, {"engine": engine, "learner": learner, "agents": {"support": {}}}) as pawl:
         shares, held, learning = [], [], daemon(pawl)
-        for version in ("v1", "v2"):
+        for version in ("v1", "v2", "v3"):
             shares.append(share_to_cards(pawl))
             (run,) = learning.run_once()
             held.append(torch.cuda.memory_allocated())
@@ -93,11 +106,11 @@ def test_ratings_pass_the_gate_and_go_live_and_the_memory_is_given_back(dtype, e
             if pawl.admin("/agents/support")["live"] != version:
                 pawl.http.post("/admin/agents/support/promote").raise_for_status()
         assert share_to_cards(pawl) > shares[0] + 0.15
-        # Only the engine's copy of the second adapter is new.
-        assert held[1] - held[0] < 100_000
+        # Only the engine's copy of the third adapter is new, which takes 128 KiB. Its first took a workspace too.
+        assert held[2] - held[1] <= 2**17
 
         step = pawl.record(pawl.ask(TICKET, tools=[ROUTE], max_tokens=40).id)["steps"][0]
-        adapter = pawl.config.adapter_path(pawl.admin("/agents/support/versions/v2")["adapter"])
+        adapter = pawl.config.adapter_path(pawl.admin("/agents/support/versions/v3")["adapter"])
     on_a_cpu = PeftModel.from_pretrained(tiny.load(engine["model"])[0], adapter, torch_device="cpu")
     expected = tiny.logprobs_of(on_a_cpu, step["prompt_token_ids"], step["token_ids"])
     assert step["logprobs"] == pytest.approx(expected, abs=2e-3)

@@ -68,7 +68,7 @@ def test_a_run_whose_data_is_erased_starts_again_without_it(start, monkeypatch):
 
 
 def test_an_erasure_empties_the_cache_of_activations(start):
-    pawl = start(depth=0.5)
+    pawl = start(depth=0.5, device="cpu")
     reply = rated(pawl, user="ann")
     learner = Daemon(pawl.config, pawl.store, workers := DataParallel(pawl.config))
     learner.run_once()

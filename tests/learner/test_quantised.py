@@ -190,3 +190,9 @@ def test_status_asks_for_the_original_and_the_ratings_wait_for_it(start, engine,
     shutil.copytree(tiny_model, tmp_path / "original")
     run = learn(start(original_model="original"))
     assert (run.version, run.metrics["new"]) == ("v1", 1)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
+def test_a_loaded_model_takes_no_kernels_from_the_hub(kind, tiny_models):
+    """On a GPU, it would download them at each switch to or from training."""
+    assert not load_model(str(tiny_models(kind)), "cpu")[0].use_kernels

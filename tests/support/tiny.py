@@ -172,7 +172,7 @@ def teach_tokens(folder, pairs, steps=100, rate=1e-2, last_share=1):
 
 
 def load(folder):
-    model = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder)
+    model = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, use_kernels=False)
     return model.eval(), AutoTokenizer.from_pretrained(folder)
 
 

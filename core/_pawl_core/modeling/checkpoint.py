@@ -68,7 +68,7 @@ def read_model(name: str, dtype: torch.dtype) -> Any:
     config = read_config(name)
     if quantisation := read_quantisation(name, config):
         return _without_towers(_dequantised(name, config, quantisation, dtype))
-    return _without_towers(model_class(config).from_pretrained(name, dtype=dtype))
+    return _without_towers(_from_pretrained(name, config, dtype)[0])
 
 
 @contextmanager
@@ -93,9 +93,7 @@ def read_tower(name: str, dtype: torch.dtype) -> Any:
         for holder in (config, text):
             vars(holder).pop("quantization_config", None)
         with without_load_report():
-            model, report = model_class(config).from_pretrained(
-                name, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
-            )
+            model, report = _from_pretrained(name, config, dtype, ignore_mismatched_sizes=True)
     wrapper = model.base_model
     delattr(wrapper, next(child for child, module in wrapper.named_children() if module is model.get_decoder()))
     parts = tuple(f"{model.base_model_prefix}.{child}." for child, _ in wrapper.named_children())
@@ -121,13 +119,21 @@ def read_quantisation(name: str, config: Any) -> dict[str, Any] | None:
     return quantisation
 
 
+def _from_pretrained(name: str, config: Any, dtype: torch.dtype, **options: bool) -> Any:
+    """The model, and a report of the weights that did not fit it."""
+    # On a GPU, transformers would otherwise download kernels from the Hub and run them, or fail where it is offline.
+    return model_class(config).from_pretrained(
+        name, config=config, dtype=dtype, use_kernels=False, output_loading_info=True, **options
+    )
+
+
 def _dequantised(name: str, config: Any, quantisation: dict[str, Any], dtype: torch.dtype) -> Any:
     method = quantisation["quant_method"]
     problem = f"{name!r} is quantised with {method}"
     if method != "bitsandbytes":
         quantisation["dequantize"] = True
     try:
-        model, report = model_class(config).from_pretrained(name, config=config, dtype=dtype, output_loading_info=True)
+        model, report = _from_pretrained(name, config, dtype)
         if method == "bitsandbytes":
             model = model.dequantize()
     except torch.OutOfMemoryError:

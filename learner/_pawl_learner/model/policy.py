@@ -99,9 +99,6 @@ class Policy:
     def _share_prefixes(self, base: Any, mixers: list[torch.nn.Module]) -> None:
         """Switches to passes over a tree. Where transformers makes no promise that they work, it tries one first."""
         attention, promised = base.config._attn_implementation, base.is_backend_compatible() and not mixers
-        if mixers:
-            # At each switch to or from training, transformers would put a kernel from the Hub in a mixer's place.
-            base.reset_kernels()
         expected = None if promised else self._trial_logits()
         try:
             self.shares_prefixes = True

@@ -67,7 +67,7 @@ def start(served, tmp_path):
             practice = {"environments": ["desk"], "episodes": 32, "group_size": 8, "groups_per_batch": 1, **practice}
             settings = {
                 "engine": served,
-                "learner": {"depth": 1.0, "promote": "always"},
+                "learner": {"depth": 1.0, "dtype": "float32", "promote": "always"},
                 "environments": {"desk": {"file": tiny_desk.__file__, **(environment or {})}},
                 "agents": {name: {"practice": practice | own} for name, own in (agents or {"support": {}}).items()},
             }
