@@ -20,6 +20,8 @@ _CALIBRATION_KL = 0.01
 _ATTEMPTS = 8
 # Tuned on the default model; the calibration and the adapter's width carry it over to others.
 _RATE_SCALE = 20.0
+# At the full rate, a step changes LoRA's A by at most this share of its first size.
+_MAX_CHANGE_OF_A = 0.01
 
 # The rate falls as an adapter ages, so that it settles, but never so far that it could not learn a new rule.
 _HALVING_STEPS = 256
@@ -45,6 +47,16 @@ class LearningRate:
     def record_round(self, steps: int, kept: float) -> None:
         self.steps += steps
         self.caution = min(self.caution * (_RECOVERY if kept == 1 else max(kept, 0.5)), 1)
+
+
+def share_for_lora_a(full_rate: float, inputs: float) -> float:
+    """The share of the rate that LoRA's A gets, in layers with so many inputs.
+
+    A model with large weights needs a large B, and is calibrated to a high rate. But A starts at the same size in any
+    model, and at that rate a few steps would overwrite it.
+    """
+    first_size = 1 / math.sqrt(3 * inputs)  # PEFT draws A uniformly from within 1 / sqrt(inputs) of 0.
+    return min(_MAX_CHANGE_OF_A * first_size / full_rate, 1)
 
 
 def share_in_average(earlier: int, steps: int) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from random import Random
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from _pawl_learner.model.policy import Policy
 from _pawl_learner.training.batches import in_batches, mixed
 from _pawl_learner.training.gradients import pieces, summed_gradient
 from _pawl_learner.training.monitor import KlMonitor, Measurement
-from _pawl_learner.training.step_size import LearningRate, calibrate, share_in_average
+from _pawl_learner.training.step_size import LearningRate, calibrate, share_for_lora_a, share_in_average
 from _pawl_learner.types import Batch, Completion, Sample
 
 _RESIZE_ATTEMPTS = 6
@@ -71,7 +71,10 @@ class Trainer:
         self._weights = list(policy.weights.values())
         # The RL loop's state. It is saved with the optimiser's, so runs without practice pass it on too.
         self.practice: dict[str, Any] = {}
-        self._optimizer = torch.optim.AdamW(self._weights, betas=(0.9, 0.99), weight_decay=0)
+        # The names of the weights in each of the optimiser's two groups, which have their own rates.
+        self._groups = [[name for name in policy.weights if part in name] for part in ("lora_A", "lora_B")]
+        groups = [{"params": [policy.weights[name] for name in names]} for names in self._groups]
+        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0)
         # Where the optimiser left off, if the policy holds an average and not those weights themselves.
         self._latest: list[Tensor] = []
         self._frozen: list[Tensor] = []
@@ -81,13 +84,13 @@ class Trainer:
         return calibrate(self._policy)
 
     def state(self) -> dict[str, Any]:
-        adam = {"weights": list(self._policy.weights), "state": self._optimizer.state_dict(), "latest": self._latest}
+        adam = {"weights": self._groups, "state": self._optimizer.state_dict(), "latest": self._latest}
         return {"adam": adam, "learning_rate": asdict(self._learning_rate), "practice": self.practice}
 
     def restore(self, state: dict[str, Any]) -> None:
         """The optimiser and its rate start afresh if the adapter has grown deeper, or is of format 1 (Muon)."""
         self.practice = state["practice"]
-        if state.get("adam", {}).get("weights") == list(self._policy.weights):
+        if state.get("adam", {}).get("weights") == self._groups:
             self._optimizer.load_state_dict(state["adam"]["state"])
             self._latest = state["adam"].get("latest", [])
             self._learning_rate = LearningRate(**state["learning_rate"])
@@ -159,7 +162,10 @@ class Trainer:
         norm = torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
         if not (math.isfinite(loss) and norm.isfinite()):
             return None
-        self._optimizer.param_groups[0]["lr"] = rate * max(sample.objective.lr_scale for sample in batch)
+        lora_a, lora_b = self._optimizer.param_groups
+        inputs = median(weight.shape[1] for weight in lora_a["params"])
+        lora_b["lr"] = rate * max(sample.objective.lr_scale for sample in batch)
+        lora_a["lr"] = lora_b["lr"] * share_for_lora_a(self._learning_rate.full_rate, inputs)
         self._optimizer.step()
         return loss / len(batch)
 
