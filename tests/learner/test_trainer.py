@@ -16,6 +16,7 @@ from _pawl_learner.training.monitor import KlMonitor, Measurement
 from _pawl_learner.training.step_size import share_in_average
 from _pawl_learner.training.trainer import Trainer, Update, refusal
 from _pawl_learner.types import Batch, Completion
+from tests.support.large import randomised
 from tests.support.samples import (
     MESSAGES,
     as_sampled,
@@ -187,6 +188,22 @@ def test_a_touchier_model_gets_a_lower_rate_and_moves_as_far(tiny_model):
     calm, touchy = first_step(1), first_step(30)
     assert 15 < calm.learning_rate / touchy.learning_rate < 60
     assert 0.5 < calm.after.kl / touchy.after.kl < 2
+
+
+def test_a_model_that_needs_a_high_rate_gets_it_in_lora_b_alone(tiny_model):
+    policy = randomised(Policy(*load_model(str(tiny_model), "cpu"), rank=4, depth=1))
+    for module in policy.model.modules():
+        if hasattr(module, "set_scale"):
+            module.set_scale("default", 0.1)
+    before = {name: weight.clone() for name, weight in policy.weights.items()}
+    samples = [routed(policy, "cards", 1)]
+    update = trainer_for(policy, max_kl=100).train([], completions_of(samples), [Batch(samples, 0)])
+    moved = {name: (weight - before[name]).abs().max().item() for name, weight in policy.weights.items()}
+    a, b = (max(size for name, size in moved.items() if part in name) for part in ("lora_A", "lora_B"))
+    # Adam's first step moves a weight by its rate, of which the warm-up gives a quarter. With 64 inputs, A starts
+    # within 1/8 of 0, so its size is 0.0722.
+    assert (4 * a, 4 * b) == pytest.approx((0.000722, update.learning_rate), rel=0.01)
+    assert b > 10 * a
 
 
 def test_r9_a_step_that_is_not_finite_moves_nothing(policy):
