@@ -399,7 +399,7 @@ class Canary:
 
 @dataclass(frozen=True)
 class PlaybookItem:
-    """A rule; an example, with its `request`; or a phrase, which is in `request`, with its argument as `text`."""
+    """A rule; an example, with its `request`; or a tagged `request`, whose arguments are JSON in `text`."""
 
     id: str  # It begins with the item's kind.
     scope: str  # A tool's name and a hash of its schema, for only the requests that offer it. If empty, for all.

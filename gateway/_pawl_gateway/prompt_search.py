@@ -14,6 +14,7 @@ from _pawl_control import OTHER_MODELS
 from _pawl_control.playbooks import (
     Case,
     Edits,
+    FittedPlaybook,
     Reply,
     cases_of,
     edits_for,
@@ -22,7 +23,6 @@ from _pawl_control.playbooks import (
     in_force,
     likeness,
     rules_in,
-    shown_for,
     with_items,
 )
 from _pawl_control.release import MIN_PAIRS
@@ -66,6 +66,8 @@ class PromptSearch:
         budget = _BUDGET, config.prompts.daily_calls
         self._judge = PairJudge(config, store, runtime.teachers, agent, budget, patient=True)
         self._room = asyncio.Semaphore(_AT_ONCE)
+        # The playbook that was tried last. One is fitted at a time, so that requests still get the processor.
+        self._fitted, self._fitting = FittedPlaybook([]), asyncio.Lock()
         self._replies: dict[tuple[str, ...], Step | None] = {}
         # The model that proposed the rules.
         self.model = ""
@@ -109,9 +111,9 @@ class PromptSearch:
 
     async def _edited(self, items: list[PlaybookItem], edits: Edits, rules: list[PlaybookItem]) -> list[PlaybookItem]:
         """Tries each edit in turn, on top of those that helped."""
-        # Phrases add few tokens, so any gain will do. The others must gain by a standard error.
+        # Drafts add few tokens, so any gain will do. The others must gain by a standard error.
         tried = [
-            ("phrases", edits.phrases, edits.cases, 0),
+            ("drafts", edits.tagged, edits.cases, 0),
             ("examples", edits.examples, edits.trials, 1),
             ("rules", rules, edits.trials, 1),
         ]
@@ -136,10 +138,12 @@ class PromptSearch:
         self, cases: Sequence[Case], new: list[PlaybookItem], old: list[PlaybookItem]
     ) -> list[tuple[Case, float]]:
         """Returns the gain on each case that can be scored, from -1 to 1."""
-        gains = await gather_or_cancel(self._gain(case, new, old) for case in cases)
+        before = await asyncio.to_thread(FittedPlaybook, old, self._fitted)
+        self._fitted = await asyncio.to_thread(FittedPlaybook, new, before)
+        gains = await gather_or_cancel(self._gain(case, self._fitted, before) for case in cases)
         return [(case, gain) for case, gain in zip(cases, gains, strict=True) if gain is not None]
 
-    async def _gain(self, case: Case, new: list[PlaybookItem], old: list[PlaybookItem]) -> float | None:
+    async def _gain(self, case: Case, new: FittedPlaybook, old: FittedPlaybook) -> float | None:
         # The logged reply cannot stand for the old playbook's: it was rated because it was notably good or bad.
         other, own = await self._reply(case, old), await self._reply(case, new)
         if not (own and other):
@@ -157,10 +161,11 @@ class PromptSearch:
                     return -loss
         return scores[0] - scores[1] if scores else None
 
-    async def _reply(self, case: Case, items: list[PlaybookItem]) -> Step | None:
+    async def _reply(self, case: Case, playbook: FittedPlaybook) -> Step | None:
         # What was drawn from this case alone would give its answer away.
-        step, fair = case.step, [each for each in items if each.sources.keys() != {case.rating.serial}]
-        texts = [each.as_shown for each in shown_for(fair, last_user_text(step.messages), lambda: step.tools)]
+        async with self._fitting:
+            step, fair = case.step, await asyncio.to_thread(playbook.without, case.rating.serial)
+        texts = [each.as_shown for each in fair.shown_for(last_user_text(step.messages), lambda: step.tools)]
         if (key := (case.rating.interaction, *texts)) not in self._replies:
             asked = replace(step, messages=with_lessons(step.messages, texts)) if texts else step
             self._replies[key] = await self._ask(case, asked)

@@ -1,12 +1,13 @@
 """What a playbook's search rests on: whose words are whose, and how replies are scored."""
 
+from random import Random
 from types import SimpleNamespace
 
 import pytest
 
 from _pawl_control.playbooks import Reply, gate_playbook, likeness
-from _pawl_control.playbooks.phrases import Request, learn_phrases, pointed_out
 from _pawl_control.playbooks.stand_ins import StandIns, shared_words
+from _pawl_control.playbooks.tagger import Tagger
 
 
 def test_a_word_is_shared_by_three_users_or_by_twelve_conversations_that_name_none():
@@ -23,16 +24,36 @@ def test_a_stand_in_is_the_same_in_text_keys_and_numbers():
     assert stand_ins.value({"Ann": [4711, "ann", True, 2]}) == {name: [int(number), name.lower(), True, 2]}
 
 
-def test_a_phrase_is_kept_if_it_is_mostly_right_and_no_word_serves_two_arguments():
-    cases = [
-        ("A window seat to Oslo", {"seat": "window", "city": "Oslo"}),
-        ("An aisle seat, please", {"seat": "aisle"}),
-    ]
-    phrases = [each[:2] for each in learn_phrases([*cases, ("The aisle was blocked", {})])]
-    assert {("[window]", "seat"), ("to [] $", "city")} <= set(phrases)
-    assert ("[aisle]", "seat") not in phrases  # It was right in one of two.
-    assert pointed_out(Request("WINDOW, to St. Ives!"), phrases) == {"seat": "WINDOW", "city": "St. Ives"}
-    assert pointed_out(Request("Next to window"), phrases) == {"seat": "window"}
+TRIPS = [
+    ("A window seat from Lima to Oslo", {"seat": "window", "origin": "Lima", "city": "Oslo"}),
+    ("An aisle seat to New York, please", {"seat": "aisle", "city": "new york"}),
+    ("I fly to Cairo from San Jose", {"city": "Cairo", "origin": "San Jose"}),
+    ("Get me to Perth on the third of May", {"city": "Perth", "date": "2031-05-03"}),
+    ("Anything from Cape Town will do", {"origin": "Cape Town"}),
+    ("What is there?", {}),
+]
+
+
+def test_a_tagger_finds_unseen_values_by_the_words_around_them():
+    tagger = Tagger(TRIPS)
+    assert tagger.arguments_in("An aisle seat, from St. Ives to Quito!") == {
+        "seat": "aisle",
+        "origin": "St. Ives",
+        "city": "Quito",
+    }
+    assert tagger.arguments_in("To Lima from Oslo on the third of May") == {"city": "Lima", "origin": "Oslo"}
+    assert tagger.arguments_in("What is there?") == tagger.arguments_in("?!") == Tagger([]).arguments_in("Oslo") == {}
+
+
+def test_a_taggers_values_are_separate_stretches_of_the_request():
+    tagger, rng = Tagger(TRIPS), Random(0)
+    words = [*" ".join(text for text, _ in TRIPS).split(), "^", "$", "İß", "東京", "4711", "\n"]
+    found = 0
+    for _ in range(200):
+        request, end = " ".join(rng.choices(words, k=rng.randint(0, 30))), 0
+        for value in tagger.arguments_in(request).values():
+            end, found = request.index(value, end) + len(value), found + 1
+    assert found > 200
 
 
 def test_likeness_is_half_for_being_the_same_and_half_the_f1():

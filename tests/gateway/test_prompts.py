@@ -169,7 +169,7 @@ def test_one_users_sentence_of_everybodys_words_reaches_no_example_and_no_writer
     assert ('"they"' in question, "what I want" in question + str(provider.bodies[-1])) == (True, False)
 
 
-def test_a_phrase_points_out_only_the_readers_own_words(front, provider):
+def test_a_draft_has_only_the_readers_own_words(front, provider):
     pawl = front({"lessons": {"raters": "trusted"}})
 
     def asked(number):
@@ -177,12 +177,16 @@ def test_a_phrase_points_out_only_the_readers_own_words(front, provider):
 
     for number in range(28):
         pawl.rate(asked(number).id, user="reviewer", correction=calling({"order": f"parcel K{number}"}))
-    assert learn(pawl)["metrics"]["edits_of_phrases_kept"] == 1
+    assert learn(pawl)["metrics"]["edits_of_drafts_kept"] == 1
     assert len(listed(pawl)) == 28  # Listing the lessons also puts them in force.
     assert json.loads(asked(77).choices[0].message.tool_calls[0].function.arguments) == {"order": "parcel K77"}
     assert set(re.findall(r"k\d+", str(provider.bodies[-1]["messages"]).lower())) == {"k77"}
     assert "[private]" not in str(provider.bodies[-1])
-    assert "\n+ is [] now gives order, for lookup" in command(pawl, "versions", "p1")
+    assert re.search(r'\n\+ Drafts for lookup learn that "Where is parcel K\d+ now', command(pawl, "versions", "p1"))
+    erased = sources(pawl)[0].user
+    pawl.http.post("/admin/forget", json={"user": erased}).raise_for_status()
+    assert f"K{erased[1:]} " not in command(pawl, "versions", "p1")
+    assert "parcel K78" in asked(78).choices[0].message.tool_calls[0].function.arguments
 
 
 def test_an_item_goes_with_its_feedback_even_from_other_users_logs(front, store_url):

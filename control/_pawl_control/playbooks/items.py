@@ -1,22 +1,23 @@
 """Says which of a playbook's items are in force, and which of those a request is shown."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from hashlib import blake2b
 
 import orjson
 
-from _pawl_control.playbooks.phrases import Request, pointed_out
-from _pawl_core import Json, Lesson, Playbook, PlaybookItem
+from _pawl_control.playbooks.tagger import Tagger
+from _pawl_core import Json, Lesson, Playbook, PlaybookItem, quoted
 from _pawl_core.config import Config
 from _pawl_store import Rating, Store, Trust
 
-# A longer request or reply is neither drawn on nor searched for phrases.
+# A longer request or reply is neither drawn on nor given a draft.
 MAX_TEXT_CHARACTERS = 600
 _RULES_IN_A_SCOPE, _MAX_CHARACTERS = 6, 16_000
 # A small model copies a call that is written as it writes its own, and ignores one that is described.
-_POINTER = "start from {call}, and add only what the request states."
+_DRAFT = "start from {call}, and add only what the request states."
 
 
 def scope_of(tool: Json) -> str:
@@ -26,31 +27,47 @@ def scope_of(tool: Json) -> str:
     return f"{function['name']} {blake2b(schema, digest_size=6).hexdigest()}"
 
 
-def shown_for(
-    items: Sequence[PlaybookItem], request: str, tools: Callable[[], list[Json]], lessons: Sequence[Lesson] = ()
-) -> list[Lesson]:
-    """What is alike from request to request comes first, so that it can be cached. Then come the request's lessons."""
-    names = {each.tool for each in items if each.scope}
-    offered = tools() if names else []
-    scopes = [scope_of(each) for each in offered if each["function"]["name"] in names]
-    shown = [each.as_lesson for each in items if each.kind != "phrase" and (not each.scope or each.scope in scopes)]
-    shown += lessons
-    if len(request) > MAX_TEXT_CHARACTERS:
+class FittedPlaybook:
+    """A playbook's items, with a tagger for each tool that has tagged requests. Making one can take a second."""
+
+    def __init__(self, items: Sequence[PlaybookItem], earlier: "FittedPlaybook | None" = None) -> None:
+        """Keeps the taggers of `earlier` whose requests are unchanged."""
+        self.items = items
+        self._tagged = defaultdict[str, list[PlaybookItem]](list)
+        for each in (each for each in items if each.kind == "tagged"):
+            self._tagged[each.scope].append(each)
+        self._taggers: dict[str, Tagger] = {
+            scope: earlier._taggers[scope]
+            if earlier and earlier._tagged.get(scope) == own
+            else Tagger([(each.request or "", json.loads(each.text)) for each in own])
+            for scope, own in self._tagged.items()
+        }
+
+    def without(self, serial: int) -> "FittedPlaybook":
+        """Leaves out what was drawn from that feedback alone."""
+        return FittedPlaybook([each for each in self.items if each.sources.keys() != {serial}], self)
+
+    def shown_for(self, request: str, tools: Callable[[], list[Json]], lessons: Sequence[Lesson] = ()) -> list[Lesson]:
+        """What is alike from request to request comes first, so that it can be cached. Then come lessons and drafts."""
+        names = {each.tool for each in self.items if each.scope}
+        offered = tools() if names else []
+        scopes = [scope_of(each) for each in offered if each["function"]["name"] in names]
+        shown = [each.as_lesson for each in self.items if each.kind != "tagged" and each.scope in ("", *scopes)]
+        shown += lessons
+        for scope in scopes if len(request) <= MAX_TEXT_CHARACTERS else ():
+            if scope in self._taggers and (found := self._taggers[scope].arguments_in(request)):
+                item = self._tagged[scope][0]
+                call = json.dumps({"name": item.tool, "arguments": found}, ensure_ascii=False)
+                condition = "if this tool is called for, " * (len(offered) > 1)
+                shown.append(replace(item.as_lesson, request=request, text=condition + _DRAFT.format(call=call)))
         return shown
-    read = Request(request)
-    for scope in scopes:
-        phrases = [each for each in items if each.scope == scope and each.kind == "phrase"]
-        if found := pointed_out(read, ((each.request or "", each.text) for each in phrases)):
-            call = json.dumps({"name": phrases[0].tool, "arguments": found}, ensure_ascii=False)
-            condition = "if this tool is called for, " * (len(offered) > 1)
-            shown.append(replace(phrases[0].as_lesson, request=request, text=condition + _POINTER.format(call=call)))
-    return shown
 
 
 def with_items(items: list[PlaybookItem], new: list[PlaybookItem]) -> list[PlaybookItem] | None:
     """Returns the playbook with one scope's new items, or None if that would change nothing or make it too long.
 
-    Phrases and examples replace the scope's old ones, and rules push out its oldest. An unchanged item keeps its id.
+    Tagged requests and examples replace the scope's old ones, and rules push out its oldest. An unchanged item keeps
+    its id.
     """
     known = {(each.scope, each.request, each.text): each for each in items}
     new = [known.get((each.scope, each.request, each.text), each) for each in new]
@@ -59,12 +76,14 @@ def with_items(items: list[PlaybookItem], new: list[PlaybookItem]) -> list[Playb
     edited = [each for each in items if (each.scope, each.kind) not in replaced and each.id not in renewed] + new
     rules = [each.id for each in edited if new and (each.scope, each.kind) == (new[0].scope, "rule")]
     edited = [each for each in edited if each.id not in rules[:-_RULES_IN_A_SCOPE]]
-    size = sum(len(described(each)) for each in edited if each.kind != "phrase")
+    size = sum(len(described(each)) for each in edited if each.kind != "tagged")
     return edited if {each.id for each in edited} != {each.id for each in items} and size <= _MAX_CHARACTERS else None
 
 
 def described(item: PlaybookItem) -> str:
-    return f"{item.request} gives {item.text}, for {item.tool}" if item.kind == "phrase" else item.as_lesson.as_shown
+    if item.kind == "tagged":
+        return f"Drafts for {item.tool} learn that {quoted(item.request or '')} has {item.text}"
+    return item.as_lesson.as_shown
 
 
 def may_teach(config: Config, trust: Trust, rating: Rating) -> bool:

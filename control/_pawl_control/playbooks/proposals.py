@@ -1,4 +1,4 @@
-"""Proposes edits of a playbook: phrases, worked examples, and a request to a model for rules."""
+"""Proposes edits of a playbook: tagged requests, worked examples, and a request to a model for rules."""
 
 import json
 import re
@@ -12,7 +12,6 @@ import orjson
 from _pawl_control.lessons.details import ANSWER
 from _pawl_control.playbooks.cases import Case, Reply
 from _pawl_control.playbooks.items import MAX_TEXT_CHARACTERS
-from _pawl_control.playbooks.phrases import learn_phrases
 from _pawl_control.playbooks.stand_ins import Said, StandIns, runs_in, shared_runs, shared_words
 from _pawl_core import Json, PlaybookItem, VersionState, last_user_text, quoted, text_of
 from _pawl_core.chat import tool_name
@@ -23,7 +22,9 @@ from _pawl_store import Store
 # A run edits this many scopes. In each, it draws on up to `_TAUGHT` cases, and tries its edits on `_TRIED` others.
 _SCOPES, _TAUGHT, _TRIED = 8, 6, 8
 _NEW_RULES, _RULE_CHARACTERS = 3, 240
-_READ_REQUESTS, _PHRASES = 2000, 96
+_READ_REQUESTS = 2000
+# A tool's tagged requests have at most this many characters, since each gateway fits a tagger to them.
+_TAGGED_CHARACTERS = 6000
 # Once a case shows a feature, another that shows it is worth this much.
 _SEEN_AGAIN = 0.3
 _TASK = """\
@@ -55,14 +56,14 @@ class Edits:
     """What a run tries in one scope."""
 
     scope: str
-    phrases: list[PlaybookItem]
+    tagged: list[PlaybookItem]
     examples: list[PlaybookItem]
     # It asks for rules, from the feedback in `sources`.
     question: str
     sources: dict[int, str]
     # The cases to try examples and rules on, from which none was drawn.
     trials: list[Case]
-    # Phrases are drawn from every case, so they are tried on more, each without the phrases that it alone gave.
+    # Every case is tagged, so drafts are tried on more, each by a tagger that has not seen it.
     cases: list[Case]
 
 
@@ -72,7 +73,7 @@ def edits_for(config: Config, store: Store, agent: str, cases: Sequence[Case], l
     shared = shared_words(said) | words_in(config.agents[agent].system)
     runs = shared_runs([(user, conversation, text[:MAX_TEXT_CHARACTERS]) for user, conversation, text in said])
     privacy = PrivacyFilter.of(config.privacy)
-    in_use = {interaction for item in live if item.kind != "phrase" for interaction in item.sources.values()}
+    in_use = {interaction for item in live if item.kind != "tagged" for interaction in item.sources.values()}
     by_scope: defaultdict[str, list[Case]] = defaultdict(list)
     for case in cases:
         by_scope[case.scope].append(case)
@@ -91,17 +92,8 @@ def edits_for(config: Config, store: Store, agent: str, cases: Sequence[Case], l
                 if each.example
             ]
             lines = "\n".join(orjson.dumps(each.evidence).decode() for each in faults)
-            drawn = _phrases(scope, shown, shared), examples
-            found.append(
-                Edits(
-                    scope,
-                    *drawn,
-                    _TASK.format(cases=lines, count=_NEW_RULES),
-                    _sources(faults),
-                    trials,
-                    own[: 2 * _TRIED],
-                )
-            )
+            question, tagged = _TASK.format(cases=lines, count=_NEW_RULES), _tagged(scope, shown)
+            found.append(Edits(scope, tagged, examples, question, _sources(faults), trials, own[: 2 * _TRIED]))
         if len(found) == _SCOPES:
             break
     return found
@@ -117,32 +109,19 @@ def rules_in(answer: str, edits: Edits, privacy: PrivacyFilter) -> list[Playbook
     ]
 
 
-def _phrases(scope: str, shown: list[_Shown], shared: set[str]) -> list[PlaybookItem]:
-    """A phrase may be one person's words, since no prompt has it unless its own request does."""
-    usable = [each for each in shown if scope and _arguments(each.case.wanted) and each.case.opens_a_turn]
-    if not usable:
-        return []
-    schema = usable[0].case.step.schemas.get(scope.rpartition(" ")[0], {})
-    requests = [last_user_text(each.case.step.messages) for each in usable]
-    # Other keys may be a user's words, and only text can be pointed out.
-    texts = [
-        {
-            k: v
-            for k, v in _arguments(each.case.wanted).items()
-            if isinstance(v, str) and k in schema.get("properties", ())
-        }
-        for each in usable
-    ]
-    found = learn_phrases(list(zip(requests, texts, strict=True)))
-    useful = [each for each in found if not each.is_frame or words_in(each.phrase) <= shared]
-    commonest = sorted(useful, key=lambda each: -len(each.cases))[:_PHRASES]
-    return [
-        PlaybookItem(
-            _new_id("phrase"), scope, each.phrase, each.argument, _sources([usable[at] for at in each.cases[:2]])
-        )
-        for each in useful
-        if each in commonest
-    ]
+def _tagged(scope: str, shown: list[_Shown]) -> list[PlaybookItem]:
+    """The latest requests, each with its right arguments. They are unmasked, since no prompt ever has them."""
+    found, room = dict[tuple[str, str], PlaybookItem](), _TAGGED_CHARACTERS
+    tool = scope.rpartition(" ")[0]
+    for each in (each for each in shown if scope and each.case.opens_a_turn):
+        step, wanted = each.case.step, _arguments(each.case.wanted)
+        request, named = last_user_text(step.messages), step.schemas[tool].get("properties", ())
+        # Other keys may be a user's words, and only text can be pointed out.
+        texts = {name: value for name, value in wanted.items() if isinstance(value, str) and name in named}
+        if wanted and (key := (request, json.dumps(texts, ensure_ascii=False))) not in found and len(request) <= room:
+            found[key] = PlaybookItem(_new_id("tagged"), scope, *key, _sources([each]))
+            room -= len(request)
+    return list(found.values())
 
 
 def _arguments(reply: Reply | None) -> Json:

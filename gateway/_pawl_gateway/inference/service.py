@@ -9,7 +9,6 @@ from typing import Protocol
 
 from _pawl_agent import Agent, Delta, Event, OnEvent, Runtime, Summaries, Turn, count_prompt
 from _pawl_control import ErasureManager, Target, find_target
-from _pawl_control.playbooks import shown_for
 from _pawl_core import (
     BASE,
     TEACHER,
@@ -230,9 +229,9 @@ class InferenceService:
             retriever = self.runtime.lessons
             turn.lessons = await retriever.for_request(interaction.agent, turn.version, turn.messages, turn.all_tools)
             # A turn with no text, such as an image alone, must note its side too, since the next turn follows it.
-            items = self.runtime.playbooks.choose(interaction, history.parent)
-            if items and (request := last_user_text(turn.messages)):
-                turn.lessons = shown_for(items, request, turn.all_tools, turn.lessons)
+            playbook = self.runtime.playbooks.choose(interaction, history.parent)
+            if playbook and (request := last_user_text(turn.messages)):
+                turn.lessons = playbook.shown_for(request, turn.all_tools, turn.lessons)
 
     async def _finish_messages(
         self, request: InferenceRequest, interaction: Interaction, turn: Turn, toolset: Toolset

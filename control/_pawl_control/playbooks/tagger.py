@@ -1,0 +1,105 @@
+"""Learns which words of a request people have wanted as which argument, and points them out in a new request.
+
+This is slot tagging, by an averaged structured perceptron (Collins, 2002). A word's tag is an argument's name.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
+from random import Random
+from re import Match
+from typing import TypeAlias
+
+from _pawl_core.privacy import COMMON_WORDS, word_matches
+
+# For each word, what is known of it and its neighbours.
+_Features: TypeAlias = list[list[Hashable]]
+_Tags: TypeAlias = tuple[str | None, ...]
+
+_PASSES, _BEAM = 10, 8
+# In training, a word's right tag must win by this much, so that even a few cases give weight to many features.
+_MARGIN = 30
+_START, _END = "^", "$"
+
+
+class Tagger:
+    def __init__(self, cases: Sequence[tuple[str, dict[str, str]]]) -> None:
+        """Takes requests with their right arguments. One that its request does not spell out teaches nothing."""
+        read = [(list(word_matches(text)), arguments) for text, arguments in cases]
+        tagged = [(_features(words), _tags(words, arguments)) for words, arguments in read]
+        self._names = [None, *sorted({name for _, tags in tagged for name in tags if name})]
+        self._weights = defaultdict[Hashable, Counter[str | None]](Counter)
+        # The sum of the weights after each step, which ranks tags as their average does.
+        summed, rng = self._weights.copy(), Random(0)
+        steps = [each for _ in range(_PASSES) for each in rng.sample(tagged, len(tagged))]
+        for done, (features, right) in enumerate(steps):
+            if (guessed := self._best(features, right)) == right:
+                continue
+            for tags, sign in ((right, 1), (guessed, -1)):
+                for own, previous, tag in zip(features, (None, *tags), tags, strict=False):
+                    for feature in (*own, ("after", previous)):
+                        self._weights[feature][tag] += sign
+                        summed[feature][tag] += sign * (len(steps) - done)
+        self._weights = summed
+
+    def arguments_in(self, request: str) -> dict[str, str]:
+        """Each value is a stretch of the request's own text. No word serves two."""
+        words, spans = list(word_matches(request)), dict[str, tuple[int, int]]()
+        for word, name in zip(words, self._best(_features(words)), strict=True):
+            if name:
+                spans[name] = spans.get(name, word.span())[0], word.end()
+        return {name: request[start:end] for name, (start, end) in spans.items()}
+
+    def _best(self, features: _Features, right: _Tags = ()) -> _Tags:
+        """A beam search, in which an argument gets one run of words. Tags that are not `right` get the margin."""
+        beam: list[tuple[int, _Tags]] = [(0, ())]
+        for at, own in enumerate(features):
+            scores = Counter({name: _MARGIN for name in self._names if right and name != right[at]})
+            for feature in own:
+                scores.update(self._weights.get(feature))
+            by_last_tag = dict[str | None, tuple[int, _Tags]]()
+            for so_far, tags in beam:
+                previous = tags[-1] if tags else None
+                following, used = self._weights.get(("after", previous), Counter()), set(tags) - {None, previous}
+                for name in self._names:
+                    score = so_far + scores[name] + following[name]
+                    if name not in used and (name not in by_last_tag or score > by_last_tag[name][0]):
+                        by_last_tag[name] = score, (*tags, name)
+            beam = sorted(by_last_tag.values(), key=lambda each: -each[0])[:_BEAM]
+        return beam[0][1]
+
+
+def _tags(words: list[Match[str]], arguments: dict[str, str]) -> _Tags:
+    """The longest value goes first, since a shorter one may be a part of it too."""
+    folded, tags = [each[0].casefold() for each in words], list[str | None]([None] * len(words))
+    for name, value in sorted(arguments.items(), key=lambda pair: -len(pair[1])):
+        wanted = [each[0].casefold() for each in word_matches(value)]
+        spans = (slice(at, at + len(wanted)) for at in range(len(words)))
+        if span := next((each for each in spans if folded[each] == wanted and not any(tags[each])), None):
+            tags[span] = [name] * len(wanted)
+    return tuple(tags)
+
+
+def _features(matches: list[Match[str]]) -> _Features:
+    def latest_common(latest: str, word: str) -> str:
+        return word if word in COMMON_WORDS else latest
+
+    words = [_START, _START, *(each[0].casefold() for each in matches), _END, _END]
+    # A first word is capitalised whatever it is.
+    shapes = [_START, _START, *(_shape(each[0]) if at else "first" for at, each in enumerate(matches)), _END]
+    # Such a word as "to" or "from" tells what a value is, even several words away.
+    before, after = list(accumulate(words, latest_common)), list(accumulate(words[::-1], latest_common))[::-1]
+    found: _Features = []
+    for at, word in enumerate(words[2:-2], 2):
+        # The word is there twice, since it tells more than any other feature.
+        own: list[Hashable] = [None, word, word, word[:4], word[-3:], (shapes[at], word in COMMON_WORDS)]
+        own += [words[at - 2], words[at - 1], words[at + 1], words[at + 2], before[at - 1], after[at + 1]]
+        own += [(shapes[at - 1], shapes[at]), (shapes[at], shapes[at + 1])]
+        found.append(list(enumerate(own)))
+    return found
+
+
+def _shape(word: str) -> str:
+    if any(map(str.isdigit, word)):
+        return "number"
+    return "capitals" if word.isupper() and len(word) > 1 else "title" if word[0].isupper() else "lower"
