@@ -58,6 +58,8 @@ class ContextWindow:
         self._limit = summaries.context_tokens if summaries else 0
         self._bytes_per_token = _FIRST_GUESS_BYTES_PER_TOKEN
         self._covered, self._summary = 0, ""
+        # The images in the prompt that gave that ratio.
+        self._measured_images = 0
         self._limit_is_known = summaries is not None and summaries.limit_is_known
         self._is_measured = self._has_looked_up = self._overflowed = False
 
@@ -74,7 +76,7 @@ class ContextWindow:
 
     def calibrate(self, step: Step) -> None:
         if self._summaries:
-            self._set_ratio(_size(step.messages + step.tools), step.usage.get("prompt_tokens", 0))
+            self._set_ratio(step.messages + step.tools, step.usage.get("prompt_tokens", 0))
 
     async def fit(self, tools: list[Json], max_tokens: int | None, generate: _Generate) -> None:
         """Summarises older messages if the prompt would leave too little room for a reply of `max_tokens`."""
@@ -84,8 +86,9 @@ class ContextWindow:
         if not self._overflowed and _size(self.prompt() + tools) < self._limit // 2:
             return
         await self._load_summary(self._summaries, tools)
-        budget = self._token_budget(tools, max_tokens)
-        is_tight = self._overflowed or self._estimate(self.prompt()[len(self._system) :]) > budget
+        budget, shown = self._token_budget(tools, max_tokens), self.prompt()[len(self._system) :]
+        # An image may take 60 tokens or 6,000, and a summary loses it. So new ones count only if the engine refuses.
+        is_tight = self._overflowed or self._estimate(shown, min(_count_images(shown), self._measured_images)) > budget
         if is_tight and (cut := self._choose_cut(budget)):
             await self._summarise(cut, min(budget // 4, _MAX_SUMMARY_TOKENS), generate)
         self._overflowed = False
@@ -106,12 +109,13 @@ class ContextWindow:
         self._bytes_per_token = min(self._bytes_per_token, at_most)
         return True
 
-    def _set_ratio(self, size: int, tokens: int) -> None:
+    def _set_ratio(self, prompt: list[Json], tokens: int) -> None:
         if tokens > self._limit // 8:  # In a short prompt, the template's own tokens would mislead.
-            self._bytes_per_token, self._is_measured = size / tokens, True
+            self._bytes_per_token, self._is_measured = _size(prompt) / tokens, True
+            self._measured_images = _count_images(prompt)
 
-    def _estimate(self, parts: list[Json]) -> int:
-        return round(_size(parts) / self._bytes_per_token)
+    def _estimate(self, parts: list[Json], images: int | None = None) -> int:
+        return round(_size(parts, images) / self._bytes_per_token)
 
     def _token_budget(self, tools: list[Json], max_tokens: int | None) -> int:
         for_reply = min(max(max_tokens or 0, self._limit // 5), self._limit // 2)
@@ -127,7 +131,7 @@ class ContextWindow:
             self._covered = max(at for at, digest in enumerate(digests, 1) if digest in known)
             self._summary, self._overflowed = known[digests[self._covered - 1]].strip(), False
         if not self._is_measured and summaries.new_messages:
-            self._set_ratio(_size(self.prompt()[: -summaries.new_messages] + tools), summaries.last_tokens)
+            self._set_ratio(self.prompt()[: -summaries.new_messages] + tools, summaries.last_tokens)
 
     def _digests(self) -> list[str]:
         """Returns a hash of each prefix of the messages: the first one, the first two, and so on."""
@@ -158,7 +162,7 @@ class ContextWindow:
 
     async def _summarise(self, cut: int, length: int, generate: _Generate) -> None:
         older = self.messages[self._covered : cut]
-        if self._estimate(older) > MAX_WINDOWS_AT_ONCE * self._limit:
+        if self._estimate(older, images=0) > MAX_WINDOWS_AT_ONCE * self._limit:
             limit = f"{MAX_WINDOWS_AT_ONCE} times the model's maximum context length of {self._limit} tokens"
             message = f"The conversation has over {limit} still to be summarised. Shorten the messages."
             raise ApiError(400, message, code="context_length_exceeded", param="messages")
@@ -211,12 +215,15 @@ def _as_line(message: Json) -> str:
     return f"{message['role']}: {' '.join([_text(message), *calls]).strip()}"
 
 
-def _size(parts: list[Json]) -> int:
-    """Returns the bytes of messages and tools. An image counts as a fixed size, as its bytes do not predict tokens."""
-    size = 0
-    for part in parts:
-        if isinstance(content := part.get("content"), list):
-            size += len(_text(part).encode()) + _IMAGE_BYTES * sum("text" not in each for each in content)
-        else:
-            size += len(orjson.dumps(part))
-    return size
+def _size(parts: list[Json], images: int | None = None) -> int:
+    """Returns the bytes of messages and tools. An image counts as a fixed size, as its bytes do not predict tokens.
+
+    `images` is how many of them to count, if not all.
+    """
+    texts = (_text(part).encode() if isinstance(part.get("content"), list) else orjson.dumps(part) for part in parts)
+    return sum(map(len, texts)) + _IMAGE_BYTES * (_count_images(parts) if images is None else images)
+
+
+def _count_images(parts: list[Json]) -> int:
+    contents = (part["content"] for part in parts if isinstance(part.get("content"), list))
+    return sum("text" not in each for content in contents for each in content)

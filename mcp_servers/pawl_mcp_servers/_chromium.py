@@ -13,12 +13,14 @@ from mcp.server.mcpserver.exceptions import ToolError
 from pawl_sandboxes import SandboxError, sandboxed_program
 
 if TYPE_CHECKING:
-    from playwright.async_api import Browser, BrowserType, Page
+    from playwright.async_api import Browser, BrowserType, Page, Route
 
 T = TypeVar("T")
 
 WIDTH, HEIGHT = 512, 384
 _SECONDS = 30
+# Nothing is at this address. A page needs one of its own to have storage.
+_ADDRESS = "http://page.invalid/"
 # It holds the profile and the shared memory of all tabs.
 _DISK_MB = 1024
 # Fonts, and what Debian's start script reads.
@@ -68,7 +70,7 @@ class Chromium:
     def tab(self, html: str) -> Iterator[Tab]:
         """Opens a page in a context of its own, which shares no cookies, storage or process with another tab."""
         with self._portal.wrap_async_context_manager(self._tab()) as tab:
-            tab.run(lambda page: page.set_content(html))
+            tab.run(lambda page: _load(page, html))
             yield tab
 
     @asynccontextmanager
@@ -89,6 +91,22 @@ class Chromium:
         finally:
             with suppress(Error):
                 await page.close()
+
+
+async def _load(page: "Page", html: str) -> None:
+    async def answer(route: "Route") -> None:
+        if route.request.url == _ADDRESS and route.request.method == "GET":
+            await route.fulfill(body=html, content_type="text/html; charset=utf-8")
+        elif route.request.is_navigation_request():
+            # A browser stays on its page after this status, where a failure would replace it.
+            await route.fulfill(status=204)
+        else:
+            await route.abort()
+
+    # Playwright would dismiss them, and nothing behind a `confirm()` could be done.
+    page.on("dialog", lambda dialog: dialog.accept())
+    await page.route("**/*", answer)
+    await page.goto(_ADDRESS)
 
 
 @contextmanager

@@ -22,6 +22,12 @@ __all__ = ["create_server", "open_chromium"]
 
 View = Literal["tree", "screenshot", "both"]
 _TEXT_FIELDS = ("textbox", "searchbox", "spinbutton", "combobox", "slider")
+_EXAMPLES = {"date": "2031-05-04", "time": "17:30", "datetime-local": "2031-05-04T17:30", "month": "2031-05"}
+_EXAMPLES |= {"week": "2031-W18"}
+_REFUSES = """(field, value) => {
+    const copy = Object.assign(field.cloneNode(), { value: value.trim() });
+    return value.trim() !== "" && copy.value === "";
+}"""
 
 
 def create_server(tab: Tab, view: View = "tree") -> MCPServer:
@@ -89,6 +95,10 @@ async def _fill(page: "Page", name: str, value: str) -> None:
             raise ToolError(f'The options of "{name}" are: {", ".join(control.options)}.')
         await field.select_option(label=chosen[0])
     elif control.role in _TEXT_FIELDS and await field.is_editable():
+        # A field for a date or a number empties itself when it is given anything else.
+        if await field.evaluate(_REFUSES, value):
+            example = _EXAMPLES.get(await field.evaluate("field => field.type"), "12.5")
+            raise ToolError(f'"{name}" takes a value like {example}.')
         await field.fill(value)
     else:
         raise ToolError(f'"{name}" is a {control.role} that takes no text. Use click.')

@@ -83,6 +83,18 @@ def test_controls_are_worked_by_name_and_a_mistake_says_what_is_wrong(chromium):
     ] * 4
 
 
+def test_a_page_outlives_its_links_and_has_dialogs_storage_and_dates(chromium):
+    html = """<a href="other.html">Näher</a> <form action="/send"><button>Send</button></form>
+    <label>Day <input type="date"></label>
+    <button onclick="localStorage.seen = 1; if (confirm('Sure?')) this.textContent = 'Gone'">Delete</button>"""
+    calls = [("fill", {"name": "Day", "value": value}) for value in ("2031-01-02", "2 Jan")]
+    calls += [("click", {"name": name}) for name in ("Näher", "Send", "Delete")]
+    with chromium.tab(html) as tab:
+        _, wrong, *_, page = use(create_server(tab), *calls)
+    assert (wrong.is_error, "like 2031-05-04" in wrong.content[0].text) == (True, True)
+    assert [each in page.content[0].text for each in ("Näher", "2031-01-02", 'button "Gone"')] == [True] * 3
+
+
 def test_a_screenshot_shows_the_page_and_can_be_clicked(chromium):
     with chromium.tab(PAGE) as tab:
         (before,) = use(create_server(tab, "screenshot"), ("look", {}))
@@ -105,6 +117,7 @@ def test_a_page_reaches_neither_a_server_nor_a_file_nor_the_environment_of_the_h
 
     def visit(url):
         with chromium.tab("") as tab:
+            tab.run(lambda page: page.unroute_all())
             tab.run(lambda page: page.goto(url))
             return tab.evaluate("document.body.innerText")
 

@@ -201,7 +201,7 @@ def test_only_a_listed_host_is_fetched_from_and_the_log_then_holds_the_pixels(st
             (f"{listed}/endless", "20 MiB"),
             (f"{listed}/page", "is not a PNG"),
             (f"{listed}/lost?token=secret", "answered with 404"),
-            (f"{listed.replace('http', 'ftp')}/cat", "does not list"),
+            (f"{listed.replace('http', 'ftp')}/cat", "must begin with data:"),
             (f"{listed}x/cat", "is not valid"),
         ]:
             assert cause in (message := refused(pawl.post_chat(messages=showing(link))))
@@ -277,7 +277,7 @@ def test_an_error_that_quotes_an_image_is_logged_without_it(pawl, engine):
 
 
 def test_a_preview_is_a_small_jpeg_for_those_who_may_read_its_interaction(pawl):
-    large = data_url("image/png", file_of(Image.new("RGB", (2560, 100), "red")))
+    large = data_url("image/png", file_of(Image.new("RGB", (4000, 2000), "red")))
     ids = [pawl.ask(showing(url), model=agent).id for url, agent in [(large, "support"), (PHOTO, "plain")]]
     names = [image_urls(pawl.record(each)["messages"])[0] for each in ids]
     reader, client = (
@@ -291,7 +291,7 @@ def test_a_preview_is_a_small_jpeg_for_those_who_may_read_its_interaction(pawl):
 
     shown = eventually(lambda: (response := preview(reader, ids[0], names[0])).is_success and response)
     assert (shown.content[:3], shown.headers["cache-control"]) == (b"\xff\xd8\xff", "no-store")
-    assert decode_image(data_url("", shown.content)).size == (1280, 50)
+    assert decode_image(data_url("", shown.content)).size == (2000, 1000)
     tries = [
         (reader, ids[1], names[1]),
         (reader, ids[0], names[1]),

@@ -83,6 +83,14 @@ def test_each_fault_of_behaviour_fails_its_own_check_unless_the_live_version_sha
     assert offline_verdict(check_behaviour(faulty, faulty))[0] == "passed"
 
 
+@pytest.mark.parametrize(
+    ("words", "corrected", "result"), [(1, [], "failed"), (1, [1, 3], "ok"), (1, [60], "failed"), (300, [250], "ok")]
+)
+def test_answers_may_become_as_short_or_as_long_as_their_corrections(words, corrected, result):
+    checks = check_behaviour([replace(SOUND, words=words)], [replace(SOUND, words=48)], corrected=corrected)
+    assert (checks[-1].name, checks[-1].result) == ("length", result)
+
+
 def test_behaviour_is_read_from_the_reply(policy):
     def of(content, needs_a_call=False):
         step = Step("m", "v", "r", {}, user("Hi"), [ROUTE], token_ids=policy.tokenizer.encode(content), content=content)

@@ -120,7 +120,9 @@ def test_compressed_tensors_is_dequantised_where_its_package_is_installed(tiny_m
 def test_bitsandbytes_is_dequantised(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "nf4")
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    AutoModelForCausalLM.from_pretrained(tiny_model, quantization_config=settings).save_pretrained(folder)
+    AutoModelForCausalLM.from_pretrained(tiny_model, quantization_config=settings, use_kernels=False).save_pretrained(
+        folder
+    )
     found, original = (m.model.layers[0].mlp.up_proj.weight for m, _ in (trainable(folder), tiny.load(tiny_model)))
     assert 0.05 < (found - original).norm() / original.norm() < 0.1
     assert_trains_and_is_served(folder, in_4_bits=False)

@@ -147,6 +147,21 @@ def test_the_engine_reads_its_tower_only_for_an_image_and_shares_nothing_between
         assert counted["tokens"] == first["prompt_token_ids"]
 
 
+def test_images_are_summarised_away_only_when_they_do_not_fit(models, tmp_path):
+    folder = models("qwen2_vl")
+
+    def steps(count):
+        history = [*showing(*map(picture, range(count))), {"role": "assistant", "content": "Hello"}, *user("And?")]
+        return pawl.store.interactions.get(pawl.ask(history, max_tokens=2).id).steps
+
+    with serve(folder, context_tokens=1024) as served:
+        engine = {"model": str(folder), "urls": [str(served.http.base_url)]}
+        with gateway(tmp_path, {"engine": engine, "agents": {"support": {}}}) as pawl:
+            assert [len(image_urls(each.messages)) for each in steps(14)] == [14]
+            *summaries, answer = steps(100)
+            assert (bool(summaries), image_urls(answer.messages)) == (True, [])
+
+
 def test_rounded_weights_read_images_too(models):
     def first_logprobs(dtype):
         with serve(models("gemma3"), dtype=dtype) as served:
@@ -174,8 +189,11 @@ def test_the_engine_refuses_what_it_cannot_compute_and_fetches_nothing(models, t
         assert "text and images only" in refusal(served, user([{"type": "input_audio", "input_audio": {}}]))
         assert "engine.image_settings" in refusal(served, shown, mm_processor_kwargs={"max_pixels": 1})
         served.ask(messages=shown)
-    with serve(models("qwen2_vl"), image_settings={"tiles": 1}) as served:
-        assert "has no setting 'tiles'" in refusal(served, shown)
+    with (
+        pytest.raises(PawlError, match="has no setting 'tiles'"),
+        serve(models("qwen2_vl"), image_settings={"tiles": 1}),
+    ):
+        pass
     with serve(tiny_models("mistral3")) as served:
         assert "cannot compute a mistral3 model's images exactly" in refusal(served, shown)
 

@@ -54,7 +54,10 @@ def check_ratings(gains: Sequence[float], weights: Sequence[float]) -> Check:
     return Check("ratings", _result(mean, error), text)
 
 
-def check_behaviour(candidate: Sequence[Behaviour], live: Sequence[Behaviour], kind: str = "held-out") -> list[Check]:
+def check_behaviour(
+    candidate: Sequence[Behaviour], live: Sequence[Behaviour], kind: str = "held-out", corrected: Sequence[int] = ()
+) -> list[Check]:
+    """`corrected` has the number of words in each held-out correction that is an answer."""
     if not candidate:
         return [Check("conduct", "skipped", "no conversation is held out yet")]
     if all(
@@ -81,10 +84,17 @@ def check_behaviour(candidate: Sequence[Behaviour], live: Sequence[Behaviour], k
     answers = [(a.words, b.words) for a, b in pairs if a.words and b.words and not (a.cut_off and b.cut_off)]
     if answers:
         own_length, other_length = map(fmean, zip(*answers, strict=True))
-        short, long = sorted([own_length, other_length])
         text = f"its answers have {own_length:.1f} words on average, and the live version's {other_length:.1f}"
-        checks.append(Check("length", "failed" if long > _LENGTH_FACTOR * short + _LENGTH_SLACK else "ok", text))
+        is_sound = _is_about_as_long(own_length, other_length)
+        if not is_sound and corrected:
+            text += f", and corrections {fmean(corrected):.1f}"
+            is_sound = _is_about_as_long(own_length, fmean(corrected))
+        checks.append(Check("length", "ok" if is_sound else "failed", text))
     return checks
+
+
+def _is_about_as_long(one: float, other: float) -> bool:
+    return max(one, other) <= _LENGTH_FACTOR * min(one, other) + _LENGTH_SLACK
 
 
 def check_thinking(pairs: Sequence[tuple[int, int]]) -> Check:

@@ -98,6 +98,11 @@ class ImageProcessor:
         """The arguments of the model's `get_image_features`."""
         return {name: value for name, value in self._process(url).items() if name.startswith(("pixel_", "image_grid"))}
 
+    def check_settings(self) -> None:
+        """Raises PawlError for a wrong setting, which would otherwise show only at the first image."""
+        if self._settings and self._config.model_type in _FAMILIES:
+            self._processor  # noqa: B018
+
     def forget(self) -> None:
         with self._lock:
             self._layouts.clear()

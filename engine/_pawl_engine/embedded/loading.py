@@ -57,6 +57,7 @@ def _load(config: EngineConfig, stored: str, dtype: str) -> ServedModel:
     # The tower is never rounded to 8 bits.
     tower_dtype = pick_dtype("float32" if dtype == "float32" else "auto", model.device, model.dtype)
     processor = ImageProcessor(model.config, tokenizer, config.image_settings)
+    processor.check_settings()
     tower, state = VisionTower(model, processor, tower_dtype, _IMAGE_CACHE_BYTES), StepState()
     targets = replace_layers(model, dtype, state, sample_sequences(tokenizer))
     if dtype != "float32":

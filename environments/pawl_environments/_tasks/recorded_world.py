@@ -62,7 +62,8 @@ class RecordedWorld(World):
                 offered[name] = ServerTool(copy.connection, copy.name_on_server, definition)
         for name in self.needed:
             if name not in offered:
-                raise PawlError(f"a case expects a call to {name}, and its tools are: {', '.join(offered) or 'none'}")
+                known = ", ".join(offered) or "none; give the case `tools`, or its environment `mcp_servers`"
+                raise PawlError(f"a case expects a call to {name}, and its tools are: {known}")
         return offered
 
 

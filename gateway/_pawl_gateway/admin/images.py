@@ -1,6 +1,7 @@
 """Admin routes that give the log's images. Elsewhere, the admin routes have only their names."""
 
 import asyncio
+import math
 from io import BytesIO
 
 from fastapi import APIRouter, Request, Response
@@ -11,7 +12,8 @@ from _pawl_core.http import json_response
 from _pawl_gateway.auth.middleware import key_of, require_agent
 from _pawl_store import IMAGE_PREFIX, Key, Store
 
-_PREVIEW_SIDE = 1280
+# By area, so that a long receipt stays legible. Browsers limit a canvas's side.
+_PREVIEW_PIXELS, _PREVIEW_SIDE = 2_000_000, 8192
 # An erased image must not stay in a browser's cache.
 _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
@@ -47,7 +49,9 @@ def image_routes(store: Store) -> APIRouter:
 
 
 def _preview(url: str) -> bytes:
-    (image := decode_image(url)).thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+    image = decode_image(url)
+    side = min(max(image.size) * math.sqrt(_PREVIEW_PIXELS / math.prod(image.size)), _PREVIEW_SIDE)
+    image.thumbnail((side, side))
     image.info.clear()
     image.save(file := BytesIO(), "JPEG", quality=90)
     return file.getvalue()

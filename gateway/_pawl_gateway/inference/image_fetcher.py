@@ -24,7 +24,8 @@ class ImageFetcher:
     async def fetch(self, link: str, room: int) -> bytes:
         """`room` is the bytes that the request's images have left. No error quotes the URL, which may hold a token."""
         try:
-            url = httpx2.URL(link)
+            if (url := httpx2.URL(link)).scheme not in _PORTS:
+                raise _failed("must begin with data:, as in data:image/png;base64, or with http")
             for redirects in range(_MAX_REDIRECTS + 1):
                 if not self._is_allowed(url):
                     what = "redirects to a host" if redirects else "is no data: URL, and has a host"

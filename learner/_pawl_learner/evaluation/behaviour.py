@@ -11,13 +11,14 @@ from _pawl_learner.model.vocabulary import Vocabulary
 from _pawl_learner.samples.generate import GenerationRequest
 from _pawl_learner.samples.thinking import thought_budget, thought_of
 from _pawl_learner.samples.token_roles import read_step
-from _pawl_learner.types import UnlearnableError
+from _pawl_learner.types import Example, UnlearnableError
 
 # A turn's first step shows whether the job is begun, and its last whether the model knows to stop.
 _FIRST_STEPS, _LAST_STEPS = 12, 4
 _MAX_TOKENS = 512
 # Text repeats itself if under half of its word 4-grams are distinct.
 _NGRAM, _DISTINCT = 4, 0.5
+_WORD = re.compile(r"\w+|[^\w\s]")
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def behaviour_of(prompt: Prompt, step: Step, vocabulary: Vocabulary) -> Behaviou
     cut_off, agrees = step.finish_reason == "length", same_output(step, prompt.wanted) if prompt.wanted else None
     if cut_off and not thought_of(step, vocabulary).is_finished:
         return Behaviour(broken=False, repeats=False, idle=False, words=None, ends_in_thought=True, agrees=agrees)
-    words = re.findall(r"\w+|[^\w\s]", step.content)
+    words = _WORD.findall(step.content)
     empty, broken = not (words or step.tool_calls), False
     try:
         read_step(step, vocabulary)
@@ -79,6 +80,12 @@ def behaviour_of(prompt: Prompt, step: Step, vocabulary: Vocabulary) -> Behaviou
     return Behaviour(
         broken, repeats, idle, None if calls or broken or repeats or idle else len(words), cut_off, agrees=agrees
     )
+
+
+def lengths_of_corrections(examples: Sequence[Example], vocabulary: Vocabulary) -> list[int]:
+    """The words in each correction that makes no call."""
+    answers = (each.completions[0] for each in examples if each.corrected and not each.completions[0].calls)
+    return [len(_WORD.findall(vocabulary.tokenizer.decode(each.tokens, skip_special_tokens=True))) for each in answers]
 
 
 def _repeats_last_calls(step: Step) -> bool:

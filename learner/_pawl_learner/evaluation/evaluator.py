@@ -22,7 +22,7 @@ from _pawl_control.release import (
 from _pawl_core import BASE, ApiError, Json, Step, Version
 from _pawl_core.chat import fit_thinking
 from _pawl_core.config import FROZEN_PREFIX, Config
-from _pawl_learner.evaluation.behaviour import Prompt, behaviour_of, prompts_from
+from _pawl_learner.evaluation.behaviour import Prompt, behaviour_of, lengths_of_corrections, prompts_from
 from _pawl_learner.evaluation.likelihoods import RatingLikelihood, gain, rating_likelihoods, right_answers
 from _pawl_learner.evaluation.thinking import thinking_prompts
 from _pawl_learner.model.policy import Policy
@@ -150,7 +150,12 @@ class _Evaluation:
         ):
             prompts = self._prompts()
             ours, theirs = (self._replies(runner, side, prompts) for side in (self.candidate, self.live))
-            conduct = check_behaviour([each.behaviour for each in ours], [each.behaviour for each in theirs])
+            reliable = [each.examples[0] for each in self.rated if each.trust > 0.5]
+            conduct = check_behaviour(
+                [each.behaviour for each in ours],
+                [each.behaviour for each in theirs],
+                corrected=lengths_of_corrections(reliable, self.policy.vocabulary),
+            )
             yield conduct + self._thinking(runner, prompts, ours, theirs) + self._calls(prompts, ours, theirs)
             yield self._shortcuts(runner)
             for name in settings.must_pass:

@@ -29,3 +29,11 @@ def test_conversations_and_review_show_images_and_load_no_url_of_a_users(page, s
         )
     assert all(each.url.startswith(pawl.url) for each in requests)
     assert all("authorization" in each.headers for each in requests if "/images/" in each.url)
+
+
+def test_a_long_receipt_can_be_enlarged_until_it_is_legible(page, pawl):
+    reply = pawl.ask(showing(data_url("image/png", file_of(Image.new("RGB", (800, 6000), "white")))))
+    receipt = visit(page, pawl.url, f"conversations/{reply.id}").get_by_role("img", name="From the user")
+    assert receipt.bounding_box()["width"] < 100
+    receipt.click()
+    assert receipt.bounding_box()["width"] > 500

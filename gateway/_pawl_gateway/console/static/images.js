@@ -3,6 +3,8 @@
 import { path, send } from "./api.js";
 import { h } from "./dom.js";
 
+const SMALL = "24rem";
+
 const urlsIn = ({ content }) =>
   (Array.isArray(content) ? content : []).map((part) => part.image_url?.url ?? part.image_url).filter(Boolean);
 
@@ -44,8 +46,11 @@ function onceSeen(element, act) {
 async function drawn(url, source) {
   const bitmap = await createImageBitmap(await (await send("GET", url)).blob());
   const canvas = h("canvas", { width: bitmap.width, height: bitmap.height, role: "img", "aria-label": source });
-  Object.assign(canvas.style, { display: "block", maxWidth: "100%", maxHeight: "24rem" });
+  Object.assign(canvas.style, { display: "block", maxWidth: "100%", maxHeight: SMALL });
   canvas.getContext("2d").drawImage(bitmap, 0, 0);
   bitmap.close();
-  return canvas;
+  const button = h("button", { type: "button", "aria-label": "Enlarge or shrink", title: "Enlarge or shrink" }, canvas);
+  Object.assign(button.style, { display: "block", maxWidth: "100%", padding: 0, border: 0, borderRadius: 0 });
+  button.addEventListener("click", () => (canvas.style.maxHeight = canvas.style.maxHeight ? "" : SMALL));
+  return button;
 }
