@@ -28,7 +28,7 @@ def scope_of(tool: Json) -> str:
 
 
 class FittedPlaybook:
-    """A playbook's items, with a tagger for each tool that has tagged requests. Making one can take a second."""
+    """A playbook's items, with a tagger for each tool that has tagged requests. Making one can take seconds."""
 
     def __init__(self, items: Sequence[PlaybookItem], earlier: "FittedPlaybook | None" = None) -> None:
         """Keeps the taggers of `earlier` whose requests are unchanged."""

@@ -16,9 +16,9 @@ from _pawl_core.privacy import COMMON_WORDS, word_matches
 _Features: TypeAlias = list[list[Hashable]]
 _Tags: TypeAlias = tuple[str | None, ...]
 
-_PASSES, _BEAM = 10, 8
+_PASSES, _BEAM = 20, 8
 # In training, a word's right tag must win by this much, so that even a few cases give weight to many features.
-_MARGIN = 30
+_MARGIN = 60
 _START, _END = "^", "$"
 
 
