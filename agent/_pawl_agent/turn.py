@@ -176,6 +176,15 @@ class Turn(Struct, dict=True):
     def all_tools(self) -> list[Json]:
         return [tool.definition for tool in self.server_tools.values()] + self.client_tools
 
+    def callable_tools(self) -> list[Json]:
+        """Those that `tool_choice` allows."""
+        match self.sampling.get("tool_choice"):
+            case "none":
+                return []
+            case {"function": {"name": name}}:
+                return [each for each in self.all_tools() if each["function"]["name"] == name]
+        return self.all_tools()
+
     def shown_tools(self, messages: list[Json]) -> list[Json]:
         """Returns the tools that the prompt lists. If there are too many, only the search tool and recent ones."""
         if not (self.agent.tools if self.tools is None else self.tools):

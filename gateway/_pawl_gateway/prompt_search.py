@@ -91,7 +91,8 @@ class PromptSearch:
             edits_for, config, store, agent, [c for c in cases if not c.is_held_out], before
         )
         if not edits:
-            raise NothingToLearnError("no fault is short enough to learn from, and has other cases to be tried on")
+            needs = "up to 600 characters, no email address, long number or secret, and other cases to be tried on"
+            raise NothingToLearnError(f"no fault can be learned from; one must have {needs}")
         self.metrics.update(cases=len(cases), held_out=len(held_out))
         with self._runtime.router.lease(self._version):
             if self._version:

@@ -4,6 +4,7 @@ import pytest
 
 from _pawl_control.lessons.details import Recipient
 from _pawl_core import Lesson
+from _pawl_core.privacy import possible_names
 
 ASKS = ", and take to from the request"
 
@@ -22,3 +23,12 @@ ASKS = ", and take to from the request"
 def test_an_argument_with_another_users_words_is_named_and_not_masked(text, shown):
     lesson = Lesson("id", "support", 0, 0, "Send it", text, "interaction", details="zelda 4711")
     assert Recipient("Send it by post").shown(lesson).text == shown
+
+
+@pytest.mark.parametrize(("name", "readers"), [("मोनू", "मोना"), ("சீதா", "சாதி"), ("Mu\u0308ller", "Mu ller")])
+def test_a_name_with_combining_marks_is_one_word(name, readers):
+    text = f'call send with {{"to":"{name}"}}'
+    lesson = Lesson("id", "support", 0, 0, f"Send it to {name}", text, "interaction")
+    shown = Recipient(f"Send it to {readers}").shown(lesson)
+    assert (shown.request, shown.text) == ("Send it to …", "call send with {}" + ASKS)
+    assert possible_names(f"Send it to {name}") == {name.casefold()}

@@ -1,13 +1,16 @@
 """What a playbook's search rests on: whose words are whose, and how replies are scored."""
 
+import json
 from random import Random
 from types import SimpleNamespace
 
 import pytest
 
-from _pawl_control.playbooks import Reply, gate_playbook, likeness
+from _pawl_control.playbooks import FittedPlaybook, Reply, gate_playbook, likeness
+from _pawl_control.playbooks.items import scope_of
 from _pawl_control.playbooks.stand_ins import StandIns, shared_words
 from _pawl_control.playbooks.tagger import Tagger
+from _pawl_core import PlaybookItem
 
 
 def test_a_word_is_shared_by_three_users_or_by_twelve_conversations_that_name_none():
@@ -30,19 +33,37 @@ TRIPS = [
     ("I fly to Cairo from San Jose", {"city": "Cairo", "origin": "San Jose"}),
     ("Get me to Perth on the third of May", {"city": "Perth", "date": "2031-05-03"}),
     ("Anything from Cape Town will do", {"origin": "Cape Town"}),
+    ("Get me to Accra with 2 bags", {"city": "Accra", "bags": 2}),
     ("What is there?", {}),
 ]
 
 
-def test_a_tagger_finds_unseen_values_by_the_words_around_them():
-    tagger = Tagger(TRIPS)
-    assert tagger.arguments_in("An aisle seat, from St. Ives to Quito!") == {
-        "seat": "aisle",
-        "origin": "St. Ives",
-        "city": "Quito",
-    }
-    assert tagger.arguments_in("To Lima from Oslo on the third of May") == {"city": "Lima", "origin": "Oslo"}
-    assert tagger.arguments_in("What is there?") == tagger.arguments_in("?!") == Tagger([]).arguments_in("Oslo") == {}
+@pytest.mark.parametrize(
+    ("request_", "arguments"),
+    [
+        ("An aisle seat, from St. Ives to Quito!", {"seat": "aisle", "origin": "St. Ives", "city": "Quito"}),
+        ("To Lima from Oslo on the third of May", {"city": "Lima", "origin": "Oslo"}),
+        ("I fly to Stoke-on-Trent with 12 bags", {"city": "Stoke-on-Trent", "bags": 12}),
+        ("I fly to Zu\u0308rich", {"city": "Zu\u0308rich"}),
+        *((text, None) for text in ("What is there?", "?!", "Yes", "Actually make it Milan")),
+    ],
+)
+def test_a_tagger_finds_unseen_values_by_the_words_around_them_in_a_request_like_its_own(request_, arguments):
+    draft = Tagger(TRIPS).draft(request_)
+    assert (draft and draft.arguments) == arguments
+
+
+def test_only_the_tool_that_fits_best_gets_a_draft():
+    tools = [{"type": "function", "function": {"name": name}} for name in ("fly", "post")]
+    cases = [TRIPS, [(f"Post a letter to {city}", {"city": city}) for city in ("Oslo", "Lima")]]
+    items = [
+        PlaybookItem("tagged_1", scope_of(tool), text, json.dumps(arguments), {})
+        for tool, own in zip(tools, cases, strict=True)
+        for text, arguments in own
+    ]
+    for request, name in [("I fly to Quito", "fly"), ("Post a letter to Quito", "post")]:
+        (shown,) = FittedPlaybook(items).shown_for(request, lambda: tools)
+        assert json.dumps({"name": name, "arguments": {"city": "Quito"}}) in shown.text
 
 
 def test_a_taggers_values_are_separate_stretches_of_the_request():
@@ -51,7 +72,7 @@ def test_a_taggers_values_are_separate_stretches_of_the_request():
     found = 0
     for _ in range(200):
         request, end = " ".join(rng.choices(words, k=rng.randint(0, 30))), 0
-        for value in tagger.arguments_in(request).values():
+        for value in map(str, draft.arguments.values() if (draft := tagger.draft(request)) else ()):
             end, found = request.index(value, end) + len(value), found + 1
     assert found > 200
 

@@ -182,6 +182,9 @@ def test_a_draft_has_only_the_readers_own_words(front, provider):
     assert json.loads(asked(77).choices[0].message.tool_calls[0].function.arguments) == {"order": "parcel K77"}
     assert set(re.findall(r"k\d+", str(provider.bodies[-1]["messages"]).lower())) == {"k77"}
     assert "[private]" not in str(provider.bodies[-1])
+    for text, fields in [("Yes", {}), ("Where is parcel K77 now?", {"tool_choice": "none"})]:
+        pawl.ask(text, model="gpt-4o", tools=TOOLS, **fields)
+        assert "start from" not in str(provider.bodies[-1])
     assert re.search(r'\n\+ Drafts for lookup learn that "Where is parcel K\d+ now', command(pawl, "versions", "p1"))
     erased = sources(pawl)[0].user
     pawl.http.post("/admin/forget", json={"user": erased}).raise_for_status()

@@ -48,18 +48,20 @@ class FittedPlaybook:
         return FittedPlaybook([each for each in self.items if each.sources.keys() != {serial}], self)
 
     def shown_for(self, request: str, tools: Callable[[], list[Json]], lessons: Sequence[Lesson] = ()) -> list[Lesson]:
-        """What is alike from request to request comes first, so that it can be cached. Then come lessons and drafts."""
+        """What is alike from request to request comes first, so that it can be cached. Lessons and a draft follow."""
         names = {each.tool for each in self.items if each.scope}
         offered = tools() if names else []
         scopes = [scope_of(each) for each in offered if each["function"]["name"] in names]
         shown = [each.as_lesson for each in self.items if each.kind != "tagged" and each.scope in ("", *scopes)]
         shown += lessons
-        for scope in scopes if len(request) <= MAX_TEXT_CHARACTERS else ():
-            if scope in self._taggers and (found := self._taggers[scope].arguments_in(request)):
-                item = self._tagged[scope][0]
-                call = json.dumps({"name": item.tool, "arguments": found}, ensure_ascii=False)
-                condition = "if this tool is called for, " * (len(offered) > 1)
-                shown.append(replace(item.as_lesson, request=request, text=condition + _DRAFT.format(call=call)))
+        taggers = [scope for scope in scopes if scope in self._taggers and len(request) <= MAX_TEXT_CHARACTERS]
+        # Only the tool that fits best gets a draft, or the others' would mislead.
+        if drafts := {scope: draft for scope in taggers if (draft := self._taggers[scope].draft(request))}:
+            best = max(drafts, key=lambda scope: drafts[scope].evidence)
+            item = self._tagged[best][0]
+            call = json.dumps({"name": item.tool, "arguments": drafts[best].arguments}, ensure_ascii=False)
+            condition = "if this tool is called for, " * (len(offered) > 1)
+            shown.append(replace(item.as_lesson, request=request, text=condition + _DRAFT.format(call=call)))
         return shown
 
 

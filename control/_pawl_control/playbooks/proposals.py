@@ -116,8 +116,8 @@ def _tagged(scope: str, shown: list[_Shown]) -> list[PlaybookItem]:
     for each in (each for each in shown if scope and each.case.opens_a_turn):
         step, wanted = each.case.step, _arguments(each.case.wanted)
         request, named = last_user_text(step.messages), step.schemas[tool].get("properties", ())
-        # Other keys may be a user's words, and only text can be pointed out.
-        texts = {name: value for name, value in wanted.items() if isinstance(value, str) and name in named}
+        # Other keys may be a user's words, and only text and whole numbers can be pointed out.
+        texts = {name: value for name, value in wanted.items() if type(value) in (str, int) and name in named}
         if wanted and (key := (request, json.dumps(texts, ensure_ascii=False))) not in found and len(request) <= room:
             found[key] = PlaybookItem(_new_id("tagged"), scope, *key, _sources([each]))
             room -= len(request)

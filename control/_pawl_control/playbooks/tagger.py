@@ -3,12 +3,12 @@
 This is slot tagging, by an averaged structured perceptron (Collins, 2002). A word's tag is an argument's name.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from random import Random
-from re import Match
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from _pawl_core.privacy import COMMON_WORDS, word_matches
 
@@ -20,12 +20,30 @@ _PASSES, _BEAM = 20, 8
 # In training, a word's right tag must win by this much, so that even a few cases give weight to many features.
 _MARGIN = 60
 _START, _END = "^", "$"
+# These hold a word together, as in "B-204" or "o'clock".
+_JOINER = re.compile("[-./:@+_'\u2019]")
+# Of a request's words that are no value, this share must be among those that the tagger has read.
+_FAMILIAR = 0.5
+
+
+class _Word(NamedTuple):
+    text: str
+    start: int
+    end: int
+
+
+class Draft(NamedTuple):
+    arguments: dict[str, str | int]
+    # How many of the request's other words the tagger knows.
+    evidence: int
 
 
 class Tagger:
-    def __init__(self, cases: Sequence[tuple[str, dict[str, str]]]) -> None:
+    def __init__(self, cases: Sequence[tuple[str, dict[str, str | int]]]) -> None:
         """Takes requests with their right arguments. One that its request does not spell out teaches nothing."""
-        read = [(list(word_matches(text)), arguments) for text, arguments in cases]
+        read = [(_words(text), arguments) for text, arguments in cases]
+        self._known = {word.text.casefold() for words, _ in read for word in words}
+        self._numbers = {name for _, arguments in cases for name, value in arguments.items() if isinstance(value, int)}
         tagged = [(_features(words), _tags(words, arguments)) for words, arguments in read]
         self._names = [None, *sorted({name for _, tags in tagged for name in tags if name})]
         self._weights = defaultdict[Hashable, Counter[str | None]](Counter)
@@ -42,13 +60,21 @@ class Tagger:
                         summed[feature][tag] += sign * (len(steps) - done)
         self._weights = summed
 
-    def arguments_in(self, request: str) -> dict[str, str]:
-        """Each value is a stretch of the request's own text. No word serves two."""
-        words, spans = list(word_matches(request)), dict[str, tuple[int, int]]()
+    def draft(self, request: str) -> Draft | None:
+        """Each value is a stretch of the request. It is None for a request unlike those that the tagger has read."""
+        words, spans, known = _words(request), dict[str, tuple[int, int]](), []
         for word, name in zip(words, self._best(_features(words)), strict=True):
             if name:
-                spans[name] = spans.get(name, word.span())[0], word.end()
-        return {name: request[start:end] for name, (start, end) in spans.items()}
+                spans[name] = spans.get(name, (word.start,))[0], word.end
+            else:
+                known.append(word.text.casefold() in self._known)
+        texts = {name: request[start:end] for name, (start, end) in spans.items()}
+        arguments: dict[str, str | int] = {
+            name: int(text) if name in self._numbers else text
+            for name, text in texts.items()
+            if name not in self._numbers or text.isdecimal()
+        }
+        return Draft(arguments, sum(known)) if arguments and sum(known) >= max(_FAMILIAR * len(known), 1) else None
 
     def _best(self, features: _Features, right: _Tags = ()) -> _Tags:
         """A beam search, in which an argument gets one run of words. Tags that are not `right` get the margin."""
@@ -69,24 +95,32 @@ class Tagger:
         return beam[0][1]
 
 
-def _tags(words: list[Match[str]], arguments: dict[str, str]) -> _Tags:
+def _words(text: str) -> list[_Word]:
+    words: list[_Word] = []
+    for match in word_matches(text):
+        start = words.pop().start if words and _JOINER.fullmatch(text, words[-1].end, match.start()) else match.start()
+        words.append(_Word(text[start : match.end()], start, match.end()))
+    return words
+
+
+def _tags(words: list[_Word], arguments: dict[str, str | int]) -> _Tags:
     """The longest value goes first, since a shorter one may be a part of it too."""
-    folded, tags = [each[0].casefold() for each in words], list[str | None]([None] * len(words))
-    for name, value in sorted(arguments.items(), key=lambda pair: -len(pair[1])):
-        wanted = [each[0].casefold() for each in word_matches(value)]
+    folded, tags = [each.text.casefold() for each in words], list[str | None]([None] * len(words))
+    for name, value in sorted(arguments.items(), key=lambda pair: -len(str(pair[1]))):
+        wanted = [each.text.casefold() for each in _words(str(value))]
         spans = (slice(at, at + len(wanted)) for at in range(len(words)))
         if span := next((each for each in spans if folded[each] == wanted and not any(tags[each])), None):
             tags[span] = [name] * len(wanted)
     return tuple(tags)
 
 
-def _features(matches: list[Match[str]]) -> _Features:
+def _features(read: list[_Word]) -> _Features:
     def latest_common(latest: str, word: str) -> str:
         return word if word in COMMON_WORDS else latest
 
-    words = [_START, _START, *(each[0].casefold() for each in matches), _END, _END]
+    words = [_START, _START, *(each.text.casefold() for each in read), _END, _END]
     # A first word is capitalised whatever it is.
-    shapes = [_START, _START, *(_shape(each[0]) if at else "first" for at, each in enumerate(matches)), _END]
+    shapes = [_START, _START, *(_shape(each.text) if at else "first" for at, each in enumerate(read)), _END]
     # Such a word as "to" or "from" tells what a value is, even several words away.
     before, after = list(accumulate(words, latest_common)), list(accumulate(words[::-1], latest_common))[::-1]
     found: _Features = []

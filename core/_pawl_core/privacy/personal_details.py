@@ -1,10 +1,13 @@
 """Says which words of a text are one person's details, and hides them from a reader who does not have them."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 
+# `\w` leaves out combining marks, such as Hindi's vowels. Cut at those, a name would be letters that everyone uses.
+_MARK = f"[{''.join(each for each in map(chr, range(0x10000)) if unicodedata.category(each)[0] == 'M')}]"
 # An escaped line break is matched first, or it would join the word after it.
-_WORD = re.compile(r"\\[nrt]|([^\W_]+)")
+_WORD = re.compile(rf"\\[nrt]|([^\W_]+(?:{_MARK}+[^\W_]*)*)")
 _BEFORE_A_SENTENCE = re.compile(r'(?:\A|[.!?]\s|\n|\\n|\w ")\Z')
 # English words that say nothing about anyone.
 COMMON_WORDS = frozenset(
@@ -29,7 +32,7 @@ def words_in(text: str) -> set[str]:
 
 def possible_names(text: str) -> set[str]:
     """A fallback for the named-entity model, which errs towards finding too many names."""
-    return {word.casefold() for word in _unusual(text) if word.isalpha()}
+    return {word.casefold() for word in _unusual(text) if _is_letters(word)}
 
 
 def personal_words(text: str, names: set[str]) -> set[str]:
@@ -57,5 +60,9 @@ def _unusual(text: str) -> Iterator[str]:
         # As in "Ann Lee", "Mrs. Lee" and "Ann, your order".
         may_be_name = text[end : end + 1] == "," or text[end : end + 3].lstrip(". ")[:1].isupper()
         is_plain = word.islower() or word.casefold() in COMMON_WORDS or (opens and not may_be_name)
-        if not (word.isalpha() and is_plain):
+        if not (_is_letters(word) and is_plain):
             yield word
+
+
+def _is_letters(word: str) -> bool:
+    return word.isalpha() or all(each.isalpha() or not each.isalnum() for each in word)

@@ -231,7 +231,7 @@ class InferenceService:
             # A turn with no text, such as an image alone, must note its side too, since the next turn follows it.
             playbook = self.runtime.playbooks.choose(interaction, history.parent)
             if playbook and (request := last_user_text(turn.messages)):
-                turn.lessons = playbook.shown_for(request, turn.all_tools, turn.lessons)
+                turn.lessons = playbook.shown_for(request, turn.callable_tools, turn.lessons)
 
     async def _finish_messages(
         self, request: InferenceRequest, interaction: Interaction, turn: Turn, toolset: Toolset
