@@ -169,8 +169,8 @@ def main(
             _copy_of(start, "thumbs"), repeating, lambda arm: arm.repeat_thumbs(ratings, ours["steps"], testing)
         )
     figures = {
-        "practice_gain": ours["accuracy"] - other["accuracy"],
-        "sampled_gain": ours["sampled"] - other["sampled"],
+        "practice_gain": 100 * (ours["accuracy"] - other["accuracy"]),
+        "sampled_gain": 100 * (ours["sampled"] - other["sampled"]),
     }
     for name, arm in {"practice": ours, "thumbs": other}.items():
         figures |= {f"{name}_{figure}": arm[figure] for figure in ("accuracy", "sampled", "steps")}
