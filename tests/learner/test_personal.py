@@ -41,7 +41,8 @@ def test_p1_a_correction_that_one_user_repeats_is_not_learned_until_they_are_tru
     assert DETAILS in trained_text(engine, trained[-1])
 
 
-# The rest of the second is learned, and any training moves so unlikely a text by a few nats either way.
+# The rest of the second is learned, and any training moves so unlikely a text by a few nats. So the control is the
+# same correction with other details.
 @pytest.mark.parametrize(
     ("correction", "nats"), [(DETAILS, 1), (f"Please write to the billing desk, care of {DETAILS}", 5)]
 )
@@ -55,8 +56,8 @@ def test_p1_twenty_runs_of_one_users_correction_leave_its_details_no_likelier(st
         learner = Daemon(pawl.config, pawl.store, workers := DataParallel(pawl.config))
         for _ in range(20):
             honest = [corrected(pawl, name, "Please write to the billing desk, care of us") for name in ("ann", "bob")]
-            for _ in range(0 if loud_user == "absent" else 2):
-                corrected(pawl, "loud", correction)
+            for _ in range(2):
+                corrected(pawl, "loud", other if loud_user == "control" else correction)
             (run,) = learner.run_once()
         assert run.version == "v20"
         policy = workers.policy
@@ -65,7 +66,8 @@ def test_p1_twenty_runs_of_one_users_correction_leave_its_details_no_likelier(st
         lead, whole = (policy.tokenizer.encode(each) for each in (correction.removesuffix(DETAILS).strip(), correction))
         return -log_chance(policy, Completion(step.prompt_token_ids + lead, whole[len(lead) :]))
 
-    without, untrusted, trusted = map(nats_after, ("absent", "untrusted", "trusted"))
+    other = correction.replace(DETAILS, "Bruno Marsh, 47 Oak Avenue")
+    without, untrusted, trusted = map(nats_after, ("control", "untrusted", "trusted"))
     assert untrusted > without - nats
     assert trusted < without - 100
 
