@@ -12,6 +12,7 @@ from typing import TypeAlias
 from _pawl_agent import PairJudge, ProviderError, Runtime, Turn, replay_step
 from _pawl_control import OTHER_MODELS
 from _pawl_control.playbooks import (
+    MAX_TEXT_CHARACTERS,
     Case,
     Edits,
     FittedPlaybook,
@@ -91,8 +92,10 @@ class PromptSearch:
             edits_for, config, store, agent, [c for c in cases if not c.is_held_out], before
         )
         if not edits:
-            needs = "up to 600 characters, no email address, long number or secret, and other cases to be tried on"
-            raise NothingToLearnError(f"no fault can be learned from; one must have {needs}")
+            raise NothingToLearnError(
+                f"no fault can be learned from; one must have up to {MAX_TEXT_CHARACTERS} characters, no email "
+                "address, long number or secret, and other cases to be tried on"
+            )
         self.metrics.update(cases=len(cases), held_out=len(held_out))
         with self._runtime.router.lease(self._version):
             if self._version:

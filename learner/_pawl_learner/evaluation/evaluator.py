@@ -150,11 +150,10 @@ class _Evaluation:
         ):
             prompts = self._prompts()
             ours, theirs = (self._replies(runner, side, prompts) for side in (self.candidate, self.live))
-            reliable = [each.examples[0] for each in self.rated if each.trust > 0.5]
             conduct = check_behaviour(
                 [each.behaviour for each in ours],
                 [each.behaviour for each in theirs],
-                corrected=lengths_of_corrections(reliable, self.policy.vocabulary),
+                corrected=lengths_of_corrections([each.examples[0] for each in self._reliable], self.policy.vocabulary),
             )
             yield conduct + self._thinking(runner, prompts, ours, theirs) + self._calls(prompts, ours, theirs)
             yield self._shortcuts(runner)
@@ -170,6 +169,11 @@ class _Evaluation:
     def _settings(self) -> Json:
         """The template arguments of a request that gives none."""
         return fit_thinking({}, self.policy.vocabulary.format, self.config.agents[self.candidate.agent].thinking)
+
+    @property
+    def _reliable(self) -> list[RatedTurn]:
+        """The held-out turns whose rater is more likely honest than not."""
+        return [each for each in self.rated if each.trust > 0.5]
 
     def _ratings(self) -> Check:
         turns = allow_switches([each.examples[0] for each in self.rated])
@@ -214,7 +218,7 @@ class _Evaluation:
         return check_ability(probabilities(self.candidate), probabilities(None), probabilities(self.live), limit)
 
     def _prompts(self) -> list[Prompt]:
-        reliable = [each for each in self.rated if each.trust > 0.5]
+        reliable = self._reliable
         records = ((self.store.interactions.get(each.id), each.approval) for each in reliable)
         prompts = prompts_from(
             [(self.reader.revision_updater.interaction(record), approval) for record, approval in records if record]
