@@ -1,5 +1,6 @@
 """What `anchored-grpo` adds to GRPO: it replays passes as thumbs-up, and groups with no reward as thumbs-down."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,11 @@ from _pawl_learner.samples.credit import thin_closing_text
 from _pawl_learner.types import Completion, Example, Sample, TokenRules
 
 _GROUPS_KEPT = 256
+# Where few groups leave a verdict, the same ones would otherwise be learned by heart.
+_MAX_TIMES_TRAINED = 4
 _ALTERNATIVES_WEIGHT = 0.25
+# A failure is blamed on its choices only if the values in its calls had at least this probability.
+_SURE = 0.5
 
 # The tokens that one step chose among listed options.
 _Choices = tuple[int, ...]
@@ -87,14 +92,16 @@ class AnchorReplay:
                 self._prefixes[task_set] = _common_prefix(self._prefixes.get(task_set, prefix), prefix)
         elif not any(each.approval for each in episodes):
             prefix = self._prefixes.get(task_set, [])
-            if blamed := [each for failure in failures if (each := _only_choices(failure, prefix)).completions]:
+            suspects = (_only_choices(each, prefix) for each in failures if _is_sure_of_its_values(each))
+            if blamed := [each for each in suspects if each.completions]:
                 self._kept.append(_Group(task_set, blamed))
 
     def draw(self, count: int, rng: Random) -> list[Sample]:
         """Returns an episode from each of `count` groups: new ones first, then mostly those seldom trained on."""
         # Until a task set has a pass to move towards, thumbs-down would only scatter its choices.
         solvable = {each.task_set for each in self._kept if each.episodes[0].approval}
-        usable, samples = [each for each in self._kept if each.task_set in solvable], []
+        usable = [each for each in self._kept if each.task_set in solvable and each.times_trained < _MAX_TIMES_TRAINED]
+        samples = []
         for group in sorted(usable, key=lambda each: rng.expovariate(1) * each.times_trained)[:count]:
             group.times_trained += 1
             episode = thin_closing_text(rng.choice(group.episodes), rng)
@@ -105,6 +112,12 @@ class AnchorReplay:
 
 def _choices(episode: Example) -> tuple[_Choices, ...]:
     return tuple(tuple(step.tokens[at] for at in step.choices) for step in episode.completions if step.choices)
+
+
+def _is_sure_of_its_values(episode: Example) -> bool:
+    """An id that is copied is seldom what went wrong. A query that is made up often is, whichever tool it went to."""
+    calls = (step for step in episode.completions if step.calls and step.logprobs)
+    return sum(step.logprobs[at] for step in calls for at in step.wording) >= math.log(_SURE)
 
 
 def _common_prefix(one: Sequence[_Choices], other: Sequence[_Choices]) -> list[_Choices]:

@@ -170,8 +170,10 @@ class RlLoop:
 
     def _as_example(self, rollout: Rollout) -> Example | None:
         """Returns None for an episode with a malformed step, since the loss for thumbs would reinforce its form."""
-        steps = list(filter(None, map(self._read, rollout.steps)))
-        return Example((), steps, rollout.reward) if len(steps) == len(rollout.steps) else None
+        # A pass may have mended a call that failed, and only the mended one is worth making again.
+        sound = [step for step in rollout.steps if not (rollout.passed and any(e.failed for e in step.tool_results))]
+        steps = list(filter(None, map(self._read, sound)))
+        return Example((), steps, rollout.reward) if steps and len(steps) == len(sound) else None
 
     def _watched(self, step: Step) -> list[Completion]:
         """The policy gradient moves a step's thought too, so the bound on KL must see that."""

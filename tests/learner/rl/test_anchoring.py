@@ -1,5 +1,6 @@
 """What `anchored-grpo` adds to GRPO, against numbers worked out on paper."""
 
+import math
 from dataclasses import replace
 from random import Random
 
@@ -18,10 +19,11 @@ def walk(reward, *moves, **fields):
     return Trajectory(replies, [-move for move in moves], reward, reward == 1, **fields)
 
 
-def episode(reward, choice):
+def episode(reward, choice, chance_of_value=1.0):
     calling = Completion(
         [0], [1, choice, 2], choices={1: (99,)}, wording={2: Slot("prose")}, opening=Opening(0, called=True), calls=1
     )
+    calling = replace(calling, logprobs=[-3, -3, math.log(chance_of_value)])
     closing = Completion(
         [0, 1], [3, 4, 5], form=[2], wording={0: Slot("prose"), 1: Slot("prose")}, opening=Opening(0, called=False)
     )
@@ -61,8 +63,9 @@ def test_steps_without_an_advantage_are_not_computed():
 
 
 def test_a_pass_is_replayed_as_a_sure_thumbs_up_that_always_teaches_when_to_stop():
-    verdicts, rng = remembering([(1, 7), (0, 8)]), Random(0)
+    verdicts, rng = remembering(*[[(1, 7), (0, 8)]] * 10), Random(0)
     drawn = [sample for _ in range(40) for sample in verdicts.draw(2, rng)]
+    assert len(drawn) == 40, "no group is trained on more than four times"
     assert {(each.objective, each.completions[0].tokens[1]) for each in drawn} == {(Thumb(1, noise=0), 7)}
     assert {tuple(each.completions[1].tokens) for each in drawn} == {(3,), (3, 4, 5)}
 
@@ -78,6 +81,12 @@ def test_a_group_with_no_reward_blames_its_choices_as_far_as_choices_are_seen_to
     # The chance that wording was at fault starts at 1/2. It is 1/4 after two wrong choices, and 3/4 after two right.
     noises = [blamed([(1, 7), *failures]).objective.noise for failures in ([], [(0, 8), (0, 9)], [(0, 7), (0, 7)])]
     assert [noise / (1 - noise) for noise in noises] == pytest.approx([1 / 2, 1 / 4, 3 / 4])
+
+
+@pytest.mark.parametrize(("chance_of_value", "blamed"), [(0.6, [7]), (0.4, [])])
+def test_a_failure_whose_values_were_in_doubt_is_not_blamed_on_its_choices(chance_of_value, blamed):
+    drawn = remembering([(0, 7, chance_of_value)], [(1, 8)]).draw(9, Random(0))
+    assert [each.completions[0].tokens[1] for each in drawn if is_blame(each)] == blamed
 
 
 def test_nothing_is_blamed_before_a_first_pass_or_beside_part_marks():

@@ -15,6 +15,7 @@ from _pawl_learner.objectives.policy_gradient import PolicyGradient
 from _pawl_learner.objectives.thumbs import Thumb
 from _pawl_learner.rl.recipes import RECIPES
 from _pawl_learner.training.trainer import Trainer
+from pawl_environments._rollouts.episodes import EpisodeRunner
 from tests.learner.rl import tiny_desk
 from tests.support import tiny
 from tests.support.gateway import gateway
@@ -121,6 +122,26 @@ def test_a_masked_episode_is_not_replayed_as_a_thumb_either(start, monkeypatch):
     assert (run.status, practice["left_out"], practice["replayed"]) == ("skipped", {"masked": 16}, 0)
 
 
+def test_a_call_that_failed_is_not_replayed_with_the_pass_that_it_was_part_of(start, monkeypatch):
+    play, step, replayed = EpisodeRunner.play, Trainer._step, []
+
+    async def with_a_failed_lookup(self, request):
+        rollout = await play(self, request)
+        first = rollout.steps[0]
+        first.tool_results[:] = [replace(each, failed=True) for each in first.tool_results]
+        return rollout
+
+    def recording(self, batch, rate):
+        passes = (each for each in batch if each.objective == Thumb(1, noise=0))
+        replayed.extend(self._policy.tokenizer.decode(each.completions[0].tokens) for each in passes)
+        return step(self, batch, rate)
+
+    monkeypatch.setattr(EpisodeRunner, "play", with_a_failed_lookup)
+    monkeypatch.setattr(Trainer, "_step", recording)
+    learn(start(episodes=16))
+    assert set(replayed) == {call("route_ticket", desk="cards").raw + tiny.END}
+
+
 def test_r3_r6_ratings_and_episodes_share_a_step_that_trains_only_sampled_tokens(start, monkeypatch):
     pawl, batches, step = start(recipe="grpo", episodes=16, group_size=16), [], Trainer._step
 
@@ -141,6 +162,11 @@ def test_r3_r6_ratings_and_episodes_share_a_step_that_trains_only_sampled_tokens
     assert [type(sample.objective) for sample in batches[0]] == [PolicyGradient] * 16 + [Thumb]
     assert pawl.admin("/agents/support/versions/v1")["trained_on"] == [reply]
     assert pawl.admin("/agents/support/versions/v1")["recipe"] == "thumbs+grpo"
+
+    # Thumbs are as noisy beside practice as they are alone.
+    monkeypatch.undo()
+    rated(pawl, max_tokens=4)
+    assert learn(pawl).metrics["averaged"] < 1
 
 
 def test_r4_a_run_with_no_signal_says_so(start):
