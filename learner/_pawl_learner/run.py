@@ -220,7 +220,8 @@ class Learner:
             batches = rl_loop.batches(stops_early=run.trigger == "schedule")
             if (first := list(islice(batches, 1))) or selection.examples:
                 monitored = selection.monitored_steps + rl_loop.monitored
-                update = trainer.train(selection.samples(), monitored, chain(first, batches))
+                samples, practice = selection.samples(), chain(first, batches)
+                update = trainer.train(samples, monitored, practice, thumbs=selection.thumbs_share)
         trainer.practice, metrics["practice"] = rl_loop.state.saved(), rl_loop.stats.metrics()
         # A run that played only the agent's own work leaves the environments stopped.
         metrics.setdefault(EARLY_STOPPING, replace(stopping, trend=rl_loop.trend).record())

@@ -235,6 +235,26 @@ def test_a_version_is_an_average_and_training_goes_on_from_the_optimisers_weight
     torch.testing.assert_close(averaged, [*expected, expected[1].lerp(plain[2], third)])
 
 
+def test_practice_alone_starts_from_the_average_and_the_optimiser_keeps_its_lead(policy):
+    samples, trainer = [routed(policy, desk, desk == "cards") for desk in DESKS], trainer_for(policy, max_kl=100)
+
+    def lead():
+        return torch.cat([each.flatten() for each in trainer.state()["adam"]["latest"]]) - snapshot(policy)
+
+    def practice():
+        seen.append(snapshot(policy))
+        yield Batch(samples, 0)
+
+    for _ in range(2):
+        trainer.train(samples, completions_of(samples), thumbs=1)
+    average, before, seen = snapshot(policy), lead(), []
+    update = trainer.train([], completions_of(samples), practice())
+    assert torch.equal(seen[0], average)
+    assert update.averaged == 1
+    assert min(before.abs().max(), (snapshot(policy) - average).abs().max()) > 1e-4
+    torch.testing.assert_close(lead(), before)
+
+
 @pytest.mark.parametrize(("is_new", "rate", "layers"), [(True, 3, {"1"}), (False, 1, {"0", "1"})])
 def test_after_a_rule_changes_an_adapter_is_young_again_and_its_top_learns_first(policy, is_new, rate, layers):
     samples, trainer = [routed(policy, "cards", 1)] * 4, trainer_for(policy, max_kl=100)

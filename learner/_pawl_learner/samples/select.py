@@ -84,7 +84,7 @@ class Selection:
     @property
     def thumbs_share(self) -> float:
         """The share of the examples that have only a thumb, and no reply to imitate or prefer."""
-        return fmean(isinstance(choose_objective(each, self.quality), Thumb) for each in self.examples)
+        return fmean([isinstance(choose_objective(each, self.quality), Thumb) for each in self.examples] or [0])
 
     @property
     def monitored_steps(self) -> list[Completion]:

@@ -119,12 +119,13 @@ class Trainer:
         """Trains on `samples` and `practice` together, and ends within the KL bound on `monitored`.
 
         `thumbs` is the share of the samples that are bare thumbs. The more there are, the more the result is averaged.
+        Practice alone starts from the average, or it would bring back the noise that averaging took out.
         """
         rate = self._learning_rate.rate * (_TOP_RATE if self._frozen else 1)
         warm_up(self._policy, samples)
         monitor = KlMonitor(self._policy, monitored)
         parent = [weight.detach().clone() for weight in self._weights]
-        for weight, latest in zip(self._weights, self._latest, strict=False):
+        for weight, latest in zip(self._weights, self._latest if samples else [], strict=False):
             weight.data.copy_(latest)
         rated = in_batches(samples, self._batch_size, Random(self._learning_rate.steps))
         # Steps shrink through the run. A last step at full size would leave every reply leaning one way.
@@ -136,9 +137,16 @@ class Trainer:
         share = 1 - thumbs * (1 - share_in_average(self._learning_rate.steps, len(losses)))
         self._resize(parent, share)
         kept, after = self._pull_within_bound(monitor, parent)
-        # The reverse of the averaging, so that the optimiser's weights are pulled back by the bound too.
         pairs = zip(parent, self._weights, strict=True)
-        self._latest = [start.lerp(weight.detach(), 1 / share).cpu() for start, weight in pairs] if share < 1 else []
+        if share < 1:  # The reverse of the averaging, so that the optimiser's weights are pulled back by the bound too.
+            self._latest = [start.lerp(weight.detach(), 1 / share).cpu() for start, weight in pairs]
+        elif samples:
+            self._latest = []
+        elif self._latest:  # They keep their lead over the average, for the next run on ratings.
+            self._latest = [
+                latest + (weight.detach() - start).cpu()
+                for latest, (start, weight) in zip(self._latest, pairs, strict=True)
+            ]
         self._learning_rate.record_round(len(losses), kept)
         return Update(
             len(losses),
