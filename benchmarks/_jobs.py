@@ -47,6 +47,20 @@ def find_job(name: str, data: Path, option: str = "--job") -> Path:
     raise click.BadParameter(f"neither {data / name} nor {name} has a train.jsonl", param_hint=option)
 
 
+def for_tuning(job: Path, rows: int, folder: Path) -> Path:
+    """Writes a copy of the job in which the last training rows are the test rows."""
+    lines = []
+    for row in read_rows(job, "train"):
+        expect = row.expect | ({"db": str(row.database)} if row.database else {})
+        lines.append({"messages": row.messages, "tools": row.tools, "expect": expect})
+    tested = [line["messages"] for line in lines[-rows:]]
+    splits = {"train": [line for line in lines if line["messages"] not in tested], "test": lines[-rows:]}
+    folder.mkdir(exist_ok=True)
+    for name, split in splits.items():
+        (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in split))
+    return folder
+
+
 def read_rows(folder: Path, split: str) -> list[Row]:
     try:
         return [Row(**vars(row)) for row in job_rows.read_rows(folder, split)]

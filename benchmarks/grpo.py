@@ -12,7 +12,7 @@ import click
 
 from _pawl_core import BASE, Json
 from _pawl_core.config import BUNDLED_ENVIRONMENTS, MethodName, PracticeConfig, RecipeName
-from benchmarks._jobs import find_job
+from benchmarks._jobs import find_job, for_tuning
 from benchmarks._journal import Journal, folder_option, workplace
 from benchmarks._report import PeakMemory, json_option, report
 from benchmarks.jobs import data_option, set_option
@@ -22,7 +22,7 @@ from pawl_clients._apps import GatewayClient
 AGENT = "trainee"
 DEFAULTS = PracticeConfig(environments=["helpdesk"])
 # A job gets its episodes in several runs, since a benchmark resumes from the last one that finished.
-JOB_RUNS, JOB_EPISODES = 4, 256
+JOB_RUNS, JOB_EPISODES = 2, 256
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Trial:
 @click.option("--groups-per-batch", type=click.IntRange(1), help="[default: the recipe's]")
 @click.option("--seed", default=0, show_default=True, help="Picks the training tasks.")
 @click.option("--tasks", type=click.IntRange(1), default=256, show_default=True, help="To score on.")
-@click.option("--validate", is_flag=True, help="For tuning: score on training tasks, not the test.")
+@click.option("--validate", is_flag=True, help="For tuning: score on training tasks. A job's are then not practised.")
 @click.option("--base/--no-base", "with_base", default=True, help="Score the base model too. [default: yes]")
 @set_option
 @folder_option
@@ -114,25 +114,29 @@ def main(
     folder: Path | None,
     as_json: bool,
 ) -> None:
-    environments = overrides.get("environments", {})
+    environments, job = overrides.get("environments", {}), None
     if environment not in BUNDLED_ENVIRONMENTS and "file" not in environments.get(environment, {}):
         job = find_job(environment, data, "--environment")
         environment, runs, episodes = job.name, runs or JOB_RUNS, episodes or JOB_EPISODES
-        environments = environments | {environment: environments.get(environment, {}) | {"file": str(job)}}
     practice = {"recipe": recipe, "methods": list(methods or DEFAULTS.methods), "seed": seed}
     sizes = {"episodes": episodes, "group_size": group_size, "groups_per_batch": groups_per_batch}
     practice |= {name: size for name, size in sizes.items() if size}
     agent = overrides.get("agents", {}).get(AGENT, {})
     agent = agent | {"practice": agent.get("practice", {}) | practice | {"environments": [environment]}}
     settings, split = {"environment": environment, **practice, "set": overrides}, "train" if validate else "test"
-    with (
-        workplace(folder, settings) as (home, journal),
-        scratch_pawl(home, overrides | {"environments": environments, "agents": {AGENT: agent}}) as pawl,
-        PeakMemory(child.pid for child in pawl.children.values()) as memory,
-    ):
-        trial = Trial(pawl.config.url, home / "pawl.toml", journal, environment, split, tasks)
-        figures = run_watched(pawl, trial.run(runs or 1, with_base))
-    report("grpo", settings | {"scored_on": f"{tasks} {split} tasks", **figures, "peak_gib": memory.gib}, as_json)
+    scored_on = f"{tasks} {split} tasks"
+    with workplace(folder, settings | ({"scored_on": scored_on} if job and validate else {})) as (home, journal):
+        if job and validate:
+            job, split = for_tuning(job, tasks, home / "job"), "test"
+        if job:
+            environments = environments | {environment: environments.get(environment, {}) | {"file": str(job)}}
+        with (
+            scratch_pawl(home, overrides | {"environments": environments, "agents": {AGENT: agent}}) as pawl,
+            PeakMemory(child.pid for child in pawl.children.values()) as memory,
+        ):
+            trial = Trial(pawl.config.url, home / "pawl.toml", journal, environment, split, tasks)
+            figures = run_watched(pawl, trial.run(runs or 1, with_base))
+    report("grpo", settings | {"scored_on": scored_on, **figures, "peak_gib": memory.gib}, as_json)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from _pawl_core.chat import tool_call
-from benchmarks._jobs import Row
+from benchmarks._jobs import Row, for_tuning, read_rows
 
 QUERY = {"type": "function", "function": {"name": "query", "parameters": {}}}
 
@@ -66,3 +66,13 @@ def test_only_a_wrong_reply_that_is_disliked_is_corrected(tmp_path):
         {"rating": "down", "correction": {"role": "assistant", "content": "Rhine"}},
         {"rating": "up"},
     ]
+
+
+def test_a_job_for_tuning_tests_on_training_rows_that_it_does_not_train_on(tmp_path):
+    sqlite3.connect(tmp_path / "shop.db").close()
+    expect = {"db": "shop.db", "sql": "select 1"}
+    lines = [{"messages": [{"role": "user", "content": text}], "expect": expect} for text in "abcbd"]
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    folder = for_tuning(tmp_path, 2, tmp_path / "tuning")
+    said = {split: [row.messages[0]["content"] for row in read_rows(folder, split)] for split in ("train", "test")}
+    assert said == {"train": ["a", "c"], "test": ["b", "d"]}
