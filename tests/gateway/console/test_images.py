@@ -21,7 +21,8 @@ def test_conversations_and_review_show_images_and_load_no_url_of_a_users(page, s
 
     for place in (f"conversations/{reply.id}", "review"):
         main = visit(page, pawl.url, place)
-        expect(main.get_by_role("img", name="From screenshot, in step 1")).to_be_visible()
+        expect(main.locator(".call").get_by_role("img", name="From screenshot, in step 1")).to_be_visible()
+        expect(main.locator(".said").first).to_have_text("What is this?")
         expect(main.get_by_text("Pawl never had this image.")).to_be_visible()
         pixel = "canvas => [canvas.width, ...canvas.getContext('2d').getImageData(5, 5, 1, 1).data]"
         assert main.get_by_role("img", name="From the user").evaluate(pixel) == pytest.approx(

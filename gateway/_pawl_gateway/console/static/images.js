@@ -5,20 +5,8 @@ import { h } from "./dom.js";
 
 const SMALL = "24rem";
 
-const urlsIn = ({ content }) =>
-  (Array.isArray(content) ? content : []).map((part) => part.image_url?.url ?? part.image_url).filter(Boolean);
-
-/** Those that the client sent with this request, and then those that its tools returned. */
-export function images(record) {
-  const fromTools = (results, when) =>
-    results.flatMap((each) => each.images.map((url) => figure(record, url, `From ${each.name}, ${when}`)));
-  const shown = [
-    ...record.messages.flatMap((each) => urlsIn(each).map((url) => figure(record, url, `From the ${each.role}`))),
-    ...fromTools(record.approved, "once approved"),
-    ...record.steps.flatMap((step, at) => fromTools(step.tool_results, `in step ${at + 1}`)),
-  ];
-  return shown.length > 0 && h("div.row", shown);
-}
+export const images = (record, urls, source) =>
+  urls.length > 0 && h("div.row", urls.map((url) => figure(record, url, source)));
 
 function figure(record, url, source) {
   const caption = h("figcaption.muted.small", source);

@@ -5,8 +5,9 @@ import { images } from "./images.js";
 import { callText, duration, plural, sentence } from "./format.js";
 import { badge, folded, link, note, withCode } from "./parts.js";
 
-const textOf = (content) =>
-  Array.isArray(content) ? content.map((part) => part.text ?? `[${part.type}]`).join("\n") : (content ?? "");
+const partsOf = (content) => (Array.isArray(content) ? content : [{ text: content ?? "" }]);
+const urlOf = (part) => part.image_url?.url ?? part.image_url;
+const textOf = (part) => part.text ?? (urlOf(part) ? "[image]" : `[${part.type}]`);
 
 export const bubble = (role, text, who = role) =>
   h(`div.message.${role === "assistant" ? role : ""}`, h("div.who", sentence(who)), h("div.said", text));
@@ -14,24 +15,38 @@ export const bubble = (role, text, who = role) =>
 export function message({ role, content, tool_calls: calls = [] }) {
   const said = bubble(
     role,
-    [textOf(content), ...calls.map((call) => callText(call.function))].filter(Boolean).join("\n"),
+    [...partsOf(content).map(textOf), ...calls.map((call) => callText(call.function))].filter(Boolean).join("\n"),
   );
   return role === "system" ? folded("System message", said) : said;
 }
 
-function call({ id, function: made }, results) {
+function withImages(record, { content, ...rest }) {
+  const parts = partsOf(content);
+  const others = parts.filter((part) => !urlOf(part));
+  return [
+    (others.length > 0 || rest.tool_calls) && message({ ...rest, content: others }),
+    images(record, parts.map(urlOf).filter(Boolean), `From the ${rest.role}`),
+  ];
+}
+
+function call({ id, function: made }, results, record, when) {
   const result = results.find((each) => each.call_id === id);
   const outcome = result ? duration(result.seconds) : "handed to the client";
   const who = h("div.who", `Tool call · ${outcome} `, result?.failed && badge("failed"));
-  return h("div.message.call", who, h("pre", callText(made)), result && h("pre.muted", `→ ${result.content}`));
+  return h("div.message.call", who, h("pre", callText(made)), result && returned(result, record, when));
 }
 
-function step({ purpose, content, reasoning, tool_calls: calls, tool_results: results }, version) {
+const returned = (result, record, when) => [
+  h("pre.muted", `→ ${result.content}`),
+  images(record, result.images, `From ${result.name}, ${when}`),
+];
+
+function step({ purpose, content, reasoning, tool_calls: calls, tool_results: results }, record, number) {
   if (purpose === "summary") return folded("Summary of the earlier messages", bubble("assistant", content));
   return [
     reasoning && folded("Reasoning", bubble("assistant", reasoning)),
-    (content.trim() || !calls.length) && bubble("assistant", content.trim() || "(nothing)", version),
-    calls.map((each) => call(each, results)),
+    (content.trim() || !calls.length) && bubble("assistant", content.trim() || "(nothing)", record.version),
+    calls.map((each) => call(each, results, record, `in step ${number}`)),
   ];
 }
 
@@ -44,16 +59,17 @@ export function answer(record) {
   if (!record.stored) return note("Its request had store: false, so only its usage was kept.");
   return [
     record.approved.map((result) =>
-      h("div.message.call", h("div.who", `Approved: ${result.name}`), h("pre.muted", `→ ${result.content}`)),
+      h("div.message.call", h("div.who", `Approved: ${result.name}`), returned(result, record, "once approved")),
     ),
-    record.steps.map((each) => step(each, record.version)),
+    record.steps.map((each, at) => step(each, record, at + 1)),
     record.reply.tool_calls?.filter(({ id }) => id.startsWith("mcpq_")).map(question),
     record.finish_reason === "length" && note("It was cut off at its limit."),
     record.error && h("p.problem", withCode(record.error)),
   ];
 }
 
-export const transcript = (record) => h("div.stack.tight", record.messages.map(message), images(record), answer(record));
+export const transcript = (record) =>
+  h("div.stack.tight", record.messages.map((each) => withImages(record, each)), answer(record));
 
 export function usage({ steps, seconds }) {
   const total = (kind) => steps.reduce((sum, each) => sum + (each.usage[kind] ?? 0), 0);
