@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from random import Random
@@ -13,6 +13,7 @@ from torch import Tensor
 from _pawl_learner.logits import Logits
 from _pawl_learner.objectives.decisions import alternatives_present, decisions_in
 from _pawl_learner.objectives.thumbs import Thumb
+from _pawl_learner.samples.blame import with_blame
 from _pawl_learner.samples.credit import thin_closing_text
 from _pawl_learner.types import Completion, Example, Sample, TokenRules
 
@@ -70,7 +71,8 @@ class AnchorReplay:
     """A replay buffer of the verifier's verdicts.
 
     A policy gradient is zero on a task that always fails, so whatever passes first would take over. Here a pass
-    stays a target however unlikely it has become, and a group with no reward counts against its choices.
+    stays a target however unlikely it has become, and a group with no reward counts against its choices. Where it
+    made none, it counts against its words, or a reply that often passes, such as "I don't know", would take over.
     """
 
     def __init__(self) -> None:
@@ -78,11 +80,15 @@ class AnchorReplay:
         self._failures: defaultdict[str, _Failures] = defaultdict(_Failures)
         # For each task set, the choices that every pass has begun with, bar its last. Failures are not blamed on them.
         self._prefixes: dict[str, list[_Choices]] = {}
+        # The latest episodes that made no choices. Together they tell which of a failure's words to blame.
+        self._free_text: defaultdict[str, deque[Example]] = defaultdict(lambda: deque(maxlen=_GROUPS_KEPT))
 
     def add(self, task_set: str, episodes: Sequence[Example]) -> None:
         """Takes the episodes of one group, each with its reward as its approval."""
         passes = [each for each in episodes if each.approval == 1]
         failures = [each for each in episodes if each.approval == 0 and each.has_choices]
+        free_text = [each for each in episodes if each.approval in (0, 1) and not each.has_choices]
+        self._free_text[task_set] += free_text
         if passes:
             right = set(map(_choices, passes))
             self._failures[task_set].seen += len(failures)
@@ -93,7 +99,8 @@ class AnchorReplay:
         elif not any(each.approval for each in episodes):
             prefix = self._prefixes.get(task_set, [])
             suspects = (_only_choices(each, prefix) for each in failures if _is_sure_of_its_values(each))
-            if blamed := [each for each in suspects if each.completions]:
+            words_can_pass = any(each.approval for each in self._free_text[task_set])
+            if blamed := [each for each in suspects if each.completions] + (free_text if words_can_pass else []):
                 self._kept.append(_Group(task_set, blamed))
 
     def draw(self, count: int, rng: Random) -> list[Sample]:
@@ -101,13 +108,25 @@ class AnchorReplay:
         # Until a task set has a pass to move towards, thumbs-down would only scatter its choices.
         solvable = {each.task_set for each in self._kept if each.episodes[0].approval}
         usable = [each for each in self._kept if each.task_set in solvable and each.times_trained < _MAX_TIMES_TRAINED]
-        samples = []
+        drawn: defaultdict[str, list[Example]] = defaultdict(list)
         for group in sorted(usable, key=lambda each: rng.expovariate(1) * each.times_trained)[:count]:
             group.times_trained += 1
-            episode = thin_closing_text(rng.choice(group.episodes), rng)
-            objective = Thumb(1, noise=0) if episode.approval else Elimination(self._failures[group.task_set].noise)
-            samples.append(Sample(episode.completions, objective))
-        return samples
+            drawn[group.task_set].append(thin_closing_text(rng.choice(group.episodes), rng))
+        return [sample for task_set, episodes in drawn.items() for sample in self._samples(task_set, episodes)]
+
+    def _samples(self, task_set: str, episodes: Sequence[Example]) -> Iterator[Sample]:
+        in_words = []
+        for each in episodes:
+            if each.approval:
+                yield Sample(each.completions, Thumb(1, noise=0))
+            elif each.has_choices:
+                yield Sample(each.completions, Elimination(self._failures[task_set].noise))
+            else:
+                in_words.append(each)
+        if in_words:
+            others = [each for each in self._free_text[task_set] if not any(each is own for own in in_words)]
+            for each in with_blame(in_words, others, noise=0):
+                yield Sample(each.completions, Thumb(0, noise=0, chances_right=each.chances_right))
 
 
 def _choices(episode: Example) -> tuple[_Choices, ...]:

@@ -89,6 +89,22 @@ def test_a_failure_whose_values_were_in_doubt_is_not_blamed_on_its_choices(chanc
     assert [each.completions[0].tokens[1] for each in drawn if is_blame(each)] == blamed
 
 
+def test_an_answer_that_often_passes_is_blamed_where_it_fails():
+    def answer(reward, word):
+        return Example((), [Completion([0], [word], wording={0: Slot("prose")})], reward)
+
+    def objectives(*groups):
+        verdicts = AnchorReplay()
+        for group in groups:
+            verdicts.add("desk", [group])
+        return [each.objective for each in verdicts.draw(9, Random(0)) if not each.objective.approval]
+
+    # The word's rate is 0.005 / 2, since its one other use passed, and that of unexplained errors is 0.1 / 2.
+    (down,) = objectives(answer(1, 5), answer(0, 5))
+    assert down.chances_right[0][0] == pytest.approx(1 - math.expm1(-0.0025) / math.expm1(-0.0525))
+    assert objectives(episode(1, 7), answer(0, 5)) == [], "where only calls have passed, the words are not the fault"
+
+
 def test_nothing_is_blamed_before_a_first_pass_or_beside_part_marks():
     assert remembering([(0, 7), (0, 8)]).draw(9, Random(0)) == []
     assert list(map(is_blame, remembering([(0.5, 7), (0, 8)], [(1, 7)]).draw(9, Random(0)))) == [False]
