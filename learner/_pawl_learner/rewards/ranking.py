@@ -14,7 +14,7 @@ from _pawl_core.chat import ArgumentSchema
 from _pawl_core.config import Config
 from _pawl_core.formats import ModelFormat
 from _pawl_learner.rewards import watch
-from _pawl_learner.rewards.features import features_of
+from _pawl_learner.rewards.features import confidence_of, features_of
 from _pawl_learner.rewards.ratings import rated_turns
 from _pawl_learner.rewards.reward_model import RewardModel, fit, held_out_accuracy
 from _pawl_learner.rl.trajectories import is_void
@@ -144,7 +144,8 @@ class Rewards:
     async def _opinions(self, attempts: list[Rollout], judges: Judges) -> list[tuple[Sequence[float], float]]:
         opinions: list[tuple[Sequence[float], float]] = []
         if self._model:
-            opinions.append(([self._model.score(features_of(_steps(each)[-1])) for each in attempts], _MARGIN))
+            features = (features_of(steps[-1]) | confidence_of(steps) for steps in map(_steps, attempts))
+            opinions.append((list(map(self._model.score, features)), _MARGIN))
         first, whole = _steps(attempts[0])[0], list(map(_conversation, attempts))
         # A summary may have replaced the start of a long attempt.
         columns = zip(first.messages, *whole, strict=False)

@@ -5,7 +5,7 @@ from statistics import fmean
 from _pawl_control.release import run_weights
 from _pawl_core import conversation_steps
 from _pawl_core.config import Config
-from _pawl_learner.rewards.features import features_of
+from _pawl_learner.rewards.features import confidence_of, features_of
 from _pawl_learner.rewards.reward_model import Rated
 from _pawl_learner.samples.builder import TurnReader
 from _pawl_learner.samples.select import Selection
@@ -33,7 +33,7 @@ def rated_turns(config: Config, store: Store, agent: str, reader: TurnReader, se
         strengths = [max(reader.trust.weight(each), _LEAST_WEIGHT) * reader.trust.strength(each) for each in own]
         approval = fmean([each.approval for each in own], strengths)
         weight = max(weights[name] * max(map(reader.trust.strength, own)), _LEAST_WEIGHT)
-        features = features_of(reader.revision_updater.step(steps[-1]))
+        features = features_of(reader.revision_updater.step(steps[-1])) | confidence_of(steps)
         turns.append(Rated(name, logged.conversation, features, approval, weight))
     return turns
 

@@ -8,7 +8,7 @@ import pytest
 
 from _pawl_core import Step
 from _pawl_core.chat import tool_call
-from _pawl_learner.rewards.features import features_of
+from _pawl_learner.rewards.features import confidence_of, features_of
 from _pawl_learner.rewards.ranking import share_of_wins
 from _pawl_learner.rewards.reward_model import Rated, auc_interval, fit, held_out_accuracy
 from tests.support.wire import ROUTE, user
@@ -52,6 +52,16 @@ def test_it_ranks_attempts_at_requests_that_it_has_not_seen():
     assert score(turn("Go to Oslo", BOOK, city="Oslo")) > score(turn("Go to Oslo", BOOK, city="Rome")) + 0.2
     for word, right, wrong in (("lost", "cards", "fraud"), ("stolen", "fraud", "cards")):
         assert score(turn(f"Mine was {word}", ROUTE, desk=right)) > score(turn(f"Mine was {word}", ROUTE, desk=wrong))
+
+
+def test_confidence_is_in_the_calls_alone_so_a_short_answer_gains_nothing():
+    def step(*chances, calls=True):
+        made = [tool_call("c", "book", "{}")] * calls
+        return Step("", "", "", {}, user(""), [BOOK], tool_calls=made, logprobs=list(map(math.log, chances)))
+
+    assert confidence_of([step(0.5, 0.4), step(0.8), step(0.1, calls=False)]) == {"confidence": pytest.approx(3 * 0.5)}
+    assert confidence_of([step(1, calls=False)]) == {}
+    assert confidence_of([step()]) == {"confidence unknown": 1}
 
 
 def test_too_little_evidence_is_no_pass():
