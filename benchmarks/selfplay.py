@@ -105,10 +105,14 @@ def _in_pawl(
     if home.name in journal.stages:
         return journal.stages[home.name]
     home.mkdir(exist_ok=True)
+
+    async def in_arm(config: Config) -> Json:
+        async with GatewayClient(config.url) as gateway:
+            trial = Trial(PawlContestant(gateway), Journal(home / "journal.json", {}), "thumbs", seed, 1.0, scored_on)
+            return await work(_Arm(config, gateway, trial))
+
     with scratch_pawl(home, settings) as pawl:
-        gateway = GatewayClient(pawl.config.url)
-        trial = Trial(PawlContestant(gateway), Journal(home / "journal.json", {}), "thumbs", seed, 1.0, scored_on)
-        return run_watched(pawl, journal.stage(home.name, partial(work, _Arm(pawl.config, gateway, trial))))
+        return run_watched(pawl, journal.stage(home.name, partial(in_arm, pawl.config)))
 
 
 def _copy_of(start: Path, name: str) -> Path:

@@ -192,9 +192,9 @@ def test_a_recording_is_patched_after_a_wrong_step_and_each_step_trains_on_its_o
 ):
     batches, train = [], Trainer.train
 
-    def spying(self, samples, monitored, practice):
+    def spying(self, samples, monitored, practice, **options):
         batches.extend(practice)
-        return train(self, samples, monitored, batches)
+        return train(self, samples, monitored, batches, **options)
 
     monkeypatch.setattr(Trainer, "train", spying)
     pawl = start(own_work=False, requests=True, concurrency=1, episodes=2, recipe="grpo")
