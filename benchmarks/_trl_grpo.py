@@ -1,5 +1,6 @@
 """TRL's `GRPOTrainer`, on the model and the adapter that the learner would train."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from io import StringIO
@@ -15,6 +16,9 @@ from _pawl_core.config import Config
 from _pawl_core.models import load_model
 from _pawl_learner.model.policy import Policy
 from benchmarks._trl import one_pass
+
+# TRL keeps the activations of every episode in a pass, and 16 take over 20 GiB. It still samples a whole step at once.
+_EPISODES_AT_ONCE = 4
 
 
 class TrlGrpo:
@@ -44,10 +48,12 @@ class TrlGrpo:
     ) -> None:
         """One pass over the rows, in their order. What `settings` leaves out of its method is TRL's default."""
         model, tokenizer = self.policy.model, self.policy.tokenizer
+        at_once = math.gcd(group_size * groups_per_batch, _EPISODES_AT_ONCE)
         config = GRPOConfig(
             self._folder,
             num_generations=group_size,
-            per_device_train_batch_size=group_size * groups_per_batch,
+            per_device_train_batch_size=at_once,
+            gradient_accumulation_steps=group_size * groups_per_batch // at_once,
             shuffle_dataset=False,
             **one_pass(model),
             **settings,
