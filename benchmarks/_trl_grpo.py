@@ -7,6 +7,7 @@ from io import StringIO
 from typing import Any
 
 from datasets import Dataset
+from peft.tuners.lora import LoraLayer
 from transformers import TrainerCallback
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
@@ -32,6 +33,10 @@ class TrlGrpo:
         self.policy.model.set_attn_implementation(attention)
         self.policy.model.activation_checkpointing_disable()
         self.policy.shares_prefixes = False
+        # TRL samples outside autocast, where PEFT must cast a bf16 model's states for the float32 adapter.
+        for layer in self.policy.model.modules():
+            if isinstance(layer, LoraLayer):
+                layer.cast_input_dtype_enabled = True
 
     def prompt(self, messages: list[Json], tools: list[Json]) -> str:
         options = {"tools": tools or None, "add_generation_prompt": True, "tokenize": False}
