@@ -21,7 +21,7 @@ from benchmarks.tuning import gold_completion
 PARTS = ("sft", "step", "long-step", "gain")
 TURNS = 64
 REPLY_TOKENS = {"step": 28, "long-step": 200}
-TRL_RATES = (1.5e-5, 5e-5, 1.5e-4)
+TRL_RATES = (5e-5, 1.5e-4, 4.5e-4)
 
 
 def time_sft(job: Path, name: str, dtype: str) -> Json:
