@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from _pawl_core import Json
-from _pawl_store.db.base import LOG, Queries, by_age, decoded
+from _pawl_store.db.base import LOG, Queries, by_age, decoded, flagged
 from _pawl_store.feedback.signal_scan import RECENT
 from _pawl_store.versions.lineage import ancestry
 
@@ -34,6 +34,8 @@ class WrittenTask:
     # How it went in the last run that practised it.
     attempts: int = 0
     passes: int = 0
+    # The request and `arguments` lack a value that the tool needs, so the agent should ask for it.
+    incomplete: bool = False
 
 
 class OwnWork(Queries):
@@ -109,7 +111,9 @@ class OwnWork(Queries):
     def tasks(self, agent: str) -> list[WrittenTask]:
         """Returns the agent's written tasks, latest first."""
         rows = self._db.rows("select * from written_tasks where agent = ? order by created desc, id", [agent])
-        return [WrittenTask(**decoded(row, "arguments", "free_tools", "implied")) for row in rows]
+        return [
+            WrittenTask(**flagged(decoded(row, "arguments", "free_tools", "implied"), "incomplete")) for row in rows
+        ]
 
     def note_results(self, passes: Mapping[str, Sequence[bool]]) -> None:
         rows = [(len(each), sum(each), task) for task, each in passes.items()]

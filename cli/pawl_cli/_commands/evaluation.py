@@ -36,7 +36,8 @@ def evaluate(
     """Score versions side by side, on an environment, a file of cases or a frozen set.
 
     TARGET is an environment's name, a .jsonl or .py file, a job's folder, `written` or frozen:NAME. VERSIONS are
-    such as `base v3 teacher`, and by default the base model and the live version. No live tool is called.
+    such as `base v3 teacher`, and by default the base model, the live version and the newest that was not
+    rejected. No live tool is called.
     """
 
     from _pawl_control import add_discovered_agents

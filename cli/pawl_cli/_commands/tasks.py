@@ -1,14 +1,19 @@
 """`pawl tasks`."""
 
 import json
+from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from _pawl_core import PawlError
 from pawl_cli._deployment import open_deployment
 from pawl_cli._options import agent_option, config_option, examples, json_option
-from pawl_cli._output.text import print_table
+from pawl_cli._output.text import as_line
+
+if TYPE_CHECKING:
+    from _pawl_store import WrittenTask
 
 
 @click.command(epilog=examples("tasks", "tasks --forget task_3fa9c2d41b07", "tasks --more-like chatcmpl-…"))
@@ -41,14 +46,18 @@ def tasks(config_file: Path | None, agent: str | None, forget: str | None, ids: 
         return click.echo(json.dumps([vars(task) | {"model_labelled": True} for task in found]))
     if not found:
         return click.echo(f"{agent} has no written tasks. {advice}")
-    rows = [
-        (
-            task.id,
-            task.writer,
-            "(test)" if task.split == "test" else f"{task.passes} of {task.attempts}" if task.attempts else "",
-            task.request,
-            f"{task.tool} {json.dumps(task.arguments, ensure_ascii=False)}",
-        )
-        for task in found
+    for task in sorted(found, key=lambda each: each.tool):
+        click.echo("\n  ".join(map(as_line, _described(task))))
+    tools = ", ".join(f"{count} for {tool}" for tool, count in Counter(task.tool for task in found).most_common())
+    writers = " and ".join(sorted({task.writer for task in found}))
+    return click.echo(f"\n{as_line(f'{len(found):,} in all, labelled by {writers}: {tools}.')}")
+
+
+def _described(task: "WrittenTask") -> list[str]:
+    passed = f"passed {task.passes} of {task.attempts}" if task.attempts else "not practised yet"
+    call = f"{task.tool} {json.dumps(task.arguments, ensure_ascii=False)}"
+    return [
+        f"{task.id}, {'kept for testing' if task.split == 'test' else passed}",
+        task.request,
+        f"Should ask for what {task.tool} needs" if task.incomplete else f"Should call {call}",
     ]
-    return print_table(("id", "labelled by", "passed", "request", "call"), rows)

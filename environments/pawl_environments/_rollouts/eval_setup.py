@@ -53,7 +53,8 @@ def plan_eval(
         raise PawlError(f"{target} has no {split or 'test'} tasks; try --split all")
     # Tasks are sorted by their hashes, so that a limit takes a fair sample, and the same one each time.
     tasks = [pool[task] for task in sorted(pool)[:limit]]
-    versions = dict(_version(config, store.registry, agent, name) for name in names or (BASE, "live"))
+    names = names or (BASE, "live", store.registry.state(agent).head)
+    versions = dict(_version(config, store.registry, agent, name) for name in names)
     return EvalPlan(task_set, tasks, versions, about)
 
 

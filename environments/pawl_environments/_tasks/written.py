@@ -1,4 +1,4 @@
-"""The tasks that a model wrote, as an environment. Each asks for one call, and its tools are imitated."""
+"""The tasks that a model wrote, as an environment. Each asks for one call or a question, and its tools are imitated."""
 
 import json
 import re
@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 
 from _pawl_agent import with_instructions
 from _pawl_core import Json, loads_exact, text_of
 from _pawl_core.chat import ArgumentSchema, converted_call, leaves, tool_call, tool_name, value_at, with_value
 from _pawl_core.config import Config
 from _pawl_store import Store, WrittenTask
+from pawl_environments._tasks.cases import mentions
 from pawl_environments._tasks.catalogue import practice_copies
 from pawl_environments._tasks.details import PersonalDetails
 from pawl_environments._tasks.logged import LoggedTurn, Recordings
@@ -24,6 +26,10 @@ from pawl_sandboxes import Sandboxes
 WRITTEN = "(written)"
 # A tool whose name has one of these words only reads, so an agent may call it on its way to another.
 _READING = re.compile(r"(?<![a-z])(get|list|search|find|look_?up|read|fetch|check|describe|show|view|schema)(?![a-z])")
+# An answer with none of these does not ask for anything, and may even claim that the work is done.
+_ASKING = re.compile(
+    r"[?\N{FULLWIDTH QUESTION MARK}\N{ARABIC QUESTION MARK}]|\bplease (provide|tell|give|specify)\b", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -47,9 +53,9 @@ class Setting:
         return next((each["function"] for each in self.tools if tool_name(each) == name), None)
 
     def fits(self, task: WrittenTask) -> bool:
-        """Whether the tool still takes the task's call, and raters still approve of the values that it implies."""
+        """Whether the task's call is as valid as it was, and raters still approve of the values that it implies."""
         function = self.function(task.tool)
-        if not (function and ArgumentSchema(function.get("parameters") or {}).accepts(task.arguments)):
+        if not function or ArgumentSchema(function.get("parameters") or {}).accepts(task.arguments) == task.incomplete:
             return False
         approved = self.turn.approved_calls if self.turn else []
         return all(
@@ -84,7 +90,7 @@ class WrittenTasks(Environment):
         self.used |= sources | ({turn.id} if turn else set())
 
         def verify(episode: Episode) -> float:
-            self.passes[written.id].append(passed := solves(written, setting, episode.calls))
+            self.passes[written.id].append(passed := solves(written, setting, episode.calls, episode.answer))
             return passed
 
         yield RecordedWorld(
@@ -107,18 +113,34 @@ def may_call_freely(task: WrittenTask, name: str) -> bool:
     return name != task.tool and (name in task.free_tools or bool(_READING.search(words)))
 
 
-def solves(task: WrittenTask, setting: Setting, calls: Sequence[Call]) -> bool:
+def solves(task: WrittenTask, setting: Setting, calls: Sequence[Call], answer: str) -> bool:
     """Whether the task's call was made once, and no other but free ones. A copy may refuse a made-up id, so a call
-    that fails counts too.
+    that fails counts too. An incomplete request is solved by asking back, or by finding what it lacks.
     """
     schema = (setting.function(task.tool) or {}).get("parameters") or {}
     match [call for call in calls if not may_call_freely(task, call.name)]:
+        case [] if task.incomplete:
+            return bool(_ASKING.search(answer))
         case [Call(name=task.tool, arguments=dict(written))]:
             call = converted_call(tool_call("", task.tool, json.dumps(written)), schema)
             arguments = loads_exact(call["function"]["arguments"])
-            is_same = _essence(arguments, schema) == _essence(task.arguments, schema)
+            found = _found(task, setting, calls, arguments) if task.incomplete else {}
+            is_same = _essence(arguments, schema) == _essence(task.arguments | found, schema)
             return is_same and ArgumentSchema(schema).accepts(arguments)
     return False
+
+
+def _found(task: WrittenTask, setting: Setting, calls: Sequence[Call], arguments: Json) -> Json:
+    """The arguments that the request left out, and that the system prompt or an earlier result gave."""
+    earlier = list(takewhile(lambda call: call.name != task.tool, calls))
+
+    def is_given(value: str) -> bool:
+        # A result repeats its call's values, even those that the agent made up.
+        results = (call.result for call in earlier if not mentions(json.dumps(call.arguments), value))
+        return any(mentions(text, value) for text in (*map(text_of, setting.system), *results))
+
+    unstated = {name: value for name, value in arguments.items() if name not in task.arguments}
+    return {name: value for name, value in unstated.items() if str(value).strip() and is_given(str(value))}
 
 
 def _essence(arguments: Json, schema: Json) -> str:

@@ -12,16 +12,16 @@ from typing import Any
 from _pawl_core import Json, JsonPath
 from _pawl_core.chat import ArgumentSchema, leaves, value_at, with_value
 from _pawl_core.privacy import MASK, words_in
+from _pawl_learner.own_work.values import Variation, is_unguessable
 from pawl_environments._tasks import Setting, mentions, properties_of
 
 # The chance that a call has one of its tool's optional arguments.
 _OPTIONAL_SHARE = 0.35
 _MAX_CHARACTERS = 400
-_DATE_OR_TIME = re.compile(r"\d[-/:.]\d|\b(19|20)\d\d\b")
 _ISO_DATE = re.compile(r"(\d{4})-(0[1-9]|1[0-2])-0?(\d\d?)(?:[T ]0?(\d\d?:\d\d)(?::00)?Z?)?")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 # A request's first words are drawn, and the grammar holds to them. Otherwise a small model writes the assistant's part.
-_OPENINGS = ("Please", "Could you", "Can you", "Hi, would you", "I need you to", "I'd like to", "I want to", "Help me")
+_OPENINGS = ("Please", "Could you", "Can you", "Hi, can you", "I need you to", "I'd like to", "I want to", "Help me")
 
 _INVENT = "Make up one realistic use of the tool. Give its arguments as JSON, with short and specific values."
 _INVENTED = (
@@ -35,19 +35,24 @@ _ASK = (
     "Write the message in which a user asks an assistant to do this. It must contain every value exactly as given, "
     "and no other facts. Answer with JSON."
 )
+_BOOK, _TRACK = "Task: book table. Reserve a table.", "Task: track parcel. Say where a parcel is."
 _ASKED = (
     (
-        "Task: book table. Reserve a table.\nValues:\n- restaurant: Golden Lotus\n- guests: 4\nBegin with: Could you",
+        f'{_BOOK}\nBegin with: Could you\nIt must contain: "Golden Lotus" (restaurant), "4" (guests)',
         {"message": "Could you reserve a table for 4 at Golden Lotus?"},
     ),
     (
-        "Task: track parcel. Say where a parcel is.\nValues:\n- parcel id: PX-4821\nBegin with: I need you to",
+        f'{_TRACK}\nBegin with: I need you to\nIt must contain: "PX-4821" (parcel id)',
         {"message": "I need you to find out where parcel PX-4821 is."},
     ),
     (
-        "Task: set alarm. Set an alarm.\nValues:\n- time: 06:30\n- repeat: yes\nBegin with: Please",
+        'Task: set alarm. Set an alarm.\nBegin with: Please\nIt must contain: "06:30" (time), "yes" (repeat)',
         {"message": "Please wake me at 06:30, and repeat it."},
     ),
+)
+_ASKED_WITHOUT_VALUES = (
+    (f"{_BOOK}\nBegin with: Could you", {"message": "Could you reserve a table for me?"}),
+    (f"{_TRACK}\nBegin with: I need you to", {"message": "I need you to find out where my parcel is."}),
 )
 
 
@@ -73,6 +78,8 @@ class Seed:
     like: str = ""
     like_arguments: str = ""
     free_tools: list[str] = field(default_factory=list)
+    # The request is to leave out a value that its call needs, if it has one that could not be guessed.
+    incomplete: bool = False
 
     @property
     def parameters(self) -> Json:
@@ -98,15 +105,14 @@ def call_prompt(seed: Seed, rng: Random) -> Prompt | None:
 
 
 def varied_call(seed: Seed, invented: Json, rng: Random) -> Json | None:
-    """Draws listed values and the digits of ids afresh, since a model repeats its favourites. None if it is invalid."""
-    schema, arguments = ArgumentSchema(seed.parameters), invented | seed.kept
+    """Draws listed values, ids, quantities and dates afresh. Returns None if the call is invalid."""
+    schema, arguments, variation = ArgumentSchema(seed.parameters), invented | seed.kept, Variation.draw(rng)
     if not schema.accepts(arguments):
         return None
     for path in (each for each in leaves(invented) if each[0] not in seed.kept):
         options = [each for each in schema.options(arguments, path) or () if each is not None]
-        value = rng.choice(options) if options else _with_new_digits(value_at(arguments, path), path, rng)
-        if schema.accepts(varied := with_value(arguments, path, value)):
-            arguments = varied
+        values = [rng.choice(options)] if options else variation.of(value_at(arguments, path), _spoken(_key(path)))
+        arguments = next(filter(schema.accepts, [with_value(arguments, path, each) for each in values]), arguments)
     # A request does not mention what is as it would be anyway.
     declared = properties_of(seed.parameters)
     return {
@@ -116,18 +122,35 @@ def varied_call(seed: Seed, invented: Json, rng: Random) -> Json | None:
     }
 
 
+def with_a_gap(seed: Seed, arguments: Json, rng: Random) -> Json:
+    """Leaves out a required id or date, and half of the time every other value too. With none, it changes nothing."""
+    schema = ArgumentSchema(seed.parameters)
+    needed = (name for name in arguments if name in seed.required and not schema.options(arguments, (name,)))
+    if not (unguessable := [name for name in needed if is_unguessable(arguments[name], _spoken(name))]):
+        return arguments
+    gap = rng.choice(unguessable)
+    return {name: value for name, value in arguments.items() if name != gap} if rng.random() < 0.5 else {}
+
+
+def has_a_gap(seed: Seed, arguments: Json) -> bool:
+    return any(name not in arguments for name in seed.required)
+
+
 def request_prompt(seed: Seed, arguments: Json, rng: Random) -> Prompt:
-    lines = [f"Task: {_about(seed.function, _spoken(seed.function['name']))}", "Values:"]
-    for path in _stated_paths(seed, arguments):
-        value = value_at(arguments, path)
-        lines.append(f"- {_spoken(_key(path))}: {('no', 'yes')[value] if isinstance(value, bool) else value}")
+    lines = [f"Task: {_about(seed.function, _spoken(seed.function['name']))}"]
     message: Json = {"type": "string", "maxLength": _MAX_CHARACTERS}
     if seed.like:
         lines.append(f"In other words than this one, but on the same matter: {seed.like}")
     else:
         lines.append(f"Begin with: {(opening := rng.choice(_OPENINGS))}")
         message["pattern"] = f"^{opening} .*$"
-    return _prompt(_ASK, _ASKED, lines, {"type": "object", "properties": {"message": message}})
+    # Values come last, or a small model forgets them and only repeats the tool's description.
+    if values := [
+        f'"{_shown(value_at(arguments, at))}" ({_spoken(_key(at))})' for at in _stated_paths(seed, arguments)
+    ]:
+        lines.append(f"It must contain: {', '.join(values)}")
+    examples = _ASKED if values else _ASKED_WITHOUT_VALUES
+    return _prompt(_ASK, examples, lines, {"type": "object", "properties": {"message": message}})
 
 
 def why_unfit(seed: Seed, arguments: Json, request: str) -> str | None:
@@ -140,6 +163,8 @@ def why_unfit(seed: Seed, arguments: Json, request: str) -> str | None:
         return "its request is the one that it was modelled on"
     if not all(_states(request, value_at(arguments, path), path) for path in _stated_paths(seed, arguments)):
         return "its request lacks a value of its call"
+    if has_a_gap(seed, arguments) and not _numbers(request) <= _numbers(json.dumps(arguments, ensure_ascii=False)):
+        return "its request has a value that it was to leave out"
     return None
 
 
@@ -171,18 +196,16 @@ def _states_date(request: str, value: str) -> bool:
     return bool(has_time and re.search(in_words, request, re.IGNORECASE))
 
 
+def _numbers(text: str) -> set[int]:
+    return set(map(int, re.findall(r"\d{1,18}", text)))
+
+
+def _shown(value: Any) -> Any:
+    return ("no", "yes")[value] if isinstance(value, bool) else value
+
+
 def _stated_paths(seed: Seed, arguments: Json) -> list[JsonPath]:
     return [path for path in leaves(arguments) if path[0] not in seed.implied]
-
-
-def _with_new_digits(value: Any, path: JsonPath, rng: Random) -> Any:
-    def digits(match: re.Match[str]) -> str:
-        return str(rng.randrange(10 ** (len(match[0]) - 1), 10 ** len(match[0])))
-
-    if isinstance(value, str) and " " not in value and not _DATE_OR_TIME.search(value):
-        return re.sub(r"\d{3,18}", digits, value)
-    is_id = type(value) is int and 0 <= value < 10**18 and words_in(_spoken(_key(path))) & {"id", "number"}
-    return int(re.sub(r"\d+", digits, str(value))) if is_id else value
 
 
 def _prompt(task: str, examples: tuple[tuple[str, Any], ...], lines: list[str], schema: Json) -> Prompt:

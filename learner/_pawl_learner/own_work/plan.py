@@ -87,7 +87,8 @@ class OwnWork:
             report("writing tasks")
             figures |= self._write(own, marked, traffic, self._usable(own, log), model_format, started)
 
-        recordings, is_rewarded = Recordings(traffic, self._details), not why_unranked()
+        recordings = Recordings(traffic, self._details)
+        is_rewarded = bool(store.own_work.latest(agent, 1)) and not why_unranked()
         training = [each for each in self._usable(own, log) if each[0].split == "train"]
         training.sort(key=lambda each: self._rng.expovariate(1) * (_MASTERED_WAIT if _is_mastered(each[0]) else 1))
         self._written = WrittenTasks(training[: self._groups], self._details, recordings, self.used)
@@ -170,12 +171,16 @@ class OwnWork:
                 return {"problems": [problem], "revision": ""}  # So that the next run tries again.
         store.own_work.add(self._split(tasks, usable, len(own.tools)), started)
         writers = Counter(task.writer for task in tasks)
-        return {"written": dict(writers), "left_out": dict(play.left_out), "problems": writer.problems}
+        covered = {task.tool for task in (*tasks, *(task for task, _ in usable))}
+        missed = sorted({seed.function["name"] for seed in seeds} - covered)
+        problems = writer.problems + [f"no task could be kept for {', '.join(missed)}"] * bool(tasks and missed)
+        return {"written": dict(writers), "left_out": dict(play.left_out), "problems": problems}
 
     def _split(self, tasks: Sequence[WrittenTask], usable: Sequence[Draft], tools: int) -> list[WrittenTask]:
         """Test tasks cover the tools evenly. None is modelled on a request, so no user has a say in the gate."""
         counts, split = Counter(task.tool for task, _ in usable if task.split == "test"), list(tasks)
-        plain = sorted((at for at, task in enumerate(tasks) if not task.interaction), key=lambda at: tasks[at].tool)
+        plain = [at for at, task in enumerate(tasks) if not task.interaction]
+        plain.sort(key=lambda at: (tasks[at].tool, tasks[at].incomplete))
         for at in islice(plain, 1, None, _ONE_TEST_TASK_IN):
             if counts[tasks[at].tool] < math.ceil(self._config.gate.tasks / max(tools, 1)):
                 counts[tasks[at].tool] += 1

@@ -38,7 +38,7 @@ def draw_seeds(
         like(marked),
         _shuffled([*like([each for each in traffic if each.went_wrong]), *failing], rng),
         like([each for each in traffic if not each.went_wrong]),
-        _shuffled([Seed(own, tool["function"]) for tool in own.tools], rng),
+        _from_tools(own, rng),
     ]
     turns: Iterator[Iterator[Seed]] = cycle([cycle(each) for each in sources if each])
     before = _called_before(traffic)
@@ -46,6 +46,13 @@ def draw_seeds(
         replace(seed, free_tools=sorted({*seed.free_tools, *before[seed.function["name"]]}))
         for seed in map(next, islice(turns, count))
     ]
+
+
+def _from_tools(own: Setting, rng: Random) -> list[Seed]:
+    """A third are incomplete. If every task asked for a call, the agent would learn to call whatever it is told."""
+    seeds = [Seed(own, tool["function"]) for tool in own.tools]
+    threes = zip(*(_shuffled(seeds, rng) for _ in range(3)), strict=True)
+    return [each for first, second, third in threes for each in (first, second, replace(third, incomplete=True))]
 
 
 def _like_turn(turn: LoggedTurn, details: PersonalDetails) -> Seed | None:
@@ -77,6 +84,8 @@ def _nearest_tool(turn: LoggedTurn) -> str:
 
 def _like_task(task: WrittenTask, setting: Setting) -> Seed:
     function = setting.function(task.tool) or {}
+    if task.incomplete:
+        return Seed(setting, function, free_tools=task.free_tools, incomplete=True)
     kept = listed_values(function, task.arguments)
     return Seed(setting, function, list(task.arguments), kept, task.implied, task.request, free_tools=task.free_tools)
 

@@ -8,7 +8,7 @@ from functools import partial
 from hashlib import blake2b
 from random import Random
 
-from _pawl_core import Json, Version
+from _pawl_core import Json, Step, Version
 from _pawl_core.config import Config
 from _pawl_core.privacy import PrivacyFilter
 from _pawl_learner.own_work import drafts
@@ -28,6 +28,8 @@ from pawl_environments._tasks import (
 )
 
 _ATTEMPTS = 4
+# How often the writer may try to put a call's values into a request.
+_WORDINGS = 3
 
 Draft = tuple[WrittenTask, Setting]
 
@@ -73,15 +75,19 @@ class SelfPlay:
             if invented is None or (arguments := drafts.varied_call(seed, invented, self.rng)) is None:
                 self.left_out["its call does not fit the tool's schema"] += 1
             else:
-                calls.append((seed, arguments))
+                calls.append((seed, drafts.with_a_gap(seed, arguments, self.rng) if seed.incomplete else arguments))
         return calls
 
-    def _with_requests(self, calls: Sequence[tuple[Seed, Json]]) -> list[Draft]:
-        answers, written = self.writer.answer([drafts.request_prompt(*each, self.rng) for each in calls]), []
+    def _with_requests(self, calls: Sequence[tuple[Seed, Json]], tries: int = _WORDINGS) -> list[Draft]:
+        answers = self.writer.answer([drafts.request_prompt(*each, self.rng) for each in calls])
+        written, again = [], []
         for (seed, arguments), (answer, model) in zip(calls, answers, strict=True):
             request = " ".join(message.split()) if isinstance(message := (answer or {}).get("message"), str) else ""
             if reason := drafts.why_unfit(seed, arguments, request):
-                self.left_out[reason] += 1
+                if tries > 1:
+                    again.append((seed, arguments))
+                else:
+                    self.left_out[reason] += 1
                 continue
             task = WrittenTask(
                 *(task_id(self.agent, request), self.agent, time.time(), model, "train", request),
@@ -90,9 +96,10 @@ class SelfPlay:
                 free_tools=seed.free_tools,
                 interaction=seed.setting.turn.id if seed.setting.turn else None,
                 implied=[name for name in seed.implied if name in arguments],
+                incomplete=drafts.has_a_gap(seed, arguments),
             )
             written.append((task, seed.setting))
-        return written
+        return written + self._with_requests(again, tries - 1) if again else written
 
     async def _why_unsolved(self, draft: Draft) -> str | None:
         """An attempt stops after one step, which is mostly enough to tell, unless that only looked something up."""
@@ -101,7 +108,7 @@ class SelfPlay:
             if (calls := calls_of(rollout.steps)) and all(may_call_freely(draft[0], call.name) for call in calls):
                 request = self._request(draft, Recordings([], self.details))
                 rollout = await self.runner.play(replace(request, start=rollout.steps))
-            if solves(*draft, calls_of(rollout.steps)):
+            if _solves(draft, rollout.steps):
                 return None
         return rollout.missing or "no attempt solved it"
 
@@ -117,4 +124,8 @@ class SelfPlay:
             for task, setting in unsolved
         ]
         attempts = zip(unsolved, self.writer.ask_hosted(prompts), strict=True)
-        return {task.id for (task, setting), step in attempts if step and solves(task, setting, calls_of([step]))}
+        return {draft[0].id for draft, step in attempts if step and _solves(draft, [step])}
+
+
+def _solves(draft: Draft, steps: Sequence[Step]) -> bool:
+    return bool(steps) and solves(*draft, calls_of(steps), steps[-1].content)

@@ -274,6 +274,7 @@ _MIGRATIONS = {
         create index message_hashes_by_interaction on message_hashes (interaction)
     """,
     "operators_canaries": "alter table canaries add column by_operator {flag}",
+    "incomplete_requests": "alter table written_tasks add column incomplete {flag}",
 }
 
 # For each name in braces: its SQL on SQLite, and on Postgres.

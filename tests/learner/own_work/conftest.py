@@ -28,8 +28,8 @@ class Model:
     """As an agent, it gets every second attempt at a request right, beginning with the first."""
 
     def __init__(self):
-        self.attempts, self._numbers = Counter(), count(100)
-        self.words = lambda task, values: f"Please {task} {' '.join(values)}."
+        self.attempts, self._numbers, self._dots = Counter(), count(100), count(1)
+        self.words = lambda task, values: f"Please {task} {' '.join(values)}{'.' * next(self._dots)}"
         self.is_right = lambda request: self.attempts[request] % 2 == 1
 
     def __call__(self, body):
@@ -40,7 +40,7 @@ class Model:
         if first.startswith(ASKING):
             task, values = (
                 re.match(r"Task: (\w+)", last["content"])[1],
-                re.findall(r"^- .*: (.*)", last["content"], re.M),
+                re.findall(r'"(.*?)" \(', last["content"].partition("It must contain:")[2]),
             )
             return Say(json.dumps({"message": self.words(task, values)}))
         if first.startswith(IMITATING):
@@ -49,7 +49,9 @@ class Model:
 
     def _attempt(self, request):
         self.attempts[request] += 1
-        order = re.search(r"A\d+|$", request)[0] if self.is_right(request) else f"B{self.attempts[request]}"
+        if self.is_right(request) and not re.search(r"A\d", request):
+            return Say("Which order?")
+        order = re.search(r"A\d+", request)[0] if self.is_right(request) else f"B{self.attempts[request]}"
         if "refund" in request:
             return call("refund", order=order, reason="broken" if re.search("broken|smashed", request) else "late")
         return call("track", order=order)

@@ -1,5 +1,7 @@
 """The checks on written tasks, and the credit along a recording, on paper."""
 
+import re
+from datetime import date, datetime, timedelta
 from random import Random
 
 import pytest
@@ -39,8 +41,39 @@ def test_varied_calls_stay_valid_and_cover_the_listed_values():
     assert all(map(ArgumentSchema(PARAMETERS).accepts, calls))
     assert {each["room"] for each in calls} == {"west_end", "studio"}
     assert len({each["card_number"] for each in calls}) > 5
-    assert {(each["date"], "hours" in each) for each in calls} == {("2031-05-04", False)}
+    assert len({date.fromisoformat(each["date"]) for each in calls}) > 25
+    assert {each.get("hours") for each in calls} == {None, 2, 3}
     assert drafts.varied_call(SEED, {"room": "attic"}, Random(0)) is None
+
+
+def test_values_that_a_model_copies_from_the_schema_are_varied_and_keep_their_order():
+    limited = {"type": "number", "minimum": 2, "maximum": 35}
+    seed = drafts.Seed(SETTING, {"name": "f", "parameters": {"properties": {"celsius": limited}}})
+    fixed = {"format": "mp3", "year": 2031, "at": "06:30", "day": "2031-02-31"}
+    copied = fixed | {
+        "bed": "B-12",
+        "celsius": 35,
+        "low": 10,
+        "high": 20,
+        "from": "2031-05-04",
+        "to": "2031-05-06T09:00",
+    }
+    calls = [drafts.varied_call(seed, copied, Random(number)) for number in range(30)]
+    assert all(len({each[name] for each in calls}) > 10 for name in copied.keys() - fixed)
+    for each in calls:
+        assert each.items() >= fixed.items()
+        assert (re.sub(r"\d", "0", each["bed"]), each["low"] < each["high"], each["celsius"] <= 35) == ("B-00", 1, 1)
+        assert datetime.fromisoformat(each["to"]) - datetime.fromisoformat(each["from"]) == timedelta(2, hours=9)
+
+
+def test_only_what_cannot_be_guessed_is_left_for_the_agent_to_ask():
+    left_out = {tuple(sorted(RIGHT.keys() - drafts.with_a_gap(SEED, RIGHT, Random(seed)))) for seed in range(30)}
+    assert left_out == {("date",), ("card_number",), tuple(sorted(RIGHT))}
+    guessable = RIGHT | {"date": "today", "card_number": "the usual"}
+    assert drafts.with_a_gap(SEED, guessable, Random(0)) == guessable
+
+    assert drafts.why_unfit(SEED, {"date": "2031-05-04"}, "Book a room on 4 May 2031.") is None
+    assert "was to leave out" in drafts.why_unfit(SEED, {"date": "2031-05-04"}, "Book on 4 May 2031, card 77.")
 
 
 @pytest.mark.parametrize("parameters", [None, {"properties": 3, "required": 4}, {"properties": {"a": True}}])
@@ -48,7 +81,7 @@ def test_a_clients_odd_schema_raises_nothing(parameters):
     seed = drafts.Seed(SETTING, {"name": "f", "parameters": parameters}, names=["a"])
     prompt = drafts.call_prompt(seed, Random(0))
     assert (prompt and prompt.schema["required"]) in (None, ["a"])
-    assert drafts.varied_call(seed, {"a": 1}, Random(0)) == {"a": 1}
+    assert drafts.varied_call(seed, {"a": "b"}, Random(0)) == {"a": "b"}
 
 
 @pytest.mark.parametrize(
@@ -91,7 +124,29 @@ def test_a_date_in_words_needs_its_time_too(time, lacking):
 )
 def test_only_the_call_that_was_asked_for_solves_a_task(calls, passes):
     task = WrittenTask("t", "a", 0, "m", "train", "", "book_room", RIGHT, free_tools=["greet"])
-    assert solves(task, SETTING, [Call(name, RIGHT | changes, "", False) for name, changes in calls]) is passes
+    assert solves(task, SETTING, [Call(name, RIGHT | changes, "", False) for name, changes in calls], "") is passes
+
+
+@pytest.mark.parametrize(
+    ("system", "calls", "answer", "passes"),
+    [
+        ("", [], "Which card?", True),
+        ("", [("list_cards", {}, "1234 and 4321")], "Please tell me which card.", True),
+        ("", [], "It is booked.", False),
+        ("", [], "", False),
+        ("", [("book_room", RIGHT, "Booked.")], "Anything else?", False),
+        ("", [("book_room", {"room": "west_end"}, "Error")], "Which card?", False),
+        ("Use card 1234.", [("book_room", RIGHT, "")], "", True),
+        ("", [("list_cards", {}, "1234"), ("book_room", RIGHT, "")], "", True),
+        ("", [("get_card", {"number": 1234}, "1234 is valid"), ("book_room", RIGHT, "")], "", False),
+        ("", [("book_room", RIGHT, ""), ("list_cards", {}, "1234")], "", False),
+    ],
+)
+def test_an_incomplete_request_is_solved_by_asking_or_looking_up_and_not_by_guessing(system, calls, answer, passes):
+    stated = {name: value for name, value in RIGHT.items() if name != "card_number"}
+    task = WrittenTask("t", "a", 0, "m", "train", "", "book_room", stated, incomplete=True)
+    setting = Setting([{"role": "system", "content": system}], SETTING.tools)
+    assert solves(task, setting, [Call(*each, False) for each in calls], answer) is passes
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
@@ -40,6 +41,9 @@ def test_on_day_one_an_agent_practises_written_tasks_and_no_live_tool_is_called(
     listed = command("tasks", "--json")
     assert {(each["tool"], each["model_labelled"]) for each in listed} == {("track", True), ("refund", True)}
     assert all(value in each["request"] for each in listed for value in each["arguments"].values())
+    incomplete = [each for each in listed if each["incomplete"]]
+    assert (len(incomplete), any("order" in each["arguments"] for each in incomplete)) == (6, False)
+    assert {each["split"] for each in incomplete} == {"train", "test"}
     tests = {each["request"] for each in listed if each["split"] == "test"}
     assert len(tests) == 6
     assert not any(each["attempts"] for each in listed if each["request"] in tests)
@@ -47,7 +51,7 @@ def test_on_day_one_an_agent_practises_written_tasks_and_no_live_tool_is_called(
     assert command("eval", "written", "base", "--json")["tasks"] == 6
     assert live_calls == []
 
-    assert listed[0]["id"] in command("tasks")
+    assert all(each in command("tasks") for each in (listed[0]["id"], "Should ask for what", "9 for track"))
     command("tasks", "--forget", listed[0]["id"])
     assert "no written task" in command("tasks", "--forget", listed[0]["id"], fails=True)
     assert command("tasks", "--forget", "all", "--json") == {"deleted": 17}
@@ -73,6 +77,20 @@ def test_a_task_that_cannot_be_checked_or_solved_is_not_kept(start, model, fault
     assert not is_due()
     pawl.store.own_work.mark("support", [asked])
     assert is_due()
+
+
+def test_a_version_that_is_not_live_yet_is_scored_by_default(start, command):
+    run = learn(start(episodes=2))
+    assert list(command("eval", "written", "--json")["versions"]) == ["base", run.version]
+
+
+def test_the_writer_tries_again_and_a_tool_that_got_no_task_is_named(start, model):
+    tries, words = count(), model.words
+    model.words = lambda task, values: words(task, values) if task == "track" and next(tries) > 2 else "Do it."
+    model.is_right = lambda request: "track" in request
+    figures = learn(start(new_tasks=6, episodes=2, **UNTRAINED)).metrics["own_work"]
+    assert figures["left_out"]["its request lacks a value of its call"] >= 2
+    assert (sum(figures["written"].values()) >= 2, figures["problems"]) == (True, ["no task could be kept for refund"])
 
 
 def test_more_is_written_of_what_fails(start, model):
