@@ -178,7 +178,7 @@ class Daemon:
             self._store.runs.finish(lease, "skipped", reason=reason)
             return
         self._has_published_format = self._has_published_format or publish_format(self._config.engine, self._store)
-        log.info("%s: training; on a CPU this takes a minute or more", run.agent)
+        log.info("%s: training; on a CPU this takes minutes, and longer with practice", run.agent)
         try:
             self._learner.run(lease)
         except Exception as error:  # It costs this run, not the daemon. Its ratings stay new.

@@ -95,7 +95,7 @@ def _about_prompts(store: Store, agent: str) -> str:
 
 
 def _waiting(config: Config, store: Store, agent: str, backlog: int, seconds: float | None) -> str:
-    when = "when you ask for one" if seconds is None else f"in {_roughly(seconds)}"
+    when = "when you ask" if seconds is None else f"in {_roughly(seconds)}"
     if backlog:
         return f"{backlog:,} newly rated {'reply waits' if backlog == 1 else 'replies wait'} for the next run, {when}."
     if store.teacher_replies.new(agent, 1, at_once=True):
