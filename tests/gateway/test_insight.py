@@ -68,10 +68,7 @@ def test_status_says_what_the_learner_is_doing_or_waiting_for(pawl):
         return f"{state['state']}: {state['summary']}"
 
     assert learner().startswith("absent: No learner is running")
-    assert (
-        learner(due=None)
-        == "waiting: The learner is waiting for new ratings. Its next run can start when you ask."
-    )
+    assert learner(due=None) == "waiting: The learner is waiting for new ratings. Its next run can start when you ask."
     rate_some(pawl, 2, 0)
     assert learner(due=time.time() + 600) == "waiting: 2 newly rated replies wait for the next run, in 10 minutes."
     run = pawl.http.post("/admin/agents/support/train").json()["id"]
