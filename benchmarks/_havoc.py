@@ -95,7 +95,7 @@ class Havoc:
         self._site, self._rng = site, rng
 
     async def wreak(self, kills: int, progress: Callable[[], float]) -> None:
-        """The kills keep lr_scale with `progress`, which goes from 0 to 1, so that they are spread over the work."""
+        """The kills keep pace with `progress`, which goes from 0 to 1, so that they are spread over the work."""
         for number in range(1, kills + 1):
             await self._site.settle()
             await self._site.until(lambda due=(number - 5) / (kills - 5): progress() >= due)  # type: ignore[misc]

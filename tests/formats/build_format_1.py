@@ -71,8 +71,8 @@ def _write_adapter(folder):
     muon |= {"ns_coefficients": (3.4445, -4.775, 2.0315), "adjust_lr_fn": "match_rms_adamw"}
     momenta = {number: {"momentum_buffer": weight / 10} for number, weight in enumerate(weights.values())}
     optimizer = {"state": momenta, "param_groups": [muon | {"params": list(momenta)}]}
-    lr_scale = {"full_rate": 0.3, "steps": 1, "caution": 1}
-    torch.save({"optimizer": optimizer, "lr_scale": lr_scale, "practice": {}}, folder / "optimizer.pt")
+    pace = {"full_rate": 0.3, "steps": 1, "caution": 1}
+    torch.save({"optimizer": optimizer, "pace": pace, "practice": {}}, folder / "optimizer.pt")
 
 
 if __name__ == "__main__":
