@@ -1,4 +1,4 @@
-"""What plain GRPO gains on a job, in Pawl and in TRL, from the same tasks and as many episodes."""
+"""What plain GRPO gains on a job, in Pawl and in TRL, from as many episodes of the same tasks in the same order."""
 
 import asyncio
 import json
@@ -11,6 +11,7 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import click
 import tomli_w
@@ -21,6 +22,7 @@ from _pawl_core.config import Config, PracticeConfig, load_config
 from _pawl_core.models import release_memory
 from _pawl_learner import DataParallel
 from _pawl_learner.model.policy import Policy
+from _pawl_learner.rl.recipes import RECIPES
 from _pawl_learner.rl.setup import open_rl_loop
 from _pawl_learner.rl.snapshots import Snapshots
 from _pawl_learner.training.trainer import Trainer
@@ -57,7 +59,12 @@ class Trial:
         policy, settings = DataParallel(self.config).policy, self.config.learner
         policy.reset()
         started, trainer = clock(), Trainer(policy, max_kl=settings.max_kl, batch_size=settings.batch_size)
-        with open_rl_loop(self.config, self.store, AGENT, [self.task_set], policy, {}, _MAX_TOKENS) as loop:
+        # So short a run gains or loses by the order of its tasks, so Pawl takes them as TRL does.
+        in_order = replace(RECIPES["grpo"], choose_task=lambda tasks, _: tasks[0])
+        with (
+            patch.dict(RECIPES, grpo=in_order),
+            open_rl_loop(self.config, self.store, AGENT, [self.task_set], policy, {}, _MAX_TOKENS) as loop,
+        ):
             batches = loop.batches()
             if not (first := list(islice(batches, 1))):
                 raise click.ClickException(f"no episode could be learned from: {loop.stats.metrics()}")
