@@ -223,6 +223,7 @@ class Learner:
                 samples, practice = selection.samples(), chain(first, batches)
                 update = trainer.train(samples, monitored, practice, thumbs=selection.thumbs_share)
         trainer.practice, metrics["practice"] = rl_loop.state.saved(), rl_loop.stats.metrics()
+        inputs.own_work.note_results(rl_loop.stats.task_passes)
         # A run that played only the agent's own work leaves the environments stopped.
         metrics.setdefault(EARLY_STOPPING, replace(stopping, trend=rl_loop.trend).record())
         if update is None and not rl_loop.stats.passes:

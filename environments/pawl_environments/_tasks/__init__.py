@@ -23,5 +23,6 @@ from pawl_environments._tasks.written import (
     load_written_set,
     may_call_freely,
     properties_of,
+    required_of,
     solves,
 )

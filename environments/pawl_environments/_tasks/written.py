@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,7 +19,7 @@ from pawl_environments._tasks.details import PersonalDetails
 from pawl_environments._tasks.logged import LoggedTurn, Recordings
 from pawl_environments._tasks.recorded_world import RecordedWorld, call_key
 from pawl_environments._tasks.task_set import TaskSet, make_task_set
-from pawl_environments._types import Call, Environment, Episode, Task, World
+from pawl_environments._types import Call, Environment, Task, World
 from pawl_sandboxes import Sandboxes
 
 WRITTEN = "(written)"
@@ -52,10 +51,13 @@ class Setting:
     def function(self, name: str) -> Json | None:
         return next((each["function"] for each in self.tools if tool_name(each) == name), None)
 
+    def schema(self, name: str) -> Json:
+        return (self.function(name) or {}).get("parameters") or {}
+
     def fits(self, task: WrittenTask) -> bool:
         """Whether the task's call is as valid as it was, and raters still approve of the values that it implies."""
-        function = self.function(task.tool)
-        if not function or ArgumentSchema(function.get("parameters") or {}).accepts(task.arguments) == task.incomplete:
+        is_valid = ArgumentSchema(self.schema(task.tool)).accepts(task.arguments)
+        if not self.function(task.tool) or is_valid == task.incomplete:
             return False
         approved = self.turn.approved_calls if self.turn else []
         return all(
@@ -72,15 +74,14 @@ class WrittenTasks(Environment):
     recordings: Recordings | None
     # It gets the id of every interaction that an episode has seen something of.
     used: set[str] = field(default_factory=set)
-    # Whether each attempt passed, by task.
-    passes: defaultdict[str, list[bool]] = field(default_factory=lambda: defaultdict(list))
 
     system = ""
 
     def tasks(self) -> Iterable[Task]:
         for task, setting in self.written:
             split = "test" if task.split == "test" else "train"
-            yield Task(task.request, (task, setting), history=setting.system, split=split)  # type: ignore[arg-type]
+            hint = _hint(task, setting)
+            yield Task(task.request, (task, setting), history=setting.system, split=split, hint=hint)  # type: ignore[arg-type]
 
     @contextmanager
     def world(self, task: Task, sandboxes: Sandboxes) -> Iterator[World]:
@@ -88,13 +89,8 @@ class WrittenTasks(Environment):
         turn, given = setting.turn, "\n".join(map(text_of, setting.system))
         examples, sources = self.recordings.for_key(turn and turn.asker.key) if self.recordings else (None, set())
         self.used |= sources | ({turn.id} if turn else set())
-
-        def verify(episode: Episode) -> float:
-            self.passes[written.id].append(passed := solves(written, setting, episode.calls, episode.answer))
-            return passed
-
         yield RecordedWorld(
-            verify=verify,
+            verify=lambda episode: solves(written, setting, episode.calls, episode.answer),
             tools=setting.tools,
             examples=examples,
             # A client's system prompt may say who its user is.
@@ -108,6 +104,10 @@ def properties_of(schema: Json) -> dict[str, Json]:
     return {name: each if isinstance(each, dict) else {} for name, each in declared.items()}
 
 
+def required_of(schema: Json) -> list[str]:
+    return list(map(str, names)) if isinstance(names := schema.get("required"), list) else []
+
+
 def may_call_freely(task: WrittenTask, name: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
     return name != task.tool and (name in task.free_tools or bool(_READING.search(words)))
@@ -117,7 +117,7 @@ def solves(task: WrittenTask, setting: Setting, calls: Sequence[Call], answer: s
     """Whether the task's call was made once, and no other but free ones. A copy may refuse a made-up id, so a call
     that fails counts too. An incomplete request is solved by asking back, or by finding what it lacks.
     """
-    schema = (setting.function(task.tool) or {}).get("parameters") or {}
+    schema = setting.schema(task.tool)
     match [call for call in calls if not may_call_freely(task, call.name)]:
         case [] if task.incomplete:
             return bool(_ASKING.search(answer))
@@ -128,6 +128,14 @@ def solves(task: WrittenTask, setting: Setting, calls: Sequence[Call], answer: s
             is_same = _essence(arguments, schema) == _essence(task.arguments | found, schema)
             return is_same and ArgumentSchema(schema).accepts(arguments)
     return False
+
+
+def _hint(task: WrittenTask, setting: Setting) -> str:
+    """An agent that always guesses would never pass an incomplete request, and so never learn to ask."""
+    if not task.incomplete:
+        return ""
+    lacking = " and ".join(name for name in required_of(setting.schema(task.tool)) if name not in task.arguments)
+    return f"The request does not give the {lacking}. Do not call a tool. Ask me for it."
 
 
 def _found(task: WrittenTask, setting: Setting, calls: Sequence[Call], arguments: Json) -> Json:

@@ -13,7 +13,7 @@ from _pawl_core import Json, JsonPath
 from _pawl_core.chat import ArgumentSchema, leaves, value_at, with_value
 from _pawl_core.privacy import MASK, words_in
 from _pawl_learner.own_work.values import Variation, is_unguessable
-from pawl_environments._tasks import Setting, mentions, properties_of
+from pawl_environments._tasks import Setting, mentions, properties_of, required_of
 
 # The chance that a call has one of its tool's optional arguments.
 _OPTIONAL_SHARE = 0.35
@@ -87,7 +87,7 @@ class Seed:
 
     @property
     def required(self) -> list[str]:
-        return names if isinstance(names := self.parameters.get("required"), list) else []
+        return required_of(self.parameters)
 
 
 def call_prompt(seed: Seed, rng: Random) -> Prompt | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from random import Random
@@ -60,7 +60,6 @@ class OwnWork:
         self._details = PersonalDetails(config.privacy, NameFinder(config.privacy.name_model).names_in)
         self._rng = Random(f"own work {self._settings.seed} {state.name} {store.runs.count(state.name)}")
         self._marks: list[str] = []
-        self._written: WrittenTasks | None = None
         self.task_sets: list[TaskSet] = []
         # The interactions that an episode has seen something of. It grows as they are played.
         self.used: set[str] = set()
@@ -91,8 +90,7 @@ class OwnWork:
         is_rewarded = bool(store.own_work.latest(agent, 1)) and not why_unranked()
         training = [each for each in self._usable(own, log) if each[0].split == "train"]
         training.sort(key=lambda each: self._rng.expovariate(1) * (_MASTERED_WAIT if _is_mastered(each[0]) else 1))
-        self._written = WrittenTasks(training[: self._groups], self._details, recordings, self.used)
-        self._add(WRITTEN, self._written)
+        self._add(WRITTEN, WrittenTasks(training[: self._groups], self._details, recordings, self.used))
         turns = {
             MARKED: [turn for turn in marked if is_rewarded or turn.approved],
             LOGGED: self._unlearned(log, run) if is_rewarded else [],
@@ -102,10 +100,14 @@ class OwnWork:
         sizes = {task_set.name: len(task_set.train) for task_set in self.task_sets}
         self.metrics = {"own_work": figures | {"tasks": sizes, "requests_left_out": dict(log.left_out)}}
 
+    def note_results(self, task_passes: Mapping[str, Sequence[bool]]) -> None:
+        """Notes which written tasks failed, for the next run to write more of."""
+        written = (task for each in self.task_sets if each.name == WRITTEN for task in each.train.items())
+        passes = {task.data[0].id: task_passes.get(f"{WRITTEN}/{name}", ()) for name, task in written}
+        self._store.own_work.note_results({name: each for name, each in passes.items() if each})
+
     def finish(self) -> None:
-        """Notes which tasks failed, for the next run to write more of, and takes the marks off."""
-        if self._written:
-            self._store.own_work.note_results(self._written.passes)
+        if self._marks:
             self._store.own_work.unmark(self._marks)
 
     def _wanted_by_the_gate(self, selection: Selection) -> set[str]:

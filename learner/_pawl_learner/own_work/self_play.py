@@ -27,7 +27,8 @@ from pawl_environments._tasks import (
     solves,
 )
 
-_ATTEMPTS = 4
+# Whether each attempt at a draft is shown the task's hint, if it has one.
+_ATTEMPTS_HINTED = (False, False, True, True)
 # How often the writer may try to put a call's values into a request.
 _WORDINGS = 3
 
@@ -103,18 +104,19 @@ class SelfPlay:
 
     async def _why_unsolved(self, draft: Draft) -> str | None:
         """An attempt stops after one step, which is mostly enough to tell, unless that only looked something up."""
-        for _ in range(_ATTEMPTS):
-            rollout = await self.runner.play(replace(self._request(draft, None), max_steps=1))
+        for is_hinted in _ATTEMPTS_HINTED:
+            rollout = await self.runner.play(replace(self._request(draft, None, is_hinted), max_steps=1))
             if (calls := calls_of(rollout.steps)) and all(may_call_freely(draft[0], call.name) for call in calls):
-                request = self._request(draft, Recordings([], self.details))
+                request = self._request(draft, Recordings([], self.details), is_hinted)
                 rollout = await self.runner.play(replace(request, start=rollout.steps))
             if _solves(draft, rollout.steps):
                 return None
         return rollout.missing or "no attempt solved it"
 
-    def _request(self, draft: Draft, recordings: Recordings | None) -> RolloutRequest:
+    def _request(self, draft: Draft, recordings: Recordings | None, is_hinted: bool) -> RolloutRequest:
         environment = WrittenTasks([draft], self.details, recordings)
-        return RolloutRequest(TaskSet(WRITTEN, environment, {}, {}), next(iter(environment.tasks())), self.solver)
+        (task,) = environment.tasks()
+        return RolloutRequest(TaskSet(WRITTEN, environment, {}, {}), task, self.solver, hint=task.hint * is_hinted)
 
     def _solved_by_writer(self, unsolved: Sequence[Draft]) -> set[str]:
         """What only a hosted writer can solve is what the agent has most to learn from."""

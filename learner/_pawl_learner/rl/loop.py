@@ -87,7 +87,9 @@ class RlLoop:
         # Failures with a hint say nothing that those without one have not.
         helped = list(filter(None, (without_hint(rollout, first[0]) for rollout in hinted if rollout.passed)))
         scored, model_format = first + more + helped, self._policy.vocabulary.format
-        self.stats.passes[pending.task_set] += [rollout.passed for rollout in first]
+        passes = [rollout.passed for rollout in first]
+        self.stats.passes[pending.task_set] += passes
+        self.stats.task_passes[pending.task] += passes
         self.stats.retried += len(more) + len(hinted)
         self.stats.hinted += len(hinted)
         self.stats.hinted_passes += len(helped)

@@ -17,7 +17,7 @@ from _pawl_learner.rl.recipes import RECIPES
 from _pawl_learner.rl.state import RlState
 from _pawl_learner.rl.trajectories import wholly_failed
 from pawl_environments._rollouts import Rollout, RolloutRequest, RolloutRunner
-from pawl_environments._tasks import FROM_USERS, TaskSet, is_bare_prompt
+from pawl_environments._tasks import FROM_USERS, WRITTEN, TaskSet, is_bare_prompt
 
 # Scores the episodes of a group whose task has no verifier, and leaves any other group as it is.
 Ranker: TypeAlias = Callable[[list[Rollout], RolloutRunner], Awaitable[list[Rollout]]]
@@ -138,10 +138,15 @@ class RolloutQueue:
             if not (recipe.plays_again(rewards, rounds) and self._spend_round()):
                 break
             more += await self._play_round(request, rounds)
-        if recipe.hint and wholly_failed(rewards) and self._spend_round():
-            hinted = replace(request, hint=recipe.hint(request.task, scored))
-            return PlayedGroup(first, more, await self._play_round(hinted, rounds))
+        if wholly_failed(rewards) and (hint := self._hint(request, scored)) and self._spend_round():
+            return PlayedGroup(first, more, await self._play_round(replace(request, hint=hint), rounds))
         return PlayedGroup(first, more, [])
+
+    def _hint(self, request: RolloutRequest, failures: Sequence[Rollout]) -> str:
+        """A written task may have been solved only with its hint, so every recipe uses that."""
+        if self.recipe.hint:
+            return self.recipe.hint(request.task, failures)
+        return request.task.hint if request.task_set.name == WRITTEN else ""
 
     async def _play_round(self, request: RolloutRequest, number: int) -> list[Rollout]:
         size, fork_point = self.settings.group_size, self.recipe.fork_point

@@ -16,6 +16,8 @@ _EPISODES_PER_POINT = 32
 class RlStats:
     # Whether each episode of a task's first round passed, by task set. Later rounds go to hard tasks alone.
     passes: defaultdict[str, list[bool]] = field(default_factory=lambda: defaultdict(list))
+    # The same, by the task's id, which begins with its set's name.
+    task_passes: defaultdict[str, list[bool]] = field(default_factory=lambda: defaultdict(list))
     # Episodes with no score, and scored ones that were not trained on, by reason.
     missing: Counter[str] = field(default_factory=Counter)
     left_out: Counter[str] = field(default_factory=Counter)

@@ -79,6 +79,19 @@ def test_a_task_that_cannot_be_checked_or_solved_is_not_kept(start, model, fault
     assert is_due()
 
 
+def test_an_agent_that_always_guesses_is_shown_how_to_ask_and_learns_that_without_the_hint(start, engine, model):
+    model.is_right = lambda request: bool(re.search(r"A\d|Hint: ", request))
+    run = learn(pawl := start(new_tasks=18, episodes=32, groups_per_batch=1))
+
+    assert sum(each.incomplete for each in tasks_of(pawl)) == 6
+    results = {(each.incomplete, each.passes / each.attempts) for each in tasks_of(pawl) if each.attempts}
+    assert results == {(True, 0), (False, 1)}
+    practice = run.metrics["practice"]
+    assert practice["hinted"] == practice["hinted_passes"] > 0
+    hints = [each["messages"][-1]["content"].partition("Hint: ") for each in engine.requests]
+    assert all(" order" in hint and not re.search(r"A\d", request) for request, _, hint in hints if hint)
+
+
 def test_a_version_that_is_not_live_yet_is_scored_by_default(start, command):
     run = learn(start(episodes=2))
     assert list(command("eval", "written", "--json")["versions"]) == ["base", run.version]
