@@ -14,7 +14,7 @@ from _pawl_learner.logits import Logits
 from _pawl_learner.objectives.decisions import alternatives_present, decisions_in
 from _pawl_learner.objectives.thumbs import Thumb
 from _pawl_learner.samples.blame import with_blame
-from _pawl_learner.samples.credit import thin_closing_text
+from _pawl_learner.samples.credit import allow_switches, thin_closing_text
 from _pawl_learner.types import Completion, Example, Sample, TokenRules
 
 _GROUPS_KEPT = 256
@@ -125,7 +125,9 @@ class AnchorReplay:
                 in_words.append(each)
         if in_words:
             others = [each for each in self._free_text[task_set] if not any(each is own for own in in_words)]
-            for each in with_blame(in_words, others, noise=0):
+            # Or the decision to answer would count as form, which even a thumbs-down reinforces.
+            switchable = allow_switches([*in_words, *others])[: len(in_words)]
+            for each in with_blame(switchable, others, noise=0):
                 yield Sample(each.completions, Thumb(0, noise=0, chances_right=each.chances_right))
 
 

@@ -105,6 +105,17 @@ def test_an_answer_that_often_passes_is_blamed_where_it_fails():
     assert objectives(episode(1, 7), answer(0, 5)) == [], "where only calls have passed, the words are not the fault"
 
 
+def test_a_failure_that_never_tried_a_tool_is_pushed_towards_calling_one():
+    def answer(reward):
+        return Example((), [Completion([0], [5], wording={0: Slot("prose")}, opening=Opening(0, called=False))], reward)
+
+    verdicts = AnchorReplay()
+    for reward in (1, 0):
+        verdicts.add("desk", [answer(reward)])
+    (down,) = (each for each in verdicts.draw(9, Random(0)) if not each.objective.approval)
+    assert down.completions[0].opening.may_switch
+
+
 def test_nothing_is_blamed_before_a_first_pass_or_beside_part_marks():
     assert remembering([(0, 7), (0, 8)]).draw(9, Random(0)) == []
     assert list(map(is_blame, remembering([(0.5, 7), (0, 8)], [(1, 7)]).draw(9, Random(0)))) == [False]
