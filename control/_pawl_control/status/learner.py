@@ -66,7 +66,8 @@ def outcome_of(run: Run) -> str:
         counts += [f"{backlog} left for the next run"]
     if own_work := run.metrics.get("own_work"):
         counts += [f"{count} new tasks by {writer}" for writer, count in own_work.get("written", {}).items()]
-        counts += [f"{count} dropped, as {reason}" for reason, count in own_work.get("left_out", {}).items()]
+        dropped: Counter[str] = Counter(own_work.get("left_out", {}))
+        counts += [f"{dropped.total()} dropped, most often as {why}" for why, _ in dropped.most_common(1)]
         counts += own_work["problems"]
     if practice := run.metrics.get("practice"):
         counts += [f"{practice['episodes']} episodes of practice"]

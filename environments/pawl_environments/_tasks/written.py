@@ -131,9 +131,9 @@ def solves(task: WrittenTask, setting: Setting, calls: Sequence[Call], answer: s
 
 
 def _hint(task: WrittenTask, setting: Setting) -> str:
-    """An agent that always guesses would never pass an incomplete request, and so never learn to ask."""
+    """Without these, an agent that always guessed would never learn to ask, nor one that always asked to call."""
     if not task.incomplete:
-        return ""
+        return f"Nothing is missing. Call {task.tool} with {json.dumps(task.arguments, ensure_ascii=False)}."
     lacking = " and ".join(name for name in required_of(setting.schema(task.tool)) if name not in task.arguments)
     return f"The request does not give the {lacking}. Do not call a tool. Ask me for it."
 

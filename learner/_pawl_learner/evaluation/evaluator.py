@@ -162,8 +162,7 @@ class _Evaluation:
             for name in settings.practice.environments if settings.practice and self.config.gate.tasks else ():
                 yield [self._tasks(runner, self._task_set(name))]
             if settings.practice and settings.practice.own_work and self.config.gate.tasks:
-                written = load_written_set(self.config, self.store, self.candidate.agent)
-                yield [self._tasks(runner, written)] if written.test else []
+                yield list(self._written(runner))
 
     @property
     def _settings(self) -> Json:
@@ -310,6 +309,17 @@ class _Evaluation:
         best = earlier.best_pass_rates.get(task_set.name, 0) if earlier.revision == self.candidate.revision else 0
         self.best_pass_rates[task_set.name] = max([best, *map(fmean, zip(*pairs, strict=True))])
         return check_tasks(task_set.name, pairs, best)
+
+    def _written(self, runner: RolloutRunner) -> Iterator[Check]:
+        """Asking back is checked apart, or a version that always asked could win there what it lost in calls."""
+        written = load_written_set(self.config, self.store, self.candidate.agent)
+        incomplete = {name: task for name, task in written.test.items() if task.data[0].incomplete}
+        if complete := {name: task for name, task in written.test.items() if name not in incomplete}:
+            yield self._tasks(runner, replace(written, test=complete))
+        if incomplete:
+            check = self._tasks(runner, replace(written, name="(written, incomplete)", test=incomplete))
+            # It may also ask where it should not, on requests unlike the writer's. Only users can tell that.
+            yield replace(check, result="ok") if check.result == "better" else check
 
     def _roll_out(
         self, runner: RolloutRunner, task_set: TaskSet, tasks: list[Task]

@@ -54,6 +54,21 @@ _ASKED_WITHOUT_VALUES = (
     (f"{_BOOK}\nBegin with: Could you", {"message": "Could you reserve a table for me?"}),
     (f"{_TRACK}\nBegin with: I need you to", {"message": "I need you to find out where my parcel is."}),
 )
+# An agent that has practised only polite and explicit requests learns to ask back whenever one is put in another way.
+_TERSE_SHARE = 0.5
+_BRIEFLY = "Use as few words as you can."
+_ASKED_TERSELY = tuple(
+    (f"Task: {task}\n{_BRIEFLY}\nIt must contain: {values}", {"message": message})
+    for task, values, message in (
+        ("book table", '"Golden Lotus" (restaurant), "4" (guests)', "table for 4, Golden Lotus"),
+        ("track parcel", '"PX-4821" (parcel id)', "where's PX-4821"),
+        ("pay bill", '"B-7731" (bill number)', "ok to pay B-7731"),
+        ("set alarm", '"06:30" (time), "yes" (repeat)', "wake me 06:30, repeat"),
+    )
+)
+
+# Each is what the writer is asked, and its answer.
+_Examples = tuple[tuple[str, Any], ...]
 
 
 @dataclass(frozen=True)
@@ -137,19 +152,20 @@ def has_a_gap(seed: Seed, arguments: Json) -> bool:
 
 
 def request_prompt(seed: Seed, arguments: Json, rng: Random) -> Prompt:
-    lines = [f"Task: {_about(seed.function, _spoken(seed.function['name']))}"]
+    name = _spoken(seed.function["name"])
+    values = [f'"{_shown(value_at(arguments, at))}" ({_spoken(_key(at))})' for at in _stated_paths(seed, arguments)]
+    lines = [f"Task: {_about(seed.function, name)}"]
+    examples: _Examples = _ASKED if values else _ASKED_WITHOUT_VALUES
     message: Json = {"type": "string", "maxLength": _MAX_CHARACTERS}
     if seed.like:
         lines.append(f"In other words than this one, but on the same matter: {seed.like}")
+    elif values and rng.random() < _TERSE_SHARE:
+        lines, examples = [f"Task: {name}", _BRIEFLY], _ASKED_TERSELY
     else:
         lines.append(f"Begin with: {(opening := rng.choice(_OPENINGS))}")
         message["pattern"] = f"^{opening} .*$"
     # Values come last, or a small model forgets them and only repeats the tool's description.
-    if values := [
-        f'"{_shown(value_at(arguments, at))}" ({_spoken(_key(at))})' for at in _stated_paths(seed, arguments)
-    ]:
-        lines.append(f"It must contain: {', '.join(values)}")
-    examples = _ASKED if values else _ASKED_WITHOUT_VALUES
+    lines += [f"It must contain: {', '.join(values)}"] * bool(values)
     return _prompt(_ASK, examples, lines, {"type": "object", "properties": {"message": message}})
 
 
@@ -159,6 +175,8 @@ def why_unfit(seed: Seed, arguments: Json, request: str) -> str | None:
         return "its request is empty, too long or garbled"
     if name != _spoken(name) and name in request:
         return "its request names the tool"
+    if "YYYY" in request:
+        return "its request copies a date's format from the tool"
     if words_in(request) == words_in(seed.like):
         return "its request is the one that it was modelled on"
     if not all(_states(request, value_at(arguments, path), path) for path in _stated_paths(seed, arguments)):
@@ -208,7 +226,7 @@ def _stated_paths(seed: Seed, arguments: Json) -> list[JsonPath]:
     return [path for path in leaves(arguments) if path[0] not in seed.implied]
 
 
-def _prompt(task: str, examples: tuple[tuple[str, Any], ...], lines: list[str], schema: Json) -> Prompt:
+def _prompt(task: str, examples: _Examples, lines: list[str], schema: Json) -> Prompt:
     messages = [{"role": "system", "content": task}]
     for asked, answer in examples:
         messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": json.dumps(answer)}]

@@ -27,7 +27,7 @@ from pawl_environments._tasks import (
     solves,
 )
 
-# Whether each attempt at a draft is shown the task's hint, if it has one.
+# Whether each attempt at an incomplete draft is shown its hint. Any other's hint would give its label away.
 _ATTEMPTS_HINTED = (False, False, True, True)
 # How often the writer may try to put a call's values into a request.
 _WORDINGS = 3
@@ -116,7 +116,8 @@ class SelfPlay:
     def _request(self, draft: Draft, recordings: Recordings | None, is_hinted: bool) -> RolloutRequest:
         environment = WrittenTasks([draft], self.details, recordings)
         (task,) = environment.tasks()
-        return RolloutRequest(TaskSet(WRITTEN, environment, {}, {}), task, self.solver, hint=task.hint * is_hinted)
+        hint = task.hint if is_hinted and draft[0].incomplete else ""
+        return RolloutRequest(TaskSet(WRITTEN, environment, {}, {}), task, self.solver, hint=hint)
 
     def _solved_by_writer(self, unsolved: Sequence[Draft]) -> set[str]:
         """What only a hosted writer can solve is what the agent has most to learn from."""

@@ -19,11 +19,12 @@ from _pawl_learner.rl.recorded_steps import by_step
 from _pawl_learner.rl.rollouts import PendingGroup, RolloutQueue
 from _pawl_learner.rl.snapshots import Snapshots
 from _pawl_learner.rl.trajectories import Group, Trajectory, all_equal, trajectory_from
+from _pawl_learner.samples.credit import without_prose
 from _pawl_learner.samples.images import with_images
 from _pawl_learner.samples.token_roles import read_step, read_thought
 from _pawl_learner.types import Batch, Completion, Example, Sample, UnlearnableError
 from pawl_environments._rollouts import Rollout
-from pawl_environments._tasks import FROM_USERS
+from pawl_environments._tasks import FROM_USERS, WRITTEN
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +116,11 @@ class RlLoop:
             return group
         if self._recipe.anchored:
             usable = [each for each, episode in zip(scored, group, strict=True) if not self._recipe.why_masked(episode)]
-            self._anchors.add(pending.task_set, list(filter(None, map(self._as_example, usable))))
+            examples = list(filter(None, map(self._as_example, usable)))
+            if pending.task_set == WRITTEN:
+                # Their check hardly reads the words, and one wording that is reinforced spreads to every reply.
+                examples = [each for each in map(without_prose, examples) if each.completions]
+            self._anchors.add(pending.task_set, examples)
         for hook in self._recipe.group_hooks:
             group = hook(pending.task, group)
         return group

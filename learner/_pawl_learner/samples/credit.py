@@ -29,6 +29,12 @@ def thin_closing_text(example: Example, rng: Random) -> Example:
     return replace(example, completions=[*steps, *_only_the_opening(closing)])
 
 
+def without_prose(example: Example) -> Example:
+    """Of each step that made no call, keeps only the decision to answer."""
+    steps = [each for step in example.completions for each in ([step] if step.calls else _only_the_opening(step))]
+    return replace(example, completions=steps)
+
+
 def _only_the_opening(step: Completion) -> list[Completion]:
     if step.opening is None:
         return []

@@ -92,7 +92,39 @@ def test_an_agent_that_always_guesses_is_shown_how_to_ask_and_learns_that_withou
     assert all(" order" in hint and not re.search(r"A\d", request) for request, _, hint in hints if hint)
 
 
-def test_a_version_that_is_not_live_yet_is_scored_by_default(start, command):
+def test_an_agent_that_comes_to_ask_for_what_it_was_given_is_shown_the_call(start, engine, model):
+    attempt = model._attempt
+    model.is_right = lambda _: True
+    # It solves each task once, so that the task is kept.
+    model._attempt = lambda text: Say("Which?") if model.attempts[text] and "Hint: " not in text else attempt(text)
+    practice = learn(start(new_tasks=18, episodes=32, groups_per_batch=1)).metrics["practice"]
+
+    assert practice["hinted"] == practice["hinted_passes"] > 0
+    hints = [each["messages"][-1]["content"].partition("Hint: ") for each in engine.requests]
+    assert all(re.search(r"A\d+", request)[0] in hint for request, _, hint in hints if hint)
+
+
+@pytest.mark.parametrize(("asks", "results"), [("always", ["failed", "ok"]), ("rightly", ["ok", "ok"])])
+def test_asking_back_neither_hides_lost_calls_nor_skips_a_canary(start, engine, model, monkeypatch, asks, results):
+    # A random model makes no valid call, so any change in that chance is noise.
+    monkeypatch.setattr("_pawl_learner.training.trainer._VALID_CALLS_KEPT", 0)
+    model.is_right = lambda request: bool(re.search(r"A\d|Hint: ", request))
+
+    def answer(body):
+        is_asking = asks == "always" or not re.search(r"A\d", str(body["messages"]))
+        return Say("Which?") if body["model"] != engine.model and "tools" in body and is_asking else model(body)
+
+    engine.improvises = answer
+    run = learn(start({"learner": {"promote": "gated"}}, new_tasks=54, episodes=12))
+    gate = run.metrics["gate"]
+    checks = [each for each in gate["checks"] if each["name"].startswith("(written")]
+    assert "it passes 100% of 6 test tasks, and the live version 0%" in checks[1]["text"]
+    assert [each["result"] for each in checks] == results
+    assert (gate["verdict"], gate["favoured"]) == ("rejected" if asks == "always" else "passed", False)
+
+
+def test_a_version_that_is_not_live_yet_is_scored_by_default(start, model, command):
+    model.is_right = lambda _: True
     run = learn(start(episodes=2))
     assert list(command("eval", "written", "--json")["versions"]) == ["base", run.version]
 
