@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 @json_option
 def tasks(config_file: Path | None, agent: str | None, forget: str | None, ids: tuple[str, ...], as_json: bool) -> None:
     """List the tasks that a model wrote for an agent to practise, delete one, or ask for more."""
+    from pawl_environments._tasks import Setting
+
     if forget and ids:
         raise click.UsageError("Give only one of --forget and --more-like.")
     with open_deployment(config_file, audited=bool(forget or ids)) as deployment:
@@ -41,23 +43,24 @@ def tasks(config_file: Path | None, agent: str | None, forget: str | None, ids: 
             if not (count := own_work.mark(agent, ids)):
                 raise PawlError(f"{agent} has no such interaction, or it failed or opted out of training")
             return click.echo(json.dumps({"marked": count}) if as_json else f"Marked {count:,} for the next run.")
-        found = own_work.tasks(agent)
+        found, own = own_work.tasks(agent), Setting.of_agent(deployment.config, deployment.store, agent)
     if as_json:
         return click.echo(json.dumps([vars(task) | {"model_labelled": True} for task in found]))
     if not found:
         return click.echo(f"{agent} has no written tasks. {advice}")
     for task in sorted(found, key=lambda each: each.tool):
-        click.echo("\n  ".join(map(as_line, _described(task))))
+        click.echo("\n  ".join(map(as_line, _described(task, own.lacking(task)))))
     tools = ", ".join(f"{count} for {tool}" for tool, count in Counter(task.tool for task in found).most_common())
     writers = " and ".join(sorted({task.writer for task in found}))
     return click.echo(f"\n{as_line(f'{len(found):,} in all, labelled by {writers}: {tools}.')}")
 
 
-def _described(task: "WrittenTask") -> list[str]:
+def _described(task: "WrittenTask", lacking: list[str]) -> list[str]:
     passed = f"passed {task.passes} of {task.attempts}" if task.attempts else "not practised yet"
     call = f"{task.tool} {json.dumps(task.arguments, ensure_ascii=False)}"
+    missing = f"the {' and '.join(lacking) or 'value'}"
     return [
         f"{task.id}, {'kept for testing' if task.split == 'test' else passed}",
         task.request,
-        f"Should ask for what {task.tool} needs" if task.incomplete else f"Should call {call}",
+        f"Should ask for {missing} that {task.tool} needs" if task.incomplete else f"Should call {call}",
     ]

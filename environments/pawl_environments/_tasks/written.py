@@ -54,6 +54,9 @@ class Setting:
     def schema(self, name: str) -> Json:
         return (self.function(name) or {}).get("parameters") or {}
 
+    def lacking(self, task: WrittenTask) -> list[str]:
+        return [name for name in required_of(self.schema(task.tool)) if name not in task.arguments]
+
     def fits(self, task: WrittenTask) -> bool:
         """Whether the task's call is as valid as it was, and raters still approve of the values that it implies."""
         is_valid = ArgumentSchema(self.schema(task.tool)).accepts(task.arguments)
@@ -134,8 +137,7 @@ def _hint(task: WrittenTask, setting: Setting) -> str:
     """Without these, an agent that always guessed would never learn to ask, nor one that always asked to call."""
     if not task.incomplete:
         return f"Nothing is missing. Call {task.tool} with {json.dumps(task.arguments, ensure_ascii=False)}."
-    lacking = " and ".join(name for name in required_of(setting.schema(task.tool)) if name not in task.arguments)
-    return f"The request does not give the {lacking}. Do not call a tool. Ask me for it."
+    return f"The request does not give the {' and '.join(setting.lacking(task))}. Do not call a tool. Ask me for it."
 
 
 def _found(task: WrittenTask, setting: Setting, calls: Sequence[Call], arguments: Json) -> Json:

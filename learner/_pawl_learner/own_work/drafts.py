@@ -5,6 +5,7 @@ A small model cannot be trusted to make up a request and label it. It can put gi
 
 import json
 import re
+from calendar import month_abbr, month_name
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any
@@ -19,7 +20,6 @@ from pawl_environments._tasks import Setting, mentions, properties_of, required_
 _OPTIONAL_SHARE = 0.35
 _MAX_CHARACTERS = 400
 _ISO_DATE = re.compile(r"(\d{4})-(0[1-9]|1[0-2])-0?(\d\d?)(?:[T ]0?(\d\d?:\d\d)(?::00)?Z?)?")
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 # A request's first words are drawn, and the grammar holds to them. Otherwise a small model writes the assistant's part.
 _OPENINGS = ("Please", "Could you", "Can you", "Hi, can you", "I need you to", "I'd like to", "I want to", "Help me")
 
@@ -153,7 +153,8 @@ def has_a_gap(seed: Seed, arguments: Json) -> bool:
 
 def request_prompt(seed: Seed, arguments: Json, rng: Random) -> Prompt:
     name = _spoken(seed.function["name"])
-    values = [f'"{_shown(value_at(arguments, at))}" ({_spoken(_key(at))})' for at in _stated_paths(seed, arguments)]
+    stated = [(value_at(arguments, at), _spoken(_key(at))) for at in _stated_paths(seed, arguments)]
+    values = [f'"{_shown(value if seed.like else _spelled(value, rng))}" ({key})' for value, key in stated]
     lines = [f"Task: {_about(seed.function, name)}"]
     examples: _Examples = _ASKED if values else _ASKED_WITHOUT_VALUES
     message: Json = {"type": "string", "maxLength": _MAX_CHARACTERS}
@@ -208,7 +209,7 @@ def _states_date(request: str, value: str) -> bool:
     """Writers, like users, put 2031-05-04 as "May 4th, 2031" or "4 May 2031". 05/04/2031 could be either month."""
     if not (date := _ISO_DATE.fullmatch(value)):
         return False
-    year, month, day, time = date[1], rf"{_MONTHS[int(date[2]) - 1]}[a-z]*\.?", rf"0?{date[3]}(st|nd|rd|th)?", date[4]
+    year, month, day, time = date[1], rf"{month_abbr[int(date[2])]}[a-z]*\.?", rf"0?{date[3]}(st|nd|rd|th)?", date[4]
     in_words = rf"\b({month} {day}|{day} (of )?{month}),? {year}\b"
     has_time = not time or re.search(rf"\b0?{time}\b(?! ?p\.?m)", request, re.IGNORECASE)
     return bool(has_time and re.search(in_words, request, re.IGNORECASE))
@@ -216,6 +217,14 @@ def _states_date(request: str, value: str) -> bool:
 
 def _numbers(text: str) -> set[int]:
     return set(map(int, re.findall(r"\d{1,18}", text)))
+
+
+def _spelled(value: Any, rng: Random) -> Any:
+    """Two dates in three are put in words. An agent that had only copied dates would forget how to convert them."""
+    if not (isinstance(value, str) and (date := _ISO_DATE.fullmatch(value))) or date[4]:
+        return value
+    year, month, day = date[1], month_name[int(date[2])], date[3]
+    return rng.choice([value, f"{day} {month} {year}", f"{month} {day}, {year}"])
 
 
 def _shown(value: Any) -> Any:

@@ -66,6 +66,14 @@ def test_values_that_a_model_copies_from_the_schema_are_varied_and_keep_their_or
         assert datetime.fromisoformat(each["to"]) - datetime.fromisoformat(each["from"]) == timedelta(2, hours=9)
 
 
+def test_a_request_is_polite_or_terse_and_may_put_its_date_in_words():
+    asked = [drafts.request_prompt(SEED, RIGHT, Random(seed)).messages[-1]["content"] for seed in range(30)]
+    assert {"Begin with" in each for each in asked} == {True, False}
+    dates = {re.search(r'"([^"]*)" \(date\)', each)[1] for each in asked}
+    assert dates == {"2031-05-04", "4 May 2031", "May 4, 2031"}
+    assert all(drafts.why_unfit(SEED, RIGHT, f"west end, {each}, 1234, near a window") is None for each in dates)
+
+
 def test_only_what_cannot_be_guessed_is_left_for_the_agent_to_ask():
     left_out = {tuple(sorted(RIGHT.keys() - drafts.with_a_gap(SEED, RIGHT, Random(seed)))) for seed in range(30)}
     assert left_out == {("date",), ("card_number",), tuple(sorted(RIGHT))}

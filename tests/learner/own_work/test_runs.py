@@ -51,7 +51,7 @@ def test_on_day_one_an_agent_practises_written_tasks_and_no_live_tool_is_called(
     assert command("eval", "written", "base", "--json")["tasks"] == 6
     assert live_calls == []
 
-    assert all(each in command("tasks") for each in (listed[0]["id"], "Should ask for what", "9 for track"))
+    assert all(each in command("tasks") for each in (listed[0]["id"], "ask for the order that track", "9 for track"))
     command("tasks", "--forget", listed[0]["id"])
     assert "no written task" in command("tasks", "--forget", listed[0]["id"], fails=True)
     assert command("tasks", "--forget", "all", "--json") == {"deleted": 17}
