@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from _pawl_learner.samples.credit import allow_switches, thin_closing_text
+from _pawl_learner.samples.credit import allow_switches, thin_closing_text, without_prose
 from _pawl_learner.samples.replay import replay_order
 from _pawl_learner.types import Completion, Example, Opening, Slot
 from _pawl_store import Replayable
@@ -43,6 +43,12 @@ def test_closing_text_is_thinned_only_after_a_listed_choice_and_the_decision_to_
 
     assert kept(CALL, CLOSING) == pytest.approx(0.25, abs=0.03)
     assert kept(BARE_CALL, CLOSING) == kept(CALL, CALL) == 1
+
+
+def test_without_its_prose_a_turn_keeps_its_calls_and_its_decision_to_answer():
+    question = Completion([0], [4, 5], wording=dict.fromkeys((0, 1), Slot("prose")), opening=Opening(0, called=False))
+    decision = Completion([0], [4], opening=Opening(0, called=False))
+    assert without_prose(rated(1, CALL, question)) == rated(1, CALL, decision)
 
 
 @pytest.mark.parametrize(

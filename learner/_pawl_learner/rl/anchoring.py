@@ -125,7 +125,7 @@ class AnchorReplay:
                 in_words.append(each)
         if in_words:
             others = [each for each in self._free_text[task_set] if not any(each is own for own in in_words)]
-            # Or the decision to answer would count as form, which even a thumbs-down reinforces.
+            # Unless it may switch, the decision to answer counts as form, which even a thumbs-down reinforces.
             switchable = allow_switches([*in_words, *others])[: len(in_words)]
             for each in with_blame(switchable, others, noise=0):
                 yield Sample(each.completions, Thumb(0, noise=0, chances_right=each.chances_right))
