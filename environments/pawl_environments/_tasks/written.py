@@ -59,8 +59,9 @@ class Setting:
 
     def fits(self, task: WrittenTask) -> bool:
         """Whether the task's call is as valid as it was, and raters still approve of the values that it implies."""
-        is_valid = ArgumentSchema(self.schema(task.tool)).accepts(task.arguments)
-        if not self.function(task.tool) or is_valid == task.incomplete:
+        if not self.function(task.tool):
+            return False
+        if ArgumentSchema(self.schema(task.tool)).accepts(task.arguments) == task.incomplete:
             return False
         approved = self.turn.approved_calls if self.turn else []
         return all(
