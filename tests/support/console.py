@@ -27,3 +27,8 @@ def load(page, url, place, agent):
 
 def press(scope, name):
     scope.get_by_role("button", name=name, exact=True).click()
+
+
+def say(main, text):
+    main.get_by_label("Message").fill(text)
+    main.get_by_label("Message").press("Enter")

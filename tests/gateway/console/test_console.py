@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from _pawl_core import VersionState
 from tests.gateway.test_questions import airline  # noqa: F401
-from tests.support.console import PAGES, press, visit
+from tests.support.console import PAGES, press, say, visit
 from tests.support.gateway import publish
 from tests.support.processes import started
 from tests.support.scripted import Fail, Say, call
@@ -16,11 +16,6 @@ from tests.support.serving import eventually, running
 pytestmark = pytest.mark.slow
 
 MARKUP = '<img src=x onerror="document.title=1"><b id="made">bold</b>'
-
-
-def say(main, text):
-    main.get_by_label("Message").fill(text)
-    main.get_by_label("Message").press("Enter")
 
 
 def test_from_chat_to_thumb_to_a_new_version_and_back(page, tiny_model, tmp_path):

@@ -4,9 +4,9 @@ from playwright.sync_api import expect
 
 from _pawl_core import data_url
 from tests.gateway.test_images import camera  # noqa: F401
-from tests.support.console import visit
+from tests.support.console import press, say, visit
 from tests.support.pictures import file_of, showing
-from tests.support.scripted import call
+from tests.support.scripted import Fail, call
 
 pytestmark = pytest.mark.slow
 
@@ -38,3 +38,21 @@ def test_a_long_receipt_can_be_enlarged_until_it_is_legible(page, pawl):
     assert receipt.bounding_box()["width"] < 100
     receipt.click()
     assert receipt.bounding_box()["width"] > 500
+
+
+def test_the_playground_sends_an_attached_image_once_and_keeps_it_after_a_failure(page, pawl, engine):
+    red = file_of(Image.new("RGB", (40, 20), "red"))
+    engine.will(Fail(400, "Too odd."), "A red card.", "Yes.")
+    main = visit(page, pawl.url, "playground")
+    main.get_by_label("Images").set_input_files({"name": "card.png", "mimeType": "image/png", "buffer": red})
+    say(main, "What is this?")
+    expect(main).to_contain_text("Too odd.")
+    press(main, "Send")
+    expect(main.get_by_role("group", name="Rate")).to_have_count(1)
+    expect(main.get_by_role("img", name="card.png").last).to_be_visible()
+    say(main, "Sure?")
+    expect(main.get_by_role("group", name="Rate")).to_have_count(2)
+
+    first, _, second = (each["content"] for each in engine.requests[-1]["messages"] if each["role"] != "system")
+    assert [part["type"] for part in first] == ["image_url", "text"]
+    assert (first[0]["image_url"]["url"], second) == (data_url("image/png", red), "Sure?")

@@ -20,9 +20,8 @@ from _pawl_control.lessons import WriteLesson
 from _pawl_core import VersionState
 from _pawl_store import Key, LearnerPresence
 from pawl_cli._main import main as command_line
-from tests.gateway.console.test_console import say
 from tests.gateway.console.test_safety import save
-from tests.support.console import press, visit
+from tests.support.console import press, say, visit
 from tests.support.gateway import gateway, publish
 from tests.support.scripted import MODEL, Fail, Say, ScriptedEngine, call
 from tests.support.serving import eventually, running

@@ -4,8 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from _pawl_control.lessons import WriteLesson
-from tests.gateway.console.test_console import say
-from tests.support.console import press, visit
+from tests.support.console import press, say, visit
 from tests.support.gateway import publish
 from tests.support.scripted import call
 from tests.support.serving import eventually

@@ -6,20 +6,33 @@ import { h } from "./dom.js";
 const SMALL = "24rem";
 
 export const images = (record, urls, source) =>
-  urls.length > 0 && h("div.row", urls.map((url) => figure(record, url, source)));
+  urls.length > 0 && h("div.row", urls.map((url) => figure(() => logged(record, url), source)));
 
-function figure(record, url, source) {
+/** Files that have been chosen in this browser. */
+export const attachments = (files) =>
+  files.length > 0 && h("div.row", files.map((file) => figure(async () => file, file.name)));
+
+/** A file as a part of a chat message. */
+export const imagePart = (file) =>
+  new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve({ type: "image_url", image_url: { url: reader.result } });
+    reader.onerror = () => reject(new Error(`${file.name} cannot be read. Choose it again.`));
+    reader.readAsDataURL(file);
+  });
+
+async function logged(record, url) {
+  if (!String(url).startsWith("pawl-image:")) throw new Error("Pawl never had this image.");
+  return (await send("GET", path`admin/interactions/${record.id}/images/${url}`)).blob();
+}
+
+function figure(load, source) {
   const caption = h("figcaption.muted.small", source);
   const element = h("figure", caption);
   Object.assign(element.style, { margin: 0, maxWidth: "100%" });
-  const show = async () => element.prepend(await drawn(path`admin/interactions/${record.id}/images/${url}`, source));
-  if (String(url).startsWith("pawl-image:")) onceSeen(element, () => show().catch(({ message }) => say(message)));
-  else say("Pawl never had this image.");
+  const show = async () => element.prepend(await drawn(await load(), source));
+  onceSeen(element, () => show().catch(({ message }) => caption.append(`: ${message}`)));
   return element;
-
-  function say(why) {
-    caption.append(`: ${why}`);
-  }
 }
 
 /** A long conversation can have hundreds of screenshots. */
@@ -31,8 +44,8 @@ function onceSeen(element, act) {
   }).observe(element);
 }
 
-async function drawn(url, source) {
-  const bitmap = await createImageBitmap(await (await send("GET", url)).blob());
+async function drawn(blob, source) {
+  const bitmap = await createImageBitmap(blob);
   const canvas = h("canvas", { width: bitmap.width, height: bitmap.height, role: "img", "aria-label": source });
   Object.assign(canvas.style, { display: "block", maxWidth: "100%", maxHeight: SMALL });
   canvas.getContext("2d").drawImage(bitmap, 0, 0);

@@ -3,7 +3,8 @@
 import { events, get, list, path, send, session } from "../api.js";
 import { fill, h } from "../dom.js";
 import { callText, words } from "../format.js";
-import { button, card, empty, form, heading, note, problem, select, textarea } from "../parts.js";
+import { attachments, imagePart } from "../images.js";
+import { button, card, empty, form, heading, input, note, problem, select, textarea } from "../parts.js";
 import { questionFields } from "../question.js";
 import { preferenceButtons, ratingButtons } from "../rating.js";
 import { answer, bubble } from "../transcript.js";
@@ -44,10 +45,15 @@ export async function playground({ agent, api, memory }) {
     const [first, second] = inUse();
     if (first.isBusy || second?.isBusy) throw new Error("Wait for the reply. Your message is still here.");
     const wereAlike = first.history === second?.history;
+    const files = [...attached.control.files];
+    const parts = await Promise.all(files.map(imagePart));
+    const said = { text, files, content: files.length ? [...parts, { type: "text", text }] : text };
     message.control.value = "";
-    const id = await first.say(text);
+    const id = await first.say(said);
     if (!id) message.control.value = [text, message.control.value].filter(Boolean).join("\n");
-    const other = id && (await second?.say(text, id));
+    // Unless others were chosen while the reply came.
+    else if (attached.control.files[0] === files[0]) attached.control.value = "";
+    const other = id && (await second?.say(said, id));
     // Once their histories differ, the two sides no longer answer the same request.
     if (other && wereAlike && first.history !== second.history)
       preferenceButtons([id, other]).forEach((each, at) => [first, second][at].element.append(h("div.row", each)));
@@ -64,8 +70,10 @@ export async function playground({ agent, api, memory }) {
     event.target.form.requestSubmit();
   };
   const message = (memory.message ??= textarea("text", "Message", "", { required: true, autofocus: true, onkeydown }));
+  const attached = (memory.attached ??= input("images", "Images", { type: "file", accept: "image/*", multiple: true }));
   const newChat = button("New chat", () => {
     chats.length = 0;
+    attached.control.value = "";
     arrange();
     message.control.focus();
   });
@@ -82,7 +90,7 @@ export async function playground({ agent, api, memory }) {
       ),
     ),
     board,
-    card(null, form(message, "Send", say, newChat)),
+    card(null, form([message, attached], "Send", say, newChat)),
   ];
 }
 
@@ -120,11 +128,11 @@ class Chat {
   }
 
   /** Returns the reply's id, or null. With `resultsFrom`, its calls are answered from that reply, and no tool is run. */
-  async say(text, resultsFrom) {
+  async say({ text, files, content }, resultsFrom) {
     if (resultsFrom) this.#headers["x-pawl-results-from"] = resultsFrom;
     this.#decide?.(false);
-    this.element.append(bubble("user", text, "you"));
-    const id = await this.#send([{ role: "user", content: text }]);
+    this.element.append(bubble("user", text, "you"), attachments(files) || "");
+    const id = await this.#send([{ role: "user", content }]);
     if (id) this.sent++;
     return id;
   }
