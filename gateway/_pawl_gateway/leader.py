@@ -22,6 +22,7 @@ from _pawl_gateway.webhook import announce
 log = logging.getLogger(__name__)
 
 _INTERVAL_SECONDS = 0.5
+_EXPIRY_INTERVAL_SECONDS = 3600
 # A job sleeps this many times as long as it used the CPU, so that a large store does not slow serving.
 _SLEEP_FACTOR = 20
 # After an outage of the store, a gateway that is still at work needs a moment to be seen again.
@@ -50,6 +51,9 @@ class LeaderTasks:
         jobs["logging abandoned requests"] = partial(self._in_thread, self._log_abandoned)
         jobs["announcing a decision"] = partial(announce, self._config.gate.webhook, self._service.store.decisions)
         loops = [repeat(name, partial(self._if_leading, job), _INTERVAL_SECONDS) for name, job in jobs.items()]
+        # Every gateway does this, since the first turn comes before a leader is chosen.
+        expire = partial(self._in_thread, self._service.store.claims.expire)
+        loops.append(repeat("expiring claims", expire, _EXPIRY_INTERVAL_SECONDS))
         async with in_background([*loops, self._check_guardrails()]):
             yield
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from tests.support.records import interaction
 from tests.support.scripted import Fail, call
 from tests.support.serving import eventually
 from tests.support.wire import user
@@ -95,3 +96,13 @@ def test_o12_the_draft_of_a_request_obeys_erasure_and_store_false(pawl, engine, 
     assert is_on_disk() == is_stored
     pawl.http.post("/admin/forget", json={"user": "ann"}).raise_for_status()
     assert not is_on_disk()
+
+
+def test_a_claim_is_kept_for_a_day(start):
+    store = start().store
+    for name, hours in (("old", 25), ("recent", 23)):
+        store.claims.put(name, "gone", interaction(name))
+        store._db.write("update claims set created = created - ? where digest = ?", [3600 * hours, name])
+    store = start().store
+    eventually(lambda: store.claims.latest("old") is None)
+    assert store.claims.latest("recent")["interaction"] == "recent"

@@ -108,3 +108,8 @@ def test_no_statement_is_prepared_since_a_pooler_would_lose_it(tmp_path, postgre
             store.registry.state("a")
             store._db.write_many("insert into heard values (?) on conflict do nothing", [("i",), ("j",)])
         assert store._db.rows("select name from pg_prepared_statements") == []
+
+
+def test_no_query_is_compiled(tmp_path, postgres_url):
+    with opened(tmp_path, postgres_url) as store:
+        assert store._db.rows("show jit") == [{"jit": "off"}]

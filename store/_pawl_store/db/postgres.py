@@ -44,6 +44,7 @@ class Postgres(Database):
             max_size=MAX_CONNECTIONS,
             timeout=_WAIT_SECONDS,
             reconnect_timeout=_WAIT_SECONDS,
+            configure=_without_jit,
             check=ConnectionPool.check_connection,
             open=True,
         )
@@ -130,6 +131,11 @@ class Postgres(Database):
 
     def close(self) -> None:
         self._pool.close()
+
+
+def _without_jit(connection: psycopg.Connection) -> None:
+    """Postgres overestimates the queries for ratings, and would compile each for ten times as long as it runs."""
+    connection.execute("set jit = off")
 
 
 @lru_cache(maxsize=512)

@@ -275,6 +275,7 @@ _MIGRATIONS = {
     """,
     "operators_canaries": "alter table canaries add column by_operator {flag}",
     "incomplete_requests": "alter table written_tasks add column incomplete {flag}",
+    "claims_by_digest": "create index claims_by_digest on claims (digest)",
 }
 
 # For each name in braces: its SQL on SQLite, and on Postgres.

@@ -22,9 +22,11 @@ class Claims:
 
     def put(self, digest: str, gateway: str, interaction: Interaction) -> None:
         row = {"interaction": interaction.id, "digest": digest, "gateway": gateway, "draft": _draft_of(interaction)}
-        with self._db.transaction():
-            self._db.write("delete from claims where created < ?", [(now := self._db.now()) - _KEPT_SECONDS])
-            self._db.insert("claims", row | {"created": now}, replacing="interaction")
+        self._db.insert("claims", row | {"created": self._db.now()}, replacing="interaction")
+
+    def expire(self) -> None:
+        """It reads the whole table, with Postgres's dead rows, so it is not for a request to call."""
+        self._db.write("delete from claims where created < ?", [self._db.now() - _KEPT_SECONDS])
 
     def latest(self, digest: str) -> Json | None:
         """Returns the latest claim on a request: its `interaction`, and when it was `created` or last renewed."""
