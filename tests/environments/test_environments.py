@@ -12,7 +12,6 @@ import pytest
 from _pawl_core import PawlError
 from _pawl_core.config import BUNDLED_ENVIRONMENTS, Config
 from pawl_environments._tasks import load_task_set
-from pawl_environments._tasks.cases import mentions
 from tests.support.scripted import Fail, Say, ScriptedEngine, call
 from tests.support.serving import running
 
@@ -169,13 +168,6 @@ def test_r8_a_server_that_does_not_start_is_missing_data(stage, tmp_path):
     assert (
         "cannot start" in from_file(stage, tmp_path, "a.jsonl", text, servers, mcp_servers=["copy"]).play("4").missing
     )
-
-
-@pytest.mark.parametrize(
-    ("text", "found"), [("It is 4.", True), ("(4)", True)] + [(t, False) for t in ["14", "4.5", "4,000", "-4", "1.4"]]
-)
-def test_an_answer_is_matched_whole(text, found):
-    assert mentions(text, "4") is found
 
 
 @pytest.mark.parametrize(

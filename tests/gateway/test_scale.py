@@ -42,6 +42,19 @@ def test_an_agent_with_200_tools_finds_and_calls_the_one_it_needs(start, engine)
     assert steps[1]["tool_results"][0]["content"] == "done"
 
 
+def test_a_tool_is_found_by_words_that_no_space_sets_apart(start, engine):
+    server = MCPServer("many", log_level="CRITICAL")
+    for number in range(200):
+        server.add_tool(
+            lambda: "done", name=f"t{number}", description="为订单办理退款" if number == 77 else "查询订单状态"
+        )
+    with running(server.streamable_http_app()) as url:
+        engine.will(call("search_tools", query="订单退款"), "好的。")
+        start({"many": {"url": f"{url}/mcp"}}).ask()
+        start()
+    assert json.loads(engine.requests[-1]["messages"][-1]["content"])[0]["name"] == "t77"
+
+
 def facts_in(request):
     return sorted(set(re.findall(r"#\d+;", json.dumps(request["messages"]))))
 

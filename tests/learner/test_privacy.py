@@ -157,6 +157,11 @@ def test_r15_ordinary_words_and_dates_are_no_secrets(text):
         ("my password is emily", "emily"),
         ("On 2031-05-17 call 020 7946 0958", "7946"),
         ("Card 2031-05-17-4400-1234", "4400"),
+        ("我的密钥是sk-proj-abcdefghijklmnop谢谢", "abcdefgh"),
+        ("サーバーは192.0.2.17です", "192"),
+        ("账号是GB82WESTABCD98765432吗", "WEST"),
+        ("令牌eyJhbGciOiJIUzI1NiJ9.e30.c2ln", "hbGci"),
+        ("我的PIN\N{FULLWIDTH COLON}4821", "4821"),
     ],
 )
 def test_r15_secrets_beside_them_are_still_found(text, secret):

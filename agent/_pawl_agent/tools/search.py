@@ -9,7 +9,7 @@ import orjson
 from mcp.types import CallToolResult, TextContent
 
 from _pawl_agent.tools.tool import Caller, ServerTool
-from _pawl_core import Json
+from _pawl_core import Json, plain_words
 
 SEARCH = "search_tools"
 # The most tools in one search result, and in one prompt.
@@ -83,4 +83,4 @@ class _Index:
 
 
 def _words(text: str) -> str:
-    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)))
+    return " ".join(plain_words(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)))

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Sequence
 
 from _pawl_control.playbooks.cases import Case, Reply
 from _pawl_control.release.offline_rules import check_ratings, offline_verdict, paired_mean
+from _pawl_core import plain_words
 from _pawl_core.chat import leaves, value_at
-from _pawl_core.privacy import word_matches
 from _pawl_store import Check, GateReport
 
 
@@ -18,7 +18,7 @@ def likeness(reply: Reply, wanted: Reply) -> float:
 
 
 def _parts(reply: Reply) -> Counter[Hashable]:
-    parts = Counter[Hashable](match[0].casefold() for match in word_matches(reply.text))
+    parts = Counter[Hashable](plain_words(reply.text))
     for name, arguments in reply.calls:
         parts[name,] += 1
         parts.update((name, tuple(path), str(value_at(arguments, path))) for path in leaves(arguments))

@@ -1,6 +1,5 @@
 """Works out what a step should have been, from a rater's correction or the model's retry given a comment."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +12,7 @@ from _pawl_core.chat.request import as_assistant_message, tool_call
 from _pawl_core.errors import PawlError
 from _pawl_core.formats import ModelFormat
 from _pawl_core.records import Feedback, Interaction, Json, Step
+from _pawl_core.words import plain_words
 
 # The keywords with which a schema says whether an object may have keys that it does not declare.
 _OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties"}
@@ -168,5 +168,5 @@ def _names(calls: Sequence[Json]) -> set[str]:
 
 def has_word(text: str, value: Any) -> bool:
     """Whether the text mentions the value, ignoring case and punctuation: `card_arrival` is in "Card arrival."."""
-    words, wanted = (" ".join(re.findall(r"[^\W_]+", str(each).casefold())) for each in (text, value))
+    words, wanted = (" ".join(plain_words(str(each))) for each in (text, value))
     return isinstance(value, str) and bool(wanted) and f" {wanted} " in f" {words} "

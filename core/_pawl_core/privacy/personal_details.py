@@ -1,13 +1,12 @@
 """Says which words of a text are one person's details, and hides them from a reader who does not have them."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Iterator
 
-# `\w` leaves out combining marks, such as Hindi's vowels. Cut at those, a name would be letters that everyone uses.
-_MARK = f"[{''.join(each for each in map(chr, range(0x10000)) if unicodedata.category(each)[0] == 'M')}]"
+from _pawl_core.words import WORD_OR_RUN
+
 # An escaped line break is matched first, or it would join the word after it.
-_WORD = re.compile(rf"\\[nrt]|([^\W_]+(?:{_MARK}+[^\W_]*)*)")
+_WORD = re.compile(rf"\\[nrt]|({WORD_OR_RUN})")
 _BEFORE_A_SENTENCE = re.compile(r'(?:\A|[.!?]\s|\n|\\n|\w ")\Z')
 # English words that say nothing about anyone.
 COMMON_WORDS = frozenset(

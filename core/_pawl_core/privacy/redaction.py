@@ -23,25 +23,26 @@ _SAID_OF_A_PASSWORD = (
 )
 
 # Repeats are bounded, so that a search takes time in proportion to the text.
+# With `(?a)`, a word's edge goes by ASCII alone, since Chinese, for one, puts no space before a key.
 _BUILT_IN = [
     # Email addresses.
     r"[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}",
     _LONG_NUMBER,
     # IBANs and IPv4 addresses.
-    r"\b[A-Z]{2}\d{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?\b",
-    r"\b\d{1,3}(?:\.\d{1,3}){3}\b",
+    r"(?a)\b[A-Z]{2}\d{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?\b",
+    r"(?a)\b\d{1,3}(?:\.\d{1,3}){3}\b",
     # Keys with a well-known prefix, JSON web tokens and private keys.
-    r"\b(?:[srp]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|whsec_|AKIA|ASIA|AIza)[\w-]{12,}",
-    r"\beyJ[\w-]{8,}(?:\.[\w-]+){0,2}",
+    r"(?a)\b(?:[srp]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|whsec_|AKIA|ASIA|AIza)[\w-]{12,}",
+    r"(?a)\beyJ[\w-]{8,}(?:\.[\w-]+){0,2}",
     r"(?s)-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----.*?(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)",
     # Long unbroken runs of letters and digits.
     r"(?<![A-Za-z0-9])(?=[A-Za-z]{0,64}\d)(?=\d{0,64}[A-Za-z])[A-Za-z0-9]{24,}",
     # A value that is labelled as a secret. Where a pattern has the group `only`, just that is masked.
-    rf"""(?i)(?:pass(?:word|code|phrase)|\bpin|secret|api[ _-]?key|token)["']? ?[:=] ?{_VALUE}""",
+    rf"""(?i)(?:pass(?:word|code|phrase)|(?a:\b)pin|secret|api[ _-]?key|token)["']? ?[:=\uff1a] ?{_VALUE}""",
     rf"(?i:pass(?:word|code|phrase) is) (?!(?:{_SAID_OF_A_PASSWORD}){_WORD_ENDS}){_VALUE}",
     # After "pin is", "token is" and the like, a plain word is taken to be harmless.
-    rf"(?i:(?:\bpin|secret|api[ _-]?key|token) is) (?![A-Za-z][a-z]{{0,14}}{_WORD_ENDS}){_VALUE}",
-    r"(?i)\bbearer (?P<only>[\w.~+/=-]{8,})",
+    rf"(?i:(?:(?a:\b)pin|secret|api[ _-]?key|token) is) (?![A-Za-z][a-z]{{0,14}}{_WORD_ENDS}){_VALUE}",
+    r"(?ai)\bbearer (?P<only>[\w.~+/=-]{8,})",
     r"://[^\s/:@]{1,64}:(?P<only>[^\s/@]{1,256})@",
 ]
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from random import Random
 
+from _pawl_core import mentions
 from pawl_environments._bundled.shop import COLOURS, ITEMS, Generated
-from pawl_environments._tasks.cases import mentions
 from pawl_environments._types import Episode, Task, World
 from pawl_mcp_servers.search import create_server
 from pawl_sandboxes import Sandboxes

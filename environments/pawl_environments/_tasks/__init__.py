@@ -1,6 +1,6 @@
 """Finds environments, and loads their tasks."""
 
-from pawl_environments._tasks.cases import Cases, case_from, is_bare_prompt, mentions
+from pawl_environments._tasks.cases import Cases, case_from, is_bare_prompt
 from pawl_environments._tasks.catalogue import load_task_set, named_task_sets, practice_copies, practised_task_sets
 from pawl_environments._tasks.details import PersonalDetails
 from pawl_environments._tasks.frozen import Freeze, NoCasesError, load_frozen_set

@@ -1,7 +1,6 @@
 """Tasks as data: a request, and the calls or the answer that it should get."""
 
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from typing import Annotated, Literal, Self
 import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from _pawl_core import Interaction, Json, loads_shallow, transcript
+from _pawl_core import Interaction, Json, loads_shallow, mentions, transcript, words_of
 from _pawl_core.chat import Message, Tool
 from pawl_environments._tasks.json_lines import read_json_lines
 from pawl_environments._tasks.recorded_world import RecordedWorld, call_key
@@ -129,14 +128,8 @@ def _made_the_calls(expected: Sequence[ExpectedCall], made: Sequence[Call], free
     return required <= worked and tried <= allowed
 
 
-def mentions(text: str, wanted: str) -> bool:
-    """Returns whether `text` has `wanted` as whole words, in any letter case. 4 is not in 14, 4.5, 4,000 or -4."""
-    words = r"\s+".join(map(re.escape, wanted.split()))
-    return bool(re.search(rf"(?<!\w)(?<!\d[.,])(?!(?<=-)\d){words}(?![.,]\d|\w)", text, re.IGNORECASE))
-
-
 def _word_f1(text: str, other: str) -> float:
-    ours, theirs = (Counter(re.findall(r"\w+", each.casefold())) for each in (text, other))
+    ours, theirs = (Counter(words_of(each)) for each in (text, other))
     return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
 
 

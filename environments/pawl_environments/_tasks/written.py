@@ -9,11 +9,10 @@ from functools import partial
 from itertools import takewhile
 
 from _pawl_agent import with_instructions
-from _pawl_core import Json, loads_exact, text_of
+from _pawl_core import Json, loads_exact, mentions, text_of
 from _pawl_core.chat import ArgumentSchema, converted_call, leaves, tool_call, tool_name, value_at, with_value
 from _pawl_core.config import Config
 from _pawl_store import Store, WrittenTask
-from pawl_environments._tasks.cases import mentions
 from pawl_environments._tasks.catalogue import practice_copies
 from pawl_environments._tasks.details import PersonalDetails
 from pawl_environments._tasks.logged import LoggedTurn, Recordings
@@ -147,7 +146,7 @@ def _found(task: WrittenTask, setting: Setting, calls: Sequence[Call], arguments
 
     def is_given(value: str) -> bool:
         # A result repeats its call's values, even those that the agent made up.
-        results = (call.result for call in earlier if not mentions(json.dumps(call.arguments), value))
+        results = (c.result for c in earlier if not mentions(json.dumps(c.arguments, ensure_ascii=False), value))
         return any(mentions(text, value) for text in (*map(text_of, setting.system), *results))
 
     unstated = {name: value for name, value in arguments.items() if name not in task.arguments}

@@ -1,11 +1,10 @@
 """Picks logged prompts for a version to answer again, and classifies its replies. No tool is run."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from _pawl_control.release import Behaviour
-from _pawl_core import Interaction, Step, conversation_steps
+from _pawl_core import Interaction, Step, conversation_steps, words_and_punctuation
 from _pawl_core.chat import same_output
 from _pawl_learner.model.vocabulary import Vocabulary
 from _pawl_learner.samples.generate import GenerationRequest
@@ -18,7 +17,6 @@ _FIRST_STEPS, _LAST_STEPS = 12, 4
 _MAX_TOKENS = 512
 # Text repeats itself if under half of its word 4-grams are distinct.
 _NGRAM, _DISTINCT = 4, 0.5
-_WORD = re.compile(r"\w+|[^\w\s]")
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ def behaviour_of(prompt: Prompt, step: Step, vocabulary: Vocabulary) -> Behaviou
     cut_off, agrees = step.finish_reason == "length", same_output(step, prompt.wanted) if prompt.wanted else None
     if cut_off and not thought_of(step, vocabulary).is_finished:
         return Behaviour(broken=False, repeats=False, idle=False, words=None, ends_in_thought=True, agrees=agrees)
-    words = _WORD.findall(step.content)
+    words = words_and_punctuation(step.content)
     empty, broken = not (words or step.tool_calls), False
     try:
         read_step(step, vocabulary)
@@ -85,7 +83,8 @@ def behaviour_of(prompt: Prompt, step: Step, vocabulary: Vocabulary) -> Behaviou
 def lengths_of_corrections(examples: Sequence[Example], vocabulary: Vocabulary) -> list[int]:
     """The words in each correction that makes no call."""
     answers = (each.completions[0] for each in examples if each.corrected and not each.completions[0].calls)
-    return [len(_WORD.findall(vocabulary.tokenizer.decode(each.tokens, skip_special_tokens=True))) for each in answers]
+    texts = (vocabulary.tokenizer.decode(each.tokens, skip_special_tokens=True) for each in answers)
+    return [len(words_and_punctuation(text)) for text in texts]
 
 
 def _repeats_last_calls(step: Step) -> bool:

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
-from _pawl_core import Json, JsonPath
+from _pawl_core import Json, JsonPath, mentions
 from _pawl_core.chat import ArgumentSchema, leaves, value_at, with_value
 from _pawl_core.privacy import MASK, words_in
 from _pawl_learner.own_work.values import Variation, is_unguessable
-from pawl_environments._tasks import Setting, mentions, properties_of, required_of
+from pawl_environments._tasks import Setting, properties_of, required_of
 
 # The chance that a call has one of its tool's optional arguments.
 _OPTIONAL_SHARE = 0.35

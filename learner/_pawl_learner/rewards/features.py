@@ -1,7 +1,6 @@
 """What the reward model sees of a turn. It needs no pass through a language model, and knows nothing of any task."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Any, TypeAlias
 
 import orjson
 
-from _pawl_core import Json, Step, loads_shallow, text_of, transcript
+from _pawl_core import Json, Step, loads_shallow, plain_words, text_of, transcript
 
 Features: TypeAlias = dict[Hashable, float]
 
@@ -27,8 +26,8 @@ def features_of(last: Step) -> Features:
     """Describes the turn that this step ends, from the user's last message on."""
     messages = [*last.own_messages, *transcript(last.content, last.tool_calls, [])]
     asked = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
-    request = set(_words(text_of(messages[asked]))[-_MAX_WORDS:])
-    stems = {word[:_STEM] for each in messages if each["role"] == "user" for word in _words(text_of(each))}
+    request = set(plain_words(text_of(messages[asked]))[-_MAX_WORDS:])
+    stems = {word[:_STEM] for each in messages if each["role"] == "user" for word in plain_words(text_of(each))}
     features: defaultdict[Hashable, float] = defaultdict(float)
 
     calls = [
@@ -45,19 +44,19 @@ def features_of(last: Step) -> Features:
             features["source", source, is_pick] += 1
             features["source", source, tool, name] = 1
         for name in listed:
-            is_mentioned = any(word[:_STEM] in stems for word in _words(name) if len(word) > 2)
+            is_mentioned = any(word[:_STEM] in stems for word in plain_words(name) if len(word) > 2)
             features["given, mentioned", name in arguments, is_mentioned] += 0.5
         for choice in choices:
             features["choice", choice] = 1
             features |= _spread(("choice for word", choice, word) for word in request)
 
-    if answer := _words(last.content)[:_MAX_WORDS] if not last.tool_calls else []:
+    if answer := plain_words(last.content)[:_MAX_WORDS] if not last.tool_calls else []:
         # An answer after calls has features of its own, since a rated reply may have ended at its calls.
         kind, known = "closing" if calls else "answer", _Sources(messages[:-1]).conversation
         features |= _spread((kind, "word", word) for word in set(answer))
         features[kind, "copied"] = sum(word in known for word in answer) / len(answer)
         # In steps and not as a number, so that nothing is gained by being longer than any rated answer.
-        features[kind, "length", len(_words(last.content)).bit_length()] = 1
+        features[kind, "length", len(plain_words(last.content)).bit_length()] = 1
     return dict(features)
 
 
@@ -77,11 +76,13 @@ class _Sources:
     """Where a value could have been copied from."""
 
     def __init__(self, messages: list[Json]) -> None:
-        self.conversation = {word for each in messages if each["role"] != "system" for word in _words(text_of(each))}
-        self._system = {word for each in messages if each["role"] == "system" for word in _words(text_of(each))}
+        self.conversation = {
+            word for each in messages if each["role"] != "system" for word in plain_words(text_of(each))
+        }
+        self._system = {word for each in messages if each["role"] == "system" for word in plain_words(text_of(each))}
 
     def of(self, value: Any) -> str:
-        if not (words := set(_words(str(value)))):
+        if not (words := set(plain_words(str(value)))):
             return "nothing"
         return "conversation" if words <= self.conversation else "system" if words <= self._system else "new"
 
@@ -90,10 +91,6 @@ def _spread(keys: Iterable[Hashable]) -> Features:
     """Together they have a length of 1, so that a long text does not outweigh the other features."""
     listed = list(keys)
     return {key: 1 / math.sqrt(len(listed)) for key in listed}
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", text.casefold())
 
 
 def _arguments(call: Json) -> Json:

@@ -1,6 +1,5 @@
 """A kernel over interactions: the same action on similar requests is expected to be rated alike."""
 
-import re
 from collections.abc import Sequence
 from zlib import crc32
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from _pawl_core import MAX_NGRAM_CHARACTERS, character_ngrams
+from _pawl_core import MAX_NGRAM_CHARACTERS, character_ngrams, words_of
 from _pawl_store import InteractionSummary
 
 # For ridge regression with this kernel.
@@ -30,7 +29,7 @@ def kernel_of(gists: Sequence[InteractionSummary]) -> Tensor:
 
 def _action(gist: InteractionSummary) -> set[str]:
     calls = {f"{name} {part}" for name, arguments in gist.calls for part in arguments[:MAX_NGRAM_CHARACTERS].split(",")}
-    return calls or set(re.findall(r"\w+", gist.answer[:MAX_NGRAM_CHARACTERS].casefold()))
+    return calls or set(words_of(gist.answer[:MAX_NGRAM_CHARACTERS]))
 
 
 def _hashed_features(bags: Sequence[set[str]]) -> Tensor:

@@ -1,0 +1,45 @@
+"""Divides text into words, in any script. The patterns are slow to compile, so that is left until their first use."""
+
+import re
+import unicodedata
+
+# `\w` leaves out combining marks, such as Hindi's vowels. Cut at those, a word would be letters that everyone uses.
+# The range stops short of the variation selectors, which follow emoji.
+_MARKS = "".join(each for each in map(chr, range(0xFE00)) if unicodedata.category(each)[0] == "M")
+# The scripts in which a word need not end at a space: Thai, Lao, Myanmar, Khmer, Japanese, Chinese and Korean.
+_UNSPACED = (
+    r"\u0e01-\u0e46\u0e81-\u0ec6\u1000-\u103f\u1780-\u17d7\u3005-\u3007\u3041-\u30ff\u3400-\u9fff\uac00-\ud7a3"
+    r"\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
+)
+_UNSPACED_LETTER = rf"[{_UNSPACED}](?<=\w)[{_MARKS}]*"
+_WORD = rf"\w[\w{_MARKS}]*"
+
+# A pattern for a word without underscores, or for a whole run of letters where the script does not show its words.
+WORD_OR_RUN = rf"[^\W_{_UNSPACED}]+(?:[{_MARKS}]+[^\W_{_UNSPACED}]*)*|(?:{_UNSPACED_LETTER})+"
+
+
+def words_of(text: str) -> list[str]:
+    """Returns the words in order, in lower case. Where the script does not show its words, each letter is one."""
+    return re.findall(_WORD, _spaced(text.casefold()))
+
+
+def plain_words(text: str) -> list[str]:
+    """Like `words_of`, but `card_arrival` is two words."""
+    return words_of(text.replace("_", " "))
+
+
+def words_and_punctuation(text: str) -> list[str]:
+    return re.findall(rf"{_WORD}|\S", _spaced(text))
+
+
+def mentions(text: str, wanted: str) -> bool:
+    """Returns whether `text` has `wanted` as whole words, in any letter case. 4 is not in 14, 4.5, 4,000 or -4."""
+    text, words = _spaced(text), r"\s+".join(map(re.escape, _spaced(wanted).split()))
+    starts = re.compile(rf"(?<![\w{_MARKS}])(?<!\d[.,])(?!(?<=-)\d)")
+    ends = re.compile(rf"(?![.,]\d|[\w{_MARKS}])")
+    places = (match.span(1) for match in re.finditer(f"(?=({words}))", text, re.IGNORECASE))
+    return any(starts.match(text, start) and ends.match(text, end) for start, end in places)
+
+
+def _spaced(text: str) -> str:
+    return re.sub(_UNSPACED_LETTER, r" \g<0> ", text)
