@@ -47,6 +47,24 @@ def test_an_ambiguous_match_restores_none(pawl, engine):
     assert (roles(engine), pawl.record(reply.id)["parent"]) == ("system user assistant user", None)
 
 
+def test_a_named_user_who_greets_alike_each_time_continues_the_latest_greeting(pawl, engine):
+    for question in ("One?", "Two?", "Three?"):
+        engine.will("Hello.")
+        first = pawl.ask("Hi", user="ann")
+        record = pawl.record(pawl.ask(user("Hi") + said("Hello.") + user(question), user="ann").id)
+        assert (record["parent"], record["conversation"]) == (first.id, first.id)
+
+
+@pytest.mark.parametrize("cause", ["hidden steps", "an opt-out"])
+def test_a_named_users_repeat_stays_ambiguous_with(pawl, engine, cause):
+    for order in "12":
+        engine.will(*[call("lookup", order=order)] * (cause == "hidden steps"), "Shipped.")
+        opts_out = cause == "an opt-out" and order == "1"
+        pawl.ask("One?", user="ann", extra_headers={"x-pawl-train": "false"} if opts_out else {})
+    record = pawl.record(pawl.ask(user("One?") + said("Shipped.") + user("Two?"), user="ann").id)
+    assert (record["parent"], record["opted_out"]) == (None, cause == "an opt-out")
+
+
 def system(text):
     return [{"role": "system", "content": text}]
 

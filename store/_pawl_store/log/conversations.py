@@ -63,7 +63,10 @@ class Conversations:
         self._quotes = Quotes(db, subjects)
 
     def match(self, history_key: HistoryKey, owner: ConversationOwner, screenshots: int) -> Match | None:
-        """Returns None if several fit, unless they are tries in one named conversation, of which the latest is meant.
+        """Returns None if several fit, with two exceptions, in which the latest is meant.
+
+        They may be tries in one named conversation. Or a named user may have had the very same exchange before, such as
+        a greeting, and the latest has no hidden steps that could be restored wrongly.
 
         A match by id survives the renewal of a forwarded token. Only the latest `screenshots` of its images are read.
         """
@@ -73,11 +76,16 @@ class Conversations:
             columns = ["fingerprint", "anchor"] if history_key.anchor else ["fingerprint"]
             caller = "caller = :caller" if owner.caller else "caller is null"
             conditions = [f"{each} = :{each} and {caller}" for each in columns]
-        limit = "order by created desc limit 1" if owner.conversation else "limit 2"
-        for condition in conditions:
+        for at, condition in enumerate(conditions):
+            may_repeat = bool(owner.user) and at == 0
+            order = "order by opted_out desc, created desc" * may_repeat
+            limit = "order by created desc limit 1" if owner.conversation else f"{order} limit 2"
             sql = f"select {_MATCH} from interactions where {condition} {limit}"
             if rows := self._db.rows(sql, history_key._asdict() | owner._asdict()):
-                return self._match(flagged(rows[0], "opted_out"), screenshots) if len(rows) == 1 else None
+                if len(rows) > 1 and (not may_repeat or rows[0]["opted_out"]):
+                    return None
+                found = self._match(flagged(rows[0], "opted_out"), screenshots)
+                return found if len(rows) == 1 or len(found.transcript) == 1 else None
         return None
 
     def opted_out(self, owner: ConversationOwner, unmatched: Collection[HistoryKey], messages: list[Json]) -> bool:
