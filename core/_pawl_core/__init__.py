@@ -70,4 +70,4 @@ from _pawl_core.records import (
 )
 from _pawl_core.screenshots import latest_screenshots, screenshot_urls, screenshots_after_results
 from _pawl_core.text_features import MAX_NGRAM_CHARACTERS, character_ngrams
-from _pawl_core.words import mentions, plain_words, words_and_punctuation, words_of
+from _pawl_core.words import UNSPACED, folded, mentions, plain_words, whole_words, words_and_punctuation, words_of

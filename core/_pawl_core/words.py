@@ -7,20 +7,30 @@ import unicodedata
 # The range stops short of the variation selectors, which follow emoji.
 _MARKS = "".join(each for each in map(chr, range(0xFE00)) if unicodedata.category(each)[0] == "M")
 # The scripts in which a word need not end at a space: Thai, Lao, Myanmar, Khmer, Japanese, Chinese and Korean.
-_UNSPACED = (
+UNSPACED = (
     r"\u0e01-\u0e46\u0e81-\u0ec6\u1000-\u103f\u1780-\u17d7\u3005-\u3007\u3041-\u30ff\u3400-\u9fff\uac00-\ud7a3"
     r"\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
 )
-_UNSPACED_LETTER = rf"[{_UNSPACED}](?<=\w)[{_MARKS}]*"
+_UNSPACED_LETTER = rf"[{UNSPACED}](?<=\w)[{_MARKS}]*"
 _WORD = rf"\w[\w{_MARKS}]*"
 
 # A pattern for a word without underscores, or for a whole run of letters where the script does not show its words.
-WORD_OR_RUN = rf"[^\W_{_UNSPACED}]+(?:[{_MARKS}]+[^\W_{_UNSPACED}]*)*|(?:{_UNSPACED_LETTER})+"
+WORD_OR_RUN = rf"[^\W_{UNSPACED}]+(?:[{_MARKS}]+[^\W_{UNSPACED}]*)*|(?:{_UNSPACED_LETTER})+"
+
+
+def folded(text: str) -> str:
+    """Removes differences of letter case, character width and Unicode composition, for comparing texts."""
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def whole_words(text: str) -> list[str]:
+    """Returns the words in order, folded. Where the script does not show its words, a whole clause is one."""
+    return re.findall(_WORD, folded(text))
 
 
 def words_of(text: str) -> list[str]:
-    """Returns the words in order, in lower case. Where the script does not show its words, each letter is one."""
-    return re.findall(_WORD, _spaced(text.casefold()))
+    """Like `whole_words`, but where the script does not show its words, each letter is one."""
+    return re.findall(_WORD, _spaced(folded(text)))
 
 
 def plain_words(text: str) -> list[str]:
@@ -34,10 +44,10 @@ def words_and_punctuation(text: str) -> list[str]:
 
 def mentions(text: str, wanted: str) -> bool:
     """Returns whether `text` has `wanted` as whole words, in any letter case. 4 is not in 14, 4.5, 4,000 or -4."""
-    text, words = _spaced(text), r"\s+".join(map(re.escape, _spaced(wanted).split()))
+    text, words = _spaced(folded(text)), r"\s+".join(map(re.escape, _spaced(folded(wanted)).split()))
     starts = re.compile(rf"(?<![\w{_MARKS}])(?<!\d[.,])(?!(?<=-)\d)")
     ends = re.compile(rf"(?![.,]\d|[\w{_MARKS}])")
-    places = (match.span(1) for match in re.finditer(f"(?=({words}))", text, re.IGNORECASE))
+    places = (match.span(1) for match in re.finditer(f"(?=({words}))", text))
     return any(starts.match(text, start) and ends.match(text, end) for start, end in places)
 
 

@@ -21,6 +21,9 @@ from _pawl_core.privacy import words_in
         ("수도는 서울입니다", "서울"),
         ("อยู่ที่กรุงเทพครับ", "กรุงเทพ"),
         ("यह राम है", "राम"),
+        ("合計は１２００円です", "1200円"),
+        ("ﾊﾟｿｺﾝです", "パソコン"),
+        ("\u095bरूरी", "\u091c\u093cरूरी"),
     ],
 )
 def test_an_answer_is_found_in_any_script(text, wanted):
@@ -34,6 +37,7 @@ def test_an_answer_is_found_in_any_script(text, wanted):
         ("我在南京工作", "北京"),
         ("यह रामायण है", "राम"),
         ("किताब", "ताब"),
+        ("1，200円です", "200円"),
         ("ที่", "ท"),
     ],
 )

@@ -188,3 +188,37 @@ def test_a_mistake_gets_its_cause(arguments, cause, run, tmp_path):
     write_config(tmp_path, {})
     run("eval", "frozen:may", fails=True)  # It makes the store.
     assert cause in run("freeze", *arguments, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right"),
+    [
+        ("This expense can be claimed in the app.", "This expense cannot be claimed in the app."),
+        ("給与は毎月20日に支給されます。", "給与は毎月25日に支給されます。"),
+        ("この経費は申請できます。", "この経費は申請できません。"),
+    ],
+)
+def test_the_reply_that_was_corrected_fails_however_like_the_correction_it_is(pawl, engine, run, wrong, right):
+    engine.will(wrong, wrong, right)
+    pawl.rate(pawl.ask().id, correction=right)
+    run("freeze", "may", "--agent", "support")
+    scores = [run("eval", "frozen:may", "base", "--json")["versions"]["base"]["pass_at_1"]["value"] for _ in range(2)]
+    assert scores == [0, 1]
+
+
+def test_a_liked_reply_is_not_matched_with_another_number(pawl, engine, run):
+    engine.will(*(f"Your salary is paid on day {day} of the month{end}" for day, end in ("5.", "6.", "5!")))
+    rated(pawl, "up", "When?")
+    run("freeze", "may", "--agent", "support")
+    scores = [run("eval", "frozen:may", "base", "--json")["versions"]["base"]["pass_at_1"]["value"] for _ in range(2)]
+    assert scores == [0, 1]
+
+
+def test_with_no_local_model_the_hosted_one_is_scored(tmp_path, hosted, run):
+    settings = f'[upstream]\nurl = "{hosted.settings["url"]}"\n[agents.large]\nmodels = ["large"]\n'
+    (tmp_path / "pawl.toml").write_text(settings)
+    (cases := tmp_path / "cases.jsonl").write_text(json.dumps({"prompt": "どこ?", "answer": "東京"}))
+    hosted.will("東京にあります。")
+    scores = run("eval", str(cases), "--json")["versions"]
+    assert {name: each["pass_at_1"]["value"] for name, each in scores.items()} == {"teacher": 1}
+    assert "the only version to score is `teacher`" in run("eval", str(cases), "base", fails=True)

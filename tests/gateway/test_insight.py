@@ -232,3 +232,10 @@ def test_a_comparison_allows_for_a_thought_and_says_when_neither_version_finishe
     rows = pawl.http.post("/admin/agents/support/compare", json={"versions": ["base", "v1"]}).json()["data"]
     assert [(row["request"], row["changed"]) for row in rows] == [("endless", None), ("short", True)]
     assert settings.items() <= engine.requests[-1].items()
+
+
+@pytest.mark.parametrize("route", ["/interactions", "/agents/support/conversations"])
+def test_a_search_ignores_character_width(pawl, route):
+    pawl.ask("Other")
+    pawl.ask("ﾊﾟｿｺﾝのＶＰＮ")
+    assert len(pawl.admin(f"{route}?q=vpn パソコン")["data"]) == 1

@@ -158,11 +158,21 @@ def test_r15_ordinary_words_and_dates_are_no_secrets(text):
         ("On 2031-05-17 call 020 7946 0958", "7946"),
         ("Card 2031-05-17-4400-1234", "4400"),
         ("我的密钥是sk-proj-abcdefghijklmnop谢谢", "abcdefgh"),
+        ("０９０ー１２３４－５６７８", "１２３４"),
+        ("4111\u30001111\u30001111\u30001111", "4111"),
+        ("06\xa012\xa034\xa056\xa078", "56"),
+        ("taro＠example.co.jp", "taro"),
+        ("josé@example.es", "jos"),
+        ("张伟@例子.中国", "张伟"),
         ("サーバーは192.0.2.17です", "192"),
         ("账号是GB82WESTABCD98765432吗", "WEST"),
         ("令牌eyJhbGciOiJIUzI1NiJ9.e30.c2ln", "hbGci"),
-        ("我的PIN\N{FULLWIDTH COLON}4821", "4821"),
+        ("我的PIN：4821", "4821"),
     ],
 )
 def test_r15_secrets_beside_them_are_still_found(text, secret):
     assert secret not in PrivacyFilter.of(PrivacyConfig()).redacted(text)
+
+
+def test_an_address_is_masked_without_the_sentence_around_it():
+    assert PrivacyFilter.of(PrivacyConfig()).redacted("メールはtaro@example.co.jpです") == "メールは[private]です"

@@ -37,7 +37,7 @@ def evaluate(
 
     TARGET is an environment's name, a .jsonl or .py file, a job's folder, `written` or frozen:NAME. VERSIONS are
     such as `base v3 teacher`, and by default the base model, the live version and the newest that was not
-    rejected. No live tool is called.
+    rejected, or `teacher` if the agent has no local model. No live tool is called.
     """
 
     from _pawl_control import add_discovered_agents

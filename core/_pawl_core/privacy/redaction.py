@@ -5,9 +5,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from _pawl_core.config.learning import PrivacyConfig
+from _pawl_core.words import UNSPACED
 
 MASK = "[private]"
 
+# The built-in patterns see full-width characters as ASCII, and every dash and space as the plain one. U+30FC is a
+# Japanese letter that people type for a dash. Unlike NFKC, this keeps each character's place.
+_AS_ASCII = {
+    **{wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)},
+    **dict.fromkeys([*range(0x2010, 0x2016), 0x2212, 0x30FC], ord("-")),
+    **dict.fromkeys([0xA0, 0x2007, 0x2009, 0x202F, 0x3000], ord(" ")),
+}
+# A part of an email address keeps to one kind of script, so that the sentence around it is not taken too.
+_LOCAL_PART = rf"(?:(?:[^\W{UNSPACED}]|[.+-]){{1,64}}|[{UNSPACED}]{{1,64}})"
+_LABEL = rf"(?:(?:[^\W{UNSPACED}]|-){{1,63}}|[{UNSPACED}]{{1,63}})"
 # This matches nine digits or more, as in phone, card and account numbers. Dates are blanked out first.
 _LONG_NUMBER = r"[+(]{0,2}\d(?:[ ().-]{0,2}\d){8,}"
 _YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0?[1-9]|1[0-2])", r"(?:0?[1-9]|[12]\d|3[01])"
@@ -26,7 +37,7 @@ _SAID_OF_A_PASSWORD = (
 # With `(?a)`, a word's edge goes by ASCII alone, since Chinese, for one, puts no space before a key.
 _BUILT_IN = [
     # Email addresses.
-    r"[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}",
+    rf"(?=[\w.+-]{{1,64}}@){_LOCAL_PART}@{_LABEL}(?:\.{_LABEL}){{1,8}}",
     _LONG_NUMBER,
     # IBANs and IPv4 addresses.
     r"(?a)\b[A-Z]{2}\d{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?\b",
@@ -38,7 +49,7 @@ _BUILT_IN = [
     # Long unbroken runs of letters and digits.
     r"(?<![A-Za-z0-9])(?=[A-Za-z]{0,64}\d)(?=\d{0,64}[A-Za-z])[A-Za-z0-9]{24,}",
     # A value that is labelled as a secret. Where a pattern has the group `only`, just that is masked.
-    rf"""(?i)(?:pass(?:word|code|phrase)|(?a:\b)pin|secret|api[ _-]?key|token)["']? ?[:=\uff1a] ?{_VALUE}""",
+    rf"""(?i)(?:pass(?:word|code|phrase)|(?a:\b)pin|secret|api[ _-]?key|token)["']? ?[:=] ?{_VALUE}""",
     rf"(?i:pass(?:word|code|phrase) is) (?!(?:{_SAID_OF_A_PASSWORD}){_WORD_ENDS}){_VALUE}",
     # After "pin is", "token is" and the like, a plain word is taken to be harmless.
     rf"(?i:(?:(?a:\b)pin|secret|api[ _-]?key|token) is) (?![A-Za-z][a-z]{{0,14}}{_WORD_ENDS}){_VALUE}",
@@ -56,8 +67,10 @@ class PrivacyFilter:
         return cls([*(_BUILT_IN if config.filter else ()), *config.patterns])
 
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
+        plain = text if text.isascii() else text.translate(_AS_ASCII)
         for pattern in self._patterns:
-            for match in pattern.finditer(_without_dates(text) if pattern.pattern == _LONG_NUMBER else text):
+            seen = plain if pattern.pattern in _BUILT_IN else text
+            for match in pattern.finditer(_without_dates(seen) if pattern.pattern == _LONG_NUMBER else seen):
                 start, end = match.span(pattern.groupindex.get("only", 0))
                 if start < end:
                     yield start, end

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from _pawl_control.status import is_only_hosted
 from _pawl_core import BASE, TEACHER, Json, PawlError, Version
 from _pawl_core.config import BUNDLED_ENVIRONMENTS, FROZEN_PREFIX, Config, EnvironmentConfig
 from _pawl_store import Registry, Store
@@ -53,8 +54,11 @@ def plan_eval(
         raise PawlError(f"{target} has no {split or 'test'} tasks; try --split all")
     # Tasks are sorted by their hashes, so that a limit takes a fair sample, and the same one each time.
     tasks = [pool[task] for task in sorted(pool)[:limit]]
-    names = names or (BASE, "live", store.registry.state(agent).head)
+    is_hosted = is_only_hosted(config, agent)
+    names = names or ([TEACHER] if is_hosted else [BASE, "live", store.registry.state(agent).head])
     versions = dict(_version(config, store.registry, agent, name) for name in names)
+    if not config.has_engine and versions.keys() != {TEACHER}:
+        raise PawlError(f"{agent} has no local model, so the only version to score is `teacher`, the hosted model")
     return EvalPlan(task_set, tasks, versions, about)
 
 

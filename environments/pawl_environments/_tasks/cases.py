@@ -1,6 +1,7 @@
 """Tasks as data: a request, and the calls or the answer that it should get."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from typing import Annotated, Literal, Self
 import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from _pawl_core import Interaction, Json, loads_shallow, mentions, transcript, words_of
+from _pawl_core import Interaction, Json, folded, loads_shallow, mentions, transcript, whole_words
 from _pawl_core.chat import Message, Tool
 from pawl_environments._tasks.json_lines import read_json_lines
 from pawl_environments._tasks.recorded_world import RecordedWorld, call_key
@@ -46,6 +47,8 @@ class Case(_Strict):
     # The last reply must hold these words, or be worded like `reply`.
     answer: _Text | None = None
     reply: _Text | None = None
+    # A reply that is worded more like this than like `reply` fails.
+    wrong_reply: str | None = None
     calls: list[ExpectedCall] | None = None
     free_tools: list[str] = []
     hint: str = ""
@@ -116,7 +119,14 @@ def score(case: Case, episode: Episode) -> float:
         return 0
     if case.answer and not mentions(episode.answer, case.answer):
         return 0
-    return min(_word_f1(episode.answer, case.reply) / _PASSING_F1, 1) if case.reply else 1
+    return _likeness(episode.answer, case.reply, case.wrong_reply) if case.reply else 1
+
+
+def _likeness(answer: str, right: str, wrong: str | None) -> float:
+    """Returns 1 for a pass. One word can make a reply wrong, which the F1 alone would hardly show."""
+    f1, numbers = _word_f1(answer, right), [set(re.findall(r"\d+", folded(each))) for each in (right, answer)]
+    is_wrong = numbers[0] - numbers[1] or (wrong and _word_f1(answer, wrong) > f1)
+    return min(f1 / _PASSING_F1, 1) / (2 if is_wrong else 1)
 
 
 def _made_the_calls(expected: Sequence[ExpectedCall], made: Sequence[Call], free: Sequence[str]) -> bool:
@@ -129,7 +139,7 @@ def _made_the_calls(expected: Sequence[ExpectedCall], made: Sequence[Call], free
 
 
 def _word_f1(text: str, other: str) -> float:
-    ours, theirs = (Counter(words_of(each)) for each in (text, other))
+    ours, theirs = (Counter(whole_words(each)) for each in (text, other))
     return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
 
 

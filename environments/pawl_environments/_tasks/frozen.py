@@ -157,14 +157,14 @@ class CaseReader:
         if not (ratings := self._trust.counted(given)):
             raise _UnfitError(self._trust.why_excluded(given[0]))
         right, is_corrected = self._right_reply(logged, ratings)
-        return logged, self._case(right, is_corrected=is_corrected)
+        return logged, self._case(right, logged if is_corrected else None)
 
     def approved(self, logged: Interaction) -> Case | None:
         """Returns the turn as people liked or corrected it, if they did."""
         with suppress(_UnfitError):
             if ratings := self._trust.counted(each for each in self._store.ratings.of(logged.id) if each.is_posted):
                 right, is_corrected = self._right_reply(logged, ratings)
-                return self._case(right, is_corrected=is_corrected).model_copy(update={"split": "train"})
+                return self._case(right, logged if is_corrected else None).model_copy(update={"split": "train"})
         return None
 
     def _right_reply(self, logged: Interaction, ratings: list[Rating]) -> tuple[Interaction, bool]:
@@ -198,7 +198,7 @@ class CaseReader:
         weights = [self._trust.weight(each) for each in ratings]
         return fmean([each.approval for each in ratings], weights) if any(weights) else 0
 
-    def _case(self, right: Interaction, *, is_corrected: bool) -> _FrozenCase:
+    def _case(self, right: Interaction, wrong: Interaction | None) -> _FrozenCase:
         functions = [call["function"] for step in right.steps for call in step.tool_calls]
         if misfit := self._revision_updater.why_invalid(right.revision, functions):
             raise _UnfitError(misfit)
@@ -208,12 +208,13 @@ class CaseReader:
         if any(call.name not in steps[-1].schemas for call in case.calls or [] if not call.optional):
             raise _UnfitError("it calls a tool whose definition was not logged")
         # Otherwise the reply that was corrected would pass, by its calls alone.
-        reply = steps[-1].content if is_corrected and not steps[-1].tool_calls else case.reply
-        fields: Json = dict(case) | {"reply": reply, "split": "test"}
+        reply = steps[-1].content if wrong and not steps[-1].tool_calls else case.reply
+        wrong_reply = wrong.reply.get("content") if wrong and reply else None
+        fields: Json = dict(case) | {"reply": reply, "wrong_reply": wrong_reply, "split": "test"}
         return _FrozenCase(
             **fields,
             sampling={name: value for name, value in steps[0].sampling.items() if name in _REPLAYED_FIELDS},
             version=right.version,
             tokens=token_counts(steps)[1],
-            corrected=is_corrected,
+            corrected=wrong is not None,
         )

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 import orjson
 
-from _pawl_core import Json
+from _pawl_core import Json, folded
 from _pawl_store.db.base import Database, by_age
 from _pawl_store.feedback.ratings import APPROVAL
 from _pawl_store.log.interactions import InteractionLog, InteractionSummary
@@ -41,7 +41,7 @@ class ConversationQuery:
 
     @property
     def words(self) -> list[str]:
-        return (self.q or "").casefold().split()
+        return folded(self.q or "").split()
 
 
 @dataclass(slots=True)
@@ -73,8 +73,8 @@ class _Turn:
     def conditions_met(self, words: list[str]) -> set[tuple[str, str | None]]:
         met = {("version", self.version), ("status", self.status), ("rating", self.rating)}
         if words:
-            text = "\n".join([self.user or "", *self.texts]).casefold()
-            ids = f"{self.id} {self.conversation} {self.external_id or ''}".casefold().split()
+            text = folded("\n".join([self.user or "", *self.texts]))
+            ids = folded(f"{self.id} {self.conversation} {self.external_id or ''}").split()
             met |= {("word", word) for word in words if word in text or _is_among(word, ids)}
         return met
 

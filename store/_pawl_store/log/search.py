@@ -7,7 +7,7 @@ from typing import Literal
 
 import orjson
 
-from _pawl_core import Json
+from _pawl_core import Json, folded
 from _pawl_store.db.base import Database, by_age, decoded
 from _pawl_store.feedback.ratings import APPROVAL
 from _pawl_store.log.interactions import InteractionLog, InteractionSummary
@@ -38,10 +38,10 @@ class LogQuery:
         return all(not wanted or wanted == found for wanted, found in pairs)
 
     def matches_text(self, gist: InteractionSummary | None) -> bool:
-        if not (words := (self.q or "").casefold().split()) or gist is None:
+        if not (words := folded(self.q or "").split()) or gist is None:
             return not words
         text = " ".join([gist.request, gist.answer, *(f"{name} {unescaped(given)}" for name, given in gist.calls)])
-        return all(map(text.casefold().__contains__, words))
+        return all(map(folded(text).__contains__, words))
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,8 @@ function number({ type, minimum: least, maximum: most }, given) {
   const range = [least != null && `at least ${least}`, most != null && `at most ${most}`].filter(Boolean);
   const hint = [type === "integer" ? "a whole number" : "a number", ...range].join(", ");
   const form = type === "integer" ? /^-?(0|[1-9]\d*)$/ : /^-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?$/i;
-  return typed(shown(given ?? undefined), hint, (text) => {
+  return typed(shown(given ?? undefined), hint, (entered) => {
+    const text = entered.normalize("NFKC"); // A Japanese keyboard gives full-width digits.
     if (!form.test(text) || Number(text) < (least ?? -Infinity) || Number(text) > (most ?? Infinity))
       throw new Error(`should be ${hint}`);
     return parseExactly(text);
