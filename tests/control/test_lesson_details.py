@@ -2,7 +2,7 @@
 
 import pytest
 
-from _pawl_control.lessons.details import Recipient
+from _pawl_control.lessons.details import Recipient, limit_of
 from _pawl_core import Lesson
 from _pawl_core.privacy import possible_names
 
@@ -32,3 +32,9 @@ def test_a_name_with_combining_marks_is_one_word(name, readers):
     shown = Recipient(f"Send it to {readers}").shown(lesson)
     assert (shown.request, shown.text) == ("Send it to …", "call send with {}" + ASKS)
     assert possible_names(f"Send it to {name}") == {name.casefold()}
+
+
+def test_a_comment_that_is_all_hidden_is_not_sent_and_the_operator_is_told():
+    lesson = Lesson("id", "support", 0, 0, "Hi", 'a reviewer said "もっと短く"', "interaction", details="もっと短く")
+    assert Recipient("Hi").shown(lesson) is None
+    assert limit_of(lesson) == "whole only for prompts that have these words, unless you edit it: もっと短く"

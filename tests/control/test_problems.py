@@ -137,6 +137,22 @@ def test_no_title_or_draft_has_a_name_a_secret_or_one_persons_words(store):
     assert "The tool route failed: … ([private]) is unknown" in found
 
 
+def test_other_scripts_are_grouped_and_a_draft_says_how_much_of_its_group_it_covers(store):
+    rng, wrong, calls = Random(0), {"correction": calling(desk="fraud")}, calling(desk="cards")
+    with store.transaction():
+        for number in range(60):
+            log(store, filler(rng), UP, user=f"user-{number}")
+        for number in range(20):
+            for request in ("stolen", "盗まれました"):
+                log(store, request, wrong, user=f"user-{number}", calls=calls)
+            log(store, "किराया", DOWN, user=f"user-{number}")
+        for room in "松竹梅":
+            log(store, "Hi", calls=calling(note=room), error=f"Error: 会議室{room}は予約済みです")
+    found = groups(store)
+    assert (found[FRAUD]["lesson"]["request"], found[FRAUD]["lesson_covers"]) == ("stolen", 0.5)
+    assert {"Requests that mention “किराया”", "The tool route failed: 会議室…は予約済みです"} <= found.keys()
+
+
 def test_the_route_reads_real_traffic_and_obeys_opt_outs_blocks_and_erasure(start, engine, store_url):
     pawl = start(store={"url": store_url})
     engine.improvises = lambda body: (

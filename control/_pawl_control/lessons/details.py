@@ -37,9 +37,10 @@ def has_free_words(text: str, source: Interaction | None) -> bool:
 
 def limit_of(lesson: Lesson) -> str | None:
     """Tells the operator which prompts a lesson is limited to, if it is limited."""
-    if lesson.edited or not lesson.details or not (lesson.text or "").startswith(ANSWER):
+    if lesson.edited or not lesson.details or calls_in(text := lesson.text or ""):
         return None
-    return f"only for prompts that have these words, unless you edit it: {lesson.details}"
+    limit = "only" if text.startswith(ANSWER) else "whole only"
+    return f"{limit} for prompts that have these words, unless you edit it: {lesson.details}"
 
 
 class Recipient:
@@ -50,7 +51,7 @@ class Recipient:
         self._stems = {stem for word in self._words for stem in _stems(word)}
 
     def shown(self, lesson: Lesson) -> Lesson | None:
-        """Returns the lesson with other people's details masked, or None if that would leave gaps in an answer."""
+        """Returns the lesson with other people's details masked. An answer with gaps, or a bare mask, gives None."""
         request, text = lesson.request, lesson.text or ""
         if request and not (lesson.edited and lesson.details is None):
             request = mask_words(request.replace(MASK, "…"), self._lacks, "…")
@@ -60,6 +61,8 @@ class Recipient:
                 return None
             text = ", then ".join(_without_arguments(each, details) for each in calls_in(text)) or text
             text = mask_words(text, details.__contains__, MASK)
+            if details and not calls_in(text) and words_in(text) <= _PUBLIC_WORDS:
+                return None
         return replace(lesson, request=request, text=text)
 
     def _lacks(self, word: str) -> bool:

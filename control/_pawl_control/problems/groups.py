@@ -89,7 +89,7 @@ class Problems:
                 {"id": name, "kind": group.trait.kind, "title": group.trait.title, "among": group.among}
                 | _contents(group)
                 | (shares[group.among].of(group.turns) if group.among else {"by_version": [], "trend": None})
-                | {"lesson": self._draft(group, words) if group.among else None}
+                | (self._draft(group, words) if group.among else {"lesson": None})
                 for name, group in self._groups.items()
             ],
         }
@@ -141,7 +141,7 @@ class Problems:
         trait, is_shared = group.trait, len({turn.person for turn in group.turns}) >= self._min_people
         text = trait.advice if is_shared else ""
         if trait.is_general:
-            return {"text": text, "request": None}
+            return {"lesson": {"text": text, "request": None}}
         members = {turn.conversation for turn in group.turns}
         own = [turn for turn in self._tested if turn.conversation in members]
         words: list[str] = []
@@ -149,7 +149,8 @@ class Problems:
             uses = [turn.outline.request for turn in own if word in self._request_words[turn]][:_EXAMPLES]
             is_private = any(word in possible_names(each) or word not in self._unmasked(each) for each in uses)
             words += [] if is_private else [word]
-        return {"text": text, "request": " ".join(words)}
+        covered = sum(not self._request_words[turn].isdisjoint(words) for turn in own) / max(len(own), 1)
+        return {"lesson": {"text": text, "request": " ".join(words)}, "lesson_covers": covered}
 
     def _unmasked(self, text: str) -> set[str]:
         return words_in(self._privacy.redacted(text).replace(MASK, " "))
@@ -185,7 +186,7 @@ def _by_trait(turns: list[Turn], traits_of: Callable[[Turn], Iterable[Trait]], a
 
 
 def _words(text: str) -> frozenset[str]:
-    return frozenset(filter(str.isalpha, words_in(text) - COMMON_WORDS))
+    return frozenset(word for word in words_in(text) - COMMON_WORDS if not any(map(str.isdigit, word)))
 
 
 def _called(turn: Turn) -> frozenset[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from _pawl_core import Json, quoted
+from _pawl_core import UNSPACED, Json, quoted
 from _pawl_core.chat import ArgumentSchema, as_assistant_message, has_word, parsed_call
 from _pawl_core.privacy import PrivacyFilter, mask_words, words_in
 from _pawl_store import Outline
@@ -55,6 +55,9 @@ def fault_traits(turn: Outline, privacy: PrivacyFilter) -> Iterator[Trait]:
 def _pattern(error: str, values: set[str], privacy: PrivacyFilter) -> str:
     """Returns the start of an error without its particulars, such as the values that the call was given."""
     start = privacy.redacted(" ".join(error[: 4 * _ERROR_CHARACTERS].split()))
+    for value in sorted(values, key=len, reverse=True):
+        if re.match(f"[{UNSPACED}]", value):  # No space sets it apart from the error's own words.
+            start = start.replace(value, "…")
     return mask_words(_VARYING.sub("…", start), values.__contains__, "…")[:_ERROR_CHARACTERS]
 
 

@@ -123,13 +123,19 @@ function actions({ api }, group, practises) {
   );
 }
 
-function writeLesson(api, { title, lesson }) {
+const MOST = 0.8;
+
+function writeLesson(api, { title, lesson, lesson_covers: covered }) {
   // Such a draft is wrong for other requests.
   const required = Boolean(lesson.text) && lesson.request !== null;
   const fields = [
     textarea("text", "Lesson", lesson.text, { required: true }),
     textarea("request", `Only for requests like${required ? "" : " (optional)"}`, lesson.request, { required }),
   ];
+  if (lesson.request && covered < MOST)
+    fields.push(
+      note(`Only ${percent(covered)} of the group's requests have these words. Add words that the others use.`),
+    );
   const save = async ({ text, request }) => {
     await post(`${api}/lessons`, { text, request: request.trim() });
     toast("The lesson is in force. It is listed under Lessons.");
