@@ -18,6 +18,8 @@ _MAX_HITS = 5
 _MAX_WORDS = 32
 _PAGE_CHARACTERS = 8000
 _MAX_FILE_BYTES = 2**24
+# Chinese, Japanese and Korean need not end a word at a space, so an invisible separator makes each letter a token.
+_CJK_LETTER, _SEPARATOR = re.compile(r"[\u3041-\u30ff\u3400-\u9fff\uac00-\ud7a3]"), "\N{INVISIBLE SEPARATOR}"
 
 _SEARCH = f"""
     select name, snippet(documents, 1, '', '', '…', 32) from documents where documents match ?
@@ -32,7 +34,7 @@ def create_server(documents: Iterable[tuple[str, str]]) -> MCPServer:
     with index:
         index.execute("create virtual table documents using fts5(name, text, tokenize = 'porter unicode61')")
         rows = {
-            name: index.execute("insert into documents values (?, ?)", (name, text)).lastrowid
+            name: index.execute("insert into documents values (?, ?)", (name, _separated(text))).lastrowid
             for name, text in documents
         }
 
@@ -40,10 +42,11 @@ def create_server(documents: Iterable[tuple[str, str]]) -> MCPServer:
     def search(query: str) -> str:
         """Find the documents that best match some words."""
         # Quoted, so that no word is taken for FTS5's own syntax.
-        words = " OR ".join(f'"{word}"' for word in re.findall(r"\w+", query)[:_MAX_WORDS])
+        words = " OR ".join(f'"{word}"' for word in re.findall(r"\w+", _separated(query))[:_MAX_WORDS])
         with lock:
             hits = index.execute(_SEARCH, [words]).fetchall() if words else []
-        return "\n".join(f"{name}: {' '.join(snippet.split())}" for name, snippet in hits) or "Nothing matches."
+        lines = (f"{name}: {' '.join(snippet.replace(_SEPARATOR, '').split())}" for name, snippet in hits)
+        return "\n".join(lines) or "Nothing matches."
 
     @server.tool(structured_output=False)
     def read(name: str, page: int = 1) -> str:
@@ -52,6 +55,7 @@ def create_server(documents: Iterable[tuple[str, str]]) -> MCPServer:
             raise ToolError(f"There is no document named {name}.")
         with lock:
             (text,) = index.execute("select text from documents where rowid = ?", [rows[name]]).fetchone()
+        text = text.replace(_SEPARATOR, "")
         starts = range(0, len(text) or 1, _PAGE_CHARACTERS)
         if not 1 <= page <= len(starts):
             raise ToolError(f"The pages of {name} are 1 to {len(starts)}.")
@@ -59,6 +63,10 @@ def create_server(documents: Iterable[tuple[str, str]]) -> MCPServer:
         return f"{text[starts[page - 1] :][:_PAGE_CHARACTERS]}{footer}"
 
     return server
+
+
+def _separated(text: str) -> str:
+    return _CJK_LETTER.sub(rf"{_SEPARATOR}\g<0>{_SEPARATOR}", text)
 
 
 def read_folder(folder: Path) -> Iterator[tuple[str, str]]:

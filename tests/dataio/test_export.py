@@ -11,7 +11,7 @@ from _pawl_dataio.exporting import exporter
 from _pawl_store import Quarantine
 from tests.dataio.conftest import ROUTE, chat, message, routed, ticket
 
-FORMULAS = ["=1+1", "+1", "-2+3", "@SUM(A1)", "\t=1", "\r=1", " =1", "＝1", '=HYPERLINK("a","b")']  # noqa: RUF001
+FORMULAS = ["=1+1", "+1", "-2+3", "@SUM(A1)", "\t=1", "\r=1", " =1", "＝1", '=HYPERLINK("a","b")']
 VALUES = ["007", "1/2", "1e5", "TRUE", "Mar 1", "#N/A"]
 PLAIN = ["'tis", "'=1", "None", "a\r\nb ", 'say "hi", then;\nstop', "café 🙂", '[{"role": "user", "content": "x"}]']
 

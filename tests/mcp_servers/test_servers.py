@@ -80,6 +80,12 @@ def test_search_covers_a_folders_own_text_files(tmp_path):
         assert "no document" in tools.fails("read", name="../outside.md")
 
 
+def test_search_finds_words_that_no_space_sets_apart():
+    with connected(search.create_server([("a", "退款将在30天内到账。"), ("b", "营业时间是九点。")])) as tools:
+        assert tools.works("search", query="如何退款") == "a: 退款将在30天内到账。"
+        assert tools.works("read", name="b") == "营业时间是九点。"
+
+
 def test_a_query_is_only_words_and_a_long_document_comes_in_pages():
     with connected(search.create_server([("a", "near " * 2000), ("b", "other")])) as tools:
         assert tools.works("search", query='NEAR("x" *').startswith("a: near")
