@@ -107,6 +107,12 @@ def test_only_users_ratings_that_the_gate_would_count_are_counted(store):
     assert (approval["low"], approval["high"]) == pytest.approx((0.473, 0.947), abs=1e-3)
 
 
+def test_raters_are_counted_whole_though_their_key_is_capped(store):
+    rate(store, served(store, "v1", 60), ups=60)
+    rate(store, served(store, "v1"), ups=1, key="second")
+    assert report(store)["v1"]["approval"]["raters"] == 61
+
+
 def test_one_raters_many_ratings_do_not_make_an_interval_narrow(store):
     rate(store, served(store, "v1", 60), ups=60, user="fan")
     assert report(store)["v1"]["approval"]["low"] is None

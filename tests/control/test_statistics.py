@@ -60,7 +60,7 @@ def test_three_raters_are_enough_even_if_they_are_slightly_doubted():
         return judge_canary(Trial(Arms.summed(raters), Arms()), GATE).reason
 
     assert standing(0.97).startswith("its approval is 100% in 3 ratings from 3 raters, against 0%")
-    assert "3 ratings from 2 raters: too few to compare" in standing(0.7)
+    assert "too few to compare, since each needs 3 raters of full weight" in standing(0.7)
 
 
 def test_many_who_rate_one_reply_count_as_one():

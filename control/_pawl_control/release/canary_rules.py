@@ -52,7 +52,7 @@ class Trial:
         for name, arms, alpha in (("ratings", self.ratings, RATINGS_ALPHA), ("errors", self.errors, ERRORS_ALPHA)):
             gap = arms.gap(alpha)
             figures[name] = {
-                side: {"count": arm.size, "raters": arm.raters, "mean": arm.mean if arm.weight else None}
+                side: {"count": arm.size, "raters": arm.people, "mean": arm.mean if arm.weight else None}
                 for side, arm in (("canary", arms.canary), ("live", arms.live))
             } | {"difference": gap and gap._asdict()}
         return figures
@@ -132,7 +132,7 @@ def _describe_approval(arms: Arms, gap: Difference | None) -> str:
     canary, live, _ = arms
     if gap is None:
         counts = f"it has {_describe_ratings(canary)}, and the live version {_describe_ratings(live)}"
-        return f"{counts}: too few to compare, since each needs {MIN_RATERS} raters"
+        return f"{counts}: too few to compare, since each needs {MIN_RATERS} raters of full weight"
     low, high = max(100 * gap.low, -100), min(100 * gap.high, 100)
     return (
         f"its approval is {canary.mean:.0%} in {_describe_ratings(canary)}, against "
@@ -141,5 +141,5 @@ def _describe_approval(arms: Arms, gap: Difference | None) -> str:
 
 
 def _describe_ratings(arm: Arm) -> str:
-    size, raters = round(arm.size), round(arm.raters)
+    size, raters = round(arm.size), round(arm.people)
     return f"{size} rating{'s' * (size != 1)} from {raters} rater{'s' * (raters != 1)}"

@@ -39,16 +39,17 @@ class Arm(NamedTuple):
     """One side's sufficient statistics. Each is a sum over raters, so arms can be added."""
 
     size: float = 0  # ratings
-    raters: float = 0
+    raters: float = 0  # scaled by trust
     weight: float = 0  # effective sample size, scaled by trust
     total: float = 0  # sum of weight * mean
     squares: float = 0  # sum of weight * mean²
     noise: float = 0  # sum of weight * trust, which scales the variance of the mean
+    people: float = 0  # raters, each counted whole
 
     @classmethod
     def of_rater(cls, count: float, mean: float, trust: float = 1) -> "Arm":
         weight = trust * effective_count(count)
-        return cls(count, trust * min(count, 1), weight, weight * mean, weight * mean**2, trust * weight)
+        return cls(count, trust * min(count, 1), weight, weight * mean, weight * mean**2, trust * weight, 1)
 
     @property
     def mean(self) -> float:
@@ -161,4 +162,4 @@ def _part(tally: Tally, weight: float, trust: float) -> Arm:
     if not tally.conversations:
         return Arm()
     mean, raters = tally.total / tally.conversations, trust * min(tally.conversations, 1)
-    return Arm(tally.size, raters, weight, weight * mean, weight * mean**2, trust * weight)
+    return Arm(tally.size, raters, weight, weight * mean, weight * mean**2, trust * weight, 1)

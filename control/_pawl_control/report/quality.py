@@ -17,7 +17,7 @@ MAX_RATINGS = 5000
 
 def approval_of(arm: Arm) -> Json:
     """Returns the mean, with Wilson's 95% interval for as many independent ratings as these are worth."""
-    found: Json = {"ratings": round(arm.size), "raters": round(arm.raters), "mean": None, "low": None, "high": None}
+    found: Json = {"ratings": round(arm.size), "raters": arm.people, "mean": None, "low": None, "high": None}
     if not arm.weight:
         return found
     mean = found["mean"] = min(max(arm.mean, 0), 1)
@@ -82,8 +82,8 @@ def compared_in_canary(names: tuple[str, str], arms: Arms) -> Json:
     found: Json = {"basis": "canary", "approval": approval_of(own), "baseline_approval": approval_of(other)}
     if (gap := arms.gap(RATINGS_ALPHA)) is None:
         text = (
-            f"A canary split traffic between them. Within it, {names[0]} has {own.raters:.0f} raters and {names[1]} "
-            f"{other.raters:.0f}, and each needs {MIN_RATERS} to be compared."
+            f"A canary split traffic between them. Within it, {names[0]} has {own.people} raters and {names[1]} "
+            f"{other.people}, and each needs {MIN_RATERS} of full weight to be compared."
         )
         return found | {"verdict": "too_few_ratings", "difference": None, "summary": text}
     low, high = max(gap.low, -1), min(gap.high, 1)

@@ -78,7 +78,7 @@ def _named(version: str, prompt: str) -> str:
 
 def _figures(arm: Arm) -> Json:
     """The approval as the gate and the report weigh it."""
-    return {"ratings": round(arm.size), "raters": round(arm.raters), "mean": arm.mean if arm.weight else None}
+    return {"ratings": round(arm.size), "raters": arm.people, "mean": arm.mean if arm.weight else None}
 
 
 def _summarise(served: list[str], by_version: dict[str, list[float]]) -> Json:
