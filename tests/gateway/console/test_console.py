@@ -251,3 +251,13 @@ def test_the_playground_picks_a_side_and_a_second_press_takes_it_back(page, pawl
         expect(side.get_by_role("button", name=name, pressed=pressed)).to_be_enabled()
         ids = [each["id"] for each in reversed(pawl.admin("/interactions")["data"])]
         assert [[each.target for each in pawl.store.feedback.of(one)] for one in ids] == targets
+
+
+def test_arabic_runs_from_right_to_left(page, pawl):
+    said = visit(page, pawl.url, f"conversations/{pawl.ask('شبكة VPN المنزل').id}").locator(".said").first
+    left_of = """(element, at) => {
+        const range = new Range();
+        range.setStart(element.firstChild, at), range.setEnd(element.firstChild, at + 1);
+        return range.getBoundingClientRect().left;
+    }"""
+    assert said.evaluate(left_of, 0) > said.evaluate(left_of, 5) > said.evaluate(left_of, 10)
