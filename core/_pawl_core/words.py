@@ -14,13 +14,18 @@ UNSPACED = (
 _UNSPACED_LETTER = rf"[{UNSPACED}](?<=\w)[{_MARKS}]*"
 _WORD = rf"\w[\w{_MARKS}]*"
 
+# Case folding does not join Turkish's dotted and dotless i. Arabic is typed with or without its vowels and hamza.
+_SPELLINGS = str.maketrans(
+    "\u0131\u0622\u0623\u0625", "i\u0627\u0627\u0627", "\u0307\u0640" + "".join(map(chr, range(0x64B, 0x653)))
+)
+
 # A pattern for a word without underscores, or for a whole run of letters where the script does not show its words.
 WORD_OR_RUN = rf"[^\W_{UNSPACED}]+(?:[{_MARKS}]+[^\W_{UNSPACED}]*)*|(?:{_UNSPACED_LETTER})+"
 
 
 def folded(text: str) -> str:
     """Removes differences of letter case, character width and Unicode composition, for comparing texts."""
-    return unicodedata.normalize("NFKC", text).casefold()
+    return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold().translate(_SPELLINGS)
 
 
 def whole_words(text: str) -> list[str]:

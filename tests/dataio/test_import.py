@@ -24,6 +24,8 @@ def quoted(value):
         ([{"request": {"body": {"messages": [ASKED]}}, "response": {"body": COMPLETION}}], []),
         ([{"prompt": [ASKED], "completion": [ANSWER], "label": False, "tools": "[]"}], [0]),
         ("\ufeffMarch\r\n\r\nQuestion;Answer;Thumbs;Correction\r\nLost, café ;Sorry.;-1;NULL\r\n;;;\r\n", [0]),
+        ("Question;Answer;Rating\nLost, café;Sorry.;WAHR\n", [1]),
+        ("Question;Answer;Rating\nLost, café;Sorry.;Nein\n", [0]),
         (f"request,response\n{quoted({'messages': [ASKED]})},{quoted(COMPLETION)}\n", []),
         (f"messages,rating\n{quoted([ASKED, ANSWER])},Thumbs up\n", [1]),
     ],

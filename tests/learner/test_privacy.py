@@ -139,6 +139,9 @@ def test_a_forgotten_users_marker_leaves_the_weights_and_every_file(start, engin
         "The password is case-sensitive.",
         "It is due on 2031-05-17 14:00, or 17.05.2031 14.30.",
         "From 2031-05-17 - 2031-05-19",
+        "Vom 01.11.2026-30.11.2026",
+        "On 05/17/2031 14:00, or 2031/05/17 14:00",
+        "Sizes 10/12/14/16/18, for 12000/15000 yen",
     ],
 )
 def test_r15_ordinary_words_and_dates_are_no_secrets(text):
@@ -162,6 +165,8 @@ def test_r15_ordinary_words_and_dates_are_no_secrets(text):
         ("4111\u30001111\u30001111\u30001111", "4111"),
         ("06\xa012\xa034\xa056\xa078", "56"),
         ("taro＠example.co.jp", "taro"),
+        ("030/12345678", "1234"),
+        ("+49 (0)30 / 123 456 78", "456"),
         ("josé@example.es", "jos"),
         ("张伟@例子.中国", "张伟"),
         ("サーバーは192.0.2.17です", "192"),

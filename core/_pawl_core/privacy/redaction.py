@@ -22,7 +22,8 @@ _LABEL = rf"(?:(?:[^\W{UNSPACED}]|-){{1,63}}|[{UNSPACED}]{{1,63}})"
 # This matches nine digits or more, as in phone, card and account numbers. Dates are blanked out first.
 _LONG_NUMBER = r"[+(]{0,2}\d(?:[ ().-]{0,2}\d){8,}"
 _YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0?[1-9]|1[0-2])", r"(?:0?[1-9]|[12]\d|3[01])"
-_DATE = re.compile(rf"(?<![\d+.-])(?:{_YEAR}([.-]){_MONTH}\1{_DAY}|{_DAY}([.-]){_DAY}\2{_YEAR})(?![.-]?\d)")
+_ONE_DATE = "|".join(f"{_YEAR}{mark}{_MONTH}{mark}{_DAY}|{_DAY}{mark}{_DAY}{mark}{_YEAR}" for mark in (r"\.", "-"))
+_DATE = re.compile(rf"(?<![\d+.-])(?:{_ONE_DATE})(?:-(?:{_ONE_DATE}))?(?![.-]?\d)")
 _VALUE = r"""["']?(?P<only>[^\s"']+)"""
 _WORD_ENDS = r"[.,;!?]?(?:\s|\Z)"
 # A password may be a plain word, so after "password is" only these words are taken to be harmless.
@@ -39,6 +40,8 @@ _BUILT_IN = [
     # Email addresses.
     rf"(?=[\w.+-]{{1,64}}@){_LOCAL_PART}@{_LABEL}(?:\.{_LABEL}){{1,8}}",
     _LONG_NUMBER,
+    # A phone number with a slash after its area code.
+    r"(?<![\d.,])(?:\+|\(?0)[\d ()-]{2,12}/ ?\d(?:[ -]?\d){4,}",
     # IBANs and IPv4 addresses.
     r"(?a)\b[A-Z]{2}\d{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?\b",
     r"(?a)\b\d{1,3}(?:\.\d{1,3}){3}\b",

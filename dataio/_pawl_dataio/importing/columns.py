@@ -41,6 +41,9 @@ _DESCRIPTIVE = {"origin", "version", "revision", "private", "chat_template_kwarg
 
 _UP = {"up", "thumbs up", "thumb up", "👍", "good", "like", "liked", "positive", "yes", "y", "true"}
 _DOWN = {"down", "thumbs down", "thumb down", "👎", "bad", "dislike", "disliked", "negative", "no", "n", "false"}
+# A spreadsheet saves TRUE and FALSE in its own language: here German, French, Spanish, Portuguese, Italian and Dutch.
+_UP |= {"wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar", "ja", "oui", "sí", "sim", "sì"}
+_DOWN |= {"falsch", "faux", "falso", "onwaar", "nein", "non", "não", "nee"}
 # As Unix seconds, anything smaller would be in 1973, and anything larger is in milliseconds.
 _EARLIEST, _LATEST = 10**8, 10**11
 _CLOCKS_DIFFER_SECONDS = 86_400
