@@ -203,7 +203,9 @@ class PromptSearch:
 
 def _require_enough(cases: Sequence[Case], held_out: Sequence[Case]) -> None:
     if not any(each.is_fault for each in cases):
-        raise NothingToLearnError("no usable reply has been corrected, disliked or commented on")
+        raise NothingToLearnError(
+            "no usable reply has been corrected, disliked or commented on; frozen and opted-out ones are not usable"
+        )
     if not any(each.is_fault and each.may_teach for each in cases):
         advice = 'mark one with `pawl raters --trust`, or set prompts.raters = "all"'
         raise NothingToLearnError(f"a prompt is learned only from trusted raters, and none has found a fault; {advice}")
