@@ -126,10 +126,11 @@ def test_a_student_answers_where_it_is_sure_and_its_teacher_the_rest(front, prov
     assert ask(pawl, "hard", extra_headers={"x-pawl-train": "false"})["version"] == "teacher"
 
     # A limit that was chosen for the teacher's context does not keep the student from answering.
-    engine.context_tokens, key = 4000, {"x-api-key": KEY}
+    engine.context_tokens, key = 4000, {"x-api-key": KEY, "anthropic-version": "2023-06-01"}
     assert "v1" in (ask(pawl, max_tokens=32_000)["version"] for _ in range(10))
     fields = {"model": "gpt-4o", "max_tokens": 32_000, "tools": [{"name": "lookup", "input_schema": ORDER}]}
-    streams = (post(pawl, headers=key, messages=user("easy"), stream=True, **fields) for _ in range(10))
+    streams = [post(pawl, headers=key, messages=user("easy"), stream=True, **fields) for _ in range(30)]
+    assert all(each.is_success for each in streams)  # Those in the random slice too.
     own = next(each for each in streams if each.headers["x-pawl-version"] == "v1")
     assert named_events(own)[-2]["delta"]["stop_reason"] == "tool_use"
 
