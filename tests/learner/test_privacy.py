@@ -167,6 +167,7 @@ def test_r15_ordinary_words_and_dates_are_no_secrets(text):
         ("taro＠example.co.jp", "taro"),
         ("030/12345678", "1234"),
         ("+49 (0)30 / 123 456 78", "456"),
+        ("taro@shop日本.jp", "taro"),
         ("josé@example.es", "jos"),
         ("张伟@例子.中国", "张伟"),
         ("サーバーは192.0.2.17です", "192"),

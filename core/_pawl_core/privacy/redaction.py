@@ -16,9 +16,9 @@ _AS_ASCII = {
     **dict.fromkeys([*range(0x2010, 0x2016), 0x2212, 0x30FC], ord("-")),
     **dict.fromkeys([0xA0, 0x2007, 0x2009, 0x202F, 0x3000], ord(" ")),
 }
-# A part of an email address keeps to one kind of script, so that the sentence around it is not taken too.
+# Each end of an email address keeps to one kind of script, so that the sentence around it is not taken too.
 _LOCAL_PART = rf"(?:(?:[^\W{UNSPACED}]|[.+-]){{1,64}}|[{UNSPACED}]{{1,64}})"
-_LABEL = rf"(?:(?:[^\W{UNSPACED}]|-){{1,63}}|[{UNSPACED}]{{1,63}})"
+_LAST_LABEL = rf"(?:(?:[^\W{UNSPACED}]|-){{1,63}}|[{UNSPACED}]{{1,63}})"
 # This matches nine digits or more, as in phone, card and account numbers. Dates are blanked out first.
 _LONG_NUMBER = r"[+(]{0,2}\d(?:[ ().-]{0,2}\d){8,}"
 _YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0?[1-9]|1[0-2])", r"(?:0?[1-9]|[12]\d|3[01])"
@@ -38,7 +38,7 @@ _SAID_OF_A_PASSWORD = (
 # With `(?a)`, a word's edge goes by ASCII alone, since Chinese, for one, puts no space before a key.
 _BUILT_IN = [
     # Email addresses.
-    rf"(?=[\w.+-]{{1,64}}@){_LOCAL_PART}@{_LABEL}(?:\.{_LABEL}){{1,8}}",
+    rf"(?=[\w.+-]{{1,64}}@){_LOCAL_PART}@(?:[\w-]{{1,63}}\.){{1,8}}{_LAST_LABEL}",
     _LONG_NUMBER,
     # A phone number with a slash after its area code.
     r"(?<![\d.,])(?:\+|\(?0)[\d ()-]{2,12}/ ?\d(?:[ -]?\d){4,}",
