@@ -57,9 +57,10 @@ def plan_eval(
     is_hosted = is_only_hosted(config, agent)
     names = names or ([TEACHER] if is_hosted else [BASE, "live", store.registry.state(agent).head])
     versions = dict(_version(config, store.registry, agent, name) for name in names)
-    if not config.has_engine and versions.keys() != {TEACHER}:
+    plan = EvalPlan(task_set, tasks, versions, about)
+    if plan.needs_engine and not config.has_engine:
         raise PawlError(f"{agent} has no local model, so the only version to score is `teacher`, the hosted model")
-    return EvalPlan(task_set, tasks, versions, about)
+    return plan
 
 
 def _environment(

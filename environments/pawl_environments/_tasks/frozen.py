@@ -156,15 +156,13 @@ class CaseReader:
             raise _UnfitError("it has no person's rating, or that has been changed since it was frozen")
         if not (ratings := self._trust.counted(given)):
             raise _UnfitError(self._trust.why_excluded(given[0]))
-        right, is_corrected = self._right_reply(logged, ratings)
-        return logged, self._case(right, logged if is_corrected else None)
+        return logged, self._case(logged, ratings)
 
     def approved(self, logged: Interaction) -> Case | None:
         """Returns the turn as people liked or corrected it, if they did."""
         with suppress(_UnfitError):
             if ratings := self._trust.counted(each for each in self._store.ratings.of(logged.id) if each.is_posted):
-                right, is_corrected = self._right_reply(logged, ratings)
-                return self._case(right, logged if is_corrected else None).model_copy(update={"split": "train"})
+                return self._case(logged, ratings).model_copy(update={"split": "train"})
         return None
 
     def _right_reply(self, logged: Interaction, ratings: list[Rating]) -> tuple[Interaction, bool]:
@@ -198,7 +196,8 @@ class CaseReader:
         weights = [self._trust.weight(each) for each in ratings]
         return fmean([each.approval for each in ratings], weights) if any(weights) else 0
 
-    def _case(self, right: Interaction, wrong: Interaction | None) -> _FrozenCase:
+    def _case(self, logged: Interaction, ratings: list[Rating]) -> _FrozenCase:
+        right, is_corrected = self._right_reply(logged, ratings)
         functions = [call["function"] for step in right.steps for call in step.tool_calls]
         if misfit := self._revision_updater.why_invalid(right.revision, functions):
             raise _UnfitError(misfit)
@@ -208,13 +207,13 @@ class CaseReader:
         if any(call.name not in steps[-1].schemas for call in case.calls or [] if not call.optional):
             raise _UnfitError("it calls a tool whose definition was not logged")
         # Otherwise the reply that was corrected would pass, by its calls alone.
-        reply = steps[-1].content if wrong and not steps[-1].tool_calls else case.reply
-        wrong_reply = wrong.reply.get("content") if wrong and reply else None
+        reply = steps[-1].content if is_corrected and not steps[-1].tool_calls else case.reply
+        wrong_reply = logged.reply.get("content") if is_corrected and reply else None
         fields: Json = dict(case) | {"reply": reply, "wrong_reply": wrong_reply, "split": "test"}
         return _FrozenCase(
             **fields,
             sampling={name: value for name, value in steps[0].sampling.items() if name in _REPLAYED_FIELDS},
             version=right.version,
             tokens=token_counts(steps)[1],
-            corrected=wrong is not None,
+            corrected=is_corrected,
         )
